@@ -101,9 +101,9 @@ class ActiveSeries:
     def forget(self, fingerprints: NDArray[np.uint64], day: int) -> None:
         self.active += kernels.forget(self._table, *self._arrays, fingerprints.view(np.int64), day)
 
-    def expire(self, before_ms: int, flushed_generation: int) -> None:
+    def expire(self, before_ms: int, spared_ms: tuple[int, int], flushed_generation: int) -> None:
         kept = np.empty(self.size, np.int8)
-        self.active += kernels.expire(*self._arrays, before_ms, flushed_generation, kept)
+        self.active += kernels.expire(*self._arrays, before_ms, *spared_ms, flushed_generation, kept)
         count = int(np.count_nonzero(kept))
         # Rebuilding visits every entry, so it waits until that frees a fair share.
         if count < 0.9 * self.size:

@@ -174,13 +174,17 @@ def expire(
     by_metric: MutI64,
     by_job: MutI64,
     before_ms: int,
+    spared_from_ms: int,
+    spared_to_ms: int,
     flushed: int,
     kept: MutI8,
 ) -> int:
     """Mark what has had no sample lately as idle, and say what must stay. Return the change in `active`."""
     change = 0
     for entry in range(len(kept)):
-        if entries[entry, LAST_TS] < before_ms and notes[entry, STATE] == ACTIVE:
+        last_ms = entries[entry, LAST_TS]
+        is_quiet = last_ms < before_ms and not spared_from_ms <= last_ms <= spared_to_ms
+        if is_quiet and notes[entry, STATE] == ACTIVE:
             change += _set_state(notes, entry, np.int64(IDLE), by_metric, by_job)
         # Until its generation is flushed, this table is the only place where a series can be looked up.
         kept[entry] = notes[entry, STATE] == ACTIVE or notes[entry, GENERATION] > flushed

@@ -10,6 +10,7 @@ from .generation import Generation
 from .head import LIVE_BIT, hour_bits
 from .index import SeriesIndex
 from .labels import METRIC_NAME, LabelRows
+from .lag import Lag
 from .records import SeriesRecord
 from .screening import name_series, take_points
 from .settings import StoreSettings
@@ -29,6 +30,7 @@ class Registrar:
 
     def __init__(self, settings: StoreSettings, index: SeriesIndex, state: State) -> None:
         self.series = ActiveSeries(state.first_id)
+        self.lag = Lag()
         self._index = index
         self._clocks = state.clocks
         self._is_warm = False
@@ -101,7 +103,12 @@ class Registrar:
         self._is_warm = True
 
     def expire(self, flushed_generation: int) -> None:
-        self.series.expire(self._clocks.data_now_ms() - self.window_ms, flushed_generation)
+        # Senders that are catching up never would, if each of their samples were looked up in the index.
+        now_ms, window_ms = self._clocks.data_now_ms(), self.window_ms
+        behind_ms = now_ms - self.lag.typical_ms(window_ms // 2)
+        self.series.expire(
+            now_ms - window_ms, (behind_ms - window_ms, behind_ms + window_ms), flushed_generation
+        )
         self._index.make_room_for(self.series.active)
 
     def _register(self, batch: WriteBatch, missing: Points, generation: Generation) -> NDArray[np.int8]:

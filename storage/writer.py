@@ -167,6 +167,7 @@ class Writer:
         if isinstance(record, PointsRecord):
             self.generations[-1].add_points(record)
             self._state.clocks.saw(record.max_ts_ms)
+            self.registrar.lag.note(len(record.ids), self._state.clocks.data_now_ms() - record.max_ts_ms)
         elif isinstance(record, MetadataRecord):
             self._state.update_metadata(record.entries)
         else:

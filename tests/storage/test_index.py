@@ -179,9 +179,8 @@ def test_cardinality(tmp_path):
 def test_old_samples_do_not_load_their_days_index_again_for_each_request(tmp_path, monkeypatch):
     old = [series("up", node=node) for node in range(5000)]
     with open_store(tmp_path, index_cache_size=0) as store:
-        write(
-            store, [(series("live"), MIDNIGHT_MS + 9 * HOUR_MS, 1), *((each, MIDNIGHT_MS, 1) for each in old)]
-        )
+        write(store, [(each, MIDNIGHT_MS, 1) for each in old])
+        write(store, [(series("live"), MIDNIGHT_MS + 9 * HOUR_MS, 1)])
         store.flush()
         assert store.active_series == 1
         loads, read_index = [], series_files.read_index
@@ -189,3 +188,16 @@ def test_old_samples_do_not_load_their_days_index_again_for_each_request(tmp_pat
         for each in old[:10]:
             write(store, [(each, MIDNIGHT_MS + 1, 1)])
         assert len(loads) == 1
+
+
+def test_series_stay_in_memory_while_their_senders_catch_up(tmp_path):
+    now_ms = MIDNIGHT_MS + 9 * HOUR_MS
+    behind = [series("up", node=node) for node in range(50)]
+    with open_store(tmp_path) as store:
+        write(store, [(series("ended"), now_ms - HOUR_MS, 1), (series("ALERTS"), now_ms, 1)])
+        write(store, [(each, now_ms - 3 * HOUR_MS, 1) for each in behind])
+        store.flush()
+        assert store.active_series == 1 + len(behind)
+        write(store, [(series("live", node=node), now_ms, 1) for node in range(1000)])
+        store.flush()
+        assert store.active_series == 1 + 1000
