@@ -5,7 +5,7 @@ Each step can be repeated, so a crash only means starting over.
 """
 
 import logging
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,11 +22,14 @@ from ..layout import PARQUET, Layout
 from ..manifest import Manifest
 from ..metadata import decode_metadata, read_metadata, write_metadata
 from ..parts import Part
+from ..records import SeriesRecord
 from ..segment import Segment, merge_segments
 from ..series_files import HOURS, INDEX
 from ..tombstones import read_tombstones, write_tombstones
+from ..units import date_of
 from . import keys
 from .documents import PublishedDay, WriterDocument
+from .renumbering import Renumbering, logged_series, renumber_rows
 from .tier import Tier
 
 logger = logging.getLogger(__name__)
@@ -79,12 +82,13 @@ def adopt_days(
         if not layout.published(day).exists() and day in known_days:  # Only its copy was lost.
             tier.set_published(fetch(day))
     catalog = Catalog(layout, damage, read_only=False, tier=tier)
+    logged = logged_series(layout.log)
     for published in tier.objects.pool.map(fetch, days):
         # After a crash, this folder tells recovery that the files which have gone were not lost.
         with catalog.staging(published.manifest.day) as staged:
             durable.sync(staged.parent)
             _adopt_files(catalog, tier, published)
-        _drop_repeated_series(catalog, SeriesIndex(catalog, 0), published)
+        _drop_repeated_series(catalog, SeriesIndex(catalog, 0), published, logged)
     catalog.save()
     catalog.collect(final=True)
 
@@ -137,27 +141,39 @@ def _unsealed(layout: Layout, part: Part) -> Part:
     return unsealed
 
 
-def _drop_repeated_series(catalog: Catalog, index: SeriesIndex, published: PublishedDay) -> None:
-    """The bucket may have the disk's series in other files, and each may be listed only once."""
+def _drop_repeated_series(
+    catalog: Catalog, index: SeriesIndex, published: PublishedDay, logged: Sequence[SeriesRecord]
+) -> None:
+    """The bucket may have the disk's series in other files or under other ids. Each is listed only once."""
     day = published.manifest.day
-    if all(file.name in published.indexes for file in catalog.manifest(day).series):
+    logged = [record for record in logged if record.day == day]
+    if not logged and all(file.name in published.indexes for file in catalog.manifest(day).series):
         return
     segments = list(index.of_day(day))
     theirs = [segment for segment in segments if segment.name in published.indexes]
-    for own in (segment for segment in segments if segment.name not in published.indexes):
+    ours = [segment for segment in segments if segment.name not in published.indexes]
+    if not ours and not logged:  # They were damaged.
+        return
+    renumbering = Renumbering.between(day, [*ours, *logged], theirs)
+    if len(renumbering.old):
+        logger.info("Giving %d series of %s their ids in the bucket", len(renumbering.old), date_of(day))
+        renumber_rows(catalog, renumbering)
+    for own in ours:
         is_new = np.ones(len(own), np.bool_)
         for other in theirs:
-            is_new &= ~_give_hours(index, own, other)
+            is_new &= ~_give_hours(index, own, renumbering.of(own.ids), other)
         if not is_new.all():
             index.publish(
                 day, [merge_segments([(own, np.flatnonzero(is_new))])] if is_new.any() else [], [own]
             )
 
 
-def _give_hours(index: SeriesIndex, own: Segment, other: Segment) -> NDArray[np.bool_]:
-    """Returns which of its own series the other has."""
-    _, own_rows, other_rows = np.intersect1d(own.ids, other.ids, assume_unique=True, return_indices=True)
+def _give_hours(
+    index: SeriesIndex, own: Segment, ids: NDArray[np.int64], other: Segment
+) -> NDArray[np.bool_]:
+    """Returns which of its own series, by these `ids`, the other has."""
+    is_shared, by_id = np.isin(ids, other.ids), np.argsort(other.ids)
     hours = other.hours.copy()
-    hours[other_rows] |= own.hours[own_rows]
+    np.bitwise_or.at(hours, by_id[other.ids.searchsorted(ids[is_shared], sorter=by_id)], own.hours[is_shared])
     index.save_hours(other, hours)
-    return np.isin(np.arange(len(own)), own_rows)
+    return is_shared
