@@ -27,7 +27,10 @@ _RETRIES = {
     "retry_timeout": timedelta(seconds=4),
     "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=1), "base": 2},
 }
+# `read_timeout` is the longest silence. An upload hears nothing until it has sent a whole piece.
 _TIMEOUTS = {"connect_timeout": "3s", "read_timeout": "20s", "timeout": "60s"}
+# For ranges, which queries wait for. A slow answer keeps arriving, so only `timeout` bounds it.
+_RANGE_TIMEOUTS = _TIMEOUTS | {"read_timeout": "8s"}
 # For documents and listings, which a start, a stop and every query of a query node wait for.
 _SMALL_TIMEOUTS = _TIMEOUTS | {"read_timeout": "4s"}
 # A failure that took this long shows a bucket that hangs. Bulk requests then fail at once for a while, or
@@ -84,9 +87,9 @@ class Bucket:
                 obstore.store.LocalStore(self._folder, mkdir=True, automatic_cleanup=False)
                 if self._folder
                 else obstore.store.from_url(self.url, **_options(parts.scheme, settings, timeouts))
-                for timeouts in (_TIMEOUTS, _SMALL_TIMEOUTS)
+                for timeouts in (_TIMEOUTS, _RANGE_TIMEOUTS, _SMALL_TIMEOUTS)
             ]
-            self._store, self._small_store = stores
+            self._store, self._range_store, self._small_store = stores
         except (self._errors.BaseError, ValueError, OSError) as error:
             raise DataDirectoryError(
                 f"Cannot use the object store {self.url}: {_first_line(error)}. "
@@ -117,7 +120,7 @@ class Bucket:
 
     def get_range(self, key: str, start: int, end: int, operation: str = "get_range") -> bytes:
         with self._request(operation, key):
-            content = bytes(self._store.get_range(key, start=start, end=end))
+            content = bytes(self._range_store.get_range(key, start=start, end=end))
         self._bytes.labels(operation).inc(len(content))
         return content
 
