@@ -40,6 +40,7 @@ class Operand:
         self.dispatcher = dispatcher
         self.selection = context.select(wanted)
         self._context, self._expr = context, expr
+        self._whole_ms = wanted.start_ms, wanted.end_ms
         self._samples_per_ms = samples / _length_ms(wanted)
 
     def cut(self, grid: Grid, state_bytes: int = 0, cells_bytes: int = 0) -> Cut:
@@ -60,7 +61,7 @@ class Operand:
         self, grid: Grid, first: int, end: int, aggregation: str | None, targets: Rows, size: int
     ) -> Piece:
         timing, delays = self._context.timing, self._context.delays_name_removal
-        return Piece(self._expr, timing, delays, grid, first, end, aggregation, targets, size)
+        return Piece(self._expr, timing, delays, self._whole_ms, grid, first, end, aggregation, targets, size)
 
     def _span_ms(self, grid: Grid) -> int:
         return max(map(_length_ms, self._context.timing.selector_ranges(self._expr, grid)), default=1)

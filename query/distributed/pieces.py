@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from ...storage.lake.following import LONGEST_SPACING_MS
 from ...storage.rows import Assembled
 from ...storage.selection import Selection
 from ...storage.tables import Table
@@ -32,12 +33,14 @@ class Piece(NamedTuple):
     """The per-series `expr`, for the selected series `first:end`.
 
     With an `aggregation`, the result is a fold's state for `size` groups, and `targets` has each series'
-    group. Without, it is the cells of `size` series, and `targets` counts up.
+    group. Without, it is the cells of `size` series, and `targets` counts up. `whole_ms` is the time for
+    which the server selected the series.
     """
 
     expr: Expr
     timing: Timing
     delays_name_removal: bool
+    whole_ms: tuple[int, int]
     grid: Grid
     first: int
     end: int
@@ -59,6 +62,16 @@ class Piece(NamedTuple):
     def wanted(self) -> SelectorRange | None:
         """None if a subquery has no step here."""
         return next(self.timing.selector_ranges(self.expr, self.grid), None)
+
+    @property
+    def selected_ms(self) -> tuple[int, int]:
+        """Wider than `wanted`: in an HA pair, samples just outside decide which are kept within."""
+        wanted, (first_ms, last_ms) = self.wanted, self.whole_ms
+        assert wanted is not None
+        return (
+            max(wanted.start_ms - LONGEST_SPACING_MS, first_ms),
+            min(wanted.end_ms + LONGEST_SPACING_MS, last_ms),
+        )
 
 
 class Partial(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import os
 import pickle
 import shutil
@@ -44,6 +45,7 @@ class WorkerLake:
         """Without the series that have no rows near the piece's steps, since their labels are not known."""
         piece, wanted = task.piece, task.piece.wanted
         assert wanted is not None
+        wanted = SelectorRange(wanted.selector, *piece.selected_ms)
         self._meter = meter
         if self._reader is None or task.query != self._query:
             self.forget_query()
@@ -71,8 +73,9 @@ class WorkerLake:
         self._reader = self._selected = None
 
 
+@functools.cache
 def _cache_folder() -> Path:
-    """A new one, locked until this process ends. Ray kills its workers, so each removes what others left."""
+    """This process's, locked until it ends. Ray kills its workers, so each removes what others left."""
     parent = Path(tempfile.gettempdir())
     for left in parent.glob(f"{_FOLDER_PREFIX}*"):
         with suppress(OSError):
