@@ -62,9 +62,8 @@ class ActiveSeries:
         """Each point's id, or -1 if its series has no entry for its day; and how many have none."""
         ids = np.empty(len(points), np.int64)
         cells = points.payload.view(np.int64) if isinstance(points.payload, np.ndarray) else _NO_CELLS
-        misses, change = kernels.touch(
-            self._table, *self._arrays, fingerprints.view(np.int64), points.series, points.ts_ms, cells, ids
-        )
+        given = (fingerprints.view(np.int64), points.series, points.ts_ms, cells)
+        misses, change = kernels.touch(self._table, *self._arrays, *given, self.size, ids)
         self.active += change
         return ids, misses
 

@@ -6,6 +6,7 @@ days of a series lie on one probe path.
 
 import numpy as np
 
+from .cache_hints import will_read
 from .jit import I8, I32, I64, I64x2D, Int, MutI8, MutI32, MutI32x2D, MutI64, MutI64x2D, helper, kernel
 from .tables import STALE_BITS
 from .units import DAY_MS, MIN_TIME_MS
@@ -17,6 +18,7 @@ METRIC, JOB, GENERATION, STATE = range(4)  # Fields of `notes`.
 IDLE, ACTIVE, SUPERSEDED = range(3)
 # What `insert` did with a series.
 PRESENT, RESTORED, CREATED, OVER_TOTAL, OVER_JOB, OVER_METRIC = range(6)
+_POINTS_AHEAD = 8
 
 
 @helper
@@ -29,16 +31,18 @@ def _set_state(notes: MutI32x2D, entry: int, state: Int, by_metric: MutI64, by_j
 
 
 @helper
+def _holds(entries: I64x2D, entry: int, low: int, high: int, day: int) -> bool:
+    at = np.uint64(entry)
+    return entries[at, LOW] == low and entries[at, HIGH] == high and entries[at, LAST_TS] // DAY_MS == day
+
+
+@helper
 def _find(table: I32, entries: I64x2D, low: int, high: int, day: int) -> int:
     mask = len(table) - 1
     at = low & mask
     while table[at]:
         entry = table[at] - 1
-        if (
-            entries[entry, LOW] == low
-            and entries[entry, HIGH] == high
-            and entries[entry, LAST_TS] // DAY_MS == day
-        ):
+        if _holds(entries, entry, low, high, day):
             return entry
         at = (at + 1) & mask
     return -1
@@ -55,17 +59,20 @@ def touch(
     series: I32,
     ts_ms: I64,
     cells: I64,
+    size: int,
     ids: MutI64,
 ) -> tuple[int, int]:
     """Give each point its id, or -1, and note it as seen. Return the misses, and the change in `active`."""
     table, entries = borrowed(table), borrowed(entries)
-    # A pass of independent loads first, so that their cache misses overlap.
-    for i in range(len(series)):
-        ids[i] = table[fingerprints[series[i], 0] & (len(table) - 1)]
-    misses, change = 0, 0
+    misses, change, entry = 0, 0, -1
     for i in range(len(series)):
         low, high, day = fingerprints[series[i], 0], fingerprints[series[i], 1], ts_ms[i] // DAY_MS
-        entry = _find(table, entries, low, high, day) if ids[i] else -1
+        # Senders keep their order, so the next entry is mostly the one, and that saves two cache misses.
+        entry += i > 0 and series[i] != series[i - 1]
+        if not (0 <= entry < size and _holds(entries, entry, low, high, day)):
+            later = series[min(i + _POINTS_AHEAD, len(series) - 1)]
+            will_read(table, fingerprints[later, 0] & (len(table) - 1))
+            entry = _find(table, entries, low, high, day)
         if entry < 0:
             ids[i] = -1
             misses += 1

@@ -1,9 +1,12 @@
 """Runs housekeeping on a thread. A task that fails is logged, counted and tried again."""
 
 import logging
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from .errors import PromlakeError
@@ -38,7 +41,9 @@ class Worker:
         wake: threading.Event,
         stopping: threading.Event,
         metrics: StorageMetrics,
+        niceness: int = 0,
     ) -> None:
+        self._niceness = niceness
         self._tasks = tasks
         self._wake = wake
         self._stopping = stopping
@@ -53,6 +58,9 @@ class Worker:
         self._thread.join()
 
     def _loop(self) -> None:
+        if sys.platform == "linux":  # Elsewhere it would apply to the whole process.
+            with suppress(OSError):
+                os.nice(self._niceness)
         busy = False
         while True:
             self._wake.wait(0 if busy else _TICK_SECONDS)

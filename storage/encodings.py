@@ -1,4 +1,6 @@
-"""Which Parquet encoding each column of a row group gets."""
+"""Which Parquet encoding and zstd level each column of a row group gets."""
+
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -7,20 +9,25 @@ from numpy.typing import NDArray
 from .rows import Assembled
 
 _PLAIN, _DELTA, _SPLIT = "PLAIN", "DELTA_BINARY_PACKED", "BYTE_STREAM_SPLIT"
+_RECENT_ZSTD_LEVEL, _SEALED_ZSTD_LEVEL, _SEARCHING_ZSTD_LEVEL = 1, 3, 6
 _TRIAL_RUNS, _TRIAL_RUN_VALUES, _TRIAL_ZSTD_LEVEL = 16, 1024, 3
 # After zstd, for a time that no earlier series of the group has.
 _PLAIN_TIME_BITS = 16
 
 
-def choose_encodings(rows: Assembled, is_sealed: bool) -> dict[str, str]:
-    """Recent files are soon rewritten, so they are not worth a choice.
+def choose_encodings(rows: Assembled, is_sealed: bool) -> dict[str, Any]:
+    """As options of Arrow's writer. Recent files are soon rewritten, so they are not worth a choice.
 
     Split bytes would make `ts` smaller still, but many readers take that encoding only for floats.
     """
     encodings = {"series_id": _DELTA, "ts": _PLAIN if is_sealed and _times_are_better_plain(rows) else _DELTA}
     if rows.payload is None:
         encodings["value"] = _PLAIN if is_sealed and _values_are_better_plain(rows.cells) else _SPLIT
-    return encodings
+    levels: int | dict[str, int] = _SEALED_ZSTD_LEVEL if is_sealed else _RECENT_ZSTD_LEVEL
+    if encodings.get("value") == _PLAIN:
+        # A longer search takes twice the time. It makes plain values a ninth smaller, and the rest hardly.
+        levels = {**dict.fromkeys(("metric", *encodings), _SEALED_ZSTD_LEVEL), "value": _SEARCHING_ZSTD_LEVEL}
+    return {"column_encoding": encodings, "compression_level": levels}
 
 
 def _times_are_better_plain(rows: Assembled) -> bool:

@@ -24,18 +24,17 @@ class ParquetFileWriter:
         self._sink = pa.OSFile(self._descriptor, "wb")  # It owns the descriptor, and shares its position.
         self._data_end = _MAGIC_BYTES
         self._writer: pq.ParquetWriter | None = None
-        self._encodings: Mapping[str, str] = {}
+        self._encodings: Mapping[str, Any] = {}
         self._footers: list[pq.FileMetaData] = []
 
-    def write_group(self, columns: list[pa.Array], encodings: Mapping[str, str]) -> None:
+    def write_group(self, columns: list[pa.Array], encodings: Mapping[str, Any]) -> None:
+        """`encodings` are further options of the writer."""
         if encodings != self._encodings:
             self._end_stretch()
         if self._writer is None:
             # A writer must start at 0, where it writes the magic again. Its offsets follow the position.
             os.lseek(self._descriptor, 0, os.SEEK_SET)
-            self._writer = pq.ParquetWriter(
-                self._sink, self.schema, column_encoding=encodings, **self._options
-            )
+            self._writer = pq.ParquetWriter(self._sink, self.schema, **encodings, **self._options)
             os.lseek(self._descriptor, self._data_end, os.SEEK_SET)
             self._encodings = encodings
         self._writer.write_table(pa.Table.from_arrays(columns, schema=self.schema), len(columns[0]))

@@ -24,8 +24,6 @@ from .units import MAX_TIME_MS, MIB, MIN_TIME_MS
 GROUP_ROWS = {Table.SAMPLES: 96 * 1024, Table.HISTOGRAMS: 16 * 1024, Table.EXEMPLARS: 16 * 1024}
 # A reader parses a whole footer to reach any group.
 FILE_GROUPS = 256
-_SEALED_ZSTD_LEVEL = 6
-_RECENT_ZSTD_LEVEL = 1
 
 
 class PartWriter:
@@ -122,7 +120,6 @@ class PartWriter:
         )
         options = {
             "compression": "zstd",
-            "compression_level": _SEALED_ZSTD_LEVEL if self._place.is_sealed else _RECENT_ZSTD_LEVEL,
             "use_dictionary": ["metric"],
             "write_statistics": ["metric", "series_id", "ts"],
             "write_page_checksum": True,

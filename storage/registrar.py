@@ -96,7 +96,9 @@ class Registrar:
             lately = hour_bits(day, now_ms - self.window_ms, now_ms)
             for segment in self._index.of_day(day):
                 rows = np.flatnonzero(((segment.hours & LIVE_BIT) > 0) & ((segment.hours & lately) > 0))
-                metrics, jobs = segment.column(METRIC_NAME, rows), segment.column(JOB, rows)
+                order = segment.ids[rows].argsort()  # That of their arrival, in which look-ups are quickest.
+                metrics, jobs = (segment.column(name, rows).take(order) for name in (METRIC_NAME, JOB))
+                rows = rows[order]
                 ts_ms = np.full(len(rows), self._recently_ms(day))
                 self.series.insert(segment.fingerprints[rows], metrics, jobs, ts_ms, segment.ids[rows], 0)
                 self._index.make_room_for(self.series.active)

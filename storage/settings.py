@@ -52,7 +52,7 @@ class StoreSettings(BaseModel):
         ge=1,
         le=256_000_000,
         description="Samples held in memory and the log before they are written to Parquet, "
-        "at 32 bytes each. With more active series than this, the head grows to one sample for each, "
+        "at 32 bytes each. The head grows to hold two samples for each active series, "
         "up to four times this size.",
     )
     sample_cache_size: ByteSize = Field(

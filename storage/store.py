@@ -47,6 +47,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MOST_HEAD_AGE_SECONDS = 300.0
+# Writes go first when the cores are short. Any lower, and it could be left waiting with the GIL in hand.
+_COMPACTION_NICENESS = 12
 
 
 class Store:
@@ -265,7 +267,14 @@ class Store:
         ]
         self._workers = [
             Worker("promlake-flush", flushing, self._writer.flush_wanted, self._stopping, self._metrics),
-            Worker("promlake-compact", compacting, threading.Event(), self._stopping, self._metrics),
+            Worker(
+                "promlake-compact",
+                compacting,
+                threading.Event(),
+                self._stopping,
+                self._metrics,
+                _COMPACTION_NICENESS,
+            ),
             *(self.uplink.start(self._stopping, self._metrics) if self.uplink else ()),
         ]
 

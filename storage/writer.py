@@ -83,9 +83,9 @@ class Writer:
                 if current.is_empty:
                     return None
                 self._log.close()
-                capacity_rows = min(
-                    max(self.registrar.series.active, self._head_samples), 4 * self._head_samples
-                )
+                # A flush and the merge after it cost more for each series than for each row.
+                wanted_rows = 2 * self.registrar.series.active
+                capacity_rows = min(max(wanted_rows, self._head_samples), 4 * self._head_samples)
                 self.generations = (current, Generation(current.number + 1, capacity_rows))
                 self.flush_wanted.set()
             return self.generations[0]
