@@ -12,7 +12,7 @@ import psutil
 from .service import Service
 
 _SAMPLE_SECONDS = 0.05
-_SAMPLES_PER_SEARCH_FOR_CHILDREN = 10
+_SAMPLES_PER_SEARCH_FOR_CHILDREN = 40
 
 
 def processes_of(server: Service) -> list[psutil.Process]:

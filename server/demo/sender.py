@@ -1,6 +1,8 @@
 """Sends a fleet's requests as Prometheus does: shards side by side, each in order, retrying a 5xx."""
 
+import functools
 import http.client
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -12,11 +14,11 @@ from ...storage.errors import PromlakeError
 from ...storage.units import now_ms
 from .fleet import Fleet, Request, Round
 
-_HEADERS = {
-    "Content-Type": "application/x-protobuf",
-    "Content-Encoding": "snappy",
-    "X-Prometheus-Remote-Write-Version": "0.1.0",
-}
+_HEAD = (
+    "POST {} HTTP/1.1\r\nHost: {}\r\nContent-Length: {}\r\nContent-Type: application/x-protobuf\r\n"
+    "Content-Encoding: snappy\r\nX-Prometheus-Remote-Write-Version: 0.1.0\r\n\r\n"
+)
+_USUAL_REPLY_BYTES = 1024
 _TIMEOUT_SECONDS = 120
 # How long to go on retrying: a server that is overloaded gets longer than one that is not there.
 _OVERLOAD_SECONDS = 300
@@ -73,14 +75,17 @@ class Sender:
                 raise
 
     def _send_shard(self, requests: Iterable[Request], path: str, clock_ms: Callable[[], int] | None) -> None:
-        # The standard client costs a tenth of httpx's CPU, which the server under test needs.
         connection = http.client.HTTPConnection(self._url.netloc, timeout=_TIMEOUT_SECONDS)
         try:
-            for request in requests:
+            upcoming = iter(requests)
+            request = next(upcoming, None)
+            while request is not None:
                 paced = clock_ms if request.due_ms else None
                 if self.stopped.wait(max(request.due_ms - paced(), 0) / 1000 if paced else 0):
                     return
-                if not self._post(connection, path, request.body):
+                # Made while the server works. A real sender has cores of its own for that.
+                following = functools.cache(functools.partial(next, upcoming, None))
+                if not self._post(connection, path, request.body, following):
                     return
                 with self._lock:
                     self.totals.samples += request.samples
@@ -88,21 +93,25 @@ class Sender:
                     self.totals.body_bytes += len(request.body)
                     if paced:
                         self.totals.max_lag_ms = max(self.totals.max_lag_ms, paced() - request.due_ms)
+                request = following()
         finally:
             connection.close()
 
-    def _post(self, connection: http.client.HTTPConnection, path: str, body: bytes) -> bool:
+    def _post(
+        self, connection: http.client.HTTPConnection, path: str, body: bytes, meanwhile: Callable[[], object]
+    ) -> bool:
         """Whether it was acknowledged before the sender was stopped."""
         failing_since, pause_seconds = None, 0.03
         while True:
             reused = connection.sock is not None
             try:
-                connection.request("POST", path, body, _HEADERS)
-                reply = connection.getresponse()
-                problem = f"{reply.status} {reply.read()[:1000].decode(errors='replace').strip()}"
-                if reply.status < 300:
+                connection.send(_HEAD.format(path, self._url.netloc, len(body)).encode() + body)
+                meanwhile()
+                status, text = _read_reply(connection.sock)
+                problem = f"{status} {text}"
+                if status < 300:
                     return True
-                if reply.status < 500:
+                if status < 500:
                     raise WriteFailedError(f"{self._url.geturl()} refused a write: {problem}")
                 patience_seconds = _OVERLOAD_SECONDS
             except (OSError, http.client.HTTPException) as error:
@@ -118,3 +127,14 @@ class Sender:
             if self.stopped.wait(pause_seconds):
                 return False
             pause_seconds = min(pause_seconds * 2, 0.25)
+
+
+def _read_reply(connection: socket.socket) -> tuple[int, str]:
+    """The usual one is not parsed, which would take CPU that the server under test needs."""
+    start = connection.recv(_USUAL_REPLY_BYTES, socket.MSG_PEEK)
+    if start.startswith(b"HTTP/1.1 204 ") and start.endswith(b"\r\n\r\n"):
+        connection.recv(len(start))
+        return 204, ""
+    with http.client.HTTPResponse(connection) as reply:
+        reply.begin()
+        return reply.status, reply.read()[:1000].decode(errors="replace").strip()

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...storage.arrays import offsets_of
-from ...storage.jit import I32, I64, U8, I64x2D, MutU8, helper, kernel
-from ...storage.words import PADDING_BYTES, copy_bytes
+from ...storage.jit import I32, I64, U8, I64x2D, MutI64x2D, MutU8, helper, kernel
+from ...storage.words import PADDING_BYTES, borrowed, copy_bytes
+from .snappy import MOST_ELEMENT_BYTES, begin_literal, put_copy
 
 _METRIC_TYPES = {"counter": 1, "gauge": 2, "histogram": 3, "summary": 5}
 _MAX_SAMPLE_BYTES = 22
+_PIECE, _POSITION = range(2)
 
 
 def _varint(number: int) -> bytes:
@@ -29,7 +31,7 @@ def _label(name: str, value: str) -> bytes:
     return _field(1, _field(1, name.encode()) + _field(2, value.encode())) if value else b""
 
 
-def _compress(message: bytes | NDArray[np.uint8]) -> bytes:
+def _compress(message: bytes) -> bytes:
     return bytes(cramjam.snappy.compress_raw(message))
 
 
@@ -74,13 +76,18 @@ class EncodedLabels:
         ts_ms: NDArray[np.int64],
         values: NDArray[np.float64],
     ) -> bytes:
-        """A request with a row of `ts_ms`, none negative, and of `values` for each series."""
-        message = np.empty(
-            len(rows) * (self.max_series_bytes + PADDING_BYTES) + ts_ms.size * _MAX_SAMPLE_BYTES, np.uint8
+        """A request with a row of `ts_ms`, none negative, and of `values` for each series.
+
+        A series has from 1 to 2,000 samples.
+        """
+        room_bytes = len(rows) * (self.max_series_bytes + PADDING_BYTES) + ts_ms.size * _MAX_SAMPLE_BYTES
+        out, seen = (
+            np.empty(room_bytes + PADDING_BYTES, np.uint8),
+            np.full((self.constants + self.slots, 2), -1),
         )
         layout = (self.piece_offsets, self.pieces, self.constants, self.slots, self.text_offsets, self.text)
-        size = _encode(machines, rows, ts_ms, values.view(np.int64), *layout, message)
-        return _compress(message[:size])
+        end, plain_bytes = _encode(machines, rows, ts_ms, values.view(np.int64), *layout, seen, out)
+        return _varint(plain_bytes) + out[:end].data
 
 
 class LabelTemplates:
@@ -112,7 +119,7 @@ class LabelTemplates:
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         constants = len(self._constants)
         by_machine = lengths[constants:].reshape(len(self._filled), len(self._slots))
-        longest = np.concatenate([lengths[:constants], by_machine.max(axis=0)])
+        longest = np.concatenate([lengths[:constants], by_machine.max(axis=0)]) + MOST_ELEMENT_BYTES
         return EncodedLabels(
             self._piece_offsets,
             self._pieces,
@@ -168,33 +175,57 @@ def _encode(
     slots: int,
     text_offsets: I64,
     text: U8,
-    message: MutU8,
-) -> int:
-    at = 0
+    seen: MutI64x2D,
+    out: MutU8,
+) -> tuple[int, int]:
+    """Compresses as it goes, which a pass of Snappy's own would take twice as long for.
+
+    `seen` has the latest piece of each constant or slot. Returns the compressed size and the plain one.
+    """
+    text, out = borrowed(text), borrowed(out)
+    at = plain = np.int64(0)
     for i in range(len(rows)):
         first, end, own = piece_offsets[rows[i]], piece_offsets[rows[i] + 1], machines[i] * slots
-        size = 0
+        samples_bytes = 0
+        for j in range(ts_ms.shape[1]):
+            samples_bytes += 2 + _sample_bytes(ts_ms[i, j], value_bits[i, j])
+        size = samples_bytes
         for p in range(first, end):
             piece = pieces[p] + (own if pieces[p] >= constants else 0)
             size += text_offsets[piece + 1] - text_offsets[piece]
-        for j in range(ts_ms.shape[1]):
-            size += 2 + _sample_bytes(ts_ms[i, j], value_bits[i, j])
-        message[at] = 0x0A
-        at = _put_varint(message, at + 1, size)
+        out[at + 1] = 0x0A
+        head_bytes = _put_varint(out, at + 2, size) - at - 1
+        at, plain = begin_literal(out, at, head_bytes) + head_bytes, plain + head_bytes
+
+        distance = copied = np.int64(0)
         for p in range(first, end):
-            piece = pieces[p] + (own if pieces[p] >= constants else 0)
+            piece, place = pieces[p] + (own if pieces[p] >= constants else 0), np.uint64(pieces[p])
             start, length = text_offsets[piece], text_offsets[piece + 1] - text_offsets[piece]
-            copy_bytes(text, start, length, message, at)
-            at += length
+            if not length:
+                continue
+            back = plain - seen[place, _POSITION] if seen[place, _PIECE] == piece else 0
+            if back != distance:
+                at, distance, copied = put_copy(out, at, distance, copied), back, 0
+            if back:
+                copied += length
+            else:
+                at = begin_literal(out, at, length)
+                copy_bytes(text, start, length, out, at)
+                at += length
+            seen[place, _PIECE], seen[place, _POSITION] = piece, plain
+            plain += length
+
+        at = begin_literal(out, put_copy(out, at, distance, copied), samples_bytes)
+        plain += samples_bytes
         for j in range(ts_ms.shape[1]):
             bits = value_bits[i, j]
-            message[at], message[at + 1] = 0x12, _sample_bytes(ts_ms[i, j], bits)
+            out[at], out[at + 1] = 0x12, _sample_bytes(ts_ms[i, j], bits)
             at += 2
             if bits != 0:
-                message[at] = 0x09
+                out[at] = 0x09
                 for k in range(8):
-                    message[np.uint64(at + 1 + k)] = bits >> 8 * k & 255
+                    out[np.uint64(at + 1 + k)] = bits >> 8 * k & 255
                 at += 9
-            message[at] = 0x10
-            at = _put_varint(message, at + 1, ts_ms[i, j])
-    return at
+            out[at] = 0x10
+            at = _put_varint(out, at + 1, ts_ms[i, j])
+    return at, plain
