@@ -4,9 +4,32 @@ import math
 
 from ....storage.jit import F64, I64, F64x2D, MutF64, MutF64x2D, MutI64, MutI64x2D, helper, kernel
 from ..cells import absent, is_float, is_present
+from .integers import unsigned
 from .statistics import kahan_add, mean_add, quantile_of
 
 COUNT, SUM, MEAN, MIN, MAX, VARIANCE = range(6)
+
+# This many cells are found empty with a few vector instructions.
+_RUN_STEPS = 32
+
+
+@helper
+def _is_empty_run(cells: F64x2D, row: int, first: int) -> bool:
+    found = False
+    for k in range(_RUN_STEPS):
+        found |= is_present(cells[row, unsigned(first + k)])
+    return not found
+
+
+@helper
+def _filled_steps(cells: F64x2D, row: int) -> tuple[int, int]:
+    """Outside them the row is empty, as most of it is where pods come and go."""
+    first, end = 0, cells.shape[1]
+    while end - first >= _RUN_STEPS and _is_empty_run(cells, row, first):
+        first += _RUN_STEPS
+    while end - first >= _RUN_STEPS and _is_empty_run(cells, row, end - _RUN_STEPS):
+        end -= _RUN_STEPS
+    return unsigned(first), unsigned(end)
 
 
 @kernel
@@ -17,21 +40,21 @@ def fold(
 
     `firsts` and `seconds` hold a sum and its error, or an extreme, or a mean and the squared deviations.
     """
-    steps = cells.shape[1]
     for row in range(len(groups)):
         group = groups[row]
+        first_step, end_step = _filled_steps(cells, row)
         if function == COUNT:
-            for step in range(steps):
+            for step in range(first_step, end_step):
                 counts[group, step] += 1.0 if is_present(cells[row, step]) else 0.0
         elif function == SUM:
-            for step in range(steps):
+            for step in range(first_step, end_step):
                 value = cells[row, step]
                 counts[group, step] += 1.0 if is_float(value) else 0.0
                 firsts[group, step], seconds[group, step] = kahan_add(
                     firsts[group, step], seconds[group, step], value if is_float(value) else 0.0
                 )
         else:
-            for step in range(steps):
+            for step in range(first_step, end_step):
                 value = cells[row, step]
                 if not is_float(value):
                     continue

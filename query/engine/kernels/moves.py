@@ -12,9 +12,9 @@ from ....storage.jit import (
     MutI64x2D,
     kernel,
 )
-from ....storage.rows import first_at_least
 from ..cells import absent, is_present
-from .integers import signed, unsigned
+from .integers import unsigned
+from .windows import live_steps
 
 
 @kernel
@@ -25,15 +25,7 @@ def pick_latest(
     for row in range(len(offsets) - 1):
         first, end = offsets[row], offsets[row + 1]
         after = first
-        low = high = signed(0)
-        if first < end:
-            # Under churn, most series live for a small part of the range.
-            low = first_at_least(ends_ms, low, len(ends_ms), ts_ms[first])
-            high = first_at_least(ends_ms, low, len(ends_ms), ts_ms[end - 1] + lookback_ms)
-        for step in range(unsigned(low)):
-            out[row, step] = absent()
-        for step in range(unsigned(high), unsigned(len(ends_ms))):
-            out[row, step] = absent()
+        low, high = live_steps(offsets, ts_ms, ends_ms, lookback_ms, row, out)
         for step in range(unsigned(low), unsigned(high)):
             end_ms = ends_ms[step]
             while after < end and ts_ms[unsigned(after)] <= end_ms:

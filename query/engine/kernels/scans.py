@@ -6,7 +6,7 @@ from ....storage.jit import F64, I64, F64x2D, MutF64, MutF64x2D, helper, kernel
 from ..cells import absent
 from .integers import signed, unsigned
 from .statistics import kahan_add, mean_add, quantile_of
-from .windows import ONE, advance
+from .windows import ONE, advance, live_steps
 
 SUM, MEAN, VARIANCE, DEVIATION, SLOPE, PREDICTION, SMOOTHED, QUANTILE, MEDIAN_DEVIATION = range(9)
 
@@ -84,7 +84,8 @@ def scan(
     for row in range(done // steps, len(offsets) - 1):
         low = high = unsigned(offsets[row])
         end = unsigned(offsets[row + 1])
-        for step in range(max(done - row * steps, 0), steps):
+        first_step, end_step = live_steps(offsets, ts_ms, ends_ms, length_ms, row, out)
+        for step in range(max(done - row * steps, first_step), end_step):
             if visits > _VISITS_PER_CALL:
                 return row * steps + step
             high = advance(ts_ms, high, end, ends_ms[step])

@@ -6,6 +6,7 @@ Window `step` is `(ends_ms[step] - length_ms, ends_ms[step]]`, and the ends neve
 import math
 
 from ....storage.jit import F64, I64, MutF64, MutF64x2D, MutI64, MutI64x2D, helper, kernel
+from ....storage.rows import first_at_least
 from ..cells import absent
 from .integers import signed, unsigned
 from .statistics import kahan_add
@@ -25,6 +26,26 @@ def advance(ts_ms: I64, position: int, end: int, through_ms: int) -> int:
     while position < end and ts_ms[position] <= through_ms:
         position += ONE
     return position
+
+
+@helper
+def live_steps(
+    offsets: I64, ts_ms: I64, ends_ms: I64, length_ms: int, row: int, out: MutF64x2D
+) -> tuple[int, int]:
+    """The steps whose windows may hold samples of this row. Its other cells are made absent.
+
+    Under churn, most series live for a small part of the range.
+    """
+    first, end = offsets[row], offsets[row + 1]
+    low = high = signed(0)
+    if first < end:
+        low = first_at_least(ends_ms, low, len(ends_ms), ts_ms[first])
+        high = first_at_least(ends_ms, low, len(ends_ms), ts_ms[end - 1] + length_ms)
+    for step in range(unsigned(low)):
+        out[row, step] = absent()
+    for step in range(unsigned(high), unsigned(len(ends_ms))):
+        out[row, step] = absent()
+    return low, high
 
 
 @kernel
@@ -93,7 +114,8 @@ def extrapolate(
         # Evenly scraped series have the same factor at every step.
         known = (0, 0, 0)
         known_factor = 0.0
-        for step in range(len(ends_ms)):
+        first_step, end_step = live_steps(offsets, ts_ms, ends_ms, length_ms, row, out)
+        for step in range(unsigned(first_step), unsigned(end_step)):
             end_ms = ends_ms[step]
             high = advance(ts_ms, high, end, end_ms)
             low = advance(ts_ms, low, high, end_ms - length_ms)
@@ -142,7 +164,8 @@ def slide(
         first = low = high = unsigned(offsets[row])
         end = unsigned(offsets[row + 1])
         head = tail = unsigned(0)
-        for step in range(len(ends_ms)):
+        first_step, end_step = live_steps(offsets, ts_ms, ends_ms, length_ms, row, out)
+        for step in range(unsigned(first_step), unsigned(end_step)):
             unseen = high
             high = advance(ts_ms, high, end, ends_ms[step])
             low = advance(ts_ms, low, high, ends_ms[step] - length_ms)
@@ -215,7 +238,8 @@ def add_overlapping(
         first = low = high = pivot = unsigned(offsets[row])
         end = unsigned(offsets[row + 1])
         rest = rest_error = 0.0
-        for step in range(len(ends_ms)):
+        first_step, end_step = live_steps(offsets, ts_ms, ends_ms, length_ms, row, out)
+        for step in range(unsigned(first_step), unsigned(end_step)):
             unseen = high
             high = advance(ts_ms, high, end, ends_ms[step])
             low = advance(ts_ms, low, high, ends_ms[step] - length_ms)
