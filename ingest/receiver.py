@@ -1,4 +1,4 @@
-"""The door for remote writes: a bounded queue, and one thread that decodes and stores what is in it."""
+"""The door for remote writes: a bounded queue, a thread that decodes them, and one that stores them."""
 
 import functools
 import logging
@@ -15,9 +15,10 @@ from prometheus_client import CollectorRegistry
 from ..storage.batch import WriteBatch, WriteResult
 from ..storage.errors import BadInputError, PromlakeError, RetryLaterError, UnsupportedMediaError
 from ..storage.tables import Table
-from ..storage.units import KIB, MIB, format_bytes, now_ms
+from ..storage.units import format_bytes, now_ms
 from .compression import ENCODINGS
 from .decoder import Decoder
+from .group import NextGroup
 from .metrics import IngestMetrics
 from .relabel_cache import Relabeller
 from .replicas import ReplicaTracker
@@ -31,11 +32,6 @@ logger = logging.getLogger(__name__)
 
 _IS_V2_BY_MESSAGE = {"prometheus.WriteRequest": False, "io.prometheus.write.v2.Request": True}
 _MAX_QUEUED_REQUESTS = 4096
-# Requests share one fsync until they pass either of these.
-_GROUP_DECOMPRESSED_BYTES = 16 * MIB
-_GROUP_POINTS = 200_000
-# What a request is charged however small it is, so that a stream of empty ones also ends a group.
-_MIN_REQUEST_BYTES = 64 * KIB
 
 
 class WriteOutcome(NamedTuple):
@@ -66,7 +62,7 @@ class Receiver:
         settings: IngestSettings | None = None,
         registry: CollectorRegistry | None = None,
     ) -> None:
-        # Called on the ingest thread with each live batch, once it is stored.
+        # Called on the storing thread with each live batch, once it is stored.
         self.on_written: Callable[[WriteBatch], None] | None = None
         self._store = store
         self._settings = settings or IngestSettings()
@@ -76,13 +72,18 @@ class Receiver:
         self._decoder = Decoder()
         self._replicas = ReplicaTracker(store.directory / "state" / "replicas.json", self._metrics)
         self._relabeller = Relabeller(self._settings)
-        # Guards the queue, its size and the closed flag. Only the ingest thread removes from the queue.
+        # Guards the queue, its size and the closed flag.
         self._changed = threading.Condition(threading.Lock())
         self._queue: deque[_Submission] = deque()
         self.queued_bytes = 0
         self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="promlake-ingest", daemon=True)
-        self._thread.start()
+        self._group: NextGroup[tuple[_Submission, WriteRequest]] = NextGroup()
+        self._threads = [
+            threading.Thread(target=self._keep_decoding, name="promlake-decode", daemon=True),
+            threading.Thread(target=self._keep_storing, name="promlake-store", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def submit(
         self,
@@ -124,7 +125,8 @@ class Receiver:
         with self._changed:
             self._is_closed = True
             self._changed.notify()
-        self._thread.join()
+        for thread in self._threads:
+            thread.join()
         self._replicas.save()
 
     def _enqueue(self, submission: _Submission) -> None:
@@ -142,33 +144,34 @@ class Receiver:
             self.queued_bytes += len(submission.body)
             self._changed.notify()
 
-    def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._is_closed)
-                if not self._queue:
-                    return
-            if group := self._decode_group():
-                self._store_group(group)
+    def _keep_decoding(self) -> None:
+        while self._decode_next():
+            pass
+        self._group.close()
 
-    def _decode_group(self) -> list[tuple[_Submission, WriteRequest]]:
-        group = []
-        points = decompressed_bytes = 0
-        while self._queue and points < _GROUP_POINTS and decompressed_bytes < _GROUP_DECOMPRESSED_BYTES:
+    def _keep_storing(self) -> None:
+        while group := self._group.take():
+            self._store_group(group)
+            del group  # An idle thread must not keep its last requests alive.
+
+    def _decode_next(self) -> bool:
+        """False once the queue is closed and empty."""
+        with self._changed:
+            while not self._queue:
+                if self._is_closed:
+                    return False
+                self._changed.wait()
             submission = self._queue.popleft()
-            if not submission.future.set_running_or_notify_cancel():
-                self._release(submission)
-                continue
-            try:
-                request = self._decode(submission)
-            except Exception as error:
-                self._fail([submission], error)
-                # A stream of bad requests must not keep the good ones in this group waiting.
-                break
-            group.append((submission, request))
-            points += request.point_count
-            decompressed_bytes += max(request.decompressed_bytes, _MIN_REQUEST_BYTES)
-        return group
+        if not submission.future.set_running_or_notify_cancel():
+            self._release(submission)
+            return True
+        try:
+            request = self._decode(submission)
+        except Exception as error:
+            self._fail([submission], error)
+        else:
+            self._group.add((submission, request), request.point_count, request.decompressed_bytes)
+        return True
 
     def _decode(self, submission: _Submission) -> WriteRequest:
         settings = self._settings

@@ -51,7 +51,7 @@ def stored(store):
 
 
 def stall(receiver):
-    """Holds the ingest thread inside a write until the returned event is set."""
+    """Holds the storing thread inside a write until the returned event is set."""
     entered, released = threading.Event(), threading.Event()
     receiver.on_written = lambda _: (entered.set(), released.wait(60))
     submit(receiver, [one("first")])
@@ -107,12 +107,21 @@ def test_waiting_requests_share_an_append_and_a_bad_one_fails_alone(receiver, st
     released, sizes, append = stall(receiver), [], store.append
     monkeypatch.setattr(store, "append", lambda batches: sizes.append(len(batches)) or append(batches))
     good = [submit(receiver, [one("m", ts_ms)]) for ts_ms in range(5)]
-    assert good.pop(2).cancel()
-    bad = receiver.submit(b"\x05junk", "", "")
+    assert isinstance(receiver.submit(b"\x05junk", "", "").exception(), BadInputError)
     released.set()
-    assert [future.result().error for future in good] == [None] * 4
-    assert isinstance(bad.exception(), BadInputError)
-    assert (sizes, stored(store)["m"], receiver.queued_bytes) == ([4], [0, 1, 3, 4], 0)
+    assert [future.result().error for future in good] == [None] * 5
+    assert (sizes, stored(store)["m"], receiver.queued_bytes) == ([5], [0, 1, 2, 3, 4], 0)
+
+
+def test_decoding_waits_once_a_group_is_full_and_a_request_can_be_withdrawn_until_then(receiver, store):
+    released = stall(receiver)
+    filling = submit(receiver, [Series({"__name__": "large"}, [(ts_ms, 1.0) for ts_ms in range(200_000)])])
+    withdrawn, kept = (submit(receiver, [one("m", ts_ms)]) for ts_ms in (1, 2))
+    with pytest.raises(TimeoutError):
+        receiver.submit(b"\x05junk", "", "").exception(0.2)
+    assert withdrawn.cancel()
+    released.set()
+    assert (filling.result().error, kept.result().error, stored(store)["m"]) == (None, None, [2])
 
 
 def test_a_full_queue_asks_for_a_retry_and_closing_drains_it(receiver, store):
