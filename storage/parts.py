@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import io
+import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from .labels import LabelColumn
 from .layout import Place
 from .parquet import read_footer, reporting_damage, value_cells
 from .rows import SERIES_AHEAD, Assembled, Piece, first_at_least
+from .sample_pages import decode_cells, decode_integers
 from .tables import PAYLOADS, Table
 from .units import MIB
 
@@ -34,7 +36,8 @@ FOOTER_VERSION = 1
 # Pages and footers have checksums of their own, page headers have none. Small files are checked whole.
 _CHECKED_WHOLE_BYTES = MIB // 4
 _FOOTER_BYTES_A_GROUP = 4096  # As Arrow holds it in memory.
-_STORED_FOOTER_BYTES_A_GROUP = 640
+# A stored footer has 500 to 600 bytes for each full row group of samples.
+_ROWS_A_FOOTER_BYTE = 160
 
 
 class RangedFile(Protocol):
@@ -113,12 +116,16 @@ class Footer:
 
     @classmethod
     def read(cls, part: Part, path: PartFile) -> Footer:
-        raw, size_bytes = read_footer(path) if isinstance(path, Path) else _fetch_footer(part, path)
-        intact = size_bytes == part.size_bytes and zlib.crc32(raw) == part.footer_checksum
-        is_small = size_bytes <= _CHECKED_WHOLE_BYTES
-        if intact and part.checksum is not None and is_small and isinstance(path, Path):
-            intact = durable.file_checksum(path) == part.checksum
-        if not intact:
+        if not isinstance(path, Path):
+            raw, intact = _fetch_footer(part, path), True
+        elif part.size_bytes <= _CHECKED_WHOLE_BYTES:
+            content = _read_range(path, 0, part.size_bytes + 1)
+            raw = content[-_footer_bytes(content) :]
+            intact = len(content) == part.size_bytes and part.checksum in (None, zlib.crc32(content))
+        else:
+            raw, size_bytes = read_footer(path)
+            intact = size_bytes == part.size_bytes
+        if not intact or zlib.crc32(raw) != part.footer_checksum:
             raise DamagedFileError(f"{path} fails its checksum")
         return cls.parse(raw, path)
 
@@ -158,8 +165,10 @@ class RowGroup(NamedTuple):
 
     @classmethod
     def read(cls, part: Part, path: PartFile, footer: Footer, group: int) -> RowGroup:
-        columns = _read_columns(part, path, footer, group, with_metric=False)
-        ids, rows = _group_by_series(part, path, footer, group, columns)
+        decoded = _decode_samples(part, path, footer, group) if part.place.table == Table.SAMPLES else None
+        ids, rows = decoded or _group_by_series(
+            part, path, footer, group, _read_columns(part, path, footer, group, with_metric=False)
+        )
         order = np.argsort(ids, kind="stable")
         return cls(
             ids[order], rows.offsets[order], rows.offsets[order + 1], rows.ts_ms, rows.cells, rows.payload
@@ -187,6 +196,28 @@ def read_keyed(part: Part, path: PartFile, footer: Footer, group: int) -> tuple[
     return Keys(names.take(numpy_of(columns["metric"].indices, np.int32)[rows.offsets[:-1]]), ids), rows
 
 
+def _decode_samples(
+    part: Part, path: PartFile, footer: Footer, group: int
+) -> tuple[NDArray[np.int64], Assembled] | None:
+    """None if the row group is unusual or damaged, and so needs Arrow's reader."""
+    with reporting_damage(path):
+        metadata, rows = footer.metadata.row_group(group), footer.row_counts[group]
+        chunks = [metadata.column(number) for number in (1, 2, 3)]
+    spans = [(each.data_page_offset, each.data_page_offset + each.total_compressed_size) for each in chunks]
+    first, last = spans[0][0], spans[-1][1]
+    if not 0 < first < last < part.size_bytes or rows != metadata.num_rows:
+        return None
+    content = memoryview(_read_range(path, first, last))
+    id_page, ts_page, value_page = (content[start - first : end - first] for start, end in spans)
+    row_ids = decode_integers(id_page, rows)
+    if row_ids is None:
+        return None
+    ids, offsets = _series_of(path, footer, group, row_ids)
+    del row_ids  # Its memory, still in the processor's cache, can take the next column.
+    ts_ms, cells = decode_integers(ts_page, rows), decode_cells(value_page, rows)
+    return None if ts_ms is None or cells is None else (ids, Assembled(offsets, ts_ms, cells, None))
+
+
 def _read_columns(
     part: Part, path: PartFile, footer: Footer, group: int, *, with_metric: bool
 ) -> dict[str, pa.Array]:
@@ -207,15 +238,26 @@ def _read_columns(
         }
 
 
-def _fetch_footer(part: Part, file: RangedFile) -> tuple[bytes, int]:
+def _read_range(path: PartFile, start: int, end: int) -> bytes:
+    if not isinstance(path, Path):
+        return path.read_range(start, end)
+    with open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), end - start, start)
+
+
+def _footer_bytes(tail: bytes) -> int:
+    return int.from_bytes(tail[-8:-4], "little") + 8
+
+
+def _fetch_footer(part: Part, file: RangedFile) -> bytes:
     """In one request, unless it is longer than usual."""
     size_bytes = part.size_bytes
-    guess_bytes = _STORED_FOOTER_BYTES_A_GROUP * (part.rows // 80_000 + 3)
+    guess_bytes = part.rows // _ROWS_A_FOOTER_BYTE + 2048
     tail = file.read_range(max(size_bytes - guess_bytes, 0), size_bytes)
-    length = min(int.from_bytes(tail[-8:-4], "little") + 8, size_bytes)
+    length = min(_footer_bytes(tail), size_bytes)
     if length > len(tail):
         tail = file.read_range(size_bytes - length, size_bytes - len(tail)) + tail
-    return tail[-length:], size_bytes
+    return tail[-length:]
 
 
 def _fetch_group(part: Part, file: RangedFile, footer: Footer, group: int) -> pa.PythonFile:
@@ -243,20 +285,27 @@ class _Excerpt(io.BytesIO):
 def _group_by_series(
     part: Part, path: PartFile, footer: Footer, group: int, columns: dict[str, pa.Array]
 ) -> tuple[NDArray[np.int64], Assembled]:
-    ids, offsets = (
-        np.empty(footer.series_counts[group], np.int64),
-        np.empty(footer.series_counts[group] + 1, np.int64),
-    )
     # Kernels check no bounds, so nothing reaches them that differs from the checksummed footer.
-    sizes_agree = all(len(column) == footer.row_counts[group] for column in columns.values())
-    if not sizes_agree or _find_runs(numpy_of(columns["series_id"], np.int64), ids, offsets) != len(ids):
+    if any(len(column) != footer.row_counts[group] for column in columns.values()):
         raise DamagedFileError(f"{path} disagrees with its footer")
+    ids, offsets = _series_of(path, footer, group, numpy_of(columns["series_id"], np.int64))
     ts_ms = numpy_of(columns["ts"], np.int64)
     if part.place.table == Table.SAMPLES:
         return ids, Assembled(offsets, ts_ms, value_cells(columns["value"]), None)
     schema = PAYLOADS[part.place.table]
     payload = pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema=schema)
     return ids, Assembled(offsets, ts_ms, np.arange(len(ts_ms)), payload)
+
+
+def _series_of(
+    path: PartFile, footer: Footer, group: int, row_ids: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Their ids, and the offsets of their rows."""
+    count = footer.series_counts[group]
+    ids, offsets = np.empty(count, np.int64), np.empty(count + 1, np.int64)
+    if _find_runs(row_ids, ids, offsets) != count:
+        raise DamagedFileError(f"{path} disagrees with its footer")
+    return ids, offsets
 
 
 @kernel
