@@ -83,10 +83,7 @@ class Segment:
         return np.flatnonzero(matched)
 
     def column(self, name: str, rows: NDArray[np.int64]) -> LabelColumn:
-        codes = np.zeros(len(rows), np.int32)
-        if name in self._name_numbers:
-            kernels.read_column(*self._columns, self._name_numbers[name], rows, codes)
-        return LabelColumn(codes, self.values(name))
+        return LabelColumn(self._codes(name, rows), self.values(name))
 
     def names_used(self, rows: NDArray[np.int64]) -> list[str]:
         used = np.zeros(len(self.names), np.bool_)
@@ -134,8 +131,14 @@ class Segment:
         kernels.fill_lookup(self.fingerprints, table)
         return table
 
-    def _need_blocks(self, blocks: NDArray[np.int64]) -> None:
-        """Called before their columns are read, for a segment that is not all in memory."""
+    def _codes(self, name: str, rows: NDArray[np.int64]) -> NDArray[np.int32]:
+        codes = np.zeros(len(rows), np.int32)
+        if name in self._name_numbers:
+            kernels.read_column(*self._columns, self._name_numbers[name], rows, codes)
+        return codes
+
+    def _need_columns(self, blocks: NDArray[np.int64], names: Sequence[int]) -> None:
+        """Called before these labels are matched in these blocks, for a segment that is not all in memory."""
 
     def _accepted(self, matcher: Matcher) -> NDArray[np.bool_]:
         """Which entries of its label's dictionary match."""
@@ -166,7 +169,7 @@ class Segment:
             if metrics is None
             else metrics[self._block_metrics].nonzero()[0]
         )
-        self._need_blocks(blocks)
+        self._need_columns(blocks, list(tests))
         # The most selective label first, so that the others see few rows.
         order = sorted(tests, key=shares.__getitem__)
         accepts = [tests[number] for number in order]
@@ -243,13 +246,14 @@ def _encode(records: Sequence[SeriesRecord]) -> dict[str, Any]:
     columns = columns[: blocks[-1, kernels.FIRST_COLUMN]].copy()
     words = np.zeros(bit_count // 32 + 2, np.uint32)
     kernels.pack_columns(order, *source, blocks, columns, np.empty(len(names), np.int64), words)
+    # What every reader needs comes first, so that one request to a bucket gets it.
     return {
-        "ids": ids[order],
-        "fingerprints": np.concatenate([record.fingerprints for record in records])[order],
         "names": names,
-        "values": values.values.take(arrow_of(distinct % stride)),
         "first_pairs": first_pairs,
         "blocks": blocks,
+        "values": values.values.take(arrow_of(distinct % stride)),
         "columns": columns,
         "words": words,
+        "ids": ids[order],
+        "fingerprints": np.concatenate([record.fingerprints for record in records])[order],
     }
