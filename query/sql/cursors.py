@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...storage.errors import BadInputError
+from ...storage.lake.query_directory import refuse_query_directory
 from ...storage.layout import Layout
 from ...storage.units import MIB
 from .lake.channel import missing_file
@@ -60,6 +61,7 @@ class CursorSnapshots:
             return
         layout = Layout(self._directory)
         layout.require_readable()
+        refuse_query_directory(self._directory)
         link_data_directory(self._directory, self.scratch)
         if layout.attachment.exists():
             self._new_listing = _tier_listings(layout, settings, self.scratch, resources)

@@ -71,11 +71,17 @@ def choose_source(data_dir: Path | None, url: str | None) -> Path | str:
     """A data directory or a URL. Flags come before variables."""
     if data_dir is not None and url is not None:
         raise BadInputError("give either --data-dir or --url, not both")
-    return data_dir or url or os.environ.get("PROMLAKE_URL") or choose_directory(None)
+    if data_dir is not None:
+        return choose_directory(data_dir)
+    return url or os.environ.get("PROMLAKE_URL") or choose_directory(None)
 
 
 def choose_directory(data_dir: Path | None) -> Path:
-    return data_dir or Path(os.environ.get("PROMLAKE_DATA_DIR") or "promlake-data")
+    from ...storage.lake.query_directory import refuse_query_directory
+
+    directory = data_dir or Path(os.environ.get("PROMLAKE_DATA_DIR") or "promlake-data")
+    refuse_query_directory(directory)
+    return directory
 
 
 def checked_text(query: str) -> str:

@@ -1,3 +1,8 @@
+import functools
+import threading
+from contextlib import suppress
+
+from ...rules.yaml_source import ConfigError
 from ..configuration import SettingsSource
 from .options import with_settings
 
@@ -11,4 +16,12 @@ def command(source: SettingsSource) -> None:
     """
     from ..lifecycle import serve
 
-    serve(source)
+    serve(source, functools.partial(_mark_directory, source))
+
+
+def _mark_directory(source: SettingsSource, url: str, stopping: threading.Event) -> None:
+    from ...storage.lake.query_directory import mark_query_directory
+
+    with suppress(ConfigError, OSError):  # The mark only improves a message.
+        if (settings := source.load()).role == "query":
+            mark_query_directory(settings.data_dir)
