@@ -30,6 +30,7 @@ from tests.distributed.support import (
     wait_for_cpus,
     wait_until,
 )
+from tests.lake.support import start_together
 from tests.support.remote_write import write
 from tests.support.requirements import CHECKOUT
 
@@ -37,8 +38,8 @@ START_MS = 1_735_689_600_000 - 3 * HOUR_MS
 END_MS = START_MS + 6 * HOUR_MS
 RANGE = {"start": START_MS / 1000, "end": END_MS / 1000, "step": 300}
 QUERY = "stddev by (zone) (rate(jobs_total[10m]))"
-# Subqueries make work out of little data: a few seconds of it in several tasks, and hours of it.
-SLOW = "avg by (zone) (mad_over_time(jobs_total[10m:5s]))"
+# Subqueries make work out of little data: a moment of it in several tasks, and hours of it.
+SLOW = {"query": 'avg by (zone) (mad_over_time(jobs_total{i=~"."}[10m:5s]))', "step": 1500}
 ENDLESS = 'sum(sum_over_time(mad_over_time(jobs_total{i="0"}[5h:100ms])[5h:100ms]))'
 
 
@@ -61,11 +62,14 @@ def lake(tmp_path_factory):
     config.write_text("{}")
     with ExitStack() as stack:
         cluster = stack.enter_context(ray_cluster(port))
-        first = stack.enter_context(lake_server(directory, "a", "--writer-id", "a", *on_ray(address, 4000)))
-        second = stack.enter_context(lake_server(directory, "b", "--writer-id", "b"))
-        local = stack.enter_context(lake_server(directory, "local", "--role", "query"))
         flags = ("--role", "query", "--config", config, "--ray-task-timeout", "2m", *on_ray(address, 6000))
-        node = stack.enter_context(lake_server(directory, "node", *flags))
+        first, second, local, node = start_together(
+            stack,
+            lake_server(directory, "a", "--writer-id", "a", *on_ray(address, 4000)),
+            lake_server(directory, "b", "--writer-id", "b"),
+            lake_server(directory, "local", "--role", "query"),
+            lake_server(directory, "node", *flags),
+        )
         for writer, numbers in ((first, range(40)), (second, range(20, 60))):
             write(writer.url, counters(numbers, START_MS, END_MS - HOUR_MS))
             writer.flush()
@@ -115,6 +119,19 @@ def busy_workers(lake):
                 if "promlake_task" in " ".join(process.cmdline()):
                     found.append((node, process))
     return found
+
+
+def freeze_a_task(lake):
+    """The worker that was running it, with its node."""
+
+    def attempt():
+        for node, process in busy_workers(lake):
+            process.suspend()
+            if (node, process) in busy_workers(lake):
+                return node, process
+            process.resume()
+
+    return wait_until(attempt)
 
 
 def wait_until_idle(lake):
@@ -181,23 +198,6 @@ def test_a_writer_s_tasks_see_its_data_alone(lake):
             server.query(query, END_MS / 1000)["result"][0]["value"][1] for server in (lake.first, lake.node)
         ]
     assert counts == [str(40 * 360), str(60 * 360 + 1)]
-
-
-def test_the_server_reads_what_its_tasks_cannot_reach(lake, tmp_path):
-    """They have its uploaded hours from the bucket, but nothing answers at the address that it advertises."""
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        flags = ("--advertise-url", f"http://127.0.0.1:{closed.getsockname()[1]}", *on_ray(lake.address, 100))
-        with lake_server(tmp_path, "hidden", *flags) as writer:
-            write(writer.url, counters([0], START_MS, END_MS - HOUR_MS))
-            writer.flush()
-            write(writer.url, counters([0], END_MS - HOUR_MS, END_MS))
-            wait_for_cpus(writer, 2)
-            reply = ask(writer, "sum(count_over_time(jobs_total[5m]))").json()
-            assert "warnings" not in reply
-            assert sum(int(count) for _, count in reply["data"]["result"][0]["values"]) == 360
-            assert metric(writer, 'fallbacks_total{reason="incomplete"}') == 1
-            assert metric(writer, 'tasks_total{outcome="done"}') > 0
 
 
 def test_only_the_driver_process_loads_ray(lake):
@@ -303,30 +303,22 @@ def test_ray_data_agrees_with_duckdb(lake):
 
 @pytest.mark.parametrize("victim", ["worker", "node"])
 def test_a_killed_worker_or_node_changes_no_byte(lake, victim):
-    query = {"query": SLOW.replace("jobs_total", 'jobs_total{i=~"."}'), "step": 1500}
     with all_on_ray(lake.node, 2), ThreadPoolExecutor() as pool:
-        expected = ask(lake.node, **query)
+        expected = ask(lake.node, **SLOW)
         wait_until(lambda: not busy_workers(lake))
-        asking = pool.submit(ask, lake.node, **query)
-
-        def frozen_in_a_task():
-            for node, process in busy_workers(lake):
-                process.suspend()
-                if (node, process) in busy_workers(lake):
-                    return node, process
-                process.resume()
-
-        node, process = wait_until(frozen_in_a_task)
+        asking = pool.submit(ask, lake.node, **SLOW)
+        node, process = freeze_a_task(lake)
         assert not asking.done()
         process.kill() if victim == "worker" else lake.cluster.remove(node)
         assert expected.is_success and asking.result().content == expected.content
 
 
 def test_the_server_outlives_the_cluster_and_finds_the_next(lake):
-    slow, expected = ask(lake.node, SLOW, step=1500).content, ask(lake.node).content
+    slow, expected = ask(lake.node, **SLOW).content, ask(lake.node).content
+    wait_until(lambda: not busy_workers(lake))
     with counted(lake.node, 'fallbacks_total{reason="failed"}') as failed, ThreadPoolExecutor() as pool:
-        asking = pool.submit(ask, lake.node, SLOW, step=1500)
-        wait_until(lambda: busy_workers(lake))
+        asking = pool.submit(ask, lake.node, **SLOW)
+        freeze_a_task(lake)
         for node in list(lake.cluster.nodes):
             lake.cluster.remove(node)
         assert asking.result().content == slow

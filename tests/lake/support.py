@@ -38,6 +38,15 @@ def open_lake(directory, bucket, *names):
     return Lake(lake_settings(bucket, retired_writers=names or ("main",)), directory)
 
 
+def start_together(stack, *servers):
+    for server in servers:
+        stack.callback(server.stop)
+        server.start(wait=False)
+    for server in servers:
+        server.wait_until_ready()
+    return servers
+
+
 class Cluster(ExitStack):
     """Starts servers on one bucket, and stops them all at the end."""
 
