@@ -194,6 +194,8 @@ class DirectorySnapshot:
                 attempts_left -= 1
                 if not attempts_left:
                     raise
+                if self._tier:
+                    self._tier("forget")
 
     def _unsealed_files(self, table: Table, hour: int) -> list[str]:
         """Call this after `_unsealed_hours` for that hour."""

@@ -94,7 +94,6 @@ class _Local:
     def __init__(self, location: Path | str) -> None:
         from ...query.sql.connection import connect
 
-        warnings.showwarning = lambda message, *_, **__: note("warning", str(message))
         self._connection = connect(location, **_bucket_settings(location))
         # Python cannot raise Ctrl-C while Arrow waits for a batch, so another thread stops the query.
         signals, wake_up = os.pipe()
@@ -109,6 +108,16 @@ class _Local:
 
     def run(self, text: str, output: Output, limit: int = 0) -> str | None:
         """Returns why the result was cut, if it was."""
+        # Python would show a warning only for the first of a prompt's queries that has it.
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                return self._run(text, output, limit)
+            finally:
+                for message in dict.fromkeys(str(warning.message) for warning in caught):
+                    note("warning", message)
+
+    def _run(self, text: str, output: Output, limit: int) -> str | None:
         try:
             statements = self._connection.extract_statements(text)
             if not statements:

@@ -8,7 +8,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from types import SimpleNamespace
 
 import duckdb
@@ -17,14 +18,22 @@ import pytest
 
 from promlake.query import connect
 from promlake.query.promql.parser import parse_selector
-from promlake.query.sql.lake.leases import MAX_LEASES
-from promlake.storage.errors import BadInputError
+from promlake.query.sql.lake import lake_listing
+from promlake.query.sql.lake.leases import MAX_LEASES, Lease
+from promlake.query.sql.lake.tier_listing import TierListing
+from promlake.server.commands import check, info, sql
+from promlake.server.commands import query as promql
+from promlake.server.commands.output import Output
+from promlake.storage.errors import BadInputError, DataDirectoryError, QueryCancelledError
+from promlake.storage.lake import claim
+from promlake.storage.lake.lake import Lake
 from promlake.storage.lake.messages import Message
 from promlake.storage.lake.settings import LakeSettings
+from promlake.storage.lake.writer_client import WriterClient
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from promlake.storage.units import DAY_MS, HOUR_MS, MINUTE_MS, format_time
-from tests.lake.support import files_in
+from tests.lake.support import files_in, start_together
 from tests.storage.helpers import batch_of, series
 from tests.support.peers import Minio, wait_until
 from tests.support.remote_write import STALE, Exemplar, Histogram, Metadata, Series, write
@@ -33,6 +42,7 @@ from tests.support.server import Server
 # 2024-03-10 00:00 UTC.
 MIDNIGHT = 19792 * DAY_MS
 KEEP = ("--retention", "0", "--enable-admin-api")
+RETIRED = ("--retired-writers", "r", "--retired-writers", "s")
 TOKEN = "made-up-cluster-token"
 CLIENTS = f"""
 clients:
@@ -66,15 +76,6 @@ def query_node(root, bucket, *flags, **options):
     return Server(root / "query", *flags, **options)
 
 
-def started(stack, *servers):
-    for server in servers:
-        stack.callback(server.stop)
-        server.start(wait=False)
-    for server in servers:
-        server.wait_until_ready()
-    return servers
-
-
 def ask(server, query):
     return server.post("/api/v1/sql", {"query": query})
 
@@ -102,7 +103,7 @@ def lake(tmp_path_factory):
     root = tmp_path_factory.mktemp("lake")
     bucket = (root / "bucket").as_uri()
     with ExitStack() as stack:
-        a, b, single, only_a = started(
+        a, b, single, only_a = start_together(
             stack,
             writer(root, bucket, "a"),
             writer(root, bucket, "b"),
@@ -131,11 +132,10 @@ def lake(tmp_path_factory):
         wait_until(lambda: not files_in(root, "[ab]/samples/*/*/*.parquet"))
         # A day's series leave only after ten idle minutes, or as here, after a start.
         a.stop()
-        a.start()
+        a, query = start_together(stack, a, query_node(root, bucket, *RETIRED))
         wait_until(lambda: not files_in(a.data_dir, "series/date=2024-03-08/*"))
         send(a, counter("a", (30, 200), 5), counter("new", (100, 200)), counter("both", (100, 200)))
         send(b, counter("b", (50, 200)), counter("both", (150, 250)), both)
-        (query,) = started(stack, query_node(root, bucket))
         yield SimpleNamespace(bucket=bucket, a=a, b=b, single=single, only_a=only_a, query=query)
 
 
@@ -172,6 +172,59 @@ def test_the_command_reads_a_bucket_and_a_writers_directory(lake):
         assert json.loads(subprocess.check_output(command))["data"]["rows"] == rows(server, query)
 
 
+def test_a_query_node_s_directory_is_not_taken_for_an_empty_store(lake):
+    directory = lake.query.data_dir
+    wait_until(lambda: files_in(directory, "state/query_node.json"))
+    commands = (
+        check.command,
+        info.command,
+        partial(promql.command, "m"),
+        partial(sql.command, "FROM series"),
+    )
+    for command in (*commands, lambda data_dir: connect(data_dir)):
+        with pytest.raises(DataDirectoryError, match=r"belongs to a query node.*--url"):
+            command(data_dir=directory)
+
+
+def test_each_query_at_the_prompt_says_that_a_bucket_has_no_writers(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sql.signal, "set_wakeup_fd", lambda descriptor: None)
+    database = sql._Local(tmp_path.as_uri())
+    for _ in range(2):
+        database.run("FROM samples", Output(None, None))
+        assert capsys.readouterr().err.count("has no writers yet") == 1
+
+
+def test_a_query_that_is_busy_in_the_bucket_keeps_its_leases(lake, tmp_path, monkeypatch):
+    with (
+        Lake(LakeSettings(object_store=lake.bucket), tmp_path) as opened,
+        closing(lake_listing.LakeListing(opened)) as listing,
+    ):
+        (_, [path], _), *_ = listing.ask("hours", "a", "samples", 0, 2**30)
+        listing.ask("hours", "b", "samples", 0, 2**30)
+        asked = []
+        monkeypatch.setattr(lake_listing, "_RENEW_SECONDS", 0)
+        monkeypatch.setattr(WriterClient, "start", lambda client, call, _: asked.append((client.name, call)))
+        assert listing.ask("read", path, 0, 4) == b"PAR1"
+        assert asked == [("a", "sql/ask"), ("b", "sql/ask")]
+
+
+def test_a_lease_outlasts_a_merge_of_series_files_and_takes_nothing_once_it_has_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "LISTING_SECONDS", 0)
+    joined, directory = LakeSettings(object_store=(tmp_path / "bucket").as_uri()), tmp_path / "data"
+    with Store(directory, StoreSettings(retention="0"), lake=joined, background=False) as store:
+        tier = TierListing(directory, "main", lambda: store.tier.objects)
+        for k in range(8):
+            store.append([batch_of([(series("m", k=k), MIDNIGHT, 1.0)])])
+            store.flush_head()
+            listed = tier.ask("series", MIDNIGHT // DAY_MS)  # As it was the first time.
+        store.append([batch_of([(series("m", k=0), MIDNIGHT + 1, 1.0)])])
+        assert not files_in(directory, f"series/*/{listed[0].rpartition('/')[2]}")
+        with closing(Lease(directory, tier)) as lease:
+            lease.open()
+        with pytest.raises(QueryCancelledError):
+            lease.open()
+
+
 def test_unused_metrics_come_with_a_warning_where_other_servers_may_use_them(lake):
     for server in (lake.a, lake.query):
         assert (
@@ -203,8 +256,37 @@ def test_leases_end_with_their_queries_and_are_bounded(lake):
     assert ask(lake.query, "FROM samples").is_success
 
 
+def test_closed_hours_join_a_series_that_another_writer_has_not_uploaded(lake):
+    """From here on, tests change the lake."""
+    closed = Series({"__name__": "arriving"}, [(MIDNIGHT + 20 * HOUR_MS, 1)])
+    write(lake.b.url, [closed])
+    lake.b.flush()
+    write(lake.a.url, [Series(closed.labels, [(MIDNIGHT + 22 * HOUR_MS, 2)])])
+    joined = """SELECT value FROM samples_between('2024-03-10 20:00', '2024-03-10 21:00')
+        JOIN series USING (date, metric, series_id)"""
+    assert rows(lake.query, joined) == [[1]]
+
+
+def test_a_delete_that_is_still_pending_in_the_bucket_hides_its_rows(lake, tmp_path):
+    at_ms = MIDNIGHT + 5 * DAY_MS
+    for name in "rs":
+        joined = LakeSettings(object_store=lake.bucket, writer_id=name)
+        with Store(tmp_path / name, StoreSettings(retention="0"), lake=joined, background=False) as store:
+            store.append(
+                [batch_of([(series("m", k=k), at_ms + ms, 1.0) for k in ("x", name) for ms in (0, 1)])]
+            )
+            store.flush()
+            store.delete_series([parse_selector('m{k=~"x|r"}')], at_ms, at_ms + (name == "r"))
+    files = f"{lake.bucket.removeprefix('file://')}/samples/date=2024-03-15/*/*"
+    assert duckdb.execute("SELECT count(*) FROM read_parquet(?)", [files]).fetchall() == [(8,)]
+    found = rows(
+        lake.query, f"SELECT labels['k'], epoch_ms(ts) - {at_ms} FROM samples WHERE date = '2024-03-15'"
+    )
+    assert found == [["s", 0], ["s", 1], ["x", 1]]
+    assert rows(lake.query, "SELECT labels['k'] FROM series WHERE date = '2024-03-15'") == [["s"], ["x"]]
+
+
 def test_queries_beside_flushing_writers_see_each_row_once(lake):
-    """Last of those on this lake, which it changes."""
     acknowledged = 0
 
     def keep_writing():
@@ -232,11 +314,20 @@ def test_queries_beside_flushing_writers_see_each_row_once(lake):
         writing.result()
 
 
-def test_an_ha_pair_is_followed_as_in_promql(tmp_path):
+def test_promql_and_sql_follow_one_writer_of_a_pair_and_survive_its_disk(tmp_path):
+    def steady_values():
+        at = {"query": 'm{k="steady"}[1d]', "time": MIDNIGHT / 1000 + 7200}
+        reply = query.get("/api/v1/query", at).json()
+        assert "warnings" not in reply
+        return [value for _, value in reply["data"]["result"][0]["values"]]
+
     bucket, generator = (tmp_path / "bucket").as_uri(), random.Random(9)
     with ExitStack() as stack:
-        pair = started(stack, *(writer(tmp_path, bucket, name, "--writer-group", "g") for name in "pq"))
-        (query,) = started(stack, query_node(tmp_path, bucket, "--unreachable-writers", "error"))
+        *pair, query = start_together(
+            stack,
+            *(writer(tmp_path, bucket, name, "--writer-group", "g") for name in "pq"),
+            query_node(tmp_path, bucket, "--unreachable-writers", "error"),
+        )
         for minutes in (range(-70, 10), range(10, 70)):
             for offset, server in enumerate(pair):
                 scraped = [
@@ -251,10 +342,12 @@ def test_an_ha_pair_is_followed_as_in_promql(tmp_path):
                     )
                     for k in range(5)
                 ]
-                write(server.url, scraped)
-                if minutes.start < 0:
-                    server.flush()
+                steady = [(MIDNIGHT + minute * MINUTE_MS + 1 + offset * 20_000, offset) for minute in minutes]
+                write(server.url, [*scraped, ({"__name__": "m", "k": "steady"}, steady)])
+            if minutes.start < 0:
+                query.flush()
 
+        assert steady_values() == ["0"] * 140
         found = query.query("m[1d]", MIDNIGHT / 1000 + 7200)["result"]
         expected = sorted(
             [one["metric"]["k"], round(ts * 1000), int(value)] for one in found for ts, value in one["values"]
@@ -268,6 +361,7 @@ def test_an_ha_pair_is_followed_as_in_promql(tmp_path):
             assert rows(query, between) == [row for row in expected if start <= row[1] < end]
 
         pair[0].kill()
+        assert steady_values() == ["0"] * 80 + ["1"] * 60
         recent = "SELECT min(value) FROM samples_between('2024-03-10 00:30', now())"
         assert rows(query, recent) == [[1]]
         pair[1].kill()
@@ -281,10 +375,11 @@ def test_deletes_and_a_writer_that_is_down(tmp_path):
     (tmp_path / "token").write_text(TOKEN)
     token = {"writer_token_file": tmp_path / "token"}
     with ExitStack() as stack:
-        (a,) = started(
-            stack, writer(tmp_path, bucket, "a", "--auth-file", tmp_path / "auth.yaml", headers=ADA)
+        a, query = start_together(
+            stack,
+            writer(tmp_path, bucket, "a", "--auth-file", tmp_path / "auth.yaml", headers=ADA),
+            query_node(tmp_path, bucket, "--writer-token-file", tmp_path / "token"),
         )
-        (query,) = started(stack, query_node(tmp_path, bucket, "--writer-token-file", tmp_path / "token"))
         write(a.url, [counter(k, (-120, 0)) for k in "xy"], version=2, extra_headers=ADA)
         a.flush()
         write(a.url, [counter(k, (0, 60)) for k in "xy"], extra_headers=ADA)
@@ -315,37 +410,14 @@ def test_deletes_and_a_writer_that_is_down(tmp_path):
         assert reply.status_code == 503 and "hour=22" in reply.json()["error"]
 
 
-def test_a_delete_that_is_still_pending_in_the_bucket_hides_its_rows(tmp_path):
-    bucket, settings = (tmp_path / "bucket").as_uri(), StoreSettings(retention="0")
-    for name in "ab":
-        joined = LakeSettings(object_store=bucket, writer_id=name)
-        with Store(tmp_path / name, settings, lake=joined, background=False) as store:
-            store.append(
-                [batch_of([(series("m", k=k), MIDNIGHT + ms, 1.0) for k in ("x", name) for ms in (0, 1)])]
-            )
-            store.flush()
-            store.delete_series([parse_selector('m{k=~"x|a"}')], MIDNIGHT, MIDNIGHT + (name == "a"))
-    raw = duckdb.execute(
-        "SELECT count(*) FROM read_parquet(?)", [f"{tmp_path}/bucket/samples/*/*/*"]
-    ).fetchall()
-    assert raw == [(8,)]
-    with ExitStack() as stack:
-        (query,) = started(
-            stack, query_node(tmp_path, bucket, "--retired-writers", "a", "--retired-writers", "b")
-        )
-        found = rows(query, f"SELECT labels['k'], epoch_ms(ts) - {MIDNIGHT} FROM samples")
-        assert found == [["b", 0], ["b", 1], ["x", 1]]
-        assert rows(query, "SELECT labels['k'] FROM series") == [["b"], ["x"]]
-
-
 def test_on_s3_only_ranges_are_fetched_and_an_outage_fails_the_query(demo_data, tmp_path):
     gpu = "SELECT count(*), round(avg(value), 6) FROM {} WHERE metric = 'DCGM_FI_DEV_GPU_TEMP'"
     with ExitStack() as stack:
         s3 = stack.enter_context(Minio(tmp_path / "s3"))
         bucket = s3.bucket_url()
         demo_data.copy_to(tmp_path / "a")
-        (a,) = started(stack, writer(tmp_path, bucket, "a", env=s3.client_environment))
-        b, query = started(
+        (a,) = start_together(stack, writer(tmp_path, bucket, "a", env=s3.client_environment))
+        b, query = start_together(
             stack,
             writer(tmp_path, bucket, "b", env=s3.client_environment),
             query_node(tmp_path, bucket, env=s3.client_environment),

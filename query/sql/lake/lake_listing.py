@@ -1,6 +1,7 @@
 """A query node's files for one query: each writer's open hours from that writer, the rest from the bucket."""
 
 import secrets
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property, partial
@@ -16,11 +17,13 @@ from ....storage.lake.survey import WriterView
 from ....storage.lake.writer_client import WriterClient
 from ....storage.prefetch import awaited
 from ....storage.tombstones import tombstone_entries
-from ....storage.units import DAY_MS, HOUR_MS
+from ....storage.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from .channel import missing_file
+from .leases import IDLE_SECONDS
 from .listing import ListedFile, Listing
 
 _END_SECONDS = 2.0
+_RENEW_SECONDS = IDLE_SECONDS / 8
 # Each part of an answer: the paths of the sealed files, and those of the unsealed.
 _Files = tuple[list[str], list[str]]
 
@@ -35,6 +38,16 @@ class LakeListing(Listing):
         self._lake = lake
         self._lease = secrets.token_hex(12)
         self._opening: dict[str, Future[Message]] = {}
+        self._renewed_at = time.monotonic()
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """A long query may spend minutes in the bucket before it comes to a writer's files."""
+        if time.monotonic() - self._renewed_at > _RENEW_SECONDS:
+            self._renewed_at = time.monotonic()
+            for name, opening in list(self._opening.items()):
+                if opening.done():
+                    self._client(name).start("sql/ask", self._message(call=["warnings"]))
+        return super().ask(method, *arguments)
 
     def close(self) -> None:
         for name, opening in self._opening.items():
@@ -42,6 +55,8 @@ class LakeListing(Listing):
 
     def writers(self) -> list[tuple[str, str | None, list]]:
         """As in PromQL, an HA pair ranks where its first writer does."""
+        if not self._views:
+            self._warnings += self._lake.warnings_for([], MIN_TIME_MS, MAX_TIME_MS)
         pairings = [view.pairing for view in self._views.values()]
         ranked = sorted(self._views.values(), key=lambda view: pairings.index(view.pairing))
         return [(view.name, view.group, tombstone_entries(view.tombstones)) for view in ranked]
@@ -70,6 +85,9 @@ class LakeListing(Listing):
 
     def series(self, name: str, day: int) -> _Files:
         view = self._views[name]
+        # Even for closed hours: a shared series may take its id from a writer that has not uploaded it yet.
+        if len(self._views) > 1:
+            self._open_leases(range(day * 24, day * 24 + 24))
         if name in self._opening and any(hour // 24 == day for hour in view.open_hours):
             return self._at_writer(name, *self._ask_writer(name, "series", day))
         indexes = view.files.published(day).indexes
@@ -87,10 +105,13 @@ class LakeListing(Listing):
         return {view.name: view for view in self._lake.survey(self._checkpoint)}
 
     def _prepare(self, hours: range) -> None:
-        """Warn of the writers that are down, and have all the others copy their logs at the same time."""
         views = list(self._views.values())
         self._warnings += self._lake.warnings_for(views, hours.start * HOUR_MS, hours.stop * HOUR_MS - 1)
-        for view in views:
+        self._open_leases(hours)
+
+    def _open_leases(self, hours: range) -> None:
+        """All the writers that are concerned copy their logs at the same time."""
+        for view in self._views.values():
             if view.name not in self._opening and any(hour in hours for hour in _open_hours(view)):
                 self._opening[view.name] = self._client(view.name).start("sql/open", self._message())
 

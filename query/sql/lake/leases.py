@@ -100,6 +100,7 @@ class Lease(Listing):
 
     def open(self) -> None:
         with self._lock:
+            self._checkpoint()  # If it has been closed already, nothing would free what this takes.
             try:
                 self._scratch = tempfile.mkdtemp(prefix="promlake-sql-")
                 self._resources.callback(shutil.rmtree, self._scratch, ignore_errors=True)

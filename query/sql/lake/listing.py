@@ -17,6 +17,10 @@ class ListedFile(NamedTuple):
     read: Callable[[int, int], bytes]
 
 
+def remote_path(writer_id: str, key: str) -> str:
+    return f"{REMOTE}{writer_id}/{key}"
+
+
 class Listing:
     """Thread-safe through `ask`. Its arguments may come from a confined process. Answers suit JSON."""
 
@@ -56,7 +60,7 @@ class Listing:
             raise QueryCancelledError("the query has ended")
 
     def _list(self, writer_id: str, key: str, file: ListedFile) -> str:
-        path = f"{REMOTE}{writer_id}/{key}"
+        path = remote_path(writer_id, key)
         self._files[path] = file
         return path
 

@@ -12,7 +12,7 @@ from ....storage.layout import Layout
 from ....storage.manifest import Manifest
 from ....storage.reconcile import peek_manifest
 from ....storage.units import HOUR_MS
-from .listing import ListedFile, Listing
+from .listing import ListedFile, Listing, remote_path
 
 
 class TierListing(Listing):
@@ -57,9 +57,10 @@ class TierListing(Listing):
         if day not in self._series:
             names = [file.name for file in self._manifest(day).series]
             indexes = PublishedDay.read(self._layout, day).indexes
-            # One that was not uploaded yet is read from the disk.
-            sizes = {name: indexes[name].series_bytes if name in indexes else 0 for name in names}
-            self._series[day] = [self._add(keys.series_key(day, name), size) for name, size in sizes.items()]
+            for name in indexes.keys() & names:
+                self._add(keys.series_key(day, name), indexes[name].series_bytes)
+            # One that was not uploaded is read from the disk. If it has been merged away, it is missing.
+            self._series[day] = [remote_path(self._writer_id, keys.series_key(day, name)) for name in names]
         return self._series[day]
 
     def _manifest(self, day: int) -> Manifest:
