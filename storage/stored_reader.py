@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ class StoredReader(Reader):
         self.scan = sources.scan
         self._sources = sources
         self._spans_ms: set[tuple[int, int]] = set()
-        self._remembered: dict[Any, dict[tuple[str, int], NDArray[np.int64]]] = {}
+        self._remembered: dict[Any, dict[tuple[weakref.ref[Segment], int], NDArray[np.int64]]] = {}
         self._remembered_rows = 0
 
     def close(self) -> None:
@@ -173,7 +174,9 @@ class StoredReader(Reader):
                 self.scan.checkpoint()
                 if not (heads or segment.any_hours & wanted) or not is_wanted(segment):
                     continue
-                rows = remembered.get((segment.name, wanted))
+                # Not by name: a segment that was fetched again lacks the rows until it has matched them.
+                key = (weakref.ref(segment), wanted)
+                rows = remembered.get(key)
                 if rows is None:
                     rows = segment.match(selectors)
                     if len(rows) and not segment.common_hours & wanted:
@@ -186,7 +189,7 @@ class StoredReader(Reader):
                         rows = rows[active]
                     self._remembered_rows += len(rows) + 64
                     if self._remembered_rows <= _REMEMBERED_ROWS:
-                        remembered[segment.name, wanted] = rows
+                        remembered[key] = rows
                 if len(rows):
                     yield segment, rows
 

@@ -26,6 +26,7 @@ from tests.storage.helpers import (
     metric_value,
     open_store,
     read,
+    read_from,
     read_glob,
     selectors,
     series,
@@ -45,6 +46,19 @@ def ids_in(bucket):
 def assert_ids_are_sound(bucket):
     assert {(labels, repeats) for _, labels, repeats in ids_in(bucket)} == {(1, 0)}
     assert max(series_id for series_id, _, _ in ids_in(bucket)) < 2**53
+
+
+def test_an_index_that_leaves_the_cache_between_pricing_and_reading_loses_no_series(tmp_path, bucket):
+    samples = [
+        (series("m", node=n // 10, uid=f"{n * 2654435761:040x}"), MIDNIGHT_MS, 1.0) for n in range(5000)
+    ]
+    with open_writer(tmp_path / "data", bucket) as store:
+        write(store, samples)
+        store.flush()
+    with open_lake(tmp_path / "query", bucket, "main") as lake, lake.reader() as reader:
+        lake._indexes.budget_bytes = 0
+        assert reader.count_series(selectors('m{node="17"}'), MIN_TIME_MS, MAX_TIME_MS) == 10
+        assert read_from(reader, 'm{node="17"}') == keyed(samples[170:180])
 
 
 @pytest.mark.parametrize("seed", range(4))
