@@ -16,7 +16,7 @@ from . import keys
 
 _VERSION = 1
 # An index is checked in pieces of this size, so that a query need only fetch those that it uses.
-INDEX_CHUNK_BYTES = 32 * 1024
+INDEX_CHUNK_BYTES = 8 * 1024
 
 
 @dataclass(frozen=True)
