@@ -1,12 +1,15 @@
 """A least-recently-used cache with a budget in bytes."""
 
+import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 _Value = TypeVar("_Value")
 _PROTECTED_SHARE = 0.25
+# After this, a thread loads for itself, so that threads do not queue up behind a read that hangs.
+_LONGEST_WAIT_SECONDS = 0.5
 
 
 class Cache(Generic[_Value]):
@@ -18,6 +21,7 @@ class Cache(Generic[_Value]):
         self._ordinary: OrderedDict[Hashable, tuple[_Value, int]] = OrderedDict()
         self._protected: OrderedDict[Hashable, tuple[_Value, int]] = OrderedDict()
         self._protected_bytes = 0
+        self._loading: dict[Hashable, threading.Event] = {}
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> _Value | None:
@@ -37,6 +41,20 @@ class Cache(Generic[_Value]):
             while self.size_bytes > self.budget_bytes:
                 is_over_share = self._protected_bytes > _PROTECTED_SHARE * self.budget_bytes
                 self._discard(next(iter(self._protected if is_over_share else self._ordinary)))
+
+    @contextlib.contextmanager
+    def loading(self, key: Hashable) -> Iterator[_Value | None]:
+        """Gives the value if another thread was loading it; otherwise the caller loads it and puts it."""
+        own = threading.Event()
+        first = self._loading.setdefault(key, own)
+        try:
+            if first is not own:
+                first.wait(_LONGEST_WAIT_SECONDS)
+            yield self.get(key)
+        finally:
+            if first is own:
+                del self._loading[key]
+                own.set()
 
     def discard(self, key: Hashable) -> None:
         with self._lock:

@@ -194,8 +194,16 @@ class Scan:
         return self._load((part.name, group), part, lambda path: RowGroup.read(part, path, footer, group))
 
     def _load(self, key: Any, part: Part, read: Callable[..., Any]) -> Any:
+        with self.cache.loading(key) as shared:
+            if shared is not None:
+                return shared
+            if (loaded := self._read(part, read)) is not None:
+                self.cache.put(key, loaded, loaded.size_bytes, protected=isinstance(loaded, Footer))
+            return loaded
+
+    def _read(self, part: Part, read: Callable[..., Any]) -> Any:
         try:
-            loaded = self._catalog.read_part(part, read)
+            return self._catalog.read_part(part, read)
         except DamagedFileError:
             self._failures += 1
             return None  # It is now in the damage log, from which the reader takes its warnings.
@@ -203,8 +211,6 @@ class Scan:
             raise RetryLaterError(
                 f"Cannot read {part.name}: {error.strerror}. Check the server's disk."
             ) from error
-        self.cache.put(key, loaded, loaded.size_bytes, protected=isinstance(loaded, Footer))
-        return loaded
 
 
 def _sealed_day(part: Part) -> tuple[int, bool]:
