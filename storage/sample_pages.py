@@ -70,7 +70,7 @@ def _open(chunk: bytes | memoryview, rows: int) -> _Page | None:
     stored = np.frombuffer(chunk, np.uint8)[-stored_bytes:]
     # The checksum does not cover the header.
     is_plausible = count == rows and 0 <= nulls <= rows and 0 <= level_bytes <= size_bytes <= 9 * rows + 4096
-    if not is_plausible or zlib.crc32(stored) != checksum % 2**32:
+    if not is_plausible or zlib.crc32(stored.data) != checksum % 2**32:
         return None
     levels, values = stored[:level_bytes], stored[level_bytes:]
     if is_compressed != _TRUE:

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .jit import U8, MutU8, helper
+from .jit import U8, Int, MutU8, helper
 
 assert sys.byteorder == "little", "promlake's kernels and stored formats need a little-endian processor"
 
@@ -85,7 +85,7 @@ def same_bytes(a: U8, a_start: int, b: U8, b_start: int, length: int) -> bool:
 
 
 @helper
-def copy_bytes(source: U8, start: int, length: int, target: MutU8, position: int) -> None:
+def copy_bytes(source: U8, start: int, length: int, target: MutU8, position: Int) -> None:
     """May also overwrite the seven bytes that follow the copy."""
     done = 0
     while done < length:

@@ -10,7 +10,7 @@ MOST_ELEMENT_BYTES = 5
 
 
 @helper
-def begin_literal(out: MutU8, at: int, length: Int) -> int:
+def begin_literal(out: MutU8, at: Int, length: Int) -> Int:
     """The caller appends that many bytes, from 1 to 65,536, at the position returned."""
     if length <= _SHORT_LITERAL_BYTES:
         out[np.uint64(at)] = (length - 1) << 2
@@ -20,7 +20,7 @@ def begin_literal(out: MutU8, at: int, length: Int) -> int:
 
 
 @helper
-def put_copy(out: MutU8, at: int, distance: Int, length: Int) -> int:
+def put_copy(out: MutU8, at: Int, distance: Int, length: Int) -> Int:
     """Repeats what came `distance` bytes earlier in the plain text. It may write two bytes too many."""
     is_near = distance < 1 << 16
     while length > 0:

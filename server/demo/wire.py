@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...storage.arrays import offsets_of
-from ...storage.jit import I32, I64, U8, I64x2D, MutI64x2D, MutU8, helper, kernel
+from ...storage.jit import I32, I64, U8, I64x2D, Int, MutI64x2D, MutU8, helper, kernel
 from ...storage.words import PADDING_BYTES, borrowed, copy_bytes
 from .snappy import MOST_ELEMENT_BYTES, begin_literal, put_copy
 
@@ -87,7 +87,7 @@ class EncodedLabels:
         )
         layout = (self.piece_offsets, self.pieces, self.constants, self.slots, self.text_offsets, self.text)
         end, plain_bytes = _encode(machines, rows, ts_ms, values.view(np.int64), *layout, seen, out)
-        return _varint(plain_bytes) + out[:end].data
+        return _varint(int(plain_bytes)) + out[:end].data
 
 
 class LabelTemplates:
@@ -144,7 +144,7 @@ def _pieces_of(labels: Mapping[str, str]) -> list[bytes | tuple[str, str]]:
 
 
 @helper
-def _put_varint(message: MutU8, at: int, number: int) -> int:
+def _put_varint(message: MutU8, at: Int, number: int) -> Int:
     while number >= 128:
         message[at] = number & 127 | 128
         number >>= 7
@@ -177,13 +177,14 @@ def _encode(
     text: U8,
     seen: MutI64x2D,
     out: MutU8,
-) -> tuple[int, int]:
+) -> tuple[Int, Int]:
     """Compresses as it goes, which a pass of Snappy's own would take twice as long for.
 
     `seen` has the latest piece of each constant or slot. Returns the compressed size and the plain one.
     """
     text, out = borrowed(text), borrowed(out)
-    at = plain = np.int64(0)
+    at: Int = np.int64(0)
+    plain = np.int64(0)
     for i in range(len(rows)):
         first, end, own = piece_offsets[rows[i]], piece_offsets[rows[i] + 1], machines[i] * slots
         samples_bytes = 0
@@ -197,7 +198,8 @@ def _encode(
         head_bytes = _put_varint(out, at + 2, size) - at - 1
         at, plain = begin_literal(out, at, head_bytes) + head_bytes, plain + head_bytes
 
-        distance = copied = np.int64(0)
+        distance: Int = np.int64(0)
+        copied: Int = np.int64(0)
         for p in range(first, end):
             piece, place = pieces[p] + (own if pieces[p] >= constants else 0), np.uint64(pieces[p])
             start, length = text_offsets[piece], text_offsets[piece + 1] - text_offsets[piece]
