@@ -15,7 +15,7 @@ from ..units import MIN_TIME_MS, date_of, day_of
 from . import keys
 
 _VERSION = 1
-# An index is checked in pieces of this size, so that a query need only fetch those that it uses.
+# A new index is checked in pieces of this size, so that a query need only fetch those that it uses.
 INDEX_CHUNK_BYTES = 8 * 1024
 
 
@@ -74,6 +74,7 @@ class PublishedIndex(NamedTuple):
     index_bytes: int
     chunk_checksums: list[int]
     hours: bytes
+    chunk_bytes: int = 32 * 1024  # For a manifest that does not say.
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class FetchedSegment(Segment):
 
     def __init__(self, objects: Objects, writer_id: str, day: int, name: str, index: PublishedIndex) -> None:
         key = keys.index_key(writer_id, day, name)
-        file = self._file = SparseObject(objects, writer_id, key, index.index_bytes, index.chunk_checksums)
+        file = self._file = SparseObject(objects, writer_id, key, index)
         content = np.frombuffer(file.memory, np.uint8)
         # The list of arrays fits the first chunk.
         file.need(file.ranges_of(content, 0, None if len(content) <= _WHOLE_BYTES else 1))

@@ -29,7 +29,7 @@ from ..units import date_of
 from ..writer import Writer
 from . import keys
 from .claim import Claim
-from .documents import PublishedDay, PublishedIndex, WriterDocument
+from .documents import INDEX_CHUNK_BYTES, PublishedDay, PublishedIndex, WriterDocument
 from .tier import Tier, chunk_checksums
 
 RETIRED_SECONDS = 900.0
@@ -185,14 +185,15 @@ class Publisher:
             self._bucket.upload(
                 keys.index_key(self._tier.writer_id, day, file.name), path, zlib.crc32(content)
             )
-            return len(content), chunk_checksums(content)
+            return len(content), chunk_checksums(content, INDEX_CHUNK_BYTES)
 
         self._checkpoint()
         layout, read_file = self._catalog.layout, self._catalog.read_file
         list(self._index.of_day(day))  # Loading mends either file from the other.
         series_bytes, checksum = read_file(layout.series(day) / (file.name + PARQUET), upload_public)
         index_bytes, checksums = read_file(layout.index(day) / (file.name + INDEX), upload_index)
-        return file._replace(checksum=checksum), PublishedIndex(series_bytes, index_bytes, checksums, b"")
+        index = PublishedIndex(series_bytes, index_bytes, checksums, b"", INDEX_CHUNK_BYTES)
+        return file._replace(checksum=checksum), index
 
     def _read_hours(self, day: int, name: str) -> bytes:
         path = self._catalog.layout.index(day) / (name + HOURS)

@@ -4,6 +4,7 @@ Sealed parts are read in place, by range. A day's series and index files leave a
 since writes and merges need all of them.
 """
 
+import functools
 import os
 import threading
 import time
@@ -27,7 +28,7 @@ from ..series_files import INDEX
 from ..units import DAY_MS, date_of
 from . import keys
 from .bucket import PIECE_BYTES, BucketError
-from .documents import INDEX_CHUNK_BYTES, PublishedDay
+from .documents import PublishedDay
 from .fetched_segment import FetchedSegment
 from .objects import Objects
 
@@ -155,7 +156,8 @@ class Tier:
             for name in self._absent_series(day):
                 index, (series_path, index_path) = published.indexes[name], self._series_paths(day, name)
                 key = keys.index_key(self.writer_id, day, name)
-                self._download(key, index_path, index.index_bytes, chunk_checksums, index.chunk_checksums)
+                measure = functools.partial(chunk_checksums, chunk_bytes=index.chunk_bytes)
+                self._download(key, index_path, index.index_bytes, measure, index.chunk_checksums)
                 key = keys.series_key(day, name)
                 self._download(key, series_path, index.series_bytes, zlib.crc32, checksums[name])
         except BaseException as error:
@@ -199,6 +201,6 @@ class Tier:
             return entry
 
 
-def chunk_checksums(content: bytes) -> list[int]:
+def chunk_checksums(content: bytes, chunk_bytes: int) -> list[int]:
     view = memoryview(content)
-    return [zlib.crc32(view[at : at + INDEX_CHUNK_BYTES]) for at in range(0, len(view), INDEX_CHUNK_BYTES)]
+    return [zlib.crc32(view[at : at + chunk_bytes]) for at in range(0, len(view), chunk_bytes)]

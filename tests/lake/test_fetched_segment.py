@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from promlake.storage import series_files
 from promlake.storage.fingerprint import fingerprints_of
 from promlake.storage.labels import LabelRows
-from promlake.storage.lake import fetched_segment, keys, sparse_object
+from promlake.storage.lake import fetched_segment, keys
 from promlake.storage.lake.bucket import Bucket, BucketError
 from promlake.storage.lake.documents import PublishedIndex
 from promlake.storage.lake.fetched_segment import FetchedSegment
@@ -47,7 +47,8 @@ class Published:
         series_files.write_index(self.path, segment)
         self.content = content = self.path.read_bytes()
         checksums = [zlib.crc32(content[at : at + CHUNK_BYTES]) for at in range(0, len(content), CHUNK_BYTES)]
-        self._index = PublishedIndex(0, len(content), checksums, series_files.encode_hours(segment.hours))
+        hours = series_files.encode_hours(segment.hours)
+        self._index = PublishedIndex(0, len(content), checksums, hours, CHUNK_BYTES)
 
     def open(self):
         return FetchedSegment(self.objects, "main", 0, "name", self._index)
@@ -59,7 +60,6 @@ class Published:
 @pytest.fixture
 def published(bucket, whole, monkeypatch):
     """Chunks so small that a piece left out is missed."""
-    monkeypatch.setattr(sparse_object, "INDEX_CHUNK_BYTES", CHUNK_BYTES)
     monkeypatch.setattr(fetched_segment, "_WHOLE_BYTES", 0)
     published = Published(bucket, whole)
     yield published
