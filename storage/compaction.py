@@ -55,6 +55,7 @@ class Compactor:
         self._metrics = metrics
         self._checkpoint = checkpoint
         self._waiting: dict[Partition, _Waiting] = {}
+        self._seals: list[Partition] = []
         self._failed_at: dict[Partition, float] = {}
         # Held by whoever replaces or removes parts. Take it before the index's lock.
         self.lock = threading.RLock()
@@ -63,15 +64,8 @@ class Compactor:
         """Do the most pressing piece of work, if there is any."""
         with self.lock:
             recent = self._recent()
-            seals = self._due_for_sealing(recent)
-            merges = [
-                runs
-                for key, parts in recent.items()
-                if key not in seals and (runs := _due_for_merging(parts))
-            ]
-            due = [*(recent[partition] for partition in seals), *merges]
-            self._metrics.backlog_rows.set(sum(part.rows for parts in due for part in parts))
-            self._metrics.recent_files.set(sum(map(len, recent.values())))
+            seals = self._seals = self._due_for_sealing(recent)
+            merges = _merges_beside(seals, recent)
             # Merges are short and help every query, but under backfill there is always another.
             work: list[tuple[Partition, Callable[[], None]]] = [
                 (runs[0].place[:2], functools.partial(self._merge_recent, runs))
@@ -86,7 +80,14 @@ class Compactor:
                 self._failed_at[partition] = time.monotonic()
                 run()
                 del self._failed_at[partition]
-            return bool(due)
+            return bool(work)
+
+    def report(self) -> None:
+        """Takes no lock, so that the gauges also move during a long seal."""
+        recent, seals = self._recent(), self._seals
+        due = [*(recent.get(partition, []) for partition in seals), *_merges_beside(seals, recent)]
+        self._metrics.backlog_rows.set(sum(part.rows for parts in due for part in parts))
+        self._metrics.recent_files.set(sum(map(len, recent.values())))
 
     def seal_all(self) -> None:
         with self.lock:
@@ -176,6 +177,10 @@ class Compactor:
         parts = self._catalog.manifest(partition[1] // 24).parts_of(*partition)
         sealed_rows = sum(part.rows for part in parts if part.place.is_sealed)
         return sealed_rows <= max(_CHEAP_TO_RESEAL_ROWS, 10 * self._waiting[partition].rows)
+
+
+def _merges_beside(seals: Sequence[Partition], recent: dict[Partition, list[Part]]) -> list[list[Part]]:
+    return [runs for key, parts in recent.items() if key not in seals and (runs := _due_for_merging(parts))]
 
 
 def _due_for_merging(recent: Sequence[Part]) -> list[Part]:

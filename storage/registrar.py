@@ -33,7 +33,7 @@ class Registrar:
         self.lag = Lag()
         self._index = index
         self._clocks = state.clocks
-        self._is_warm = False
+        self.is_warm = False
         self.configure(settings)
 
     def configure(self, settings: StoreSettings) -> None:
@@ -89,8 +89,6 @@ class Registrar:
 
     def warm(self) -> None:
         """Count again the series that were active before a restart, so that the limits still hold."""
-        if self._is_warm:
-            return
         now_ms = self._clocks.data_now_ms()
         for day in sorted({(now_ms - self.window_ms) // DAY_MS, now_ms // DAY_MS}):
             lately = hour_bits(day, now_ms - self.window_ms, now_ms)
@@ -102,7 +100,7 @@ class Registrar:
                 ts_ms = np.full(len(rows), self._recently_ms(day))
                 self.series.insert(segment.fingerprints[rows], metrics, jobs, ts_ms, segment.ids[rows], 0)
                 self._index.make_room_for(self.series.active)
-        self._is_warm = True
+        self.is_warm = True
 
     def expire(self, flushed_generation: int) -> None:
         # Senders that are catching up never would, if each of their samples were looked up in the index.

@@ -285,6 +285,7 @@ class Store:
 
     def _tidy(self) -> None:
         self._catalog.damage.refresh()
+        self._compactor.report()
         try:
             self._catalog.collect()
         finally:

@@ -58,11 +58,11 @@ class Writer:
 
     def append(self, batches: Sequence[WriteBatch]) -> list[WriteResult]:
         with self.lock:
-            self._wait_for_room()
             try:
+                self._warm()
+                self._wait_for_room()
                 if self._failing:  # Before taking on any more series that cannot be logged.
                     self._commit([])
-                self.registrar.warm()
                 records: list[Record] = []
                 results = [self._prepare(batch, records) for batch in batches]
                 self._commit(records)
@@ -83,10 +83,7 @@ class Writer:
                 if current.is_empty:
                     return None
                 self._log.close()
-                # A flush and the merge after it cost more for each series than for each row.
-                wanted_rows = 2 * self.registrar.series.active
-                capacity_rows = min(max(wanted_rows, self._head_samples), 4 * self._head_samples)
-                self.generations = (current, Generation(current.number + 1, capacity_rows))
+                self.generations = (current, Generation(current.number + 1, self._capacity_rows()))
                 self.flush_wanted.set()
             return self.generations[0]
 
@@ -99,7 +96,7 @@ class Writer:
 
     def expire_series(self) -> None:
         with self.lock:
-            self.registrar.warm()
+            self._warm()
             self.registrar.expire(self.generations[0].number - 1)
 
     def close(self) -> None:
@@ -107,6 +104,17 @@ class Writer:
             self._closed = True
             self._log.close()
             self.lock.notify_all()
+
+    def _capacity_rows(self) -> int:
+        """A flush and the merge after it cost more for each series than for each row."""
+        return min(max(2 * self.registrar.series.active, self._head_samples), 4 * self._head_samples)
+
+    def _warm(self) -> None:
+        if not self.registrar.is_warm:
+            self.registrar.warm()
+            # Or a large fleet's replayed log would count as several generations, and hold up writes.
+            for generation in self.generations:
+                generation.capacity_rows = self._capacity_rows()
 
     def _wait_for_room(self) -> None:
         """Two generations' worth is the most that a restart should replay, however often it is cut short."""

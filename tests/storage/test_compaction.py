@@ -1,11 +1,23 @@
 import pyarrow.parquet as pq
 import pytest
+from prometheus_client import CollectorRegistry
 
 from promlake.storage.external import open_view
 from promlake.storage.manifest import Manifest
 from promlake.storage.tables import Table
 from promlake.storage.units import DAY_MS, HOUR_MS, MINUTE_MS
-from tests.storage.helpers import MIDNIGHT_MS, keyed, open_store, read, read_from, read_glob, series, write
+from tests.storage.helpers import (
+    MIDNIGHT_MS,
+    keyed,
+    metric_value,
+    open_store,
+    read,
+    read_from,
+    read_glob,
+    series,
+    write,
+)
+from tests.support.peers import wait_until
 
 
 def scrape(ts_ms, pods=range(5)):
@@ -70,6 +82,29 @@ def test_backfill_leaves_one_file_an_hour(tmp_path, clock):
             store.maintain()
     assert read_glob(tmp_path) == keyed(samples)
     assert (count(tmp_path, "samples/*/*/*"), count(tmp_path, "recent/*/*")) == (100, 0)
+
+
+def test_the_backlog_is_reported_without_waiting_for_compaction(tmp_path, clock):
+    registry = CollectorRegistry()
+    clock.set(MIDNIGHT_MS)
+    with open_store(tmp_path, background=True, registry=registry) as store:
+        with store._compactor.lock:
+            for minute in range(6):
+                write(store, scrape(MIDNIGHT_MS + minute * MINUTE_MS))
+                store.flush_head()
+            wait_until(lambda: metric_value(registry, "compaction_backlog_rows") == 30)
+        wait_until(lambda: metric_value(registry, "compaction_backlog_rows") == 0)
+
+
+def test_a_large_fleet_can_write_at_once_after_a_restart_with_a_full_head(tmp_path):
+    scrapes = [scrape(MIDNIGHT_MS + minute * MINUTE_MS, range(20)) for minute in range(4)]
+    with open_store(tmp_path, head_samples=10) as store:
+        write(store, scrapes[0])
+        store.flush_head()
+        write(store, scrapes[1] + scrapes[2][:10])
+    with open_store(tmp_path, head_samples=10) as store:
+        write(store, scrapes[3])
+        assert read(store) == keyed(scrapes[0] + scrapes[1] + scrapes[2][:10] + scrapes[3])
 
 
 def test_more_recent_files_than_one_merge_takes(tmp_path):
