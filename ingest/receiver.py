@@ -151,7 +151,10 @@ class Receiver:
 
     def _keep_storing(self) -> None:
         while group := self._group.take():
-            self._store_group(group)
+            try:
+                self._store_group(group)
+            except Exception as error:
+                self._fail([submission for submission, _ in group if not submission.future.done()], error)
             del group  # An idle thread must not keep its last requests alive.
 
     def _decode_next(self) -> bool:
@@ -189,11 +192,7 @@ class Receiver:
 
     def _store_group(self, group: list[tuple[_Submission, WriteRequest]]) -> None:
         batches = [request.to_batch() for _, request in group]
-        try:
-            results = self._store.append(batches)
-        except Exception as error:
-            self._fail([submission for submission, _ in group], error)
-            return
+        results = self._store.append(batches)
         for (submission, request), batch, result in zip(group, batches, results, strict=True):
             if request.metadata_digests is not None:
                 self._decoder.known_metadata.remember(request.metadata_digests)

@@ -113,6 +113,16 @@ def test_waiting_requests_share_an_append_and_a_bad_one_fails_alone(receiver, st
     assert (sizes, stored(store)["m"], receiver.queued_bytes) == ([5], [0, 1, 2, 3, 4], 0)
 
 
+def test_an_unforeseen_error_after_the_append_fails_its_request_and_no_later_one(
+    receiver, store, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(receiver, "_account_for", lambda *arguments: 1 / 0)
+        assert isinstance(submit(receiver, [one("m", 1)]).exception(5), ZeroDivisionError)
+    assert submit(receiver, [one("m", 2)]).result(5).error is None
+    assert receiver.queued_bytes == 0
+
+
 def test_decoding_waits_once_a_group_is_full_and_a_request_can_be_withdrawn_until_then(receiver, store):
     released = stall(receiver)
     filling = submit(receiver, [Series({"__name__": "large"}, [(ts_ms, 1.0) for ts_ms in range(200_000)])])
