@@ -74,6 +74,7 @@ class Bench:
     def _measure_one(self, work: Callable[[Contender], None], server: Contender) -> None:
         self.say("starting")
         self._least_agreement = 1.0
+        server.tell_memory_cap(self.options.memory_cap_bytes)
         watchdog = Usage(server, self.options.memory_cap_bytes)
         try:
             self._current.version = server.version()
@@ -100,6 +101,10 @@ class Bench:
     @property
     def _current(self) -> ServerResult:
         return self._result.servers[self._server_name]
+
+    def value_from(self, scenario: str, figure: Figure) -> float | None:
+        """The current server's figure in another scenario, if that has been run."""
+        return ScenarioResult.load(self.options.results, scenario).values_of(figure).get(self._server_name)
 
     def say(self, text: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)

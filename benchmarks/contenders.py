@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from . import peers
@@ -22,6 +23,9 @@ class Contender(Service):
 
     def version(self) -> str:
         raise NotImplementedError
+
+    def tell_memory_cap(self, cap_bytes: int) -> None:
+        """Give it the settings that it would derive from a container's limit."""
 
     def finish_starting(self) -> None:
         """Wait for what the server goes on doing once it is ready."""
@@ -60,12 +64,12 @@ class Contender(Service):
         self.start()
         self.finish_starting()
 
-    def metric(self, pattern: str) -> float:
-        """The sum of the server's own metrics whose line starts with `pattern`."""
+    def metric(self, pattern: str, combine: Callable[[Iterable[float]], float] = sum) -> float:
+        """The server's own metrics whose line starts with `pattern`, combined."""
         values = re.findall(rf"^{pattern}(?:\{{.*\}})? (\S+)$", self.get("/metrics").text, re.MULTILINE)
         if not values:
             raise RuntimeError(f"{self.name} has no metric {pattern}")
-        return sum(map(float, values))
+        return combine(map(float, values))
 
     def _admin(self, path: str) -> None:
         self.post(path, timeout=1800).raise_for_status()
@@ -99,6 +103,9 @@ class Prometheus(Contender, peers.Prometheus):
     def version(self) -> str:
         return peers.version_of(self.locate("prometheus")).split()[2]
 
+    def tell_memory_cap(self, cap_bytes: int) -> None:
+        self.environment["GOMEMLIMIT"] = str(int(0.9 * cap_bytes))
+
     def flush(self) -> None:
         """It writes its head as a block only every two hours, or for a snapshot."""
         self.finish_background_work()
@@ -118,9 +125,16 @@ class VictoriaMetrics(Contender, peers.VictoriaMetrics):
     tolerance = 0.05
     without_result_cache = ("-search.disableCache",)
     _log_folders = ("cache", "tmp")
+    _memory_flags: tuple[str, ...] = ()
 
     def version(self) -> str:
         return peers.version_of(self.locate("victoria-metrics")) or "(a build that reports no version)"
+
+    def tell_memory_cap(self, cap_bytes: int) -> None:
+        self._memory_flags = (f"-memory.allowedBytes={int(0.6 * cap_bytes)}",)
+
+    def command(self) -> list[str | Path]:
+        return [*super().command(), *self._memory_flags]
 
     def show_writes(self) -> None:
         self._admin("/internal/force_flush")

@@ -63,7 +63,7 @@ def run(bench: Bench) -> None:
                 enough.set()
             writing.result()
         bench.record(ACKNOWLEDGED, sender.totals.samples)
-        bench.record(WRONG_IN_PROMQL, abs(lost_samples(server, fleet, _NODES)))
+        bench.record(WRONG_IN_PROMQL, lost_samples(server, fleet, _NODES))
         server.flush()
         server.stop()
         with duckdb.connect() as connection:

@@ -67,9 +67,9 @@ def live_ingest(
 
 
 def lost_samples(server: Contender, fleet: Fleet, nodes: int) -> int:
-    """Of a gauge that every node has. The last scrape is left out, since its sending may have been cut."""
+    """Or doubled, of a gauge that every node has. The last scrape, which may have been cut, is left out."""
     server.show_writes()
     duration_ms = fleet.now_ms - fleet.interval_ms - fleet.start_ms
     query = f"sum(count_over_time(node_load1[{duration_ms // 1000}s]))"
     found = sum(float(one["value"][1]) for one in server.query(query, (fleet.start_ms + duration_ms) / 1000))
-    return nodes * (duration_ms // fleet.interval_ms) - round(found)
+    return abs(nodes * (duration_ms // fleet.interval_ms) - round(found))

@@ -6,7 +6,7 @@ from promlake.server.demo.fleet import SCRAPE_INTERVAL_MS, Fleet
 from promlake.server.demo.sender import Sender
 
 from .bench import Bench, WrongAnswerError
-from .contenders import Contender
+from .contenders import Contender, Promlake
 from .feeding import send_scrapes, start_before_now
 from .results import BETTER_PEER, figure
 from .usage import Usage
@@ -17,6 +17,7 @@ SPEED = figure("Samples per CPU-second", "", (2, "VictoriaMetrics"), higher=True
 SPEED_UNFLUSHED = figure("Samples per CPU-second, without the final flush", higher=True)
 MEMORY = figure("Peak memory", "bytes", (0.6, "Prometheus"), (1, "VictoriaMetrics"))
 MEMORY_UNFLUSHED = figure("Peak memory, without the final flush", "bytes")
+MEMORY_UNMAPPED = figure("Peak memory, without mapped files", "bytes", (1, "VictoriaMetrics"))
 RESTART = figure("From `kill -9` to a correct answer", "s", (0.25, "Prometheus"))
 
 _PROBE = "max by (gpu) (DCGM_FI_DEV_POWER_USAGE)"
@@ -60,6 +61,7 @@ def run(bench: Bench) -> None:
             server.flush()
         bench.record(SPEED, sender.totals.samples / (ingest.cpu_seconds + flush.cpu_seconds))
         bench.record(MEMORY, max(ingest.peak_bytes, flush.peak_bytes))
+        bench.record(MEMORY_UNMAPPED, max(ingest.peak_unmapped_bytes, flush.peak_unmapped_bytes))
 
     bench.measure(measure)
 
@@ -77,5 +79,7 @@ def time_restart(server: Contender, time_ms: int) -> float:
     answer = probe()
     seconds = time.perf_counter() - started
     if not answer or answer != expected:
-        raise WrongAnswerError(f"after a restart, {_PROBE} gave {answer[:2]} instead of {expected[:2]}")
+        # A peer's other figures stand: VictoriaMetrics does not promise to keep its last seconds.
+        error = WrongAnswerError if isinstance(server, Promlake) else RuntimeError
+        raise error(f"after a restart, {_PROBE} gave {answer[:2]} instead of {expected[:2]}")
     return seconds

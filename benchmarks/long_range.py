@@ -1,10 +1,11 @@
 """A week of the whole fleet, and a month of one node, over a small fleet."""
 
+from promlake.server.demo.cluster import node_name
 from promlake.server.demo.fleet import Fleet
 from promlake.storage.units import DAY_MS, MINUTE_MS
 
 from .bench import Bench
-from .clients import range_read
+from .clients import range_read, seconds_for
 from .contenders import Contender, Promlake
 from .feeding import preload, start_of_history
 from .queries import time_read
@@ -23,14 +24,17 @@ def run(bench: Bench) -> None:
         first_ms = end_ms - panel_days * DAY_MS + step_seconds * 1000
         return query.replace("$step", f"{step_seconds}s"), first_ms, end_ms, step_seconds
 
+    def node_panel(node: int) -> tuple[str, int, int, int]:
+        selector = f'DCGM_FI_DEV_GPU_TEMP{{Hostname="{node_name(node)}"}}'
+        return panel(f"max by (gpu) (max_over_time({selector}[$step]))", days)
+
     panels = {
         f"The fleet over {fleet_days} days": panel(
             "sum by (namespace) (avg_over_time(DCGM_FI_DEV_POWER_USAGE[$step]))", fleet_days
         ),
-        f"One node over {days} days": panel(
-            'max by (gpu) (max_over_time(DCGM_FI_DEV_GPU_TEMP{Hostname="gpu-0001"}[$step]))', days
-        ),
+        f"One node over {days} days": node_panel(1),
     }
+    another = figure(f"Another node over {days} days, after that", "s", (1, "VictoriaMetrics"))
 
     def measure(server: Contender) -> None:
         server.flags += server.without_result_cache
@@ -48,5 +52,6 @@ def run(bench: Bench) -> None:
             time_read(
                 bench, server, figure(name, "s", (1, "VictoriaMetrics")), range_read(*arguments), start_ms
             )
+        bench.record(another, seconds_for(server, [range_read(*node_panel(0))]))
 
     bench.measure(measure)

@@ -46,6 +46,7 @@ def run(bench: Bench) -> None:
         server.start()
         preload(bench, server, fleet, end_ms)
         server.flush()
+        server.compact()
         server.restart_cold()
         warm = [
             time_read(bench, server, figure(name, "s", (1, "VictoriaMetrics")), read, start_ms)
@@ -84,5 +85,5 @@ def time_read(bench: Bench, server: Contender, row: Figure, read: Read, origin_m
     bench.check(server, read.name, cold.data, origin_ms)
     warm_seconds = median_of(lambda: seconds_for(server, [read]))
     bench.record(row.model_copy(update={"name": f"{row.name}, warm"}), warm_seconds)
-    bench.record(figure(f"{row.name}, cold", "s"), cold.seconds)
+    bench.record(row.model_copy(update={"name": f"{row.name}, cold"}), cold.seconds)
     return warm_seconds

@@ -14,7 +14,7 @@ from .usage import Usage
 
 
 def run(bench: Bench) -> None:
-    largest, scrapes = bench.sized("nodes", 20, 750, 7500), bench.sized("scrapes", 2, 5, 5)
+    largest, scrapes = bench.sized("nodes", 20, 750, 7500), bench.sized("scrapes", 2, 13, 13)
     start_ms = start_before_now(scrapes * SCRAPE_INTERVAL_MS)
 
     def measure(server: Contender) -> None:
@@ -31,12 +31,14 @@ def run(bench: Bench) -> None:
             with Usage(server) as steady:
                 send_scrapes(bench, sender, fleet, scrapes - 1)
                 server.finish_background_work()
-            cores = steady.cpu_seconds / ((scrapes - 1) * SCRAPE_INTERVAL_MS / 1000)
-            bench.record(figure(f"{nodes:,} nodes: cores to keep up with later scrapes"), cores)
-            bench.record(
-                figure(f"{nodes:,} nodes: peak memory", "bytes"), max(first.peak_bytes, steady.peak_bytes)
-            )
+            # The kill comes before the flush, which would leave nothing to recover.
             seconds = time_restart(server, fleet.now_ms)
+            with Usage(server) as flush:
+                server.flush()
+            cores = (steady.cpu_seconds + flush.cpu_seconds) / ((scrapes - 1) * SCRAPE_INTERVAL_MS / 1000)
+            bench.record(figure(f"{nodes:,} nodes: cores to keep up with later scrapes"), cores)
+            peak_bytes = max(usage.peak_bytes for usage in (first, steady, flush))
+            bench.record(figure(f"{nodes:,} nodes: peak memory", "bytes"), peak_bytes)
             bench.record(figure(f"{nodes:,} nodes: from `kill -9` to a correct answer", "s"), seconds)
 
     bench.measure(measure)

@@ -33,12 +33,14 @@ def cpu_seconds(server: Service) -> float:
     return total
 
 
-def resident_bytes(processes: list[psutil.Process]) -> int:
-    total = 0
+def resident_bytes(processes: list[psutil.Process]) -> tuple[int, int]:
+    """All of them, and those that are not mapped files."""
+    total = mapped = 0
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss
-    return total
+            memory = process.memory_info()
+            total, mapped = total + memory.rss, mapped + memory.shared
+    return total, total - mapped
 
 
 def wait_until_idle(server: Service, timeout_seconds: float = 600) -> None:
@@ -53,11 +55,14 @@ def wait_until_idle(server: Service, timeout_seconds: float = 600) -> None:
 
 
 class Usage:
-    """What a server uses within a `with` block. Past `memory_cap_bytes` it is killed, as in a container."""
+    """What a server uses within a `with` block.
+
+    As in a container, it is killed once its memory without mapped files passes `memory_cap_bytes`.
+    """
 
     def __init__(self, server: Service, memory_cap_bytes: float = float("inf")) -> None:
         self.cpu_seconds = self.wall_seconds = 0.0
-        self.peak_bytes = 0
+        self.peak_bytes = self.peak_unmapped_bytes = 0
         self.killed = False
         self._server = server
         self._memory_cap_bytes = memory_cap_bytes
@@ -81,8 +86,10 @@ class Usage:
         while not self._done.is_set():
             processes = processes_of(self._server)
             for _ in range(_SAMPLES_PER_SEARCH_FOR_CHILDREN if processes else 1):
-                self.peak_bytes = max(self.peak_bytes, resident_bytes(processes))
-                if self.peak_bytes > self._memory_cap_bytes:
+                all_bytes, unmapped_bytes = resident_bytes(processes)
+                self.peak_bytes = max(self.peak_bytes, all_bytes)
+                self.peak_unmapped_bytes = max(self.peak_unmapped_bytes, unmapped_bytes)
+                if unmapped_bytes > self._memory_cap_bytes:
                     self.killed = True
                     self._server.kill()
                     return

@@ -36,6 +36,7 @@ class Totals:
     body_bytes: int = 0
     retries: int = 0
     max_lag_ms: int = 0  # How long after it was due a live request was acknowledged.
+    last_lag_ms: int = 0
 
 
 class Sender:
@@ -92,7 +93,8 @@ class Sender:
                     self.totals.requests += 1
                     self.totals.body_bytes += len(request.body)
                     if paced:
-                        self.totals.max_lag_ms = max(self.totals.max_lag_ms, paced() - request.due_ms)
+                        self.totals.last_lag_ms = paced() - request.due_ms
+                        self.totals.max_lag_ms = max(self.totals.max_lag_ms, self.totals.last_lag_ms)
                 request = following()
         finally:
             connection.close()
