@@ -69,10 +69,11 @@ class Keys:
 
 def unite(sources: Sequence[Keys]) -> tuple[Keys, list[NDArray[np.int64]]]:
     """Every key once, and for each source where its keys went."""
-    if len(sources) == 1:
-        return sources[0], [np.arange(len(sources[0]))]
     if not sources:
         return Keys.none(), []
+    # An id belongs to one metric, and the runs of an hour mostly hold the same series.
+    if all(np.array_equal(source.ids, sources[0].ids) for source in sources[1:]):
+        return sources[0], [np.arange(len(sources[0]))] * len(sources)
     metrics = LabelColumn.concatenate([source.metrics for source in sources])
     ids = np.concatenate([source.ids for source in sources])
     bounds = offsets_of(np.array([len(source) for source in sources]))

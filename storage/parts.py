@@ -190,6 +190,11 @@ class RowGroup(NamedTuple):
 
 def read_keyed(part: Part, path: PartFile, footer: Footer, group: int) -> tuple[Keys, Assembled]:
     """A row group in file order, with its metrics, for merging."""
+    metric = footer.first_keys[group][0]
+    is_simple = part.place.table == Table.SAMPLES and metric == footer.last_keys[group][0]
+    if is_simple and (decoded := _decode_samples(part, path, footer, group)):
+        ids, rows = decoded
+        return Keys(LabelColumn(np.ones(len(ids), np.int32), pa.array(["", metric], pa.string())), ids), rows
     columns = _read_columns(part, path, footer, group, with_metric=True)
     ids, rows = _group_by_series(part, path, footer, group, columns)
     names = LabelColumn.from_strings(columns["metric"].dictionary)
