@@ -34,12 +34,17 @@ def send_scrapes(bench: Bench, sender: Sender, fleet: Fleet, scrapes: int) -> No
             bench.say(f"{done + 1} of {scrapes} scrapes sent")
 
 
-def preload(bench: Bench, server: Contender, fleet: Fleet, end_ms: int) -> int:
-    """Send the fleet's history in bulk, and return the number of samples."""
+def preload(bench: Bench, server: Contender, fleet: Fleet, end_ms: int, pauses: bool = False) -> int:
+    """Send the fleet's history in bulk, and return the number of samples.
+
+    With `pauses` the server merges on the way, as it would have if the history had come in real time.
+    """
     sender, reported = Sender(server.write_url), time.monotonic()
 
     def report() -> None:
         nonlocal reported
+        if pauses:
+            server.finish_background_work()
         if time.monotonic() > reported + _PROGRESS_SECONDS:
             reported = time.monotonic()
             bench.say(

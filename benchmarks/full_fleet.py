@@ -73,7 +73,7 @@ def run(bench: Bench) -> None:
         usage = Usage(server)
         try:
             with usage:
-                samples = preload(bench, server, Fleet(nodes, history_ms), hour_end_ms)
+                samples = preload(bench, server, Fleet(nodes, history_ms), hour_end_ms, pauses=True)
                 bench.record(PRELOADED, samples)
                 # Rules run by the clock, so the live samples skip ahead to the present.
                 fleet = Fleet(nodes, start_before_now(0, SCRAPE_INTERVAL_MS), incidents_ms=history_ms)
