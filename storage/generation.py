@@ -16,6 +16,7 @@ from .units import MIB
 
 # Together with the number of rows, these bound the work of a restart.
 _MOST_NEW_SERIES = 4 * TARGET_SERIES
+_LOG_BYTES_A_SAMPLE = 24  # Its id, time and value.
 _LOG_BYTES_A_ROW = 32
 _LEAST_LOG_BYTES = 16 * MIB
 _SMALL_SEGMENTS_IN_MEMORY = 4
@@ -68,6 +69,7 @@ class Generation:
     def __init__(self, number: int, capacity_rows: int) -> None:
         self.number = number
         self.capacity_rows = capacity_rows
+        self._replayed_rows = 0
         self.heads: dict[Table, Head] = {}
         self.new_series: dict[int, NewSeries] = {}
         # Series that are in memory although the write that brought them failed.
@@ -106,6 +108,10 @@ class Generation:
             {*self.new_series, *(hour // 24 for head in self.heads.values() for hour in head.view.hours)}
         )
 
+    def expect_replay(self, log_bytes: int) -> None:
+        """Make room for a whole log at once. Growing the head by copies took half of a large restart."""
+        self._replayed_rows = log_bytes // _LOG_BYTES_A_SAMPLE
+
     def add_log(self, path: Path, size_bytes: int) -> None:
         self._first_write = self._first_write or time.monotonic()
         self.log_paths.add(path)
@@ -121,6 +127,7 @@ class Generation:
     def add_points(self, record: PointsRecord) -> None:
         if record.table not in self.heads:
             share = 1 if record.table == Table.SAMPLES else 8
-            self.heads = {**self.heads, record.table: Head(self.capacity_rows // share + 1)}
+            expected_rows = max(self.capacity_rows, self._replayed_rows) // share + 1
+            self.heads = {**self.heads, record.table: Head(expected_rows)}
         self.heads[record.table].append(record)
         self.rows += len(record.ids)

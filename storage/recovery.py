@@ -21,8 +21,10 @@ def replay_log(
 ) -> None:
     generation = writer.generations[-1]
     damaged: dict[Path, list[tuple[int, int] | None]] = {}
-    for file in files:
-        path, size_bytes = Path(file.name), os.fstat(file.fileno()).st_size
+    sizes_bytes = [os.fstat(file.fileno()).st_size for file in files]
+    generation.expect_replay(sum(sizes_bytes))
+    for file, size_bytes in zip(files, sizes_bytes, strict=True):
+        path = Path(file.name)
         generation.add_log(path, size_bytes)
         if size_bytes == 0 and not read_only:
             logger.warning("%s is empty, and will be removed", path)
