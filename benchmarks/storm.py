@@ -104,9 +104,8 @@ def series_storm(bench: Bench, server: Contender, clients: int) -> Iterator[None
         finally:
             stopped.set()
     counts = sorted(Counter(status for client in asking for status in client.result()).items())
-    bench.note(
-        "the storm's replies: " + ", ".join(f"{count:,} x {status or 'none'}" for status, count in counts)
-    )
+    if replies := ", ".join(f"{count:,} x {status or 'none'}" for status, count in counts):
+        bench.note(f"the storm's replies: {replies}")
 
 
 def _browse(server: Contender, dashboard: Sequence[Read], seconds: float) -> list[Outcome]:
