@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
-from ..storage.errors import BadInputError
+from ..storage.errors import BadInputError, IncompleteAnswerError
 from ..storage.units import HOUR_MS, MINUTE_MS, now_ms
 from .engine.engine import Engine, Grid, QueryResult
 from .exemplars import Exemplars
@@ -33,7 +33,7 @@ from .result_cache import ResultCache
 if TYPE_CHECKING:
     from ..storage.reader import Readable, Reader
 
-__all__ = ["Client", "Kind", "Reads", "Reply", "Scan"]
+__all__ = ["Client", "Kind", "Reads", "Reply", "Scan", "require_complete"]
 
 MAX_STEPS = 11_000
 
@@ -50,6 +50,12 @@ def range_grid(start_ms: int, end_ms: int, step_ms: int) -> Grid:
             "Lengthen the step or shorten the time range."
         )
     return Grid.range(start_ms, end_ms, step_ms)
+
+
+def require_complete(warnings: Sequence[str]) -> None:
+    """For an answer that cannot show the store's warnings: any of them makes it a failure."""
+    if warnings:
+        raise IncompleteAnswerError(f"The answer may be incomplete, so none is given. {' '.join(warnings)}")
 
 
 class Reads:
@@ -169,12 +175,18 @@ class Reads:
         price: Callable[[Reader, Meter], Cost] | None = None,
         timeout_ms: int | None = None,
         compress: bool = True,
+        can_warn: bool = True,
     ) -> Reply:
         """Any other read. `scans` is called first, to parse; then `price`; then `work`, for the body.
 
         A generator is pulled as the client reads, and closed at the end. Until its first piece is
         complete, `price` and `work` may be abandoned and called again.
+
+        Without `can_warn`, the body has no place for the reader's warnings, so one raises
+        IncompleteAnswerError, also if it appears while the body is being sent.
         """
+        if not can_warn:
+            work = partial(_complete_chunks, work)
         if not compress:
             client = replace(client, accepts_gzip=False)
         return await self._guard.serve(client, _CustomRead(kind, text, work, scans, price), timeout_ms)
@@ -188,20 +200,41 @@ class Reads:
         rule: str,
         timeout_ms: int | None = None,
         stopping: threading.Event | None = None,
+        can_warn: bool = True,
     ) -> AbstractContextManager[QueryResult]:
-        """A rule's instant query, on the calling thread. The result is usable only inside the block."""
+        """A rule's instant query, on the calling thread. The result is usable only inside the block.
+
+        Without `can_warn`, a warning of the store raises IncompleteAnswerError.
+        """
         grid = Grid.instant(time_ms)
 
         def work(reader: Reader, meter: GuardedMeter) -> QueryResult:
             prepared = self._engine.prepare(reader, expr, grid, meter)
             check_scanned(prepared.estimate, self._guard.settings, is_estimate=True)
             meter.expect_memory(prepared.estimate.memory_bytes)
-            return prepared.run()
+            result = prepared.run()
+            if not can_warn:
+                require_complete(reader.warnings)
+            return result
 
         client = Client(identity="rules", rule=rule, is_alert=True)
         return self._guard.run_rule(
             client, text, scans_of(self._engine, expr, grid), work, timeout_ms, stopping
         )
+
+
+def _complete_chunks(
+    work: Callable[[Reader, Meter], Iterable[bytes]], reader: Reader, meter: Meter
+) -> Iterator[bytes]:
+    chunks = iter(work(reader, meter))
+    try:
+        for chunk in chunks:
+            require_complete(reader.warnings)
+            yield chunk
+        require_complete(reader.warnings)
+    finally:
+        if isinstance(chunks, Generator):
+            chunks.close()
 
 
 class _CustomRead(Read):

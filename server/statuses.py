@@ -8,6 +8,7 @@ import orjson
 from ..storage.errors import (
     BadInputError,
     ExecutionError,
+    IncompleteAnswerError,
     PromlakeError,
     QueryCancelledError,
     QueryTimeoutError,
@@ -52,6 +53,7 @@ _STATUS_AND_TYPE: dict[type, tuple[int, str]] = {
     QueryCancelledError: (499, "canceled"),
     DisabledError: (500, "unavailable"),
     RetryLaterError: (503, "unavailable"),
+    IncompleteAnswerError: (503, "incomplete"),
     QueryTimeoutError: (503, "timeout"),
     BaseException: (500, "internal"),
 }

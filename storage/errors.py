@@ -33,6 +33,10 @@ class RateLimitedError(RetryLaterError):
     """This client has spent its budget for reads."""
 
 
+class IncompleteAnswerError(PromlakeError):
+    """Samples may be missing from an answer that has no place for a warning."""
+
+
 class QueryTimeoutError(PromlakeError):
     """A read ran past its deadline."""
 

@@ -22,7 +22,12 @@ async def federate(request: Request) -> Response:
     allow_utf8 = "escaping=allow-utf-8" in request.headers.get("accept", "")
     federation = Federation(matches, start_ms, end_ms, services.settings.external_labels, allow_utf8)
     reply = await services.reads.run(
-        client_of(request), Kind.FEDERATE, " ".join(matches), federation.chunks, scans=federation.scans
+        client_of(request),
+        Kind.FEDERATE,
+        " ".join(matches),
+        federation.chunks,
+        scans=federation.scans,
+        can_warn=False,
     )
     escaping = "allow-utf-8" if allow_utf8 else "underscores"
     return ReplyResponse(reply, f"text/plain; version=0.0.4; charset=utf-8; escaping={escaping}")
@@ -40,5 +45,6 @@ async def remote_read(request: Request) -> Response:
         scans=read.scans,
         price=read.price,
         compress=False,
+        can_warn=False,
     )
     return ReplyResponse(reply, "application/x-protobuf", {"content-encoding": "snappy"})

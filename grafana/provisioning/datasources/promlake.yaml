@@ -20,6 +20,5 @@ datasources:
       # Menus are cut here without a warning, so keep it above the number of nodes.
       seriesLimit: 40000
       cacheLevel: Medium
-      # A refresh fetches only the last 10 minutes.
-      incrementalQuerying: true
-      incrementalQueryOverlapWindow: 10m
+      # Grafana's cache takes a failed load for a fetched range. promlake's result cache does its job.
+      incrementalQuerying: false
