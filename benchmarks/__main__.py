@@ -1,7 +1,6 @@
 """python -m benchmarks [SCENARIO...] [--size quick|full]"""
 
 import importlib
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -12,10 +11,10 @@ from promlake.storage.units import GIB
 
 from .bench import SIZES, Bench, Options
 from .chart import chart_of
-from .contenders import CONTENDERS, Promlake
+from .contenders import CONTENDERS, Promlake, baseline
 from .peers import MissingPeerError
 from .report import table_of, with_tables
-from .results import ScenarioResult
+from .results import BASELINE, ScenarioResult
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 PUBLISHED = CHECKOUT / "benchmarks" / "results"
@@ -31,9 +30,11 @@ def main(
         list[str] | None, typer.Argument(help=f"By default all: {', '.join(SCENARIOS)}.", show_default=False)
     ] = None,
     size: Annotated[str, typer.Option(help="quick, full, or tiny to see that it runs.")] = "quick",
-    servers: Annotated[
-        str, typer.Option(help="Those to run; the others keep their earlier results.")
-    ] = "prometheus,victoriametrics,promlake",
+    servers: Annotated[str, typer.Option(help="Those to run.")] = "prometheus,victoriametrics,promlake",
+    baseline_python: Annotated[
+        Path | None,
+        typer.Option("--baseline", exists=True, help="Also run the promlake that this Python has installed."),
+    ] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=N", help="Change a parameter, such as nodes.")
     ] = None,
@@ -55,7 +56,8 @@ def main(
     options = Options(
         size,
         results or CHECKOUT / "build" / "benchmarks" / size,
-        [kind for name, kind in kinds.items() if name in chosen],
+        [kind for name, kind in kinds.items() if name in chosen]
+        + ([baseline(baseline_python)] if baseline_python else []),
         dict(map(_parse_override, overrides or [])),
         int(memory_cap_gib * GIB),
     )
@@ -89,9 +91,9 @@ def _prepare_servers(options: Options) -> None:
                 kind(Path(folder)).version()
         except MissingPeerError as error:
             raise typer.BadParameter(f"{error}; or leave it out with --servers") from None
-        if Promlake in options.servers:
-            print("Starting promlake once, to compile its kernels", flush=True)
-            with Promlake(Path(folder)):
+        for kind in (kind for kind in options.servers if issubclass(kind, Promlake)):
+            print(f"Starting {kind.name} once, to compile its kernels", flush=True)
+            with kind(Path(folder, kind.name)):
                 pass
 
 
@@ -109,7 +111,8 @@ def _publish(folder: Path, scenarios: list[str]) -> None:
     PUBLISHED.mkdir(exist_ok=True)
     for result in results_in(folder):
         if result.scenario in scenarios:
-            shutil.copy(folder / f"{result.scenario}.json", PUBLISHED)
+            result.servers.pop(BASELINE, None)
+            result.save(PUBLISHED)
     page, results = CHECKOUT / "docs" / "benchmarks.md", results_in(PUBLISHED)
     page.write_text(with_tables(page.read_text(), results))
     page.with_suffix(".svg").write_text(chart_of(results))

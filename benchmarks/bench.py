@@ -40,12 +40,12 @@ class Options:
 
 
 class Bench:
-    """Figures are saved as they come. Those of servers that do not run this time are kept."""
+    """Figures are saved as they come, and replace the last run's, so that a table never mixes two runs."""
 
     def __init__(self, scenario: str, options: Options) -> None:
         self.options = options
         self.failed = False
-        self._result = ScenarioResult.load(options.results, scenario)
+        self._result = ScenarioResult(scenario=scenario)
         self._parameters: dict[str, float] = {}
         self._started = time.monotonic()
         self._server_name = ""
@@ -61,7 +61,7 @@ class Bench:
         self, work: Callable[[Contender], None], only: Sequence[type[Contender]] = CONTENDERS
     ) -> None:
         """Run `work` on each server in turn, which it gets not yet started, with an empty directory."""
-        for kind in (kind for kind in self.options.servers if kind in only):
+        for kind in (kind for kind in self.options.servers if issubclass(kind, tuple(only))):
             self._server_name = kind.name
             self._result.servers[kind.name] = ServerResult(
                 machine=_describe_machine(), date=date.today().isoformat(), parameters=self._parameters

@@ -19,7 +19,7 @@ def chart_of(results: Iterable[ScenarioResult]) -> str:
     y = 44
     for result in results:
         for figure in result.figures.values():
-            values = result.values_of(figure)
+            values = {name: value for name, value in result.values_of(figure).items() if name in SERVERS}
             if len(values) < 2 or not any(target.of for target in figure.targets):
                 continue
             hint = "more is better" if figure.higher_is_better else "less is better"

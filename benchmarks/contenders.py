@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from . import peers
+from .results import BASELINE
 from .service import Service
 from .usage import wait_until_idle
 
@@ -77,12 +78,13 @@ class Contender(Service):
 
 class Promlake(Contender):
     name = "promlake"
+    python: str | Path = sys.executable
     without_result_cache = ("--result-cache-size", "0")
     _log_folders = ("log",)
 
     def command(self) -> list[str | Path]:
         self.environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
-        serve = [sys.executable, "-m", "promlake.server", "serve", "--enable-admin-api"]
+        serve = [self.python, "-m", "promlake.server", "serve", "--enable-admin-api"]
         return [*serve, "--data-dir", self.data_directory, "--listen", self.address]
 
     def version(self) -> str:
@@ -95,6 +97,11 @@ class Promlake(Contender):
     def flush(self) -> None:
         self._admin("/api/v1/admin/flush")
         super().flush()
+
+
+def baseline(python: Path) -> type[Promlake]:
+    """The promlake that is installed for another interpreter, to measure a change against."""
+    return type("Baseline", (Promlake,), {"name": BASELINE, "python": python.absolute()})
 
 
 class Prometheus(Contender, peers.Prometheus):
@@ -142,6 +149,7 @@ class VictoriaMetrics(Contender, peers.VictoriaMetrics):
     def finish_background_work(self) -> None:
         """It has no log, and writes what it holds in memory to disk within some seconds."""
         self.show_writes()
+        wait_until_idle(self)  # This also outlasts the second for which it caches its metrics.
         self._wait_for_zero(r'vm_parts\{type="\w+/inmemory"\}')
         self._wait_for_zero("vm_active_merges")
 

@@ -160,7 +160,6 @@ def _run_live(
 
 
 def _refresh(server: Contender, start_ms: int) -> list[Outcome]:
-    """The whole range each time, which is more than Grafana asks for when it queries incrementally."""
     dashboard, outcomes = Dashboard("fleet-gpus", start_ms, now_ms()), []
 
     def look_up(read: Read) -> list[str]:

@@ -1,4 +1,4 @@
-"""Ingest: CPU, memory, the first scrape, and the time from `kill -9` to a correct answer."""
+"""Ingest: registering series, the steady state, memory, and the time from `kill -9` to a correct answer."""
 
 import time
 
@@ -13,11 +13,10 @@ from .usage import Usage
 
 SERIES = figure("Active series")
 FIRST_SCRAPE = figure("First scrape, all series new", "s", (1, BETTER_PEER))
-SPEED = figure("Samples per CPU-second", "", (2, "VictoriaMetrics"), higher=True)
-SPEED_UNFLUSHED = figure("Samples per CPU-second, without the final flush", higher=True)
+FIRST_SCRAPE_CPU = figure("Its CPU time", "s")
+SPEED = figure("Samples per CPU-second after it", "", (2, "VictoriaMetrics"), higher=True)
 MEMORY = figure("Peak memory", "bytes", (0.6, "Prometheus"), (1, "VictoriaMetrics"))
-MEMORY_UNFLUSHED = figure("Peak memory, without the final flush", "bytes")
-MEMORY_UNMAPPED = figure("Peak memory, without mapped files", "bytes", (1, "VictoriaMetrics"))
+MEMORY_UNMAPPED = figure("That, without mapped files", "bytes")
 RESTART = figure("From `kill -9` to a correct answer", "s", (0.25, "Prometheus"))
 
 _PROBE = "max by (gpu) (DCGM_FI_DEV_POWER_USAGE)"
@@ -32,17 +31,20 @@ def run(bench: Bench) -> None:
         bench.record(SERIES, fleet.active_series)
         server.start()
         server.finish_starting()
-        with Usage(server) as ingest:
+        with Usage(server) as registering:
             # Encoded beforehand, so that the server is all that the clock waits for.
             first = [iter(list(shard)) for shard in fleet.scrape()]
             started = time.perf_counter()
             sender.send(first)
             server.show_writes()
             bench.record(FIRST_SCRAPE, time.perf_counter() - started)
+            server.finish_background_work()
+        bench.record(FIRST_SCRAPE_CPU, registering.cpu_seconds)
+
+        sender = Sender(server.write_url)
+        with Usage(server) as steady:
             send_scrapes(bench, sender, fleet, scrapes - 1)
             server.finish_background_work()
-        bench.record(SPEED_UNFLUSHED, sender.totals.samples / ingest.cpu_seconds)
-        bench.record(MEMORY_UNFLUSHED, ingest.peak_bytes)
 
         # The kill comes before the flush, which would leave nothing to recover.
         restart_seconds = time_restart(server, fleet.now_ms)
@@ -59,9 +61,10 @@ def run(bench: Bench) -> None:
 
         with Usage(server) as flush:
             server.flush()
-        bench.record(SPEED, sender.totals.samples / (ingest.cpu_seconds + flush.cpu_seconds))
-        bench.record(MEMORY, max(ingest.peak_bytes, flush.peak_bytes))
-        bench.record(MEMORY_UNMAPPED, max(ingest.peak_unmapped_bytes, flush.peak_unmapped_bytes))
+        bench.record(SPEED, sender.totals.samples / (steady.cpu_seconds + flush.cpu_seconds))
+        phases = (registering, steady, flush)
+        bench.record(MEMORY, max(phase.peak_bytes for phase in phases))
+        bench.record(MEMORY_UNMAPPED, max(phase.peak_unmapped_bytes for phase in phases))
 
     bench.measure(measure)
 

@@ -1,57 +1,82 @@
-"""A week of the whole fleet, and a month of one node, over a small fleet."""
+"""Two weeks of two GPU metrics, with each day's index as large as the whole fleet makes it."""
+
+import statistics
 
 from promlake.server.demo.cluster import node_name
 from promlake.server.demo.fleet import Fleet
-from promlake.storage.units import DAY_MS, MINUTE_MS
+from promlake.server.demo.sender import Sender
+from promlake.storage.units import DAY_MS, HOUR_MS
 
 from .bench import Bench
-from .clients import range_read, seconds_for
+from .clients import Read, fetch, median_of, range_read, seconds_for
 from .contenders import Contender, Promlake
-from .feeding import preload, start_of_history
-from .queries import time_read
+from .feeding import start_of_history
 from .results import figure
 
-_POINTS = 720
+_UTILISATION, _ENERGY = "DCGM_FI_DEV_GPU_UTIL", "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"
+# Each with its step in seconds. The second window is Grafana's $__rate_interval.
+_FLEET_WIDE = {
+    "Mean by team, step 20m": (f"avg by (namespace) ({_UTILISATION})", 1200),
+    "`rate` by team, step 20m": (f"sum by (namespace) (rate({_ENERGY}[20m15s]))", 1200),
+    "`avg_over_time` by team, step 1h": (f"avg by (namespace) (avg_over_time({_UTILISATION}[1h]))", 3600),
+    "`increase` by team, step 1h": (f"sum by (namespace) (increase({_ENERGY}[1h]))", 3600),
+}
+_PEER = (1, "VictoriaMetrics")
+COLD = figure("Geometric mean of those four, cold", "s", _PEER)
+WARM = figure("The same, warm", "s", _PEER)
+ONE_NODE = figure("One node, cold", "s", _PEER)
+ANOTHER_NODE = figure("Then another node", "s", _PEER)
 
 
 def run(bench: Bench) -> None:
-    nodes, days = bench.sized("nodes", 2, 8, 16), bench.sized("days", 1, 8, 30)
+    nodes, days = bench.sized("nodes", 2, 16, 100), bench.sized("days", 1, 7, 14)
     start_ms = start_of_history(days * DAY_MS)
-    end_ms, fleet_days = start_ms + days * DAY_MS, min(days, 7)
+    end_ms = start_ms + days * DAY_MS
 
-    def panel(query: str, panel_days: int) -> tuple[str, int, int, int]:
-        step_seconds = panel_days * DAY_MS // _POINTS // 1000
-        first_ms = end_ms - panel_days * DAY_MS + step_seconds * 1000
-        return query.replace("$step", f"{step_seconds}s"), first_ms, end_ms, step_seconds
+    def panel(query: str, step_seconds: int) -> Read:
+        return range_read(query, start_ms + HOUR_MS, end_ms, step_seconds)
 
-    def node_panel(node: int) -> tuple[str, int, int, int]:
-        selector = f'DCGM_FI_DEV_GPU_TEMP{{Hostname="{node_name(node)}"}}'
-        return panel(f"max by (gpu) (max_over_time({selector}[$step]))", days)
-
-    panels = {
-        f"The fleet over {fleet_days} days": panel(
-            "sum by (namespace) (avg_over_time(DCGM_FI_DEV_POWER_USAGE[$step]))", fleet_days
-        ),
-        f"One node over {days} days": node_panel(1),
-    }
-    another = figure(f"Another node over {days} days, after that", "s", (1, "VictoriaMetrics"))
+    def node_panel(node: int) -> Read:
+        return panel(f'max by (gpu) ({_UTILISATION}{{Hostname="{node_name(node)}"}})', 1200)
 
     def measure(server: Contender) -> None:
+        def checked_seconds(read: Read) -> float:
+            outcome = fetch(server, read)
+            bench.check(server, read.name, outcome.data, start_ms)
+            return outcome.seconds
+
+        def warm_seconds(read: Read) -> float:
+            return median_of(lambda: seconds_for(server, [read]))
+
         server.flags += server.without_result_cache
         if isinstance(server, Promlake):
             server.flags.append(f"--retention={days + 2}d")
         server.start()
-        metrics = "DCGM_FI_DEV_(POWER_USAGE|GPU_TEMP|GPU_UTIL)"
-        preload(
-            bench, server, Fleet(nodes, start_ms, interval_ms=MINUTE_MS, shards=1, metrics=metrics), end_ms
-        )
+        _preload(bench, server, nodes, start_ms, days)
         server.flush()
         server.compact()
+        cold, warm = [], []
+        for name, arguments in _FLEET_WIDE.items():
+            server.restart_cold()
+            cold.append(checked_seconds(panel(*arguments)))
+            bench.record(figure(f"{name}, cold", "s"), cold[-1])
+            warm.append(warm_seconds(panel(*arguments)))
+        bench.record(COLD, statistics.geometric_mean(cold))
+        bench.record(WARM, statistics.geometric_mean(warm))
         server.restart_cold()
-        for name, arguments in panels.items():
-            time_read(
-                bench, server, figure(name, "s", (1, "VictoriaMetrics")), range_read(*arguments), start_ms
-            )
-        bench.record(another, seconds_for(server, [range_read(*node_panel(0))]))
+        bench.record(ONE_NODE, checked_seconds(node_panel(1)))
+        bench.record(ANOTHER_NODE, checked_seconds(node_panel(0)))
 
     bench.measure(measure)
+
+
+def _preload(bench: Bench, server: Contender, nodes: int, start_ms: int, days: int) -> None:
+    """The two metrics at every scrape, and all other series once a day."""
+    sender, queried = Sender(server.write_url), f"{_UTILISATION}|{_ENERGY}"
+    gpus = Fleet(nodes, start_ms, shards=1, metrics=queried)
+    for day in range(days):
+        others = Fleet(nodes, gpus.now_ms, incidents_ms=start_ms, metrics=f"(?!(?:{queried})$).*")
+        sender.send_history(others, others.now_ms + others.interval_ms)
+        sender.send_history(gpus, start_ms + (day + 1) * DAY_MS)
+        bench.say(f"{day + 1} of {days} days sent")
+    server.show_writes()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from promlake.storage.units import MIB
 
-from .results import SERVERS, Figure, ScenarioResult, Target
+from .results import Figure, ScenarioResult, Target
 
 _VERDICTS = {True: "met", False: "**missed**", None: "not judged"}
 
@@ -21,7 +21,7 @@ def format_value(value: float, unit: str) -> str:
 
 
 def table_of(result: ScenarioResult) -> str:
-    servers = [name for name in SERVERS if name in result.servers]
+    servers = result.names
     lines = [f"| | {' | '.join(servers)} | Target |", "|---|" + "---:|" * len(servers) + "---|"]
     for figure in result.figures.values():
         if values := result.values_of(figure):

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-SERVERS = ("promlake", "Prometheus", "VictoriaMetrics")
+PEERS = ("Prometheus", "VictoriaMetrics")
+SERVERS = ("promlake", *PEERS)
+BASELINE = "baseline"
 BETTER_PEER = "the better peer"
 
 
@@ -53,20 +55,23 @@ class ScenarioResult(BaseModel):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{self.scenario}.json").write_text(self.model_dump_json(indent=1) + "\n")
 
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (*SERVERS, BASELINE) if name in self.servers]
+
     def values_of(self, figure: Figure) -> dict[str, float]:
-        results = {name: self.servers[name] for name in SERVERS if name in self.servers}
+        results = {name: self.servers[name] for name in self.names}
         return {name: one.values[figure.name] for name, one in results.items() if figure.name in one.values}
 
     def meets(self, figure: Figure, target: Target) -> bool | None:
-        """None when a figure is missing, or a peer's comes from other parameters."""
+        """None when a figure is missing."""
         values = self.values_of(figure)
         if "promlake" not in values:
             return None
         bound = target.limit
         if target.of is not None:
-            peers = SERVERS[1:] if target.of == BETTER_PEER else [target.of]
-            parameters = self.servers["promlake"].parameters
-            if any(peer not in values or self.servers[peer].parameters != parameters for peer in peers):
+            peers = PEERS if target.of == BETTER_PEER else [target.of]
+            if any(peer not in values for peer in peers):
                 return None
             bound *= (max if figure.higher_is_better else min)(values[peer] for peer in peers)
         return values["promlake"] >= bound if figure.higher_is_better else values["promlake"] <= bound

@@ -1,7 +1,7 @@
-"""The incident: 50 clients loop on the widest lookups, under live ingest, while one loads a dashboard."""
+"""The incident: 50 clients send ever different wide lookups beside a dashboard and live ingest."""
 
 import contextlib
-import itertools
+import random
 import statistics
 import threading
 import time
@@ -38,7 +38,9 @@ REFUSED_WRITES = figure("Writes refused", "", 0)
 LOST_SAMPLES = figure("Acknowledged samples lost, of one metric", "", 0)
 WRITE_LAG = figure("Longest delay of a write", "s")
 
-_SELECTORS = ('{le!=""}', '{__name__=~".+"}', '{__name__!=""}', '{job=~".+"}', '{__name__=~".*_bucket"}')
+_INCIDENT = '{le!=""}'
+_COMMON_LABELS = ("le", "__name__", "job", "instance", "cpu", "mode", "node", "namespace", "device")
+_ANY_VALUE = ('!=""', '=~".+"', '=~"..*"', '!~""', '=~"[^ ]+"')
 _HANG_UP_SECONDS = 0.1
 _HISTORY_MS = 2 * MINUTE_MS
 
@@ -62,9 +64,9 @@ def run(bench: Bench) -> None:
                 quiet_latency = _p95(_browse(server, dashboard, seconds))
             bench.record(QUIET_LATENCY, quiet_latency)
             bench.record(QUIET_MEMORY, quiet.peak_bytes)
-            single = fetch(server, Read("series", {"match[]": _SELECTORS[0]}), keep_body=False)
+            single = fetch(server, Read("series", {"match[]": _INCIDENT}), keep_body=False)
             bench.record(ONE_REQUEST, single.seconds)
-            bench.note(f"one `{_SELECTORS[0]}` got status {single.status}")
+            bench.note(f"one `{_INCIDENT}` got status {single.status}")
 
             with Usage(server) as stormy, series_storm(bench, server, clients):
                 outcomes = _browse(server, dashboard, seconds)
@@ -89,7 +91,7 @@ def series_storm(bench: Bench, server: Contender, clients: int) -> Iterator[None
     def ask_repeatedly(client: int) -> list[int]:
         limit = {"limit": 40_000} if client % 3 == 1 else {}
         timeout_seconds = _HANG_UP_SECONDS if client % 3 == 2 else GRAFANA_TIMEOUT_SECONDS
-        selectors = itertools.islice(itertools.cycle(_SELECTORS), client, None)
+        selectors = wide_selectors(client)
         statuses = []
         while not stopped.is_set() and server.running:
             read = Read("series", {"match[]": next(selectors), **limit})
@@ -106,6 +108,15 @@ def series_storm(bench: Bench, server: Contender, clients: int) -> Iterator[None
     counts = sorted(Counter(status for client in asking for status in client.result()).items())
     if replies := ", ".join(f"{count:,} x {status or 'none'}" for status, count in counts):
         bench.note(f"the storm's replies: {replies}")
+
+
+def wide_selectors(seed: int) -> Iterator[str]:
+    """No two are alike, so that a server gains nothing from remembering its answers or its refusals."""
+    draw = random.Random(seed)
+    while True:
+        wanted, excluded = draw.choice(_COMMON_LABELS), draw.choice(_COMMON_LABELS)
+        exclusion = f'{excluded}{draw.choice(("!=", "!~"))}"{draw.getrandbits(64):x}"'
+        yield f"{{{wanted}{draw.choice(_ANY_VALUE)},{exclusion}}}"
 
 
 def _browse(server: Contender, dashboard: Sequence[Read], seconds: float) -> list[Outcome]:

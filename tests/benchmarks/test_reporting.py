@@ -1,3 +1,4 @@
+import itertools
 import re
 from xml.etree import ElementTree
 
@@ -8,6 +9,8 @@ from benchmarks.answers import answer_of, share_that_agrees
 from benchmarks.chart import chart_of
 from benchmarks.report import table_of, with_tables
 from benchmarks.results import BETTER_PEER, SERVERS, ScenarioResult, ServerResult, figure
+from benchmarks.storm import wide_selectors
+from promlake.query.promql.parser import parse_selector
 
 
 def result_with(row, *values):
@@ -33,10 +36,9 @@ def test_verdicts(row, values, verdict):
     assert f": {verdict} |" in table_of(result_with(row, *values))
 
 
-def test_runs_of_different_sizes_are_not_compared():
-    result = result_with(figure("x", "s", (1, "Prometheus")), 1, 2)
-    result.servers["Prometheus"].parameters = {"nodes": 5}
-    assert "not judged" in table_of(result)
+def test_the_storm_never_repeats_a_selector():
+    selectors = [text for client in range(5) for text in itertools.islice(wide_selectors(client), 200)]
+    assert len({parse_selector(text) for text in selectors}) == 1000
 
 
 def test_the_chart_is_well_formed_and_to_scale():

@@ -33,7 +33,7 @@ def test_ingest_measures_all_three_and_reports_nothing_for_a_wrong_answer(tmp_pa
     servers = ScenarioResult.load(tmp_path, "ingest").servers
     assert "differ from Prometheus's" in servers["promlake"].notes[0]
     assert not servers["promlake"].values
-    assert servers["Prometheus"] == result.servers["Prometheus"]
+    assert list(servers) == ["promlake"], "an earlier run's figures must not stand beside this one's"
 
 
 def test_a_server_is_killed_at_the_memory_cap(tmp_path):
