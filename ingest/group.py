@@ -15,7 +15,7 @@ _MIN_REQUEST_BYTES = 64 * KIB
 
 
 class NextGroup(Generic[_Item]):
-    """One thread adds, and another takes."""
+    """Any thread adds, and one takes."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.Lock())
@@ -29,7 +29,7 @@ class NextGroup(Generic[_Item]):
             self._items.append(item)
             self._points += points
             self._decompressed_bytes += max(decompressed_bytes, _MIN_REQUEST_BYTES)
-            self._changed.notify()
+            self._changed.notify_all()
             while self._points >= _MOST_POINTS or self._decompressed_bytes >= _MOST_DECOMPRESSED_BYTES:
                 self._changed.wait()
 
@@ -40,10 +40,10 @@ class NextGroup(Generic[_Item]):
                 self._changed.wait()
             items, self._items = self._items, []
             self._points = self._decompressed_bytes = 0
-            self._changed.notify()
+            self._changed.notify_all()
             return items
 
     def close(self) -> None:
         with self._changed:
             self._is_closed = True
-            self._changed.notify()
+            self._changed.notify_all()

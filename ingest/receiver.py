@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,6 +26,7 @@ from .request import WriteRequest
 from .settings import IngestSettings
 
 if TYPE_CHECKING:
+    from ..storage.lake.admission import Admission
     from ..storage.store import Store
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,8 @@ class Receiver:
         self.queued_bytes = 0
         self._is_closed = False
         self._group: NextGroup[tuple[_Submission, WriteRequest]] = NextGroup()
+        # Writes that need the bucket wait here, out of the way of the others.
+        self._late_lane = ThreadPoolExecutor(1, "promlake-late-writes")
         self._threads = [
             threading.Thread(target=self._keep_decoding, name="promlake-decode", daemon=True),
             threading.Thread(target=self._keep_storing, name="promlake-store", daemon=True),
@@ -147,15 +150,24 @@ class Receiver:
     def _keep_decoding(self) -> None:
         while self._decode_next():
             pass
+        self._late_lane.shutdown()
         self._group.close()
 
     def _keep_storing(self) -> None:
         while group := self._group.take():
-            try:
-                self._store_group(group)
-            except Exception as error:
-                self._fail([submission for submission, _ in group if not submission.future.done()], error)
+            self._store_or_fail(group)
             del group  # An idle thread must not keep its last requests alive.
+
+    def _store_or_fail(self, group: list[tuple[_Submission, WriteRequest]]) -> None:
+        try:
+            self._store_group(group)
+        except Exception as error:
+            left = [member for member in group if not member[0].future.done()]
+            if len(group) == 1 or isinstance(error, RetryLaterError):
+                self._fail([submission for submission, _ in left], error)
+            else:  # The fault may be one request's. Storing a sample twice does no harm.
+                for member in left:
+                    self._store_or_fail([member])
 
     def _decode_next(self) -> bool:
         """False once the queue is closed and empty."""
@@ -169,12 +181,30 @@ class Receiver:
             self._release(submission)
             return True
         try:
-            request = self._decode(submission)
+            request, uplink = self._decode(submission), self._store.uplink
+            if uplink is not None and uplink.admission.must_wait_for(request.to_batch()):
+                self._late_lane.submit(self._add_after_waiting, submission, request, uplink.admission)
+                return True
         except Exception as error:
             self._fail([submission], error)
         else:
             self._group.add((submission, request), request.point_count, request.decompressed_bytes)
         return True
+
+    def _add_after_waiting(
+        self, submission: _Submission, request: WriteRequest, admission: "Admission"
+    ) -> None:
+        try:
+            # Waiting writes keep their room in the queue, so they give way when it fills.
+            if self.queued_bytes - len(submission.body) > self._settings.max_write_queue_size // 2:
+                raise RetryLaterError(
+                    "too many late writes are waiting for the bucket. Send the request again"
+                )
+            admission.wait_for(request.to_batch(), submission.arrived_at)
+        except Exception as error:
+            self._fail([submission], error)
+        else:
+            self._group.add((submission, request), request.point_count, request.decompressed_bytes)
 
     def _decode(self, submission: _Submission) -> WriteRequest:
         settings = self._settings

@@ -4,6 +4,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from .errors import DamagedFileError, RetryLaterError
 from .head import ALL_HOURS
 from .layout import PARQUET, SERIES
 from .manifest import Manifest, SeriesFile
+from .matchers import Selector
 from .segment import Segment
 from .series_files import HOURS, INDEX
 from .units import DAY_MS
@@ -36,7 +38,8 @@ class SeriesIndex:
         self._written_day = (0, 0.0)
         # At most one object for each segment, or new hours could go to one that is then dropped.
         self._loaded: weakref.WeakValueDictionary[str, Segment] = weakref.WeakValueDictionary()
-        # Held by whoever changes hours or replaces segments.
+        # Held by whoever changes hours or replaces segments. Flushes need it, so nobody who holds it
+        # may wait for the bucket: take it through `changing`.
         self.change_lock = threading.RLock()
 
     def make_room_for(self, active_series: int) -> None:
@@ -68,6 +71,22 @@ class SeriesIndex:
             yield from self.segments(self._catalog.manifest(day))
         finally:
             self._catalog.retirement.leave(ticket)
+
+    @contextmanager
+    def changing(self, day: int) -> Iterator[None]:
+        """Hold `change_lock`, having first fetched the day's series if they have left the disk."""
+        self._restore(day)
+        with self.change_lock:
+            yield
+
+    def has_match(self, day: int, selectors: Sequence[Selector]) -> bool:
+        """Of a day that has left the disk, this reads only the pieces of the index that it needs."""
+        tier = self._catalog.tier
+        if tier is not None and tier.is_evicted(day):
+            uploaded = [tier.segment(day, file.name) for file in self._catalog.manifest(day).series]
+            if not any(segment is None or len(segment.match(selectors)) for segment in uploaded):
+                return False
+        return any(len(segment.match(selectors)) for segment in self.of_day(day))
 
     def save_hours(self, segment: Segment, hours: NDArray[np.uint32]) -> None:
         if not np.array_equal(hours, segment.hours):
@@ -124,7 +143,8 @@ class SeriesIndex:
 
     def _restore(self, day: int) -> None:
         if self._catalog.tier is not None and day in self._catalog.days and not self._catalog.read_only:
-            self._catalog.tier.restore_series(day)
+            holds_up_flushes = self.change_lock._is_owned()  # type: ignore[attr-defined]
+            self._catalog.tier.restore_series(day, 0 if holds_up_flushes else None)
 
     def _load(self, day: int, name: str) -> Segment | None:
         segment = self._loaded.get(name)

@@ -51,9 +51,9 @@ class Remover:
                     self._catalog.replace_sealed(table, hour, None, [], parts)
                     self._writer.changes.note(hour * HOUR_MS)
                     self._metrics.discarded.labels(table, reason).inc(sum(part.rows for part in parts))
-            if not self._catalog.manifest(day).parts:
-                with suppress(OSError):  # It needs space only if some series have rows in the head.
-                    self.prune_series(day)
+        if not self._catalog.manifest(day).parts:
+            with suppress(OSError):  # It needs space only if some series have rows in the head.
+                self.prune_series(day)
 
     def forget_dropped_hours(self) -> None:
         with self._compactor.lock:
@@ -67,7 +67,7 @@ class Remover:
             self._writer.changes.note(hour * HOUR_MS)
 
     def clear_hours(self, day: int, bits_of: Callable[[Segment], NDArray[np.uint32]]) -> None:
-        with self._index.change_lock:
+        with self._index.changing(day):
             for segment in self._index.of_day(day):
                 if (cleared := segment.hours & bits_of(segment)).any():
                     self._index.save_hours(segment, segment.hours & ~cleared)
@@ -78,7 +78,7 @@ class Remover:
 
         `erased` are pending tombstones whose rows have left the day's files.
         """
-        with self._index.change_lock:
+        with self._index.changing(day):
             # Any other has cleared hours whose rows are still in the files, and prunes the day later.
             if self._catalog.manifest(day).parts and any(
                 tombstone not in erased and tombstone.overlaps(day * DAY_MS, (day + 1) * DAY_MS - 1)
@@ -90,7 +90,7 @@ class Remover:
                     return
 
     def _forget_hours(self, day: int, count: int) -> None:
-        with self._index.change_lock:
+        with self._index.changing(day):
             if parts := self._catalog.manifest(day).parts:
                 bits = ((1 << count) - 1) & ~sum({1 << hour % 24 for _, hour in parts})
                 self.clear_hours(day, lambda segment: np.full(len(segment), bits, np.uint32))

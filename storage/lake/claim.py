@@ -78,6 +78,7 @@ class Claim:
             )
         with self._lock:
             found, version = self._read()
+            self._require_no_rollback(found, self.attachment.commits)
             if expected not in (None, found.manifests):
                 raise DataDirectoryError(
                     f"{self._bucket.url} is ahead of {self._layout.root}. Restart this server to catch up."
@@ -98,6 +99,7 @@ class Claim:
                 raise BucketError(f"{self._bucket.url} has not been reachable since the start.")
             found, version = self._read()
             try:
+                self._require_no_rollback(found, self.document.commits)
                 if found.session != self._session:
                     raise self._in_use(found)
                 self._write(change(self.document), version)
@@ -156,6 +158,13 @@ class Claim:
             else f"{self._bucket.url} already took in a directory with data of its own, and their series "
             "ids could clash. Start with an empty --data-dir, and copy the data with `promlake import`."
         )
+
+    def _require_no_rollback(self, found: WriterDocument, commits: int) -> None:
+        if found.commits < commits:
+            raise DataDirectoryError(
+                f"{self._bucket.url} has been rolled back: it lacks uploads that {self._layout.root} made. "
+                "Bring back its latest state or, to go on from the older one, start with an empty --data-dir."
+            )
 
     def _may_be_alive(self, found: WriterDocument) -> bool:
         """Not if it ran on this very directory, whose lock is now ours."""

@@ -11,10 +11,15 @@ from .. import durable
 from ..layout import Layout
 from ..manifest import MANIFEST_KIND, MANIFEST_VERSION, Manifest
 from ..tombstones import Tombstone, tombstone_entries, tombstones_of
-from ..units import MIN_TIME_MS, date_of, day_of
+from ..units import MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, date_of, day_of
 from . import keys
+from .gaps import Absence, Gap
 
+# Readers pass over the keys of a writer's document that they do not know, so adding one needs no version.
 _VERSION = 1
+_ATTACHMENT_VERSION = 2
+# Samples up to this late need no announcement.
+IN_FLIGHT_MS = 2 * MINUTE_MS
 # A new index is checked in pieces of this size, so that a query need only fetch those that it uses.
 INDEX_CHUNK_BYTES = 8 * 1024
 
@@ -24,7 +29,8 @@ class WriterDocument:
     """Rewriting it is the commit point of every change that a writer makes to the bucket.
 
     `session` is new at each start, and `place` stays the same while the data directory does.
-    `loose` are objects that may exist although no manifest lists them.
+    `loose` are objects that may exist although no manifest lists them. Rows that the bucket lacks are in
+    `open_hours`, or from `horizon_ms` on, and on the disk `disk_id`. `commits` counts changes to `manifests`.
     """
 
     writer_id: str
@@ -41,21 +47,38 @@ class WriterDocument:
     manifests: Mapping[int, str] = field(default_factory=dict)
     tombstones: tuple[Tombstone, ...] = ()
     loose: tuple[str, ...] = ()
+    horizon_ms: int = MIN_TIME_MS
+    disk_id: str = ""
+    first_write_ms: int = MAX_TIME_MS
+    gaps: tuple[Gap, ...] = ()
+    absences: tuple[Absence, ...] = ()
+    commits: int = 0
+
+    @property
+    def has_had_writes(self) -> bool:
+        return self.first_write_ms < MAX_TIME_MS or self.newest_ts_ms > MIN_TIME_MS
 
     def to_body(self) -> dict[str, Any]:
         return vars(self) | {
             "manifests": _by_date(self.manifests),
             "tombstones": tombstone_entries(self.tombstones),
+            "gaps": [list(gap) for gap in self.gaps],
+            "absences": [list(absence) for absence in self.absences],
         }
 
     @classmethod
     def from_body(cls, body: Mapping[str, Any]) -> WriterDocument:
-        known = {name: body[name] for name in cls.__dataclass_fields__}
+        known = {name: body[name] for name in cls.__dataclass_fields__ if name in body}
+        if "horizon_ms" not in body:  # From a writer that did not announce late hours.
+            newest_ms = body["newest_ts_ms"] if body["newest_ts_ms"] > MIN_TIME_MS else MAX_TIME_MS
+            known["horizon_ms"] = min(newest_ms, body["written_ms"]) - IN_FLIGHT_MS
         known.update(
             open_hours=tuple(body["open_hours"]),
             manifests=_by_day(body["manifests"]),
             tombstones=tombstones_of(body["tombstones"]),
             loose=tuple(body["loose"]),
+            gaps=tuple(Gap(*gap) for gap in body.get("gaps", ())),
+            absences=tuple(Absence(*absence) for absence in body.get("absences", ())),
         )
         return cls(**known)
 
@@ -134,15 +157,16 @@ class Attachment:
     manifests: Mapping[int, str] = field(default_factory=dict)
     options: Mapping[str, str] = field(default_factory=dict)
     joined_inode: int | None = None
+    commits: int = 0
 
     def write(self, layout: Layout) -> None:
         body = asdict(self) | {"manifests": _by_date(self.manifests)}
-        durable.write_document(layout.attachment, "attachment", _VERSION, body)
+        durable.write_document(layout.attachment, "attachment", _ATTACHMENT_VERSION, body)
 
     @classmethod
     def read(cls, layout: Layout) -> Attachment | None:
         try:
-            body = durable.read_document(layout.attachment, "attachment", _VERSION)
+            body = durable.read_document(layout.attachment, "attachment", _ATTACHMENT_VERSION)
         except FileNotFoundError:
             return None
         return cls(**body | {"manifests": _by_day(body["manifests"])})

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from .. import durable, series_files
 from ..catalog import Catalog
@@ -25,11 +26,13 @@ from ..policy import Policy
 from ..series_files import HOURS, INDEX
 from ..state import State
 from ..tombstones import Tombstone
-from ..units import date_of
+from ..units import MAX_TIME_MS, date_of, now_ms
 from ..writer import Writer
 from . import keys
+from .admission import Admission
 from .claim import Claim
-from .documents import INDEX_CHUNK_BYTES, PublishedDay, PublishedIndex, WriterDocument
+from .documents import IN_FLIGHT_MS, INDEX_CHUNK_BYTES, PublishedDay, PublishedIndex, WriterDocument
+from .gaps import Gap, with_absence
 from .tier import Tier, chunk_checksums
 
 RETIRED_SECONDS = 900.0
@@ -64,6 +67,8 @@ class Publisher:
         # Committed in the bucket, but not yet noted on the disk.
         self._unrecorded: PublishedDay | None = None
         self.lock = threading.RLock()
+        newest_ts_ms = max(state.clocks.newest_ts_ms, claim.document.newest_ts_ms)
+        self.admission = Admission(claim, tier, catalog, newest_ts_ms, self.heartbeat)
         for day in catalog.days:
             tier.note_change(day)
 
@@ -80,16 +85,24 @@ class Publisher:
         hours = {hour for view in self._writer.views() for head in view.heads.values() for hour in head.hours}
         hours.update(part.place.hour for part in self.waiting_parts())
         tombstones = tuple(replace(t, applied=t in self._applied) for t in self._policy.tombstones)
+        document, admission = document or self._claim.document, self.admission
+        losses = (finding for finding in self._catalog.damage.findings.values() if finding.loses_data)
         return replace(
-            document or self._claim.document,
+            document,
+            horizon_ms=now_ms() - IN_FLIGHT_MS,
+            disk_id=self._claim.attachment.disk_id,
+            first_write_ms=min(document.first_write_ms, admission.first_write_ms),
+            gaps=tuple(Gap(each.file, each.reason, each.start_ms, each.end_ms) for each in losses),
+            absences=with_absence(document.absences, admission.absence),
             next_id=self._writer.registrar.series.next_id,
             newest_ts_ms=self._state.clocks.newest_ts_ms,
-            open_hours=tuple(sorted(hours)),
+            open_hours=tuple(sorted(hours | admission.expected_hours(hours))),
             tombstones=tombstones,
         )
 
     def heartbeat(self, *, is_running: bool = True) -> None:
-        self._claim.update(lambda document: replace(self.current(document), is_running=is_running))
+        stopped: dict[str, Any] = {} if is_running else {"is_running": False, "horizon_ms": MAX_TIME_MS}
+        self._claim.update(lambda document: replace(self.current(document), **stopped))
 
     def publish(self, *, everything: bool = False) -> None:
         """New series wait for their hour to be sealed, unless `everything` is asked for."""
@@ -222,6 +235,7 @@ class Publisher:
             lambda document: replace(
                 self.current(document),
                 manifests=manifests,
+                commits=document.commits + 1,
                 loose=_in_order_of_removal({*document.loose, *replaced} - listed),
             )
         )
@@ -232,7 +246,9 @@ class Publisher:
         """Nothing else is published before this works, or objects in use could be announced as loose."""
         if self._unrecorded is not None:
             self._tier.set_published(self._unrecorded)
-            self._claim.remember(manifests=self._claim.document.manifests)
+            self._claim.remember(
+                manifests=self._claim.document.manifests, commits=self._claim.document.commits
+            )
             self._unrecorded = None
 
     def _announce(self, *new_keys: str) -> None:

@@ -33,7 +33,6 @@ from .fetched_segment import FetchedSegment
 from .objects import Objects
 
 _CACHED_DAYS = 16
-_WRITE_WAITS_SECONDS = 1.0
 _Result = TypeVar("_Result")
 
 
@@ -93,23 +92,26 @@ class Tier:
         index = self.published(day).indexes.get(name)
         return index and FetchedSegment(self.objects, self.writer_id, day, name, index)
 
-    def restore_series(self, day: int) -> None:
-        """Returns once the day's series files are on the disk, where they then stay for a while."""
-        if (restoring := self._start_restoring(day)) is not None:
-            restoring.result()
+    def is_evicted(self, day: int) -> bool:
+        """Whether any of its series files would have to be fetched."""
+        with self._lock:
+            return day not in self._needed_at and bool(self._absent_series(day))
+
+    def restore_series(self, day: int, wait_seconds: float | None = None) -> None:
+        """Returns once the day's series files are on the disk, where they then stay for a while.
+
+        If that takes too long, the download goes on while the caller tries again.
+        """
+        if (restoring := self.start_restoring(day)) is not None:
+            try:
+                restoring.result(wait_seconds)
+            except TimeoutError:
+                raise BucketError(f"The series of {date_of(day)} are being fetched.") from None
 
     def prepare_for_write(self, batches: Sequence[WriteBatch], stored_days: frozenset[int]) -> None:
-        """The same, but other writes are waiting, so a slow download goes on while the sender retries."""
-        days: set[int] = set()
         for points in (points for batch in batches for points in batch.points.values() if len(points)):
-            first, last = int(points.ts_ms.min()) // DAY_MS, int(points.ts_ms.max()) // DAY_MS
-            days.update([first] if first == last else np.unique(points.ts_ms // DAY_MS).tolist())
-        for day in days & stored_days:
-            if (restoring := self._start_restoring(day)) is not None:
-                try:
-                    restoring.result(_WRITE_WAITS_SECONDS)
-                except TimeoutError:
-                    raise BucketError(f"The series of {date_of(day)} are being fetched.") from None
+            for day in stored_days.intersection(np.unique(points.ts_ms // DAY_MS).tolist()):
+                self.restore_series(day, 2.0)
 
     def evict_series(self, day: int, idle_seconds: float) -> bool:
         """The caller has seen that the day is published as it is, and keeps it from changing."""
@@ -126,7 +128,7 @@ class Tier:
             durable.remove_if_empty(self._layout.series(day))
             return True
 
-    def _start_restoring(self, day: int) -> Future[None] | None:
+    def start_restoring(self, day: int) -> Future[None] | None:
         with self._lock:
             if day in self._needed_at or not self._absent_series(day):
                 self._needed_at[day] = time.monotonic()

@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from prometheus_client import CollectorRegistry
@@ -18,7 +18,7 @@ from ..policy import Policy
 from ..state import State
 from ..units import DAY_MS, now_ms
 from ..writer import Writer
-from . import claim, rejoin
+from . import claim, losses, rejoin
 from .bucket import Bucket, BucketError
 from .documents import PublishedDay, WriterDocument
 from .eviction import Evictor
@@ -35,18 +35,16 @@ class Uplink:
 
     def __init__(self, layout: Layout, settings: LakeSettings, registry: CollectorRegistry | None) -> None:
         self._layout = layout
+        # What the last run published, until it has been compared with this directory.
+        self._found: WriterDocument | None = None
         # Half is for files that were uploaded, and half for ranges that were read back.
         self._budget_bytes = settings.object_cache_size // 2
         bucket = Bucket(settings, registry)
         self.tier = Tier(Objects(bucket, layout.cache, self._budget_bytes), layout, settings.writer_id)
-        try:
+        with _needing_bucket():
             self.claim = claim.Claim(bucket, layout, settings)
+            self._is_original = self.claim.attachment.joined_inode == layout.state.stat().st_ino
             self._join()
-        except BucketError as error:
-            raise DataDirectoryError(
-                f"{error} A new or restored data directory cannot start without its bucket: "
-                "check object_store, its options and the credentials."
-            ) from None
 
     @property
     def id_floor(self) -> tuple[int, int]:
@@ -64,6 +62,20 @@ class Uplink:
         checkpoint: Callable[[], None],
     ) -> None:
         self.publisher = Publisher(self.claim, self.tier, catalog, index, writer, policy, state, checkpoint)
+        self.admission = self.publisher.admission
+        self._damage = catalog.damage
+        self._note_losses()
+        # Live writes need these, also if the bucket then goes away.
+        newest_ms = min(self.claim.document.newest_ts_ms, now_ms())
+        days = {time_ms // DAY_MS for time_ms in (newest_ms, state.clocks.data_now_ms(), now_ms())}
+        with _needing_bucket():
+            for day in (days | {day - 1 for day in days}) & set(self.claim.document.manifests):
+                if self.claim.has_joined:
+                    self.tier.restore_series(day)
+        if self.claim.attachment.joined_inode != (inode := self._layout.state.stat().st_ino):
+            self.claim.remember(joined_inode=inode)
+        with suppress(BucketError):  # From now on there may be rows that the bucket lacks.
+            self.publisher.heartbeat()
         self.evictor = Evictor(self.tier, catalog, index, writer, state.clocks, self._budget_bytes)
         metrics.watch(
             "upload_backlog_bytes",
@@ -101,16 +113,17 @@ class Uplink:
         if not self.tier.objects.bucket.is_failing:
             with suppress(PromlakeError), self.publisher.lock:
                 self.publisher.heartbeat(is_running=False)
+        self.admission.close()
         self.tier.objects.close()
 
     def _join(self) -> None:
-        attachment, inode = self.claim.attachment, self._layout.state.stat().st_ino
+        attachment = self.claim.attachment
         known = {day: name for day, name in attachment.manifests.items() if self._has_copy(day)}
         try:
-            found = self.claim.join()
+            found = self._found = self.claim.join()
         except BucketError as error:
             # Any other directory would answer from a part of its history, as if that were all.
-            if attachment.joined_inode != inode or known != attachment.manifests:
+            if not self._is_original or known != attachment.manifests:
                 raise
             logger.warning("Starting without the bucket, which will be tried again: %s", error)
             return
@@ -119,12 +132,13 @@ class Uplink:
         if behind:
             self.claim.remember(joined_inode=None)
             rejoin.adopt_days(self._layout, self.tier, found, behind, self.claim.attachment.manifests)
-            self.claim.remember(manifests=found.manifests)
-        # Live writes need these, also if the bucket then goes away.
-        for day in {min(found.newest_ts_ms, now_ms()) // DAY_MS, now_ms() // DAY_MS} & set(found.manifests):
-            self.tier.restore_series(day)
-        if self.claim.attachment.joined_inode != inode:
-            self.claim.remember(joined_inode=inode)
+            self.claim.remember(manifests=found.manifests, commits=found.commits)
+
+    def _note_losses(self) -> None:
+        if self._found is not None:
+            own = self.publisher.current()
+            losses.note_losses(self._layout, self._damage, self._found, own, is_original=self._is_original)
+            self._found = None
 
     def _has_copy(self, day: int) -> bool:
         """Only the latest days are read, so that a start takes no longer with more history."""
@@ -137,15 +151,27 @@ class Uplink:
     def _beat(self) -> None:
         if not self.claim.has_joined:
             try:
-                found = self.claim.join(expected=self.claim.attachment.manifests)
+                found = self._found = self.claim.join(expected=self.claim.attachment.manifests)
             except DataDirectoryError as error:
                 self.claim.give_up(str(error))
             else:
                 logger.info("The bucket is back, with %d days of this writer", len(found.manifests))
+                self._note_losses()
         self.publisher.heartbeat()
 
     def _unless_refused(self, work: Callable[[], None]) -> Callable[[], None]:
         return lambda: None if self.claim.refusal else work()
+
+
+@contextmanager
+def _needing_bucket() -> Iterator[None]:
+    try:
+        yield
+    except BucketError as error:
+        raise DataDirectoryError(
+            f"{error} A new or restored data directory cannot start without its bucket: "
+            "check object_store, its options and the credentials."
+        ) from None
 
 
 def read_only_tier(layout: Layout, *, is_read_only: bool) -> Tier:
