@@ -7,6 +7,14 @@ from ..storage.tables import Table
 from .problems import REASONS
 
 _OUTCOMES = ("stored", "partly_refused", "invalid", "unsupported", "retry_later", "failed")
+_STORE_REASONS = (
+    "too_old",
+    "too_far_ahead",
+    "collision",
+    "max_active_series",
+    "max_active_series_per_job",
+    "max_active_series_per_metric",
+)
 
 
 class IngestMetrics:
@@ -34,7 +42,7 @@ class IngestMetrics:
             registry=registry,
         )
         # A counter that starts at its first event hides that event from increase().
-        for reason in REASONS:
+        for reason in (*REASONS, *_STORE_REASONS):
             self.refused.labels(reason)
         for reason in ("ha_standby", "ha_overlap", "relabel"):
             self.discarded.labels(reason)

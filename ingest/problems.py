@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
-from ..storage.arrays import string_buffers
 from ..storage.batch import Refusal
 from ..storage.errors import BadInputError
-from ..storage.labels import METRIC_NAME, LabelRows, format_labels
+from ..storage.labels import LabelRows
+from ..storage.refusals import name_and_metric
 from ..storage.units import format_bytes
 from .settings import IngestSettings
 
@@ -83,10 +81,6 @@ _POINT_PROBLEMS = {
 }
 REASONS = sorted({reason for reason, _ in _POINT_PROBLEMS.values()})
 
-# Prometheus logs only the first 1,024 bytes of an error.
-_SHOWN_LABELS = 20
-_SHOWN_BYTES = 80
-
 
 def request_error(problem: int, settings: IngestSettings) -> BadInputError:
     return BadInputError(_REQUEST_PROBLEMS[problem].format_map(_limits(settings)))
@@ -95,24 +89,10 @@ def request_error(problem: int, settings: IngestSettings) -> BadInputError:
 def refusal(problem: int, points: int, example: LabelRows, settings: IngestSettings) -> Refusal:
     """`example` holds one label set that has the problem."""
     reason, explanation = _POINT_PROBLEMS[problem]
-    return Refusal(reason, points, f"{explanation.format_map(_limits(settings))}: {_abridged(example)}")
+    name, metric = name_and_metric(example)
+    return Refusal(reason, points, f"{explanation.format_map(_limits(settings))}: {name}", metric)
 
 
 def _limits(settings: IngestSettings) -> Mapping[str, object]:
     sizes = ("max_write_decompressed_size", "max_label_size")
     return dict(settings) | {name: format_bytes(getattr(settings, name)) for name in sizes}
-
-
-def _abridged(example: LabelRows) -> str:
-    """The labels may be huge, and need not be UTF-8."""
-
-    def shown(buffers: tuple[np.ndarray, np.ndarray], pair: int) -> str:
-        offsets, data = buffers
-        text = data[offsets[pair] : offsets[pair + 1]]
-        return text[:_SHOWN_BYTES].tobytes().decode(errors="replace") + "…" * (len(text) > _SHOWN_BYTES)
-
-    names, values = string_buffers(example.names), string_buffers(example.values)
-    pairs = [(shown(names, pair), shown(values, pair)) for pair in example.pairs.tolist()]
-    pairs.sort(key=lambda pair: pair[0] != METRIC_NAME)
-    more = f" and {len(pairs) - _SHOWN_LABELS} more labels" if len(pairs) > _SHOWN_LABELS else ""
-    return format_labels(dict(pairs[:_SHOWN_LABELS])) + more

@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry
 
 from ..storage.batch import WriteBatch, WriteResult
 from ..storage.errors import BadInputError, PromlakeError, RetryLaterError, UnsupportedMediaError
+from ..storage.refusals import RefusalLog
 from ..storage.tables import Table
 from ..storage.units import format_bytes, now_ms
 from .compression import ENCODINGS
@@ -70,6 +71,7 @@ class Receiver:
         self._metrics = IngestMetrics(registry)
         self._metrics.queue_bytes.set_function(lambda: self.queued_bytes)
         self._metrics.queue_limit_bytes.set_function(lambda: self._settings.max_write_queue_size)
+        self._refusal_log = RefusalLog()
         self._decoder = Decoder()
         self._replicas = ReplicaTracker(store.directory / "state" / "replicas.json", self._metrics)
         self._relabeller = Relabeller(self._settings)
@@ -107,18 +109,19 @@ class Receiver:
             )
             self._enqueue(submission)
         except PromlakeError as error:
-            self._metrics.count_failure(error)
+            self._note_failure(error)
             raise
         return submission.future
 
     def check_body_size(self, size_bytes: int) -> None:
         limit = self._settings.max_write_body_size
         if size_bytes > limit:
-            self._metrics.requests["invalid"].inc()
-            raise BadInputError(
+            error = BadInputError(
                 f"the body is larger than max_write_body_size ({format_bytes(limit)}). "
                 "Send smaller batches or raise the setting"
             )
+            self._note_failure(error)
+            raise error
 
     def reconfigure(self, settings: IngestSettings) -> None:
         self._settings = settings
@@ -231,12 +234,12 @@ class Receiver:
                     self.on_written(batch)
                 except Exception:
                     logger.exception("The observer of writes failed")
-            outcome = self._account_for(request, result)
+            outcome = self._account_for(request, result, submission.is_from_rule)
             self._metrics.duration.observe(time.monotonic() - submission.arrived_at)
             self._release(submission)
             submission.future.set_result(outcome)
 
-    def _account_for(self, request: WriteRequest, result: WriteResult) -> WriteOutcome:
+    def _account_for(self, request: WriteRequest, result: WriteResult, is_from_rule: bool) -> WriteOutcome:
         written = dict.fromkeys(Table, 0) | result.written
         for table, count in written.items():
             if count:
@@ -249,7 +252,10 @@ class Receiver:
         written[Table.SAMPLES] -= stale_histograms
         written[Table.HISTOGRAMS] += stale_histograms
 
-        refusals = request.refusals + result.refusals
+        for refusal in request.refusals:  # The store logs its own.
+            self._refusal_log.note(refusal.reason, refusal.metric, refusal.message)
+        # As in Prometheus, a collision is logged but does not fail a rule.
+        refusals = request.refusals + result.refusals + ([] if is_from_rule else result.collisions)
         self._metrics.requests["partly_refused" if refusals else "stored"].inc()
         for refusal in refusals:
             self._metrics.refused.labels(refusal.reason).inc(refusal.points)
@@ -260,9 +266,14 @@ class Receiver:
         if not isinstance(error, PromlakeError):
             logger.error("A write failed", exc_info=error)
         for submission in submissions:
-            self._metrics.count_failure(error)
+            self._note_failure(error)
             self._release(submission)
             submission.future.set_exception(error)
+
+    def _note_failure(self, error: Exception) -> None:
+        self._metrics.count_failure(error)
+        if isinstance(error, BadInputError | UnsupportedMediaError):
+            self._refusal_log.note("whole_request", str(error), str(error))
 
     def _release(self, submission: _Submission) -> None:
         with self._changed:

@@ -121,10 +121,10 @@ class IngestSettings(BaseModel):
         description="Remote-write bodies that may wait to be stored. Beyond this, senders get 503 and retry.",
     )
     max_labels_per_series: int = Field(
-        default=128, gt=0, le=1024, description="The most labels that a written series may have."
+        default=4096, gt=0, le=16384, description="The most labels that a written series may have."
     )
     max_label_size: ByteSize = Field(
-        default=16 * 1024, gt=0, le=MIB, description="The longest label name or value of a written series."
+        default=MIB, gt=0, le=16 * MIB, description="The longest label name or value of a written series."
     )
     ha_replica_label: str = Field(
         default="",

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from . import active_kernels as kernels
 from .batch import Points
+from .digests import is_exemplars, value_digests
 from .keys import table_size
 from .labels import LabelColumn
 
@@ -27,6 +28,11 @@ class _Tally:
             self.counts = np.append(self.counts, np.zeros(len(self.numbers), np.int64))
         return np.array(numbers, np.int32)[column.codes]
 
+    def largest(self, count: int) -> list[tuple[str, int]]:
+        values = list(self.numbers)
+        order = np.argsort(-self.counts[: len(values)], kind="stable")[:count].tolist()
+        return [(values[number], int(self.counts[number])) for number in order if self.counts[number]]
+
     def drop_unused(self, numbers: NDArray[np.int32]) -> None:
         """Keep only these values, and renumber them in place."""
         used = np.zeros(len(self.numbers), np.bool_)
@@ -47,6 +53,7 @@ class ActiveSeries:
         self.active = 0
         self._entries = np.empty((_INITIAL_ENTRIES, 4), np.int64)
         self._notes = np.empty((_INITIAL_ENTRIES, 4), np.int32)
+        self._last_cells = np.empty(_INITIAL_ENTRIES, np.int64)
         self._table = np.zeros(table_size(_INITIAL_ENTRIES), np.int32)
         self._metrics, self._jobs = _Tally(), _Tally()
 
@@ -58,14 +65,32 @@ class ActiveSeries:
     def most_in_a_metric(self) -> int:
         return int(self._metrics.counts.max())
 
+    def largest_jobs(self, count: int) -> list[tuple[str, int]]:
+        return self._jobs.largest(count)
+
+    def largest_metrics(self, count: int) -> list[tuple[str, int]]:
+        return self._metrics.largest(count)
+
     def touch(self, fingerprints: NDArray[np.uint64], points: Points) -> tuple[NDArray[np.int64], int]:
-        """Each point's id, or -1 if its series has no entry for its day; and how many have none."""
+        """Each point's id, or a negative number that says why it has none; and how many have none."""
         ids = np.empty(len(points), np.int64)
-        cells = points.payload.view(np.int64) if isinstance(points.payload, np.ndarray) else _NO_CELLS
+        if isinstance(points.payload, np.ndarray):
+            cells = points.payload.view(np.int64)
+        else:
+            cells = _NO_CELLS if is_exemplars(points.payload) else value_digests(points.payload)
         given = (fingerprints.view(np.int64), points.series, points.ts_ms, cells)
-        misses, change = kernels.touch(self._table, *self._arrays, *given, self.size, ids)
+        misses, late, change = kernels.touch(
+            self._table, *self._arrays, self._last_cells, *given, self.size, ids
+        )
         self.active += change
+        if late and len(cells):
+            table = np.zeros(table_size(len(ids)), np.int32)
+            misses += kernels.mark_collisions(points.ts_ms, cells, table, ids)
         return ids, misses
+
+    def forget_values(self) -> None:
+        """For when the newest values may not be in the store, and so must not keep others out."""
+        self._last_cells[: self.size] = kernels.UNKNOWN_CELL
 
     def insert(
         self,
@@ -81,6 +106,7 @@ class ActiveSeries:
         self._reserve(self.size + len(ids))
         numbers = self._metrics.number(metrics), self._jobs.number(jobs)
         outcomes = np.empty(len(ids), np.int8)
+        self._last_cells[self.size : self.size + len(ids)] = kernels.UNKNOWN_CELL
         self.size, self.active, self.next_id = kernels.insert(
             self._table,
             *self._arrays,
@@ -129,8 +155,11 @@ class ActiveSeries:
         notes = np.empty((capacity, 4), np.int32)
         notes[: self.size] = self._notes[: self.size]
         self._notes = notes
+        last_cells = np.empty(capacity, np.int64)
+        last_cells[: self.size] = self._last_cells[: self.size]
+        self._last_cells = last_cells
 
     def _rebuild(self, kept: NDArray[np.int8], room_for: int) -> None:
         table = np.zeros(table_size(max(room_for, _INITIAL_ENTRIES)), np.int32)
-        self.size = kernels.rebuild(self._entries, self._notes, kept, table)
+        self.size = kernels.rebuild(self._entries, self._notes, self._last_cells, kept, table)
         self._table = table

@@ -18,7 +18,12 @@ METRIC, JOB, GENERATION, STATE = range(4)  # Fields of `notes`.
 IDLE, ACTIVE, SUPERSEDED = range(3)
 # What `insert` did with a series.
 PRESENT, RESTORED, CREATED, OVER_TOTAL, OVER_JOB, OVER_METRIC = range(6)
+# What `touch` gives a point in place of an id. A NEEDLESS one is a stale marker where a value is.
+MISSING, COLLIDING, NEEDLESS = -1, -2, -3
+# In `last_cells`, which has the value at each entry's LAST_TS: a NaN that no sender makes.
+UNKNOWN_CELL = 0x7FF0DEADBEEF0001
 _POINTS_AHEAD = 8
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @helper
@@ -55,16 +60,20 @@ def touch(
     notes: MutI32x2D,
     by_metric: MutI64,
     by_job: MutI64,
+    last_cells: MutI64,
     fingerprints: I64x2D,
     series: I32,
     ts_ms: I64,
     cells: I64,
     size: int,
     ids: MutI64,
-) -> tuple[int, int]:
-    """Give each point its id, or -1, and note it as seen. Return the misses, and the change in `active`."""
+) -> tuple[int, int, int]:
+    """Give each point its id, and note it as seen. Exemplars come without `cells`.
+
+    Return how many got no id, how many are older than their series' newest, and the change in `active`.
+    """
     table, entries = borrowed(table), borrowed(entries)
-    misses, change, entry = 0, 0, -1
+    misses, late, change, entry = 0, 0, 0, -1
     for i in range(len(series)):
         low, high, day = fingerprints[series[i], 0], fingerprints[series[i], 1], ts_ms[i] // DAY_MS
         # Senders keep their order, so the next entry is mostly the one, and that saves two cache misses.
@@ -74,16 +83,43 @@ def touch(
             will_read(table, fingerprints[later, 0] & (len(table) - 1))
             entry = _find(table, entries, low, high, day)
         if entry < 0:
-            ids[i] = -1
+            ids[i] = MISSING
             misses += 1
             continue
         ids[i] = entries[entry, ID]
-        if ts_ms[i] >= entries[entry, LAST_TS]:
-            entries[entry, LAST_TS] = ts_ms[i]
-            state = IDLE if i < len(cells) and cells[i] == STALE_BITS else ACTIVE
-            if notes[entry, STATE] != state and notes[entry, STATE] != SUPERSEDED:
-                change += _set_state(notes, entry, state, by_metric, by_job)
-    return misses, change
+        if ts_ms[i] < entries[entry, LAST_TS]:
+            late += 1
+            continue
+        cell = cells[i] if len(cells) else UNKNOWN_CELL
+        if ts_ms[i] == entries[entry, LAST_TS] and last_cells[entry] != UNKNOWN_CELL:
+            if cell != last_cells[entry] and cell != UNKNOWN_CELL:
+                ids[i] = NEEDLESS if cell == STALE_BITS else COLLIDING
+                misses += 1
+            cell = last_cells[entry]
+        entries[entry, LAST_TS], last_cells[entry] = ts_ms[i], cell
+        state = IDLE if cell == STALE_BITS else ACTIVE
+        if notes[entry, STATE] != state and notes[entry, STATE] != SUPERSEDED:
+            change += _set_state(notes, entry, state, by_metric, by_job)
+    return misses, late, change
+
+
+@kernel
+def mark_collisions(ts_ms: I64, cells: I64, table: MutI32, ids: MutI64) -> int:
+    """Among points in any order, with a zeroed table. Return how many lost their id."""
+    mask, marked = len(table) - 1, 0
+    for i in range(len(ids)):
+        if ids[i] < 0:
+            continue
+        mixed = (np.uint64(ids[i]) * _MIXER + np.uint64(ts_ms[i])) * _MIXER
+        at = np.int64(mixed >> np.uint64(32)) & mask
+        while table[at] and (ids[table[at] - 1] != ids[i] or ts_ms[table[at] - 1] != ts_ms[i]):
+            at = (at + 1) & mask
+        if not table[at]:
+            table[at] = i + 1
+        elif cells[table[at] - 1] != cells[i]:
+            ids[i] = NEEDLESS if cells[i] == STALE_BITS else COLLIDING
+            marked += 1
+    return marked
 
 
 @kernel
@@ -199,13 +235,14 @@ def expire(
 
 
 @kernel
-def rebuild(entries: MutI64x2D, notes: MutI32x2D, kept: I8, table: MutI32) -> int:
+def rebuild(entries: MutI64x2D, notes: MutI32x2D, last_cells: MutI64, kept: I8, table: MutI32) -> int:
     """Close the gaps between the kept entries, list them in a zeroed table, and return how many they are."""
     mask, size = len(table) - 1, 0
     for entry in range(len(kept)):
         if kept[entry]:
             for field in range(4):
                 entries[size, field], notes[size, field] = entries[entry, field], notes[entry, field]
+            last_cells[size] = last_cells[entry]
             at = entries[size, LOW] & mask
             while table[at]:
                 at = (at + 1) & mask

@@ -54,11 +54,18 @@ class Refusal(NamedTuple):
     reason: str
     points: int
     message: str
+    metric: str = ""
 
 
 @dataclass(slots=True)
 class WriteResult:
-    """`written` counts the points that are now durable, repeats included."""
+    """`written` counts the points that are now durable, repeats included.
+
+    `collisions` are points that were left out because their series has another value at that time.
+    `over_limit` holds the positions of the series that a limit on active series kept out.
+    """
 
     written: dict[Table, int] = field(default_factory=lambda: dict.fromkeys(Table, 0))
     refusals: list[Refusal] = field(default_factory=list)
+    collisions: list[Refusal] = field(default_factory=list)
+    over_limit: list[NDArray[np.int32]] = field(default_factory=list)

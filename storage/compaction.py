@@ -120,7 +120,13 @@ class Compactor:
         inputs = [part for part in parts if part.first_key <= last_key and first_key <= part.last_key]
         with self._catalog.staging_hour(table, hour) as staged:
             merged = merge_parts(
-                self._catalog, inputs, Place(table, hour), staged, erasures, self._checkpoint
+                self._catalog,
+                inputs,
+                Place(table, hour),
+                staged,
+                erasures,
+                self._checkpoint,
+                self._writer.collisions,
             )
             if recent or merged.erased:
                 self._catalog.replace_sealed(table, hour, staged, merged.parts, inputs)
@@ -133,7 +139,9 @@ class Compactor:
     def _merge_recent(self, parts: Sequence[Part]) -> None:
         place = parts[0].place._replace(level=max(part.place.level for part in parts) + 1)
         with self._catalog.staging(place.hour // 24) as staged:
-            merged = merge_parts(self._catalog, parts, place, staged, (), self._checkpoint)
+            merged = merge_parts(
+                self._catalog, parts, place, staged, (), self._checkpoint, self._writer.collisions
+            )
             self._catalog.replace_recent(place.hour // 24, staged, merged.parts, parts)
         self._count(place.table, "merge", merged.parts, merged.repeats)
 

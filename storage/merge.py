@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .catalog import Catalog
+from .collisions import CollisionReporter
 from .keys import Key, Keys, unite
 from .layout import Place
 from .part_writer import PartWriter
 from .parts import Footer, Part, read_keyed
-from .rows import Assembled, assemble, erase
+from .rows import Assembled, erase, merge_pieces
 
 
 class Erasure(NamedTuple):
@@ -52,6 +53,7 @@ def merge_parts(
     staged: Path,
     erasures: Sequence[Erasure],
     checkpoint: Callable[[], None],
+    collisions: CollisionReporter,
 ) -> Merged:
     """For a repeated key, the earlier of `parts` wins."""
     cursors = [_Cursor(catalog, run) for run in runs_of(parts)]
@@ -68,8 +70,9 @@ def merge_parts(
                 rows.piece(first, first + len(block_keys), block_targets)
                 for (block_keys, rows, first), block_targets in zip(taken, targets, strict=True)
             ]
-            merged, block_repeats = assemble(pieces, len(keys))
-            repeats += block_repeats
+            merged, block_repeats = merge_pieces(pieces, len(keys))
+            repeats += block_repeats.rows
+            collisions.in_merge(place.table, keys, block_repeats)
             erased += len(merged.ts_ms)
             for erasure in erasures:
                 if (marks := erasure.marks(keys)).any():

@@ -26,6 +26,9 @@ class StorageMetrics:
             "table",
             "reason",
         )
+        self.collisions = self._counter(
+            "storage_collisions", "Rows not kept because their series has another value then.", "table"
+        )
         self.written_rows = self._counter("storage_written_rows", "Rows written to Parquet.", "stage")
         self.task_runs = self._counter("background_task_runs", "Runs of each background task.", "task")
         self.task_failures = self._counter(

@@ -1,18 +1,20 @@
 """Gives each point the id of its series, and registers the series that are new to their day."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from . import active_kernels as outcome
 from .active import ActiveSeries
-from .batch import Points, Refusal, WriteBatch
+from .batch import Points, WriteBatch, WriteResult
 from .generation import Generation
 from .head import LIVE_BIT, hour_bits
 from .index import SeriesIndex
 from .labels import METRIC_NAME, LabelRows
 from .lag import Lag
 from .records import SeriesRecord
-from .screening import name_series, take_points
+from .screening import refusal_of, take_points
 from .settings import StoreSettings
 from .state import State
 from .units import DAY_MS, milliseconds
@@ -25,13 +27,21 @@ _LIMITS = {
 }
 
 
+class LimitUse(NamedTuple):
+    """A limit on active series (0 for none), and the jobs or metrics that are nearest to it."""
+
+    setting: str
+    limit: int
+    largest: list[tuple[str, int]]
+
+
 class Registrar:
     """The writer's lock guards it."""
 
     def __init__(self, settings: StoreSettings, index: SeriesIndex, state: State) -> None:
         self.series = ActiveSeries(state.first_id)
         self.lag = Lag()
-        self._index = index
+        self.index = index
         self._clocks = state.clocks
         self.is_warm = False
         self.configure(settings)
@@ -51,27 +61,31 @@ class Registrar:
         )
         return used[limit] / self.limits[limit] if self.limits[limit] else 0.0
 
+    def limit_uses(self, count: int) -> list[LimitUse]:
+        series = self.series
+        largest = ([("", series.active)], series.largest_jobs(count), series.largest_metrics(count))
+        return [LimitUse(*limit, used) for limit, used in zip(self.limits.items(), largest, strict=True)]
+
     def resolve(
-        self, batch: WriteBatch, points: Points, generation: Generation, refusals: list[Refusal]
-    ) -> tuple[Points, NDArray[np.int64]]:
-        """The points that are within the limits, with their ids."""
+        self, batch: WriteBatch, points: Points, generation: Generation, result: WriteResult
+    ) -> tuple[NDArray[np.int64], int]:
+        """Each point's id, or a negative number that says why it has none; and how many have none."""
         ids, misses = self.series.touch(batch.fingerprints, points)
-        if not misses:
-            return points, ids
-        outcomes = self._register(batch, take_points(points, np.flatnonzero(ids < 0)), generation)
-        ids, misses = self.series.touch(batch.fingerprints, points)
-        if not misses:
-            return points, ids
-        refused = points.series[ids < 0]
-        for code, (setting, whose) in _LIMITS.items():
-            if len(over := refused[outcomes[refused] == code]):
-                message = (
-                    f"{name_series(batch, over[0])} is a new series, and {whose} has reached {setting} "
-                    f"({self.limits[setting]:,}). Drop some series at the sender, or raise that setting"
-                )
-                refusals.append(Refusal(setting, len(over), message))
-        kept = np.flatnonzero(ids >= 0)
-        return take_points(points, kept), ids[kept]
+        if not misses or not len(unknown := np.flatnonzero(ids == outcome.MISSING)):
+            return ids, misses
+        missing = take_points(points, unknown)
+        outcomes = self._register(batch, missing, generation)
+        ids[unknown], still_missing = self.series.touch(batch.fingerprints, missing)
+        if still_missing and len(refused := points.series[ids == outcome.MISSING]):
+            result.over_limit.append(refused)
+            for code, (setting, whose) in _LIMITS.items():
+                if len(over := refused[outcomes[refused] == code]):
+                    cause = (
+                        f"is a new series, and {whose} has reached {setting} ({self.limits[setting]:,}). "
+                        "Drop some series at the sender, or raise that setting"
+                    )
+                    result.refusals.append(refusal_of(batch, over[0], setting, len(over), cause))
+        return ids, misses - len(unknown) + still_missing
 
     def replay(self, record: SeriesRecord, generation: Generation) -> None:
         # The flush that was cut short may have published some of them already.
@@ -92,14 +106,14 @@ class Registrar:
         now_ms = self._clocks.data_now_ms()
         for day in sorted({(now_ms - self.window_ms) // DAY_MS, now_ms // DAY_MS}):
             lately = hour_bits(day, now_ms - self.window_ms, now_ms)
-            for segment in self._index.of_day(day):
+            for segment in self.index.of_day(day):
                 rows = np.flatnonzero(((segment.hours & LIVE_BIT) > 0) & ((segment.hours & lately) > 0))
                 order = segment.ids[rows].argsort()  # That of their arrival, in which look-ups are quickest.
                 metrics, jobs = (segment.column(name, rows).take(order) for name in (METRIC_NAME, JOB))
                 rows = rows[order]
                 ts_ms = np.full(len(rows), self._recently_ms(day))
                 self.series.insert(segment.fingerprints[rows], metrics, jobs, ts_ms, segment.ids[rows], 0)
-                self._index.make_room_for(self.series.active)
+                self.index.make_room_for(self.series.active)
         self.is_warm = True
 
     def expire(self, flushed_generation: int) -> None:
@@ -109,7 +123,7 @@ class Registrar:
         self.series.expire(
             now_ms - window_ms, (behind_ms - window_ms, behind_ms + window_ms), flushed_generation
         )
-        self._index.make_room_for(self.series.active)
+        self.index.make_room_for(self.series.active)
 
     def _register(self, batch: WriteBatch, missing: Points, generation: Generation) -> NDArray[np.int8]:
         """Return the worst outcome for each of the batch's series."""
@@ -123,7 +137,7 @@ class Registrar:
                 day, batch.fingerprints[series], labels, missing.ts_ms[of_day[firsts]], generation
             )
             outcomes[series] = np.maximum(outcomes[series], found)
-        self._index.make_room_for(self.series.active)
+        self.index.make_room_for(self.series.active)
         return outcomes
 
     def _add(
@@ -148,8 +162,8 @@ class Registrar:
 
     def _stored_ids(self, day: int, fingerprints: NDArray[np.uint64]) -> NDArray[np.int64]:
         ids = np.full(len(fingerprints), -1, np.int64)
-        self._index.make_room_for_day(day, self.series.active)
-        for segment in self._index.of_day(day):
+        self.index.make_room_for_day(day, self.series.active)
+        for segment in self.index.of_day(day):
             segment.look_up(fingerprints, ids)
         return ids
 

@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .arrays import arrow_of
+from .arrays import arrow_of, offsets_of
 from .cache_hints import will_read
+from .digests import is_exemplars, label_digests, value_digests
 from .jit import I64, Int, MutI64, helper, kernel
+from .tables import STALE_BITS
 
 # A few rows of each series lie far apart, so kernels ask for them this many series early.
 SERIES_AHEAD = 8
@@ -53,7 +55,10 @@ class Piece(NamedTuple):
 
 
 class Assembled(NamedTuple):
-    """Like Piece, but series `i` has `offsets[i]:offsets[i + 1]`, in strictly rising time order."""
+    """Like Piece, but series `i` has `offsets[i]:offsets[i + 1]`, in time order.
+
+    Only exemplars with different labels share a time.
+    """
 
     offsets: NDArray[np.int64]
     ts_ms: NDArray[np.int64]
@@ -73,11 +78,56 @@ class Assembled(NamedTuple):
         return self.payload.take(arrow_of(self.cells))
 
 
+class Repeats(NamedTuple):
+    """Rows left out for an earlier one. `collisions` of them had another value, such as the one named."""
+
+    rows: int = 0
+    collisions: int = 0
+    colliding_series: int = 0
+    colliding_ts_ms: int = 0
+
+
 def assemble(pieces: Sequence[Piece], series_count: int) -> tuple[Assembled, int]:
-    """Merge the pieces, and count the repeats. Of rows with one series and time, the first given is kept."""
+    rows, repeats = merge_pieces(pieces, series_count)
+    return rows, repeats.rows
+
+
+def merge_pieces(pieces: Sequence[Piece], series_count: int) -> tuple[Assembled, Repeats]:
+    """Merge the pieces. Of rows with one series and time (and exemplar labels), the first given is kept."""
     payload = None
     if pieces and pieces[0].payload is not None:
         pieces, payload = _share_payload(pieces)
+    rows = _joined(pieces, series_count, payload)
+    offsets, ts_ms, cells, _ = rows
+    if not (longest := _longest_unordered(offsets, ts_ms)):
+        return rows, Repeats()
+    if payload is not None:
+        return _order_payload_rows(rows, payload)
+    kept, *found = _order_rows(
+        offsets, ts_ms, cells, np.empty(longest, np.int64), np.empty(longest, np.int64)
+    )
+    return Assembled(offsets, ts_ms[:kept], cells[:kept], None), Repeats(len(ts_ms) - kept, *found)
+
+
+def _order_payload_rows(rows: Assembled, payload: pa.RecordBatch) -> tuple[Assembled, Repeats]:
+    offsets, ts_ms, cells, _ = rows
+    series = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    keys = [label_digests(payload)[cells], ts_ms, series] if is_exemplars(payload) else [ts_ms, series]
+    order = np.lexsort(keys)
+    is_first = np.append(True, np.any([np.diff(key[order]) != 0 for key in keys], axis=0))
+    kept, repeated = order[is_first], order[~is_first]
+    repeats = Repeats(len(repeated))
+    if len(repeated):
+        values, originals = value_digests(payload)[cells], kept[np.cumsum(is_first)[~is_first] - 1]
+        if len(colliding := repeated[values[repeated] != values[originals]]):
+            first = colliding[0]
+            repeats = Repeats(len(repeated), len(colliding), int(series[first]), int(ts_ms[first]))
+    offsets = offsets_of(np.bincount(series[kept], minlength=len(offsets) - 1))
+    return Assembled(offsets, ts_ms[kept], cells[kept], payload), repeats
+
+
+def _joined(pieces: Sequence[Piece], series_count: int, payload: pa.RecordBatch | None) -> Assembled:
+    """Each series' rows in the order given."""
     offsets = np.zeros(series_count + 1, np.int64)
     for piece in pieces:
         _count_rows(piece.targets, piece.starts, piece.ends, offsets)
@@ -87,10 +137,7 @@ def assemble(pieces: Sequence[Piece], series_count: int) -> tuple[Assembled, int
     cursors = offsets[:-1].copy()
     for piece in pieces:
         _copy_rows(piece.targets, piece.starts, piece.ends, piece.ts_ms, piece.cells, cursors, ts_ms, cells)
-    kept = total
-    if longest := _longest_unordered(offsets, ts_ms):
-        kept = _order_rows(offsets, ts_ms, cells, np.empty(longest, np.int64), np.empty(longest, np.int64))
-    return Assembled(offsets, ts_ms[:kept], cells[:kept], payload), total - kept
+    return Assembled(offsets, ts_ms, cells, payload)
 
 
 def erase(rows: Assembled, erased: NDArray[np.bool_], start_ms: int, end_ms: int) -> Assembled:
@@ -99,13 +146,13 @@ def erase(rows: Assembled, erased: NDArray[np.bool_], start_ms: int, end_ms: int
     starts, ends = rows.offsets[:-1], rows.offsets[1:]
     before = inside._replace(starts=starts, ends=np.where(erased, inside.starts, ends), payload=None)
     after = inside._replace(starts=np.where(erased, inside.ends, ends), ends=ends, payload=None)
-    return assemble([before, after], len(erased))[0]._replace(payload=rows.payload)
+    return _joined([before, after], len(erased), rows.payload)
 
 
 def detach(piece: Piece) -> Piece:
     """A copy of only the rows that the piece uses, so that it does not keep a whole row group alive."""
     count = len(piece.targets)
-    rows, _ = assemble([piece._replace(targets=np.arange(count), payload=None)], count)
+    rows = _joined([piece._replace(targets=np.arange(count))], count, None)
     if piece.payload is not None:
         payload = piece.payload.take(arrow_of(rows.cells))
         rows = rows._replace(cells=np.arange(len(rows.cells)), payload=payload)
@@ -185,9 +232,14 @@ def _longest_unordered(offsets: I64, ts_ms: I64) -> int:
 
 
 @kernel
-def _order_rows(offsets: MutI64, ts_ms: MutI64, cells: MutI64, spare_ts: MutI64, spare: MutI64) -> int:
-    """Sort each series by a stable merge sort, then close the gaps that its repeats leave."""
-    kept, start = 0, 0
+def _order_rows(
+    offsets: MutI64, ts_ms: MutI64, cells: MutI64, spare_ts: MutI64, spare: MutI64
+) -> tuple[int, int, int, int]:
+    """Sort each series by a stable merge sort, then close the gaps that its repeats leave.
+
+    Return the rows kept, and the last three fields of Repeats.
+    """
+    kept, start, collisions, colliding_series, colliding_ts_ms = 0, 0, 0, 0, 0
     for i in range(len(offsets) - 1):
         end = offsets[i + 1]
         width = 1
@@ -212,5 +264,7 @@ def _order_rows(offsets: MutI64, ts_ms: MutI64, cells: MutI64, spare_ts: MutI64,
             if k == start or ts_ms[k] != ts_ms[kept - 1]:
                 ts_ms[kept], cells[kept] = ts_ms[k], cells[k]
                 kept += 1
+            elif cells[k] != cells[kept - 1] and cells[k] != STALE_BITS:  # A marker has no value to lose.
+                collisions, colliding_series, colliding_ts_ms = collisions + 1, i, ts_ms[k]
         start, offsets[i + 1] = end, kept
-    return kept
+    return kept, collisions, colliding_series, colliding_ts_ms

@@ -7,12 +7,11 @@ from numpy.typing import NDArray
 
 from .arrays import arrow_of
 from .batch import Points, Refusal, WriteBatch
-from .labels import format_labels
 from .policy import Policy, deleted_series
+from .refusals import name_and_metric
 from .units import MINUTE_MS, format_time, now_ms
 
 MOST_AHEAD_MS = 10 * MINUTE_MS
-_NAMED_SERIES_CHARACTERS = 600  # Senders keep about 1 KB of an error.
 
 
 def take_points(points: Points, rows: NDArray[Any]) -> Points:
@@ -24,9 +23,9 @@ def take_points(points: Points, rows: NDArray[Any]) -> Points:
     return Points(points.series[rows], points.ts_ms[rows], payload)
 
 
-def name_series(batch: WriteBatch, series: int) -> str:
-    text = format_labels(batch.labels_of(np.array([series], np.int64)).as_dict(0))
-    return text if len(text) <= _NAMED_SERIES_CHARACTERS else text[:_NAMED_SERIES_CHARACTERS] + "…}"
+def refusal_of(batch: WriteBatch, series: int, reason: str, points: int, cause: str) -> Refusal:
+    name, metric = name_and_metric(batch.labels_of(np.array([series], np.int64)))
+    return Refusal(reason, points, f"{name} {cause}", metric)
 
 
 def screen(batch: WriteBatch, points: Points, policy: Policy, refusals: list[Refusal]) -> tuple[Points, int]:
@@ -40,8 +39,8 @@ def screen(batch: WriteBatch, points: Points, policy: Policy, refusals: list[Ref
 
     def refuse(reason: str, refused: NDArray[np.bool_], cause: str) -> None:
         first = int(refused.argmax())
-        where = f"{name_series(batch, points.series[first])} at {format_time(int(points.ts_ms[first]))}"
-        refusals.append(Refusal(reason, int(np.count_nonzero(refused)), f"{where} {cause}"))
+        cause = f"at {format_time(int(points.ts_ms[first]))} {cause}"
+        refusals.append(refusal_of(batch, points.series[first], reason, int(refused.sum()), cause))
 
     ahead = points.ts_ms > latest_ms
     if ahead.any():

@@ -5,8 +5,12 @@ import threading
 import time
 from collections.abc import Sequence
 
+import numpy as np
+
+from .active_kernels import COLLIDING, NEEDLESS
 from .batch import WriteBatch, WriteResult
 from .changes import Changes
+from .collisions import CollisionReporter
 from .errors import RetryLaterError
 from .generation import Generation, GenerationView
 from .layout import Layout
@@ -14,8 +18,9 @@ from .log import LogWriter
 from .metrics import StorageMetrics
 from .policy import Policy
 from .records import MetadataRecord, PointsRecord, Record
+from .refusals import RefusalLog
 from .registrar import Registrar
-from .screening import screen
+from .screening import screen, take_points
 from .settings import StoreSettings
 from .state import State
 from .tables import Table
@@ -52,6 +57,10 @@ class Writer:
         # The last takes writes. One before it is being flushed. Replaced whole, so readers need no lock.
         self.generations: tuple[Generation, ...] = (Generation(1, settings.head_samples),)
         self.changes = Changes()
+        self.collisions = CollisionReporter(registrar.index, metrics)
+        self._refusal_log = RefusalLog()
+        # What `changes.count` is if nothing but complete appends has happened since the last one began.
+        self._expected_change_count: int | None = 0
 
     def views(self) -> list[GenerationView]:
         return [generation.view() for generation in self.generations]
@@ -64,8 +73,12 @@ class Writer:
                 if self._failing:  # Before taking on any more series that cannot be logged.
                     self._commit([])
                 records: list[Record] = []
+                change_count = self.changes.count
+                if change_count != self._expected_change_count:  # A delete, or a write that failed.
+                    self.registrar.series.forget_values()
+                self._expected_change_count = None
                 results = [self._prepare(batch, records) for batch in batches]
-                self._commit(records)
+                self._expected_change_count = change_count + self._commit(records)
             except OSError as error:
                 raise self._failed(error) from error
             if self._failing:
@@ -138,26 +151,36 @@ class Writer:
             if not len(given):
                 continue
             points, deleted = screen(batch, given, self._policy, result.refusals)
-            points, ids = self.registrar.resolve(batch, points, self.generations[-1], result.refusals)
+            ids, left_out = self.registrar.resolve(batch, points, self.generations[-1], result)
+            if left_out:
+                if len(colliding := np.flatnonzero(ids == COLLIDING)):
+                    colliding_points = take_points(points, colliding)
+                    result.collisions.append(self.collisions.in_write(table, batch, colliding_points))
+                result.written[table] += int(np.count_nonzero(ids == NEEDLESS))
+                kept = np.flatnonzero(ids >= 0)
+                points, ids = take_points(points, kept), ids[kept]
             if deleted:
                 self._metrics.discarded.labels(table, "deleted").inc(deleted)
-            result.written[table] = len(points) + deleted
+            result.written[table] += len(points) + deleted
             if len(points):
                 ts_ms = points.ts_ms
                 records.append(
                     PointsRecord(table, ids, ts_ms, points.payload, int(ts_ms.min()), int(ts_ms.max()))
                 )
+        for refusal in result.refusals:
+            self._refusal_log.note(refusal.reason, refusal.metric, refusal.message)
         known = self._state.metadata
         if batch.metadata and not batch.metadata.items() <= known.items():
             changed = {name: entry for name, entry in batch.metadata.items() if known.get(name) != entry}
             records.append(MetadataRecord(changed))
         return result
 
-    def _commit(self, records: Sequence[Record]) -> None:
+    def _commit(self, records: Sequence[Record]) -> bool:
+        """Whether there was anything to commit."""
         current = self.generations[-1]
         series = [record for generation in self.generations for record in generation.unlogged]
         if not series and not records:
-            return
+            return False
         started = time.monotonic()
         size_bytes = self._log.append([*series, *records])
         self._metrics.log_seconds.observe(time.monotonic() - started)
@@ -169,6 +192,7 @@ class Writer:
         # Exemplars are often old, and no expression reads them.
         points = (r for r in records if isinstance(r, PointsRecord) and r.table is not Table.EXEMPLARS)
         self.changes.note(min((record.min_ts_ms for record in points), default=MAX_TIME_MS))
+        return True
 
     def apply(self, record: Record) -> None:
         """Make a durable record visible."""

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ...storage.arrays import arrow_of, numpy_of
+from ...storage.digests import label_digests
 from ...storage.parquet import value_column
 from ...storage.records import PointsRecord
 from ...storage.tables import TIMESTAMP, Table, schema_of
@@ -56,6 +57,9 @@ def logged_hours(table: Table, records: Sequence[PointsRecord]) -> Iterator[tupl
             record.payload[rows] if isinstance(rows, slice) else record.payload.take(rows)
             for record, rows in pieces
         ]
+        rest_of_key = []
+        if table is Table.EXEMPLARS:
+            rest_of_key.append(label_digests(pa.concat_batches(payloads)))
         if table is Table.SAMPLES:
             payload = [value_column(np.concatenate(payloads).view(np.int64))]
         else:
@@ -63,7 +67,7 @@ def logged_hours(table: Table, records: Sequence[PointsRecord]) -> Iterator[tupl
         found = pa.table(
             [arrow_of(ids), arrow_of(ts_ms).view(TIMESTAMP), *payload], schema_of(table).names[1:]
         )
-        firsts = _firsts(ids, ts_ms)
+        firsts = _firsts(ids, ts_ms, *rest_of_key)
         yield hour, found if firsts is None else found.take(firsts)
 
 
@@ -92,7 +96,7 @@ def positions_by_key(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         yield int(keys[group[0]]), group
 
 
-def _firsts(ids: np.ndarray, ts_ms: np.ndarray) -> np.ndarray | None:
+def _firsts(ids: np.ndarray, ts_ms: np.ndarray, *rest_of_key: np.ndarray) -> np.ndarray | None:
     """The first row of each key within one hour; None if that is all of them."""
     # Repeats are rare, and one plain sort rules them out. An overflow can only raise a false alarm.
     keys = ids * HOUR_MS
@@ -100,6 +104,6 @@ def _firsts(ids: np.ndarray, ts_ms: np.ndarray) -> np.ndarray | None:
     keys.sort()
     if not (keys[1:] == keys[:-1]).any():
         return None
-    order = np.lexsort((ts_ms, ids))  # Stable, so the first arrival leads its repeats.
-    is_new = (np.diff(ids[order]) != 0) | (np.diff(ts_ms[order]) != 0)
+    order = np.lexsort((*rest_of_key, ts_ms, ids))  # Stable, so the first arrival leads its repeats.
+    is_new = np.any([np.diff(column[order]) != 0 for column in (ids, ts_ms, *rest_of_key)], axis=0)
     return order[np.concatenate([[True], is_new])]

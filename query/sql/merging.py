@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...storage.tables import Table
 from ...storage.units import HOUR_MS, MINUTE_MS
-from .scans import ROW_KEY, SERIES_COLUMNS, first_by, payload_columns
+from .scans import ROW_KEY, SERIES_COLUMNS, first_by, payload_columns, rest_of_key
 
 # In an HA pair, a gap this long is always filled from the other writer.
 _MAX_SPACING_MS = 5 * MINUTE_MS
@@ -58,7 +58,8 @@ def merged_rows(table: Table, shares: Sequence[Share], near: str) -> str:
         branches.append(f"SELECT {key}, {', '.join(payload)} FROM {rows}")
     if len(set(teams)) > 1:
         rows = followed(f"(FROM {shared} WHERE is_contested)")
-        branches.append(f"SELECT {key}, {first_by('team', payload)} FROM {rows} GROUP BY {key}")
+        firsts = first_by("team", payload)
+        branches.append(f"SELECT {key}, {firsts} FROM {rows} GROUP BY {key}{rest_of_key(table)}")
     return f"({' UNION ALL '.join(branches)})"
 
 

@@ -49,12 +49,18 @@ def scan_rows(table: Table, partitions: Iterable[Partition], open_file: Opener) 
         if len(contested) <= _MAX_CONTESTED_SPANS:
             overlap = " OR ".join(f"ts BETWEEN {_ms(first)} AND {_ms(last)}" for first, last in contested)
             branches.append(f"{select} {files} WHERE NOT ({overlap})")
-        branches.append(f"SELECT {ROW_KEY}, {firsts} FROM {files} WHERE {overlap} GROUP BY {ROW_KEY}")
+        key = ROW_KEY + rest_of_key(table)
+        branches.append(f"SELECT {ROW_KEY}, {firsts} FROM {files} WHERE {overlap} GROUP BY {key}")
     return f"({' UNION ALL '.join(branches)})" if branches else no_rows(table)
 
 
 def payload_columns(table: Table) -> list[str]:
     return [identifier(name) for name in PAYLOADS[table].names]
+
+
+def rest_of_key(table: Table) -> str:
+    """To add to a GROUP BY: exemplars of one series and time are repeats only if their labels are equal."""
+    return ", list_sort(map_entries(labels))" if table is Table.EXEMPLARS else ""
 
 
 def first_by(rank: str, columns: Iterable[str]) -> str:

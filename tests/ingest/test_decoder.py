@@ -118,8 +118,8 @@ def test_utf8_is_judged_as_python_judges_it(tail):
         ([("a", b"\xff")], "UTF-8"),
         ([(b"\xc3", "1")], "UTF-8"),
         ([("", "1")], "empty name"),
-        ([("a", "x" * 20_000)], r"max_label_size (16KiB)"),
-        ([(f"l{i}", "1") for i in range(128)], "max_labels_per_series (128)"),
+        ([("a", "x" * (2**20 + 1))], r"max_label_size (1MiB)"),
+        ([(f"l{i}", "1") for i in range(4096)], "max_labels_per_series (4096)"),
     ],
 )
 def test_an_invalid_series_is_named_and_the_rest_is_kept(version, labels, explanation):

@@ -60,7 +60,7 @@ def stall(receiver):
 
 
 def test_both_versions_and_a_repeat_make_one_sample(receiver, store):
-    reordered = Series([("b", "2"), ("empty", ""), ("__name__", "m"), ("a", "1")], [(1000, 2.0)])
+    reordered = Series([("b", "2"), ("empty", ""), ("__name__", "m"), ("a", "1")], [(1000, 1.0)])
     for series, version in [(one("m", a="1", b="2"), 1), (reordered, 2), (reordered, 1)]:
         assert submit(receiver, [series], version).result().written[Table.SAMPLES] == 1
     assert stored(store) == {"m 1 2": [1000]}

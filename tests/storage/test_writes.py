@@ -65,13 +65,15 @@ def test_values_come_back_bit_for_bit(tmp_path):
 def test_the_first_value_wins_and_repeats_are_counted(tmp_path):
     registry = CollectorRegistry()
     with open_store(tmp_path, registry=registry) as store:
-        write(store, [(UP, MIDNIGHT_MS, 1.0), (UP, MIDNIGHT_MS, 2.0)])
+        firsts = [(UP, MIDNIGHT_MS, 1.0), (UP, MIDNIGHT_MS + 1, 1.0)]
+        write(store, firsts)
+        write(store, [(UP, MIDNIGHT_MS, 2.0)])
         for value, step in enumerate([store.flush_head] * 7 + [store.maintain, store.flush] * 2):
             step()
             assert write(store, [(UP, MIDNIGHT_MS, 3.0 + value)]).written[Table.SAMPLES] == 1
-            assert read(store) == keyed([(UP, MIDNIGHT_MS, 1.0)])
+            assert read(store) == keyed(firsts)
         store.flush()
-    assert read_glob(tmp_path) == keyed([(UP, MIDNIGHT_MS, 1.0)])
+    assert read_glob(tmp_path) == keyed(firsts)
     assert metric_value(registry, "storage_discarded_rows_total", table="samples", reason="repeat") == 12
 
 
@@ -168,7 +170,7 @@ def test_a_restored_backup_issues_none_of_the_ids_issued_since(tmp_path):
 def test_histograms_and_exemplars_keep_their_rows(tmp_path, tiny_files, table):
     def row(number):
         if table == Table.EXEMPLARS:
-            return {"value": float(number), "labels": [("trace_id", str(number))]}
+            return {"value": float(number), "labels": [("trace_id", str(number % 10))]}
         lists = {
             name: [number] * (number % 3) for name in PAYLOADS[table].names if name.endswith(("es", "ts"))
         }
