@@ -1,16 +1,21 @@
 """Who may call what. The path alone decides, so a new route is closed until a client has a scope."""
 
 import base64
+import functools
 import ipaddress
+import re
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from .credentials import Account, Credentials, Permission
 from .listener import tls_context
-from .settings import Settings
+from .settings import Settings, split_address
 from .statuses import ForbiddenError, UnauthenticatedError
 
 WRITE_PATH = "/api/v1/write"
+
+_HOST = re.compile(r"\[([0-9a-f:.]+)\](?::[0-9]*)?|([\w.-]+?)\.?(?::[0-9]*)?", re.ASCII)
+_MAX_HOST_BYTES = 300
 
 
 def permission_for(path: str) -> Permission:
@@ -26,10 +31,21 @@ def permission_for(path: str) -> Permission:
 class Access:
     """Raises ConfigError if the file of credentials, or the certificate, is wrong."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_loopback: bool = True) -> None:
         self.tls = tls_context(settings)
+        self.is_loopback = is_loopback
         self._credentials = Credentials(settings.auth_file) if settings.auth_file else None
         self._external_host = urlsplit(settings.external_url or "").netloc.lower()
+        urls = (settings.external_url, settings.advertise_url)
+        names = (split_address(settings.listen)[0], *(urlsplit(url or "").hostname for url in urls))
+        self._own_names = {name.lower().rstrip(".") for name in (*names, *settings.allowed_hosts) if name}
+        # On other interfaces, senders use names that this server cannot know.
+        self._checks_host = bool(settings.allowed_hosts) or (is_loopback and self._credentials is None)
+
+    def check_host(self, headers: Mapping[bytes, bytes]) -> None:
+        """A stranger can point a name of theirs at this address, and their page may then read replies."""
+        if self._checks_host and not self._is_own_host(headers):
+            raise _foreign_host(headers)
 
     def admit(self, path: str, headers: Mapping[bytes, bytes]) -> str:
         """The client's name, or "" where there is no authentication."""
@@ -54,12 +70,24 @@ class Access:
             return
         if not (site in (b"same-origin", b"none") if site else origin_host == host):
             raise ForbiddenError("a web page from another origin may not make this call")
-        # A stranger can point a name of theirs at this address, and their page is then of the same origin.
-        if self._credentials is None and not _is_address(host) and host != self._external_host:
-            raise ForbiddenError(
-                "without authentication, a web page may make this call only through the server's IP address, "
-                "localhost or external_url: set external_url or auth_file"
-            )
+        if self._credentials is None and not self._is_own_host(headers):
+            raise _foreign_host(headers)
+
+    def _is_own_host(self, headers: Mapping[bytes, bytes]) -> bool:
+        # A browser always sends the header.
+        host = headers.get(b"host", b"localhost")
+        if len(host) > _MAX_HOST_BYTES:
+            return False
+        name = _name_in(host)
+        return name in self._own_names or _is_nobodys_name(name)
+
+
+def _foreign_host(headers: Mapping[bytes, bytes]) -> ForbiddenError:
+    host = headers[b"host"][:100].decode("latin-1")
+    return ForbiddenError(
+        f"the Host header {host!r} is not a name of this server. Use localhost or its IP address. Behind a "
+        "reverse proxy, set external_url to the address that people use, or add the name to allowed_hosts."
+    )
 
 
 def _authenticate(credentials: Credentials, authorization: bytes) -> Account:
@@ -80,9 +108,16 @@ def _authenticate(credentials: Credentials, authorization: bytes) -> Account:
     return account
 
 
-def _is_address(host: str) -> bool:
+@functools.lru_cache(maxsize=256)
+def _name_in(host: bytes) -> str:
+    found = _HOST.fullmatch(host.decode("latin-1").lower())
+    return (found[1] or found[2]) if found else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _is_nobodys_name(name: str) -> bool:
+    """No DNS server decides where it leads."""
     try:
-        name = urlsplit(f"//{host}").hostname or ""
         return name == "localhost" or ipaddress.ip_address(name) is not None
     except ValueError:
         return False

@@ -9,9 +9,10 @@ from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..storage.errors import BadInputError, PromlakeError, QueryCancelledError
+from ..storage.errors import BadInputError, PromlakeError, QueryCancelledError, RetryLaterError
 from ..storage.units import format_bytes
 from .asgi import BufferBudget, ClientLeftError, send_reply
+from .connections import max_connections, open_file_limit
 from .front import Headers
 from .metrics import HttpMetrics
 from .routes import admin, console, export, guard, lookups, queries, rules, sql, status, writer, writer_sql
@@ -31,6 +32,9 @@ class Api:
         self._metrics = metrics
         self._services = services
         self._budget = BufferBudget(lambda: services.settings.max_request_size, self._check_body_size)
+        self._in_progress = 0
+        # The other connections are kept for writes and probes.
+        self._most_in_progress = max_connections() * 3 // 4
         self._app = _RoutesOnly(
             routes=[route for router in ROUTERS for route in router.routes],
             openapi_url=None,
@@ -48,7 +52,7 @@ class Api:
             held_bytes = len(exchange.body)
             self._budget.take(len(scope["query_string"]))
             held_bytes += len(scope["query_string"])
-            await exchange.run(self._app, scope)
+            await self._run(exchange, scope)
         except ClientLeftError:
             exchange.status = error_reply(QueryCancelledError()).status
         except Exception as error:
@@ -57,6 +61,18 @@ class Api:
             self._budget.give_back(held_bytes)
         handler = getattr(scope.get("route"), "path", "none")
         self._metrics.observe(handler, exchange.status, time.perf_counter() - started)
+
+    async def _run(self, exchange: "_Exchange", scope: Scope) -> None:
+        if self._in_progress >= self._most_in_progress:
+            raise RetryLaterError(
+                f"{self._in_progress:,} requests are in progress, which is all that the limit on open files "
+                f"(ulimit -n, {open_file_limit()}) allows: try again, or raise it"
+            )
+        self._in_progress += 1
+        try:
+            await exchange.run(self._app, scope)
+        finally:
+            self._in_progress -= 1
 
     def _check_body_size(self, size_bytes: int) -> None:
         if size_bytes > (limit_bytes := self._services.settings.max_request_size):

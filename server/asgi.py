@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from starlette.types import Receive, Send
 
@@ -17,18 +18,37 @@ class ClientLeftError(Exception):
     """Nobody is there to answer."""
 
 
+@dataclass(eq=False, slots=True)
+class _UnfinishedBody:
+    deadline: asyncio.Timeout
+    content: bytearray = field(default_factory=bytearray)
+    is_dropped: bool = False
+
+
 class BufferBudget:
-    """Bounds the bytes held for one kind of request, each and in total. Used from the event loop only."""
+    """Bounds the bytes held for one kind of request, each and in total. Used from the event loop only.
+
+    When it is full, the bodies that have been arriving for longest are dropped, so that stalled and
+    trickling clients cost only themselves.
+    """
 
     def __init__(self, max_request_bytes: Callable[[], int], check_size: Callable[[int], None]) -> None:
         """`check_size` raises for a body over the maximum."""
         self._check_size = check_size
         self._max_request_bytes = max_request_bytes
         self._held_bytes = 0
+        # The oldest first.
+        self._unfinished: dict[_UnfinishedBody, None] = {}
 
     def take(self, size_bytes: int) -> None:
-        if self._held_bytes + size_bytes > max(_MIN_BUDGET_BYTES, 2 * self._max_request_bytes()):
-            raise RetryLaterError("too many large requests are arriving at once; try again shortly")
+        while self._held_bytes + size_bytes > max(_MIN_BUDGET_BYTES, 2 * self._max_request_bytes()):
+            if not self._unfinished:
+                raise RetryLaterError("too many large requests are arriving at once; try again shortly")
+            oldest = next(iter(self._unfinished))
+            self._release(oldest)
+            oldest.is_dropped = True
+            if not oldest.deadline.expired():
+                oldest.deadline.reschedule(0)
         self._held_bytes += size_bytes
 
     def give_back(self, size_bytes: int) -> None:
@@ -37,25 +57,42 @@ class BufferBudget:
     async def read_body(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytes:
         """The caller gives its length back. Bytes count as they arrive, so a mere promise holds nothing."""
         self._check_size(int(headers.get(b"content-length", 0)))
-        pieces: list[bytes] = []
-        size_bytes = 0
+        body = _UnfinishedBody(asyncio.timeout(BODY_TIMEOUT_SECONDS))
         try:
-            async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
-                while True:
-                    message = await receive()
-                    if message["type"] == "http.disconnect":
-                        raise ClientLeftError
-                    self._check_size(size_bytes + len(message["body"]))
-                    self.take(len(message["body"]))
-                    size_bytes += len(message["body"])
-                    pieces.append(message["body"])
-                    if not message["more_body"]:
-                        return b"".join(pieces)
-        except BaseException as error:
-            self.give_back(size_bytes)
-            if isinstance(error, TimeoutError):
-                raise RetryLaterError(f"the body did not arrive within {BODY_TIMEOUT_SECONDS} s") from None
-            raise
+            async with body.deadline:
+                return await self._receive_all(body, receive)
+        except TimeoutError:
+            if body.is_dropped:
+                raise RetryLaterError(
+                    "the body was arriving too slowly, and others needed its memory; try again"
+                ) from None
+            raise RetryLaterError(f"the body did not arrive within {BODY_TIMEOUT_SECONDS} s") from None
+        finally:
+            self._release(body)
+
+    async def _receive_all(self, body: _UnfinishedBody, receive: Receive) -> bytes:
+        while not body.is_dropped:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientLeftError
+            piece = message["body"]
+            self._check_size(len(body.content) + len(piece))
+            self.take(len(piece))
+            if body.is_dropped:
+                self.give_back(len(piece))
+            elif message["more_body"]:
+                body.content += piece
+                self._unfinished[body] = None
+            else:
+                whole = b"".join((body.content, piece)) if body.content else piece
+                body.content.clear()
+                return whole
+        raise TimeoutError
+
+    def _release(self, body: _UnfinishedBody) -> None:
+        self._unfinished.pop(body, None)
+        self.give_back(len(body.content))
+        body.content.clear()
 
 
 async def send_reply(send: Send, reply: SmallReply) -> None:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ..rules.yaml_source import ConfigError, Node, load_yaml, parse_yaml, suggestion
+from ..storage.masking import MASK, masked
 from .setting_forms import VARIABLE_PREFIX, Shape, flag_of, item_type, nested_model, shape_of, variable_of
 from .settings import Settings
 
@@ -19,6 +20,10 @@ _OTHER_VARIABLES = re.compile(
 )
 # An item of a comma-separated list. Commas within quotes or brackets belong to the item.
 _ITEM = re.compile(r"""(?:"(?:\\.|[^"\\])*"|\{[^{}]*\}|\([^()]*\)|\[[^\[\]]*\]|[^,])+""")
+# YAML takes a secret that starts with * for an alias, and the message about that quotes it.
+_ALIAS = re.compile(r"\*\S+ refers to no complete .*")
+_ALIAS_ADVICE = "this alias refers to no anchor above it; put quotes around a value that starts with *"
+_URL_SETTINGS = ("_url", "_address", "listen", "object_store")
 _GLOB_SETTINGS = frozenset({"rules"})
 
 
@@ -39,7 +44,14 @@ class SettingsSource:
         return replace(self, defaults={**self.defaults, **defaults})
 
     def load(self) -> Settings:
-        """Raises ConfigError, with a line for each mistake."""
+        """Raises ConfigError, with a line for each mistake. None shows a secret."""
+        try:
+            return self._load()
+        except ConfigError as error:
+            lines = (_ALIAS.sub(_ALIAS_ADVICE, masked(line)) for line in str(error).split("\n"))
+            raise ConfigError("\n".join(lines)) from None
+
+    def _load(self) -> Settings:
         problems: list[str] = []
         nodes = dict(self._file_entries(problems))
         values = {**self.defaults, **{name: self._from_file(name, node) for name, node in nodes.items()}}
@@ -135,6 +147,8 @@ def _problem(details: ErrorDetails, origins: Mapping[str, str], nodes: Mapping[s
         return _reason(details)
     name = str(path[0])
     inner = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path[1:])
+    if name == "object_store_options" and not inner[1:].isidentifier():
+        inner = ""
     if name in nodes and name not in origins:
         return str(nodes[name].find(path[1:]).error(f"{name}{inner}: {_reason(details)}"))
     return f"{origins.get(name, name)}{inner}: {_reason(details)}"
@@ -142,6 +156,10 @@ def _problem(details: ErrorDetails, origins: Mapping[str, str], nodes: Mapping[s
 
 def _reason(details: ErrorDetails) -> str:
     path, given, message = details["loc"], details["input"], details["msg"]
+    # A message that quotes its input may cut it short, or take it apart, beyond what masking can follow.
+    is_url_setting = bool(path) and str(path[0]).endswith(_URL_SETTINGS)
+    if is_url_setting and isinstance(given, str) and "@" in given and re.search("['\"]", message):
+        return f"the address {MASK}@{given.rpartition('@')[2][:100]} is not valid"
     if details["type"] == "value_error":
         return message.removeprefix("Value error, ")
     if details["type"] == "extra_forbidden" and (model := nested_model(Settings.model_fields[str(path[0])])):

@@ -37,11 +37,12 @@ class Front:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        if path in (HEALTHY_PATH, READY_PATH):
-            await send_reply(send, self._probe(path))
-            return
         headers = dict(scope["headers"])
         try:
+            self.access.check_host(headers)
+            if path in (HEALTHY_PATH, READY_PATH):
+                await send_reply(send, self._probe(path))
+                return
             scope["state"]["identity"] = self.access.admit(path, headers)
             write, others = self._handlers_if_ready()
         except PromlakeError as error:

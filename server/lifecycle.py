@@ -6,7 +6,6 @@ import asyncio
 import logging
 import signal
 import socket
-import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -20,8 +19,9 @@ from ..rules.yaml_source import ConfigError
 from . import runtime
 from .access import Access
 from .configuration import SettingsSource
+from .connections import Connections
 from .front import Front
-from .listener import exposure_warning, listen, url_of
+from .listener import exposure_warning, is_loopback, listen, url_of
 from .protocol import Connection
 from .settings import Settings
 
@@ -34,9 +34,6 @@ OnReady = Callable[[str, threading.Event], None]
 
 # Longer than Prometheus keeps an idle connection, so that it never writes to one that is being closed.
 _KEEP_ALIVE_SECONDS = 330
-# uvloop accepts one connection from each socket in a turn of the loop. When turns are slow, a crowd that
-# keeps reconnecting would fill the backlog and keep senders out, so it is given the socket many times.
-_ACCEPTS_PER_TURN = 32
 # The first requests after a restart load the kernels that they need, and should not queue behind the rest.
 _PRELOAD_DELAY_SECONDS = 3.0
 
@@ -52,12 +49,44 @@ def serve(source: SettingsSource, on_ready: OnReady | None = None) -> None:
     runtime.start_logging(settings.log_level)
     for warning in source.warnings():
         logger.warning("%s", warning)
-    front = Front(Access(settings))
     with listen(settings.listen) as listener:
+        front = Front(Access(settings, is_loopback(listener)))
         uvloop.run(_Process(source, settings, front, listener, on_ready).run())
 
 
 class _HttpServer(uvicorn.Server):
+    """`Connections` accepts in uvicorn's place, which has no limit and cannot end a TLS handshake."""
+
+    def __init__(self, front: Front, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            front,
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            log_level=logging.ERROR,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._connections = Connections(listener, self._new_connection, lambda: front.access.tls)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        self._connections.start_accepting()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._connections.stop_accepting()
+        await super().shutdown()
+
+    def _new_connection(self, accepted: socket.socket) -> Connection:
+        return Connection(
+            self._connections, accepted, config=self.config, server_state=self.server_state, app_state={}
+        )
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """`_Process` handles them. uvicorn would end the process before the store is closed."""
         return nullcontext()
@@ -78,7 +107,7 @@ class _Process:
         self._listener = listener
         self._on_ready = on_ready
         self._url = url_of(listener, settings)
-        self._http = _HttpServer(self._http_config())
+        self._http = _HttpServer(front, listener)
         self._services: Services | None = None
         self._stopping = threading.Event()
         self._has_started = threading.Event()
@@ -95,36 +124,12 @@ class _Process:
             logger.warning("%s", warning)
         self._spawn(self._start)
         try:
-            await self._http.serve(
-                [self._listener, *(self._listener.dup() for _ in range(_ACCEPTS_PER_TURN - 1))]
-            )
+            await self._http.serve()
         finally:
             await asyncio.to_thread(self._finish)
         if self._failure is not None:
             raise self._failure
         logger.info("Stopped")
-
-    def _http_config(self) -> uvicorn.Config:
-        tls = self._front.access.tls
-        if tls is not None:
-            tls.sni_callback = self._use_current_certificate
-        return uvicorn.Config(
-            self._front,
-            http=Connection,
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            log_level=logging.ERROR,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            ssl_context_factory=None if tls is None else lambda *_: tls,
-        )
-
-    def _use_current_certificate(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
-        connection.context = self._front.access.tls or connection.context
 
     def _spawn(self, work: Callable[[], None]) -> None:
         def run() -> None:

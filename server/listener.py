@@ -30,8 +30,12 @@ def listen(address: str) -> socket.socket:
         raise PromlakeError(f"cannot listen on {address}: {reason}") from None
 
 
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
 def exposure_warning(listener: socket.socket, settings: Settings) -> str | None:
-    if ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    if is_loopback(listener):
         return None
     if settings.auth_file is None:
         return (

@@ -152,7 +152,7 @@ class Services:
                 loaded = self._source.load()
                 fixed = {name: getattr(self.settings, name) for name in FIXED_AT_START}
                 settings = loaded.model_copy(update=fixed)
-                access = Access(settings)
+                access = Access(settings, self._front.access.is_loopback)
                 groups = load_rules(settings)
                 self._check_protection_stays(settings)
             except ConfigError as error:

@@ -1,6 +1,5 @@
 """How each setting is written: as a flag, as a variable, and in help."""
 
-import re
 import typing
 from datetime import timedelta
 from enum import Enum, auto
@@ -12,12 +11,11 @@ import orjson
 from pydantic import BaseModel, PlainSerializer
 from pydantic.fields import FieldInfo
 
+from ..storage.masking import MASK, masked
 from ..storage.units import format_bytes, format_duration, milliseconds, parse_bytes
 from .settings import Settings
 
 VARIABLE_PREFIX = "PROMLAKE_"
-
-_URL_CREDENTIALS = re.compile(r'(?<=://)[^"\s]*@')
 
 
 class Shape(Enum):
@@ -82,12 +80,20 @@ def default_text(name: str) -> str:
 
 def shown_settings(settings: Settings) -> dict[str, str]:
     """Each as text, without the passwords that URLs and options may hold."""
-    values = dict(settings) | {
-        "object_store_options": dict.fromkeys(settings.object_store_options, "<secret>")
-    }
-    return {
-        name: _URL_CREDENTIALS.sub("<secret>@", value_text(name, value)) for name, value in values.items()
-    }
+    # A secret that was written without quotes can end up in a key.
+    options = {name if name.isidentifier() else MASK: MASK for name in settings.object_store_options}
+    values = dict(settings) | {"object_store_options": options}
+    return {name: value_text(name, _without_secrets(value)) for name, value in values.items()}
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        value = _plain(value)
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_secrets(item) for item in value]
+    return masked(value) if isinstance(value, str) else value
 
 
 def value_text(name: str, value: Any) -> str:

@@ -49,6 +49,12 @@ def _check_path(path: object) -> object:
     return path
 
 
+def _check_host_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise ValueError("write only a host's name, like metrics.example.com, without a scheme or a port")
+    return name
+
+
 def _level_name(level: object) -> str:
     name = str(level).strip().lower()
     return "warning" if name == "warn" else name
@@ -74,6 +80,11 @@ class ServerSettings(BaseModel):
         default=None,
         description="A YAML file of clients, with their tokens or passwords and their scopes. "
         "Without it, whoever can connect may do anything.",
+    )
+    allowed_hosts: list[Annotated[str, AfterValidator(_check_host_name)]] = Field(
+        default=[],
+        description="Further names by which clients reach this server. With it, a request for any other "
+        "name is refused on every interface, as it always is on loopback without authentication.",
     )
     tls_cert_file: _Path | None = Field(
         default=None, description="A PEM certificate, followed by its chain. With it, only HTTPS is served."
@@ -111,6 +122,20 @@ class Settings(
     ServerSettings,
 ):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @field_validator("external_url")
+    @classmethod
+    def _drop_credentials(cls, url: str | None) -> str | None:
+        """It goes into the links and texts of alerts."""
+        return url and re.sub(r"(?s)(?<=://).*@", "", url)
+
+    @field_validator("advertise_url")
+    @classmethod
+    def _refuse_credentials(cls, url: str | None) -> str | None:
+        """It is published in the bucket, and named in warnings."""
+        if url and "@" in url:
+            raise ValueError("write it without credentials; query nodes show writer_token_file")
+        return url
 
     @field_validator("retention_overrides")
     @classmethod

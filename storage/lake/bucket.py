@@ -16,6 +16,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from .. import durable
 from ..errors import DataDirectoryError, RetryLaterError
+from ..masking import masked
 from ..units import MIB
 from .keys import MARKER
 from .settings import LakeSettings
@@ -268,5 +269,5 @@ def _options(scheme: str, settings: LakeSettings, timeouts: dict[str, str]) -> d
 
 
 def _first_line(error: Exception) -> str:
-    """Without the queries of URLs, where a signature could be."""
-    return re.sub(r"\?\S+", "", str(error).strip().partition("\n")[0])[:400]
+    """Without the passwords and the queries of URLs, where a signature could be."""
+    return re.sub(r"\?\S+", "", masked(str(error).strip().partition("\n")[0]))[:400]

@@ -244,7 +244,7 @@ def test_the_end_of_a_query_ends_its_tasks(lake, way):
     host, port = lake.node.url.removeprefix("http://").split(":")
     with counted(lake.node, 'tasks_total{outcome="cancelled"}', "fallbacks_total") as growth:
         with socket.create_connection((host, int(port)), 60) as connection:
-            connection.sendall(f"GET {target} HTTP/1.1\r\nHost: lake\r\n\r\n".encode())
+            connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
             [(_, worker)] = wait_until(lambda: busy_workers(lake))
             if way == "cancel":
                 [read] = lake.node.get("/api/v1/status/running_queries").json()["data"]

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 import signal
@@ -137,6 +138,40 @@ def test_a_page_from_another_origin_changes_nothing(server, path, headers):
     reply = server.post(path, headers=headers)
     assert reply.status_code == 403
     assert "access-control-allow-origin" not in reply.headers
+
+
+@pytest.mark.parametrize(
+    "host",
+    ["other.example", "other.example:9201", "localhost.other.example", "127.0.0.1.other.example", "a@[::1]"],
+)
+def test_a_foreign_name_reaches_nothing_on_loopback(server, host):
+    for method, path in [*ROUTES, ("GET", "/nothing"), ("GET", "/-/ready"), ("GET", "/-/healthy")]:
+        for origin in ({}, {"Origin": f"http://{host}"}):
+            status, body = exchange(server.url, method, path, {"Host": host, **origin})
+            assert status == 403, (method, path)
+            assert method == "HEAD" or b"reverse proxy, set external_url" in body
+
+
+@pytest.mark.parametrize("host", ["localhost", "LOCALHOST.:9201", "127.0.0.1:80", "[::1]:9201", "10.1.2.3"])
+def test_addresses_and_localhost_are_no_foreign_names(server, host):
+    assert exchange(server.url, "GET", "/api/v1/labels", {"Host": host})[0] == 200
+
+
+def test_which_names_are_the_servers_own(locked):
+    def accepted(is_loopback, **settings):
+        access, names = Access(Settings(**settings), is_loopback), []
+        for name in ("people", "writer", "listed", "other"):
+            with contextlib.suppress(ForbiddenError):
+                access.check_host({b"host": f"{name}.example:9201".encode()})
+                names.append(name)
+        return names
+
+    urls = {"external_url": "https://People.example/lake", "advertise_url": "http://writer.example:1"}
+    assert accepted(True) == []
+    assert accepted(True, **urls) == ["people", "writer"]
+    assert accepted(False, **urls) == ["people", "writer", "listed", "other"]
+    assert accepted(False, allowed_hosts=["listed.example"]) == ["listed"]
+    assert exchange(locked.url, "GET", "/metrics", {"Host": "other.example", **bearer("read")})[0] == 200
 
 
 def test_the_servers_own_pages_may(server):

@@ -21,7 +21,7 @@ def sample(name):
 
 def start_slow_query(server):
     connection = connect(server.url)
-    connection.sendall(f"GET /api/v1/query_range?{SLOW_QUERY} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+    connection.sendall(f"GET /api/v1/query_range?{SLOW_QUERY} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
     wait_until(lambda: is_running_slow_query(server))
     return connection
 
@@ -62,7 +62,7 @@ def test_a_restart_after_kill_compiles_nothing_and_has_every_sample(tmp_path):
 
 def test_sigterm_finishes_a_write_in_hand_and_cuts_off_a_long_read(tmp_path):
     content = body(sample("drained"))
-    fields = headers() | {"Host": "x", "Content-Length": len(content)}
+    fields = headers() | {"Host": "localhost", "Content-Length": len(content)}
     head = "POST /api/v1/write HTTP/1.1\r\n" + "".join(
         f"{name}: {value}\r\n" for name, value in fields.items()
     )
@@ -126,7 +126,7 @@ def test_a_reply_that_fails_midway_cannot_pass_as_whole(tmp_path):
     with Server(tmp_path, "--retention", "0", "--slow-reader-timeout", "200ms") as server:
         write(server.url, series)
         with connect(server.url) as connection:
-            connection.sendall(f"GET {target} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+            connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
             wait_until(lambda: "Broke off a reply" in server.log)
             with pytest.raises((IncompleteRead, ConnectionResetError)):
                 read_reply(connection)

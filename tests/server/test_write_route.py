@@ -2,7 +2,6 @@ import time
 
 import pytest
 
-from tests.support.peers import wait_until
 from tests.support.raw_http import connect, read_reply
 from tests.support.remote_write import Exemplar, Histogram, Series, body, headers, write
 
@@ -53,27 +52,10 @@ def test_refusals_are_final_and_carry_counts(server, content, changed_headers, s
 
 def test_an_oversized_body_is_refused_before_it_is_sent(server):
     with connect(server.url) as connection:
-        connection.sendall(b"POST /api/v1/write HTTP/1.1\r\nHost: x\r\nContent-Length: 9000000000\r\n\r\n")
+        connection.sendall(
+            b"POST /api/v1/write HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9000000000\r\n\r\n"
+        )
         assert read_reply(connection)[0] == 400
-
-
-def test_unfinished_bodies_are_bounded_and_freed(server):
-    def status_of_a_write():
-        return server.post("/api/v1/write", content=b"\xff" * MIB, headers=headers()).status_code
-
-    head = b"POST /api/v1/write HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % MIB
-    connections = [connect(server.url) for _ in range(64)]
-    try:
-        for connection in connections:
-            connection.sendall(head + bytes(MIB - 1))
-        # Behind the bodies above, which the server reads a piece at a time.
-        for _ in range(50):
-            assert server.get("/-/ready").status_code == 200
-        assert status_of_a_write() == 503
-    finally:
-        for connection in connections:
-            connection.close()
-    wait_until(lambda: status_of_a_write() == 400, 10)
 
 
 def test_other_methods_and_vmagents_probe(server):
