@@ -3,7 +3,7 @@
 The first two hold the same series, so either can be rebuilt from the other.
 """
 
-import mmap
+import os
 import struct
 import zlib
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ from .packing import pack, unpack
 from .parquet import reporting_damage
 from .segment import Segment
 from .series_table import record_of_series
+from .units import KIB, MIB
 
 INDEX = ".index"
 HOURS = ".hours"
@@ -30,6 +31,8 @@ _VERSION = 1
 _HEADER = struct.Struct("<8sII")  # Magic, version, and the CRC-32 of what follows.
 HEADER_BYTES = _HEADER.size
 _INDEX_MAGIC, _HOURS_MAGIC = b"PLKINDEX", b"PLKHOURS"
+# A process may have only so many mappings.
+_LEAST_MAPPED_BYTES = 64 * KIB
 
 
 def write_index(path: Path, segment: Segment) -> None:
@@ -37,15 +40,18 @@ def write_index(path: Path, segment: Segment) -> None:
 
 
 def read_index(path: Path, day: int) -> Segment:
-    """The file is mapped, so only the pages in use take memory."""
+    """A large file is mapped, so only the pages in use take memory. No descriptor stays open."""
     with path.open("rb") as file:
-        try:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except ValueError:
-            raise DamagedFileError(f"{path} is empty") from None
-    body = _verified(path, _INDEX_MAGIC, memoryview(mapped))
-    mapped.madvise(mmap.MADV_DONTNEED)
-    return Segment(path.stem, day, unpack(body))
+        if os.fstat(file.fileno()).st_size < _LEAST_MAPPED_BYTES:
+            return Segment(path.stem, day, unpack(_verified(path, _INDEX_MAGIC, memoryview(file.read()))))
+        header, checksum = file.read(HEADER_BYTES), 0
+        while block := file.read(MIB):  # Not through the mapping, whose pages would then all be in use.
+            checksum = zlib.crc32(block, checksum)
+    if header != _HEADER.pack(_INDEX_MAGIC, _VERSION, checksum):
+        raise DamagedFileError(f"{path} fails its checksum")
+    with pa.memory_map(str(path)) as mapped:  # Python's own mapping keeps a descriptor.
+        content = memoryview(mapped.read_buffer()).cast("B")
+    return Segment(path.stem, day, unpack(content[HEADER_BYTES:]))
 
 
 def write_hours(path: Path, hours: NDArray[np.uint32]) -> None:

@@ -57,6 +57,16 @@ async def write(request: Request) -> Response:
     return _answer(refusal=(await asyncio.wrap_future(stored)).error)
 
 
+@router.post(PATH_PREFIX + "replaced")
+async def replaced(request: Request) -> Response:
+    """For a writer that is cut off from the bucket, and so cannot see there that its name was taken."""
+    require_writer(request)
+    notice = Message.decode(await request.body()).header
+    successor_url, session = str(notice.get("successor_url"))[:200], str(notice.get("session"))
+    await services_of(request).maintain(lambda store: store.uplink.claim.yield_to(successor_url, session))  # type: ignore[union-attr]
+    return _answer()
+
+
 @router.post(PATH_PREFIX + "flush")
 async def flush(request: Request) -> Response:
     require_writer(request)

@@ -18,6 +18,7 @@ from .. import durable
 from ..errors import DataDirectoryError, RetryLaterError
 from ..masking import masked
 from ..units import MIB
+from .credentials import missing_credentials
 from .keys import MARKER
 from .settings import LakeSettings
 
@@ -40,15 +41,6 @@ _HANG_SECONDS = 2.0
 _SHUN_SECONDS = 15.0
 _BULK_OPERATIONS = ("get_range", "verify", "move", "delete")
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_"}
-# Options and variables that leave the library no reason to ask a metadata service.
-_CREDENTIAL = re.compile(
-    "access_key|account_key|sas_|token|client_secret|container_credentials|service_account"
-    "|application_credentials|use_azure_cli|use_emulator|skip_signature"
-)
-_EXAMPLE_CREDENTIALS = {
-    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-    "gs": "GOOGLE_APPLICATION_CREDENTIALS",
-}
 
 
 class BucketError(RetryLaterError):
@@ -251,11 +243,8 @@ def _options(scheme: str, settings: LakeSettings, timeouts: dict[str, str]) -> d
     prefix = _VARIABLE_PREFIXES.get(scheme, "AZURE_")
     config = {name.lower(): value for name, value in settings.object_store_options.items()}
     given = {name.lower(): value for name, value in os.environ.items() if name.startswith(prefix)} | config
-    has_credentials = any(
-        _CREDENTIAL.search(name) and given[name].lower() not in ("", "false") for name in given
-    )
-    if not has_credentials and not settings.object_store_instance_credentials:
-        example = _EXAMPLE_CREDENTIALS.get(scheme, "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY")
+    example = missing_credentials(scheme, config)
+    if example and not settings.object_store_instance_credentials:
         raise DataDirectoryError(
             f"There are no credentials for {settings.object_store}. Set {example}, "
             "or pass --object-store-instance-credentials to use those of this cloud machine."

@@ -1,6 +1,6 @@
 """A writer's hold on its name in a bucket.
 
-Writers never talk to each other. Each has a range of ids to itself, and rewrites its own document only if
+Writers share nothing but the bucket. Each has a range of ids to itself, and rewrites its own document only if
 that still names this process, so of two with one name the earlier finds out and stops.
 """
 
@@ -11,21 +11,23 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import orjson
 
 from .. import durable
-from ..errors import DamagedFileError, DataDirectoryError, RetryLaterError
+from ..errors import DamagedFileError, DataDirectoryError, PromlakeError, RetryLaterError
 from ..layout import FORMAT_VERSION, Layout
 from ..state import ID_SLOTS
 from ..units import MINUTE_MS, now_ms
 from . import keys
 from .bucket import Bucket, BucketError, LostRaceError, Version
 from .documents import Attachment, WriterDocument
+from .messages import Message
 from .settings import LakeSettings
+from .writer_client import Connections, WriterClient
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ HEARTBEAT_SECONDS = 5.0
 # How long a query node may go on without looking for new writers.
 LISTING_SECONDS = 1.0
 _SILENT_HEARTBEATS = 2.5
+_ANSWER_SECONDS = 3.0
 _SURELY_DEAD_AFTER_MS = 2 * MINUTE_MS
 _PUBLIC_OPTION = re.compile(
     r"(?i)\w*(endpoint|endpoint_url|region|account_name|allow_http|virtual_hosted_style_request)"
@@ -83,6 +86,9 @@ class Claim:
                 raise DataDirectoryError(
                     f"{self._bucket.url} is ahead of {self._layout.root}. Restart this server to catch up."
                 )
+            is_elsewhere = found.place != self.document.place and found.url not in ("", self.document.url)
+            if found.is_running and is_elsewhere and self._answers(found):
+                raise self._in_use(found)
             if self._may_be_alive(found):
                 self._watch(found)
             self._write(self._as_ours(found), version)
@@ -115,6 +121,11 @@ class Claim:
     def give_up(self, reason: str) -> None:
         self.refusal = f"{reason} Until it is restarted, this server takes no writes."
         logger.error("%s", self.refusal)
+
+    def yield_to(self, successor_url: str, session: str) -> None:
+        """A query node has seen in the bucket that another server took the name from this `session`."""
+        if session == self._session and self.refusal is None:
+            self.give_up(str(self._in_use(replace(self.document, url=successor_url))))
 
     def require_held(self) -> None:
         if self.refusal is not None:
@@ -165,6 +176,14 @@ class Claim:
                 f"{self._bucket.url} has been rolled back: it lacks uploads that {self._layout.root} made. "
                 "Bring back its latest state or, to go on from the older one, start with an empty --data-dir."
             )
+
+    def _answers(self, found: WriterDocument) -> bool:
+        """One that is cut off from the bucket looks dead there, and still takes writes."""
+        with closing(Connections(self._settings)) as connections, suppress(PromlakeError):
+            client = WriterClient(connections, found.writer_id, found.url)
+            status = client.call("status", Message({}), _ANSWER_SECONDS).header
+            return bool(status["document"]["place"] == found.place)
+        return False
 
     def _may_be_alive(self, found: WriterDocument) -> bool:
         """Not if it ran on this very directory, whose lock is now ours."""

@@ -14,13 +14,13 @@ from prometheus_client import CollectorRegistry, Gauge
 
 from ..cache import Cache
 from ..changes import Changes
-from ..errors import BadInputError, ExecutionError, RetryLaterError
+from ..errors import BadInputError, RetryLaterError
 from ..matchers import Selector
 from ..prefetch import awaited
 from ..settings import StoreSettings
 from ..tombstones import selector_entries
 from ..units import MAX_TIME_MS, MIN_TIME_MS, now_ms
-from . import claim, keys
+from . import claim, coverage, keys, retired
 from .bucket import Bucket, BucketError
 from .merged_reader import MergedReader
 from .messages import Message
@@ -56,6 +56,7 @@ class Lake:
         self.samples: Cache[Any] = Cache(sizes.sample_cache_size)
         self._indexes: Cache[Any] = Cache(sizes.index_cache_size)
         self._lock = threading.Lock()
+        self._deleting = threading.Lock()
         self._watches: dict[str, Watch] = {}
         self._listing: Future[None] | None = None
         self._listed_at = 0.0
@@ -106,20 +107,15 @@ class Lake:
         return views
 
     def warnings_for(self, views: Sequence[WriterView], start_ms: int, end_ms: int) -> list[str]:
-        """What an answer over this range may lack. One writer of an HA pair is as good as both."""
-        answering = {view.pairing for view in views if view.client is not None}
-        warnings = [
-            f"Recent samples may be missing: {outage}. If it is gone for good, list it in retired_writers."
-            for view in views
-            if view.pairing not in answering and (outage := view.outage(start_ms, end_ms))
-        ]
+        """What an answer over this range may lack."""
+        warnings = list(coverage.outage_warnings(views, start_ms, end_ms))
         if self._listing_fault:
             warnings.append(f"New writers may be missing, since they cannot be listed. {self._listing_fault}")
         if warnings and self._settings.unreachable_writers == "error":
             raise WriterError(f"{warnings[0]} With unreachable_writers set to warn, the rest is served.")
         if not views:
             warnings.append(f"{self._bucket.url} has no writers yet. Check object_store.")
-        return warnings
+        return [*warnings, *coverage.gap_warnings(views, start_ms, end_ms)]
 
     def complete_until_ms(self, most_wait_ms: int) -> int:
         """Every writer has had its samples up to this time, leaving out those down for longer than that."""
@@ -137,12 +133,13 @@ class Lake:
 
     def delete_series(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> None:
         self._tell_all("delete", {"selectors": selector_entries(selectors), "span_ms": [start_ms, end_ms]})
-        for name in self.reader().writers_with(selectors, start_ms, end_ms):
-            if name in self._settings.retired_writers:
-                raise ExecutionError(
-                    f"The running writers have deleted these series, but the retired writer {name!r} has "
-                    "some too. Start a server under that name, on an empty disk, and delete them there."
-                )
+        with self._deleting:
+            for view in self.reader().writers_with(selectors, start_ms, end_ms):
+                if view.is_retired:
+                    folder = self.directory / "cache"
+                    retired.delete_as(
+                        view.standing.document, self._settings, folder, selectors, (start_ms, end_ms)
+                    )
 
     def clean_tombstones(self) -> None:
         self._tell_all("clean", {})

@@ -108,9 +108,9 @@ class MergedReader(Reader):
                 break
         return count
 
-    def writers_with(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> list[str]:
+    def writers_with(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> list[WriterView]:
         return [
-            writer.view.name
+            writer.view
             for group in self._groups
             for writer in group
             if any(
@@ -180,7 +180,7 @@ class MergedReader(Reader):
             for start_ms, end_ms in zip(edges_ms[::2], edges_ms[1::2], strict=True):
                 stretches.append(Stretch(bucket, max(start_ms, first_ms), min(end_ms - 1, last_ms)))
         if view.client is not None:
-            writer = WriterReader(view.client, self._checkpoint, self._warnings)
+            writer = WriterReader(view.client, self._checkpoint, self._warnings, view.gaps)
             stretches += [Stretch(writer, first * HOUR_MS, end * HOUR_MS - 1) for first, end in opened]
         return stretches
 

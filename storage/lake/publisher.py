@@ -129,13 +129,13 @@ class Publisher:
                 self._retire_loose()
             self._published_tombstones = tombstones
 
-    def purge_retired(self) -> None:
+    def purge_retired(self, *, everything: bool = False) -> None:
         self._claim.require_held()
         now = time.monotonic()
         listed = self._bucket.keys(keys.retired_folder(self._tier.writer_id))
         self._retired_since = {key: self._retired_since.get(key, now) for key in listed}
         for key, since in self._retired_since.items():
-            if now - since >= RETIRED_SECONDS:
+            if everything or now - since >= RETIRED_SECONDS:
                 self._checkpoint()
                 self._bucket.delete(key)
 

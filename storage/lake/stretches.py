@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -59,9 +59,16 @@ class BucketReader:
 
 
 class WriterReader:
-    """The writer's warnings are added to `warnings`."""
+    """The writer's warnings go to `warnings`, except the `published` gaps, which a partner may fill."""
 
-    def __init__(self, client: WriterClient, checkpoint: Callable[[], None], warnings: set[str]) -> None:
+    def __init__(
+        self,
+        client: WriterClient,
+        checkpoint: Callable[[], None],
+        warnings: set[str],
+        published: Container[str],
+    ) -> None:
+        self._published = published
         self._client = client
         self._checkpoint = checkpoint
         self._warnings = warnings
@@ -97,7 +104,9 @@ class WriterReader:
 
     def ask(self, operation: str, message: Message) -> Message:
         answer = self._client.ask(operation, message, self._checkpoint)
-        self._warnings.update(f"At {self._client}: {text}" for text in answer.header["warnings"])
+        self._warnings.update(
+            f"At {self._client}: {text}" for text in answer.header["warnings"] if text not in self._published
+        )
         return answer
 
     def _about(

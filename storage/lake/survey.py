@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..changes import Changes
+from ..damage import Finding
 from ..errors import DamagedFileError
 from ..manifest import Manifest
 from ..tombstones import Tombstone
-from ..units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, now_ms
+from ..units import MAX_TIME_MS, MIN_TIME_MS, now_ms
 from . import claim, keys
 from .bucket import Bucket, BucketError
-from .documents import WriterDocument
+from .documents import IN_FLIGHT_MS, WriterDocument
+from .gaps import Span, shared, spans_of_hours
 from .messages import Message
 from .published_files import PublishedFiles
 from .writer_client import Connections, WriterClient, WriterError
@@ -22,8 +24,6 @@ from .writer_client import Connections, WriterClient, WriterError
 logger = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 10.0
-# Samples may have been on their way for this long before the newest that a writer last reported.
-_IN_FLIGHT_MS = 2 * MINUTE_MS
 
 
 class Standing(NamedTuple):
@@ -73,12 +73,27 @@ class WriterView:
     def manifest(self, day: int) -> Manifest:
         return self.files.manifest(day)
 
+    @property
+    def is_retired(self) -> bool:
+        return self.client is None and not self.standing.fault
+
+    @property
+    def gaps(self) -> dict[str, Span]:
+        """What it has lost, by the warning that it gives of that itself."""
+        return {Finding(*gap).warning(): (gap.start_ms, gap.end_ms) for gap in self.standing.document.gaps}
+
+    @property
+    def unread(self) -> list[Span]:
+        """If it cannot be asked, the times for which it may have more than the bucket."""
+        if self.client is not None:
+            return []
+        document = self.standing.document
+        horizon_ms = min(document.horizon_ms, document.written_ms - IN_FLIGHT_MS)
+        return [*spans_of_hours(document.open_hours), (horizon_ms, MAX_TIME_MS)]
+
     def outage(self, start_ms: int, end_ms: int) -> str | None:
         """Why samples in this range may be missing, if they may."""
-        document = self.standing.document
-        is_open = any(start_ms // HOUR_MS <= hour <= end_ms // HOUR_MS for hour in document.open_hours)
-        is_later = end_ms >= min(document.newest_ts_ms, document.written_ms) - _IN_FLIGHT_MS
-        return self.standing.fault if is_open or is_later else None
+        return self.standing.fault if shared(self.unread, [(start_ms, end_ms)]) else None
 
 
 class Watch:
@@ -124,13 +139,17 @@ class Watch:
         return self._record(Standing(document, None, fault), ("", 0), MAX_TIME_MS)
 
     def _successor_of(self, standing: Standing) -> Standing:
-        """A writer that is cut off from the bucket cannot know that another has taken its name."""
+        """A writer that is cut off from the bucket is told here that another has taken its name."""
         own = standing.document
         if now_ms() - own.written_ms > claim.HEARTBEAT_SECONDS * 2000 and not self._bucket.is_failing:
             with suppress(BucketError, WriterError):
                 found = self._read_document()
                 if found.session != own.session and found.url != own.url:
-                    return self._ask_at(found.url)
+                    successor = self._ask_at(found.url)
+                    if standing.client is not None and successor.document.session == found.session:
+                        notice = Message({"session": own.session, "successor_url": found.url})
+                        standing.client.start("replaced", notice)
+                    return successor
         return standing
 
     def _ask_at(self, url: str) -> Standing:

@@ -1,6 +1,7 @@
 """Faults at awkward moments: of the disk, of the bucket, and of two servers with one name."""
 
 import errno
+import queue
 import shutil
 
 import numpy as np
@@ -17,7 +18,7 @@ from promlake.storage.lake.documents import Attachment
 from promlake.storage.lake.lake import Lake
 from promlake.storage.lake.messages import Message
 from promlake.storage.lake.tier import Tier
-from promlake.storage.lake.writer_client import WriterClient
+from promlake.storage.lake.writer_client import WriterClient, WriterError
 from promlake.storage.layout import Layout
 from promlake.storage.units import MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS
 from tests.lake.support import hours_of, lake_settings, open_lake, open_writer
@@ -149,9 +150,13 @@ def test_a_retired_writer_fails_no_query_that_needs_no_object(tmp_path, bucket, 
 
 
 def test_a_query_node_leaves_a_writer_that_cannot_know_it_was_replaced(tmp_path, bucket, clock, monkeypatch):
-    stores = {}
+    stores, unreachable, notices = {}, set(), queue.Queue()
 
-    def status(client, *_):
+    def status(client, operation, message, *_):
+        if client.url in unreachable:
+            raise WriterError("It is not answering.")
+        if operation == "replaced":
+            return notices.put((client.url, message.header))
         document = stores[client.url].uplink.standing().to_body()
         return Message({"document": document, "count": 0, "earliest_changed_ms": 0, "complete_ms": 0})
 
@@ -164,8 +169,17 @@ def test_a_query_node_leaves_a_writer_that_cannot_know_it_was_replaced(tmp_path,
     with start("old"), Lake(lake_settings(bucket), tmp_path / "query") as lake:
         assert lake.survey()[0].client.url == "http://old.invalid"
         clock.let_pass(MINUTE_MS)
+        with pytest.raises(DataDirectoryError, match=r"Another server, at http://old\.invalid"):
+            start("new")  # The first is silent in the bucket, but answers.
+        unreachable.add("http://old.invalid")
         with start("new"):
+            unreachable.clear()
             assert lake.survey()[0].client.url == "http://new.invalid"
+            url, notice = notices.get(timeout=30)
+            stores[url].uplink.claim.yield_to(**notice)
+            with pytest.raises(RetryLaterError, match="takes no writes"):
+                write(stores["http://old.invalid"], hours_of("up", [0]))
+            assert not write(stores["http://new.invalid"], hours_of("up", [0])).refusals
 
 
 def test_a_directory_remembers_where_its_bucket_is_but_no_secret(tmp_path, bucket):

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from promlake.storage.batch import Points
 from promlake.storage.check import check
-from promlake.storage.errors import DataDirectoryError, ExecutionError, RetryLaterError
+from promlake.storage.errors import DataDirectoryError, RetryLaterError
 from promlake.storage.lake import publisher
 from promlake.storage.lake.bucket import Bucket
 from promlake.storage.lake.lake import Lake
@@ -269,14 +269,16 @@ def test_retention_size_counts_what_is_in_the_bucket(tmp_path, bucket):
     assert read_glob(bucket) == keyed(hours_of("up", range(6, 10)))
 
 
-def test_a_delete_says_so_if_a_retired_writer_keeps_the_series(tmp_path, bucket):
+def test_a_delete_reaches_the_uploads_of_a_retired_writer(tmp_path, bucket):
     with open_writer(tmp_path / "data", bucket) as store:
-        write(store, hours_of("up", [0]))
+        write(store, hours_of("up", [0, 30]) + hours_of("secret", [0, 30]))
         store.flush()
     with open_lake(tmp_path / "query", bucket) as lake:
         lake.delete_series(selectors("other"), MIN_TIME_MS, MAX_TIME_MS)
-        with pytest.raises(ExecutionError, match="retired writer 'main'"):
-            lake.delete_series(selectors("up"), MIN_TIME_MS, MAX_TIME_MS)
+        lake.delete_series(selectors("secret"), MIN_TIME_MS, MAX_TIME_MS)
+        assert read(lake) == read_glob(bucket) == keyed(hours_of("up", [0, 30]))
+        assert listed(lake, "secret") == set()
+    assert not list(bucket.glob("writers/main/retired/*"))
 
 
 def test_a_query_outlives_the_rewrite_of_its_objects(tmp_path, bucket):
@@ -362,8 +364,23 @@ def test_a_writer_that_was_taken_for_dead_stops(tmp_path, bucket):
     assert read_glob(bucket) == keyed(hours_of("new", [0]))
 
 
-@pytest.mark.parametrize("url", ["s3://bucket", "gs://bucket", "az://container"])
-def test_no_metadata_service_is_asked_unless_that_is_allowed(tmp_path, monkeypatch, url):
-    monkeypatch.setattr("obstore.store.from_url", lambda *_, **__: pytest.fail("A client was made."))
-    with pytest.raises(DataDirectoryError, match="--object-store-instance-credentials"):
-        Bucket(lake_settings(tmp_path, object_store=url))
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_bucket_that_was_rolled_back_is_refused(tmp_path, bucket, is_running):
+    def roll_back():
+        shutil.rmtree(bucket)
+        shutil.copytree(tmp_path / "backup", bucket)
+
+    with open_writer(tmp_path / "data", bucket) as store:
+        write(store, hours_of("up", [0]))
+        store.flush()
+        shutil.copytree(bucket, tmp_path / "backup")
+        write(store, hours_of("up", [1]))
+        store.flush()
+        if is_running:
+            roll_back()
+            with pytest.raises(RetryLaterError, match="rolled back"):
+                store.flush()
+    roll_back()
+    with pytest.raises(DataDirectoryError, match="rolled back"):
+        open_writer(tmp_path / "data", bucket)
+    assert read_glob(tmp_path / "data") == keyed(hours_of("up", [0, 1]))
