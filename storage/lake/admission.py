@@ -6,7 +6,7 @@ document, so that query nodes know what they lack if the writer dies at once.
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -14,12 +14,11 @@ import numpy as np
 from ..batch import WriteBatch
 from ..catalog import Catalog
 from ..tables import Table
-from ..units import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, now_ms
+from ..units import HOUR_MS, MAX_TIME_MS, MINUTE_MS, now_ms
 from .claim import Claim
 from .gaps import Absence
-from .tier import Tier
+from .tier import WRITE_WAITS_SECONDS, Tier, days_of
 
-_MOST_WAIT_SECONDS = 2.0
 # The horizon moves on while a write is on its way to the head.
 _HORIZON_MARGIN_MS = MINUTE_MS
 _EXPECTED_SECONDS = 30.0
@@ -50,32 +49,21 @@ class Admission:
         """Never blocks. It raises if the write needs the bucket, and that is failing."""
         if not batch.points:
             return False
-        is_fetching = [self._tier.start_restoring(day) for day in self._stored_days([batch])]
+        is_fetching = [self._tier.start_restoring(day) for day in days_of([batch]) & self._catalog.days]
         hours = self._late_hours(batch)
         with self._lock:
             self._expected.update(dict.fromkeys(hours, time.monotonic()))
             self.first_write_ms = min(self.first_write_ms, now_ms())
+            self._shorten_absence(batch)
         return any(is_fetching) or self._lacks_announcement(hours)
 
     def wait_for(self, batch: WriteBatch, arrived_at: float) -> None:
         """A write that cannot be announced is taken all the same: a bucket's outage must not stop senders."""
-        deadline, hours = arrived_at + _MOST_WAIT_SECONDS, self._late_hours(batch)
+        deadline, hours = arrived_at + WRITE_WAITS_SECONDS, self._late_hours(batch)
         announcing = self._announcer.submit(lambda: self._lacks_announcement(hours) and self._announce())
-        for day in self._stored_days([batch]):
+        for day in days_of([batch]) & self._catalog.days:
             self._tier.restore_series(day, deadline - time.monotonic())
         wait([announcing], max(deadline - time.monotonic(), 0))
-
-    def prepare(self, batches: Sequence[WriteBatch]) -> None:
-        """Call it under no lock. It waits only for batches that did not pass through `must_wait_for`."""
-        self._claim.require_held()
-        for day in self._stored_days(batches):
-            self._tier.restore_series(day, _MOST_WAIT_SECONDS)
-        for points in (points for batch in batches for points in batch.points.values() if len(points)):
-            if points.ts_ms.min() <= self.absence.end_ms:
-                later_ms = points.ts_ms[points.ts_ms >= self.absence.start_ms]
-                with self._lock:
-                    end_ms = int(later_ms.min(initial=self.absence.end_ms + 1)) - 1
-                    self.absence = self.absence._replace(end_ms=end_ms)
 
     def expected_hours(self, open_hours: set[int]) -> set[int]:
         """Those that writes are about to open."""
@@ -99,9 +87,9 @@ class Admission:
                 hours.update(np.unique(points.ts_ms[points.ts_ms < late_ms] // HOUR_MS).tolist())
         return hours
 
-    def _stored_days(self, batches: Sequence[WriteBatch]) -> set[int]:
-        days: set[int] = set()
-        for points in (points for batch in batches for points in batch.points.values() if len(points)):
-            first, last = int(points.ts_ms.min()) // DAY_MS, int(points.ts_ms.max()) // DAY_MS
-            days.update([first] if first == last else np.unique(points.ts_ms // DAY_MS).tolist())
-        return days & self._catalog.days
+    def _shorten_absence(self, batch: WriteBatch) -> None:
+        for table, points in batch.points.items():
+            if table is not Table.EXEMPLARS and len(points) and points.ts_ms.min() <= self.absence.end_ms:
+                later_ms = points.ts_ms[points.ts_ms >= self.absence.start_ms]
+                end_ms = int(later_ms.min(initial=self.absence.end_ms + 1)) - 1
+                self.absence = self.absence._replace(end_ms=end_ms)

@@ -33,6 +33,7 @@ from .fetched_segment import FetchedSegment
 from .objects import Objects
 
 _CACHED_DAYS = 16
+WRITE_WAITS_SECONDS = 2.0
 _Result = TypeVar("_Result")
 
 
@@ -109,9 +110,9 @@ class Tier:
                 raise BucketError(f"The series of {date_of(day)} are being fetched.") from None
 
     def prepare_for_write(self, batches: Sequence[WriteBatch], stored_days: frozenset[int]) -> None:
-        for points in (points for batch in batches for points in batch.points.values() if len(points)):
-            for day in stored_days.intersection(np.unique(points.ts_ms // DAY_MS).tolist()):
-                self.restore_series(day, 2.0)
+        """Call it under no lock. A sender's write has done its waiting before it joined a group."""
+        for day in days_of(batches) & stored_days:
+            self.restore_series(day, WRITE_WAITS_SECONDS)
 
     def evict_series(self, day: int, idle_seconds: float) -> bool:
         """The caller has seen that the day is published as it is, and keeps it from changing."""
@@ -201,6 +202,14 @@ class Tier:
                 entry = published, frozenset(part.name for part in published.manifest.all_parts())
                 self._published.put(day, entry, 1)
             return entry
+
+
+def days_of(batches: Sequence[WriteBatch]) -> set[int]:
+    days: set[int] = set()
+    for points in (points for batch in batches for points in batch.points.values() if len(points)):
+        first, last = int(points.ts_ms.min()) // DAY_MS, int(points.ts_ms.max()) // DAY_MS
+        days.update([first] if first == last else np.unique(points.ts_ms // DAY_MS).tolist())
+    return days
 
 
 def chunk_checksums(content: bytes, chunk_bytes: int) -> list[int]:
