@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_CACHED_DAYS = 64  # A full fleet's manifest takes about 1 MB.
+_CACHED_FILES = 64_000  # In all the manifests in memory. Each takes about 1 KB.
 _Result = TypeVar("_Result")
 
 
@@ -51,6 +51,7 @@ class Catalog:
         # Held through a change, fsyncs included. Readers of a cached manifest do not take it.
         self.lock = threading.RLock()
         self._manifests: OrderedDict[int, Manifest] = OrderedDict()
+        self._cached_files = 0
         # Days whose manifest is ahead of the disk, with the private files to retire once it is saved.
         self._unsaved: dict[int, list[Path]] = {}
         self._day_bytes: dict[int, int] = {}
@@ -245,11 +246,14 @@ class Catalog:
         self._remember(manifest)
 
     def _remember(self, manifest: Manifest) -> None:
+        if (before := self._manifests.get(manifest.day)) is not None:
+            self._cached_files -= before.file_count + 1
+        self._cached_files += manifest.file_count + 1
         self._manifests[manifest.day] = manifest
         self._manifests.move_to_end(manifest.day)
-        for day in list(self._manifests)[:-_CACHED_DAYS]:
-            if day not in self._unsaved:
-                del self._manifests[day]
+        for day in list(self._manifests)[:-1] if self._cached_files > _CACHED_FILES else ():
+            if day not in self._unsaved and self._cached_files > _CACHED_FILES:
+                self._cached_files -= self._manifests.pop(day).file_count + 1
 
     def _staging_path(self, day: int, partition: str) -> Path:
         durable.make_folder(self.layout.staging)  # An operator short of space may have removed it.

@@ -35,6 +35,10 @@ class Manifest:
     def is_empty(self) -> bool:
         return not self.series and not self.parts
 
+    @property
+    def file_count(self) -> int:
+        return len(self.series) + sum(map(len, self.parts.values()))
+
     def all_parts(self) -> list[Part]:
         return [part for parts in self.parts.values() for part in parts]
 
