@@ -16,13 +16,13 @@ from .damage import NOTHING_LOST, DamageLog, Finding
 from .errors import DamagedFileError, DataDirectoryError
 from .index import SeriesIndex
 from .layout import PARQUET, Layout
-from .log import DamagedRecord, opened_log, read_log
+from .log import DamagedRecord, LostTail, opened_log, read_log
 from .manifest import Manifest, SeriesFile
 from .parts import Footer, Part, RowGroup, read_keyed
 from .reconcile import is_being_changed, peek_manifest, read_published
 from .segment import Segment
 from .series_files import HOURS, INDEX
-from .settings import StoreSettings
+from .spares import spare_of
 from .store import Store
 
 
@@ -59,7 +59,8 @@ class _Inspection:
             self.problems += self._day_problems(day)
 
     def _state_problems(self) -> Iterator[str]:
-        for path in sorted(self._layout.state.glob("*.json")):
+        spared = [path for path in self._layout.kept_twice if spare_of(path).exists()]
+        for path in sorted({*self._layout.state.glob("*.json"), *spared, *map(spare_of, spared)}):
             yield from self._verify(path, durable.verified_document)
 
     def _log_problems(self) -> Iterator[str]:
@@ -67,7 +68,9 @@ class _Inspection:
             for file in files:
                 self.files_checked += 1
                 for item in read_log(file):  # A torn tail is what a crash, or a write under way, leaves.
-                    if isinstance(item, DamagedRecord):
+                    if isinstance(item, LostTail):
+                        yield f"{self._named(Path(file.name))} {item.reason}"
+                    elif isinstance(item, DamagedRecord):
                         yield f"{self._named(Path(file.name))} has a damaged record at byte {item.offset}"
 
     def _day_problems(self, day: int) -> list[str]:
@@ -151,6 +154,7 @@ def _repair(layout: Layout) -> None:
     lock = layout.claim()
     try:
         damage = DamageLog(layout, read_only=False)
+        damage.mend_state()
         for path in layout.state.glob("*.json"):
             damage.read_state(path, durable.verified_document)
         catalog = Catalog(layout, damage, read_only=False)
@@ -166,7 +170,7 @@ def _repair(layout: Layout) -> None:
     finally:
         os.close(lock)
     # Opening sets a damaged log aside, and flushing keeps its intact records.
-    with Store(layout.root, StoreSettings.model_validate({"retention": "0"}), background=False) as store:
+    with Store(layout.root, background=False) as store:
         store.flush_head()
 
 

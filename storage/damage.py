@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from . import durable
 from .errors import DamagedFileError
 from .layout import Layout
+from .spares import spare_of
 from .units import MAX_TIME_MS, MIN_TIME_MS, format_time
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,9 @@ class Finding(NamedTuple):
 
     def effect(self) -> str:
         if not self.loses_data:
-            return "No samples were lost."
+            return "That alone loses no samples."
+        if Path(self.file).name == Layout(Path()).tombstones.name:
+            return "Deleted samples may be back: repeat the latest deletes."
         bounded = self.start_ms > MIN_TIME_MS and self.end_ms < MAX_TIME_MS
         span = f" from {format_time(self.start_ms)} to {format_time(self.end_ms)}" if bounded else ""
         return f"Data{span} may be incomplete."
@@ -84,6 +87,12 @@ class DamageLog:
             durable.move(path, target.with_suffix(f".{durable.unique_name()}") if target.exists() else target)
             durable.sync(path.parent)
 
+    def keep_copy(self, path: Path) -> None:
+        if not self._read_only and path.exists() and not self.aside(path).exists():
+            durable.make_folder(self._layout.quarantine)
+            durable.link_or_copy(path, self.aside(path))
+            durable.sync(self._layout.quarantine)
+
     def read_state(self, path: Path, read: Callable[[Path], _Result]) -> _Result | None:
         """A state file's contents; None if there is none, or if it is damaged and now set aside."""
         try:
@@ -93,6 +102,39 @@ class DamageLog:
         except DamagedFileError:
             self.set_aside(path, "fails its checksum", NOTHING_LOST)
             return None
+
+    def mend_state(self) -> None:
+        """Make the two copies of each state file whole and alike. Read-only, only note what neither has."""
+        for path in self._layout.kept_twice:
+            intact, damaged = [], []
+            for copy in (path, spare_of(path)):
+                try:
+                    durable.verified_document(copy)
+                    intact.append(copy)
+                except DamagedFileError:
+                    damaged.append(copy)
+                except FileNotFoundError:
+                    continue
+            try:
+                if intact and not self._read_only:
+                    self._restore(path, intact, damaged)
+                elif damaged and not intact:
+                    span_ms = (MIN_TIME_MS, MAX_TIME_MS) if path == self._layout.tombstones else NOTHING_LOST
+                    self.set_aside(path, "is damaged, and has no good spare", span_ms)
+                    if spare_of(path) in damaged:
+                        self.set_aside(spare_of(path), "fails its checksum", NOTHING_LOST)
+            except OSError as error:  # A full disk must not stop a start.
+                logger.warning("Could not mend %s, which the next start will do: %s", path, error)
+
+    def _restore(self, path: Path, intact: list[Path], damaged: list[Path]) -> None:
+        content = intact[0].read_bytes()
+        for copy in damaged:
+            self.set_aside(copy, "fails its checksum, and is restored from its other copy", NOTHING_LOST)
+        if not damaged and path not in intact:
+            logger.warning("%s is missing, and is restored from its spare", path)
+        for copy in (path, spare_of(path)):
+            if copy not in intact or copy.read_bytes() != content:
+                durable.write_file(copy, [content])
 
     def warnings(self, start_ms: int, end_ms: int) -> list[str]:
         touched = [

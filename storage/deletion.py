@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from . import durable
 from .catalog import Catalog
 from .compaction import Compactor
 from .flush import Flusher
@@ -20,7 +21,7 @@ from .segment import Segment
 from .stored_reader import StoredReader
 from .tables import Table
 from .tombstones import Tombstone
-from .units import DAY_MS, HOUR_MS, now_ms
+from .units import DAY_MS, HOUR_MS, MAX_TIME_MS, now_ms
 from .writer import Writer
 
 _BLOCK_ROWS = 1_000_000
@@ -49,7 +50,8 @@ class Deleter:
         self._under_way: Iterator[bool] | None = None
 
     def delete(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> None:
-        tombstone = Tombstone(list(map(tuple, selectors)), start_ms, self._present_end_ms(selectors, end_ms))
+        end_ms = self._present_end_ms(selectors, end_ms)
+        tombstone = Tombstone(list(map(tuple, selectors)), start_ms, end_ms, name=durable.unique_name())
         if tombstone.start_ms > tombstone.end_ms:
             return
         with self._writer.lock:
@@ -96,8 +98,8 @@ class Deleter:
                 yield True
 
     def _settle(self, applied: Sequence[Tombstone]) -> None:
-        """Mark these as applied, and drop the tombstones that retention has overtaken."""
-        oldest_ms = min(self._policy.cutoffs_ms())
+        """Mark these as applied. Only a bucket needs them then, since an older disk may come back to it."""
+        oldest_ms = min(self._policy.cutoffs_ms()) if self._catalog.tier else MAX_TIME_MS
         with self._writer.lock:
             settled = [replace(t, applied=True) if t in applied else t for t in self._policy.tombstones]
             settled = [t for t in settled if not t.applied or t.end_ms >= oldest_ms]

@@ -47,7 +47,7 @@ class View:
         # The rows that are only in the log, in arrival order and with any repeats.
         self.points: dict[Table, list[PointsRecord]] = {table: [] for table in Table}
         self.damaged_spans_ms: list[tuple[int, int]] = []
-        with suppress(FileNotFoundError, DamagedFileError):
+        with suppress(FileNotFoundError):
             self.tombstones = list(read_tombstones(layout.tombstones, pending_only=True))
         with opened_log(layout.log) as files:
             with suppress(FileNotFoundError, DamagedFileError):

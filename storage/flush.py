@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from . import durable
 from .catalog import Catalog
+from .errors import RetryLaterError
 from .generation import Generation
 from .head import ALL_HOURS, LIVE_BIT, HeadView
 from .index import SeriesIndex
 from .keys import Keys, unite
 from .layout import Place
+from .log import remove_log
 from .metrics import StorageMetrics
 from .part_writer import PartWriter
 from .parts import Part
@@ -36,6 +37,8 @@ class Flusher:
         self._writer = writer
         self._state = state
         self._metrics = metrics
+        # Of the generation being flushed: the rows that are in its files, or were repeats.
+        self._accounted_rows = 0
 
     def flush_all(self) -> None:
         """Flush all that was acknowledged before this call."""
@@ -53,20 +56,30 @@ class Flusher:
             days = generation.days()
             for day in days:
                 if day not in generation.flushed_days:
-                    self._flush_day(generation, day)
+                    self._accounted_rows += self._flush_day(generation, day)
                     generation.flushed_days.add(day)
             self._catalog.save()
             self._state.save(self._writer.registrar.series.next_id)
-            for path in sorted(generation.log_paths):
-                path.unlink(missing_ok=True)
-            durable.sync(self._catalog.layout.log)
+            if self._accounted_rows < generation.rows:
+                self._set_log_aside(generation)
+            remove_log(self._catalog.layout.log, generation.log_paths)
             self._writer.release(generation)
+            self._accounted_rows = 0
             self._writer.expire_series()
             for day in days:
                 # A day that is over gets few new series, and long queries pay for each of its segments.
                 is_over = day < self._state.clocks.newest_ts_ms // DAY_MS
                 self._merge_series(day, 1 if is_over else _SMALL_SEGMENTS_ON_DISK)
             return True
+
+    def _set_log_aside(self, generation: Generation) -> None:
+        """For rows whose series is unknown. No later try would place them, and writes must go on."""
+        heads, damage = generation.view().heads.values(), self._catalog.damage
+        span_ms = (min(head.min_ts_ms for head in heads), max(head.max_ts_ms for head in heads))
+        reason = f"was flushed without {generation.rows - self._accounted_rows:,} row(s) of unknown series"
+        for path in generation.log_paths:
+            damage.keep_copy(path)
+        damage.record(max(generation.log_paths), reason, span_ms)
 
     def _merge_series(self, day: int, allowed_small: int) -> None:
         with self._index.change_lock:
@@ -77,7 +90,8 @@ class Flusher:
                     return
                 self._index.publish(day, [merge_segments([(segment, None) for segment in chosen])], chosen)
 
-    def _flush_day(self, generation: Generation, day: int) -> None:
+    def _flush_day(self, generation: Generation, day: int) -> int:
+        """Return how many of the generation's rows that accounts for."""
         heads = generation.view().heads
         stored = list(self._index.of_day(day))
         new = generation.new_series[day].segments(allowed_small=1) if day in generation.new_series else []
@@ -104,9 +118,11 @@ class Flusher:
                 parts += written
                 counts.append((table, repeats))
             self._catalog.replace_recent(day, staged, parts)
-        self._metrics.written_rows.labels("flush").inc(sum(part.rows for part in parts))
+        written_rows = sum(part.rows for part in parts)
+        self._metrics.written_rows.labels("flush").inc(written_rows)
         for table, repeats in counts:
             self._metrics.discarded.labels(table, "repeat").inc(repeats)
+        return written_rows + sum(repeats for _, repeats in counts)
 
     def _write_rows(
         self, table: Table, head: HeadView, day: int, keys: Keys, staged: Path
@@ -118,17 +134,24 @@ class Flusher:
             if hour // 24 == day
         }
         block_series = max(_BLOCK_ROWS * len(keys) // max(head.size, 1), 1)
-        repeats = 0
+        read_rows = repeats = 0
         try:
             for first in range(0, len(keys), block_series):
                 block = keys.take(slice(first, first + block_series))
                 piece = head.read(block.ids, np.arange(len(block)), day * DAY_MS, (day + 1) * DAY_MS - 1)
                 rows, block_repeats = assemble([piece], len(block))
+                read_rows += len(piece.ts_ms)
                 repeats += block_repeats
                 for hour, writer in writers.items():
                     of_hour = rows.between(hour * HOUR_MS, (hour + 1) * HOUR_MS - 1)
                     writer.add(block, rows if len(writers) == 1 else assemble([of_hour], len(block))[0])
-            return [part for writer in writers.values() for part in writer.finish()], repeats
+            parts = [part for writer in writers.values() for part in writer.finish()]
+            if (written_rows := sum(part.rows for part in parts)) != read_rows - repeats:
+                raise RetryLaterError(
+                    f"A flush wrote {written_rows:,} rows of {table} in place of {read_rows - repeats:,}, "
+                    "so the log is kept. If this lasts, report it as a bug."
+                )
+            return parts, repeats
         finally:
             for writer in writers.values():
                 writer.abandon()

@@ -11,6 +11,8 @@ import orjson
 
 from . import durable
 from .errors import DataDirectoryError
+from .receipts import RECEIPTS
+from .spares import SPARE
 from .tables import Table
 from .units import date_of, day_of
 
@@ -71,6 +73,18 @@ class Layout:
     @property
     def tombstones(self) -> Path:
         return self.state / "tombstones.json"
+
+    @property
+    def counters(self) -> Path:
+        return self.state / "store.json"
+
+    @property
+    def retention(self) -> Path:
+        return self.state / "retention.json"
+
+    @property
+    def kept_twice(self) -> list[Path]:
+        return [self.counters, self.metadata, self.retention, self.tombstones]
 
     @property
     def staging(self) -> Path:
@@ -167,6 +181,7 @@ class Layout:
                 durable.write_file(self.marker, [b'{"format": %d}\n' % FORMAT_VERSION])
             durable.make_folder(self.staging)
             durable.make_folder(self.log)
+            durable.make_folder(self.root / RECEIPTS)
         except BaseException:
             os.close(descriptor)
             raise
@@ -188,7 +203,7 @@ class Layout:
 
     def _foreign_names(self) -> set[str]:
         names = {name for name in durable.list_names(self.root) if not name.startswith(".")}
-        return names - {"lock", "lost+found", "promlake.json.tmp", "log", "staging", "state"}
+        return names - {"lock", "lost+found", "promlake.json.tmp", "log", "staging", "state", RECEIPTS, SPARE}
 
 
 def day_named(name: str) -> int | None:

@@ -5,13 +5,14 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from . import durable
-from .records import Record, decode, encode
+from .receipts import Receipt, read_receipt, receipt_folder, receipt_path, span_from
+from .records import PointsRecord, Record, SeriesRecord, decode, encode
 from .units import MIB, now_ms
 
 _VERSION = 1
@@ -32,10 +33,21 @@ class TornTail:
 
 @dataclass(frozen=True)
 class DamagedRecord:
-    """`span_ms` is the time range that it held, if its header is intact."""
+    """`span_ms` is the time range that it held, if its header is intact. It is empty if no rows were lost."""
 
     offset: int
     span_ms: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class LostTail(DamagedRecord):
+    """From `offset` on, records that were acknowledged and are gone."""
+
+    lost_bytes: int
+
+    @property
+    def reason(self) -> str:
+        return f"has lost {self.lost_bytes:,} bytes of acknowledged writes"
 
 
 def log_files(folder: Path) -> list[Path]:
@@ -44,24 +56,51 @@ def log_files(folder: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def opened_log(folder: Path) -> Iterator[list[BinaryIO]]:
-    """All files at once, so that a server cannot take one away later. One already gone was flushed."""
+    """All files at once, so that a server cannot take one away later.
+
+    One that is gone was flushed, unless its receipt is still there. Then it reads as an empty file.
+    """
     with contextlib.ExitStack() as stack:
         files: list[BinaryIO] = []
-        for path in log_files(folder):
-            with contextlib.suppress(FileNotFoundError):
+        for path in _known_files(folder):
+            try:
                 files.append(stack.enter_context(path.open("rb")))
+            except FileNotFoundError:
+                if receipt_path(path).exists():
+                    files.append(stack.enter_context(open(path, "rb", opener=_open_nothing)))
         yield files
+
+
+def remove_log(folder: Path, paths: Iterable[Path]) -> None:
+    """Receipts first, or a crash in between would look like a loss."""
+    paths = sorted(paths)
+    for parent in (receipt_folder(folder), folder):
+        for path in paths:
+            (parent / path.name).unlink(missing_ok=True)
+        durable.make_folder(parent)
+        durable.sync(parent)
+
+
+def _known_files(folder: Path) -> list[Path]:
+    return sorted({folder / path.name for path in [*log_files(folder), *log_files(receipt_folder(folder))]})
+
+
+def _open_nothing(path: str, flags: int) -> int:
+    return os.open(os.devnull, flags)
 
 
 class LogWriter:
     """Appends to one file at a time, created on first use. Not thread-safe."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, with_receipts: bool = False) -> None:
         self._folder = folder
+        self._with_receipts = with_receipts
         # From the clock, so that a name in the quarantine is not used again.
-        self._number = max([now_ms(), *(int(path.stem) for path in log_files(folder))])
+        self._number = max([now_ms(), *(int(path.stem) for path in _known_files(folder))])
         self._descriptor: int | None = None
         self._size_bytes = 0
+        self._receipt = Receipt()
+        self._receipt_descriptor: int | None = None
 
     @property
     def path(self) -> Path:
@@ -80,14 +119,29 @@ class LogWriter:
             self._abandon()
             raise
         self._size_bytes += len(data)
+        if self._with_receipts:
+            self._write_receipt(records)
         return len(data)
 
     def close(self) -> None:
         """The next append starts a new file."""
-        descriptor, self._descriptor, self._size_bytes = self._descriptor, None, 0
-        if descriptor is not None:
-            with contextlib.suppress(OSError):  # All that counts was already synced.
-                os.close(descriptor)
+        for descriptor in (self._descriptor, self._receipt_descriptor):
+            if descriptor is not None:
+                with contextlib.suppress(OSError):  # All that counts was already synced.
+                    os.close(descriptor)
+        self._descriptor = self._receipt_descriptor = None
+        self._size_bytes, self._receipt = 0, Receipt()
+
+    def _write_receipt(self, records: Sequence[Record]) -> None:
+        _, min_ts_ms, max_ts_ms = self._receipt
+        for record in records:
+            if isinstance(record, PointsRecord):
+                min_ts_ms, max_ts_ms = min(min_ts_ms, record.min_ts_ms), max(max_ts_ms, record.max_ts_ms)
+        self._receipt = Receipt(self._size_bytes, min_ts_ms, max_ts_ms)
+        with contextlib.suppress(OSError):  # The records are durable, and the next append tries again.
+            if self._receipt_descriptor is None:
+                self._receipt_descriptor = os.open(receipt_path(self.path), os.O_WRONLY | os.O_CREAT, 0o644)
+            os.pwrite(self._receipt_descriptor, self._receipt.encode(self._number), 0)
 
     def _open(self) -> int:
         self._number += 1
@@ -107,9 +161,23 @@ class LogWriter:
 
 
 def read_log(file: BinaryIO) -> Iterator[Record | TornTail | DamagedRecord]:
-    """Every intact record, one at a time, and what lies between them."""
-    size_bytes = os.fstat(file.fileno()).st_size
-    offset = 0
+    """Every intact record, one at a time, and what lies between and after them."""
+    path = Path(file.name)
+    acknowledged_bytes = read_receipt(path).size_bytes  # Before the size, which a server may be raising.
+    end = size_bytes = os.fstat(file.fileno()).st_size
+    for item in _read_records(file, size_bytes):
+        if isinstance(item, TornTail):
+            end = item.offset
+        else:
+            yield item
+    if end < acknowledged_bytes:
+        yield LostTail(end, span_from(path), acknowledged_bytes - end)
+    elif end < size_bytes:
+        yield TornTail(end)
+
+
+def _read_records(file: BinaryIO, size_bytes: int) -> Iterator[Record | TornTail | DamagedRecord]:
+    offset, last_series_header = 0, b""
     while offset < size_bytes:
         file.seek(offset)
         header = file.read(_HEADER_BYTES)
@@ -129,10 +197,14 @@ def read_log(file: BinaryIO) -> Iterator[Record | TornTail | DamagedRecord]:
         if len(body) < length:
             yield TornTail(offset)
             return
-        if zlib.crc32(body) == checksum:
-            yield decode(kind, min_ts_ms, max_ts_ms, body)
-        else:
-            yield DamagedRecord(offset, (min_ts_ms, max_ts_ms))
+        if zlib.crc32(body) != checksum:
+            has_copy = header == last_series_header or (
+                file.read(_HEADER_BYTES) == header and zlib.crc32(file.read(length)) == checksum
+            )
+            yield DamagedRecord(offset, (0, -1) if has_copy else (min_ts_ms, max_ts_ms))
+        elif header != last_series_header:
+            yield (record := decode(kind, min_ts_ms, max_ts_ms, body))
+            last_series_header = header if isinstance(record, SeriesRecord) else b""
         offset += _HEADER_BYTES + length
 
 
@@ -142,7 +214,9 @@ def _frame(record: Record) -> list[bytes | memoryview]:
     for piece in body:
         checksum = zlib.crc32(piece, checksum)
     fields = _FIELDS.pack(_MAGIC, _VERSION, kind, sum(map(len, body)), min_ts_ms, max_ts_ms, checksum)
-    return [fields, zlib.crc32(fields).to_bytes(4, "little"), *body]
+    pieces: list[bytes | memoryview] = [fields, zlib.crc32(fields).to_bytes(4, "little"), *body]
+    # Twice, since all later rows of these series would be lost with it.
+    return 2 * pieces if isinstance(record, SeriesRecord) else pieces
 
 
 def _is_intact(header: bytes) -> bool:

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import durable
+from . import durable, spares
 from .batch import MetricMetadata
 
 _KIND, _VERSION = "metadata", 1
 
 
 def read_metadata(path: Path) -> dict[str, MetricMetadata]:
-    return decode_metadata(path.read_bytes(), path)
+    return spares.read_either(path, lambda copy: decode_metadata(copy.read_bytes(), copy))
 
 
 def write_metadata(path: Path, metadata: Mapping[str, MetricMetadata]) -> None:
-    durable.write_file(path, [encode_metadata(metadata)])
+    spares.write_both(path, encode_metadata(metadata))
 
 
 def decode_metadata(encoded: bytes, origin: object) -> dict[str, MetricMetadata]:

@@ -1,12 +1,12 @@
 """Which times are kept for which series: retention and deletes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .damage import DamageLog
-from .errors import BadInputError
+from .errors import BadInputError, DamagedFileError
 from .labels import LabelTable
 from .layout import Layout
 from .matchers import Selector, matching_rows
@@ -25,7 +25,6 @@ class Policy:
         settings: StoreSettings,
         parse_selector: Callable[[str], Selector] | None,
         layout: Layout,
-        damage: DamageLog,
         clocks: Clocks,
     ) -> None:
         self._clocks = clocks
@@ -39,11 +38,19 @@ class Policy:
                 self._overrides.append((parse_selector(override.selector), milliseconds(override.retention)))
             except BadInputError as error:
                 raise BadInputError(f"retention_overrides: {override.selector!r}: {error}") from error
-        self.tombstones: tuple[Tombstone, ...] = damage.read_state(self._path, read_tombstones) or ()
+        self.tombstones: tuple[Tombstone, ...] = ()
+        with suppress(FileNotFoundError, DamagedFileError):  # `DamageLog.mend_state` reports damage.
+            self.tombstones = read_tombstones(self._path)
+        self.is_applied_in_bucket: Callable[[Tombstone], bool] = lambda tombstone: True
 
     @property
     def pending_tombstones(self) -> list[Tombstone]:
         return [tombstone for tombstone in self.tombstones if not tombstone.applied]
+
+    def deletes_under_way(self, start_ms: int, end_ms: int) -> list[Tombstone]:
+        """Those that would hide a row written now, here or on a query node."""
+        overlapping = (tombstone for tombstone in self.tombstones if tombstone.overlaps(start_ms, end_ms))
+        return [t for t in overlapping if not (t.applied and self.is_applied_in_bucket(t))]
 
     def set_tombstones(self, tombstones: Sequence[Tombstone]) -> None:
         """The caller holds the writer's lock."""

@@ -28,14 +28,14 @@ def refusal_of(batch: WriteBatch, series: int, reason: str, points: int, cause: 
     return Refusal(reason, points, f"{name} {cause}", metric)
 
 
-def screen(batch: WriteBatch, points: Points, policy: Policy, refusals: list[Refusal]) -> tuple[Points, int]:
-    """The points to store, and how many were dropped because they have been deleted."""
+def screen(batch: WriteBatch, points: Points, policy: Policy, refusals: list[Refusal]) -> Points:
+    """The points to store."""
     min_ts_ms, max_ts_ms = int(points.ts_ms.min()), int(points.ts_ms.max())
     latest_ms = now_ms() + MOST_AHEAD_MS
-    tombstones = [tombstone for tombstone in policy.tombstones if tombstone.overlaps(min_ts_ms, max_ts_ms)]
+    tombstones = policy.deletes_under_way(min_ts_ms, max_ts_ms)
     might_have_expired = min_ts_ms < max(policy.cutoffs_ms())
     if max_ts_ms <= latest_ms and not might_have_expired and not tombstones:
-        return points, 0
+        return points
 
     def refuse(reason: str, refused: NDArray[np.bool_], cause: str) -> None:
         first = int(refused.argmax())
@@ -45,7 +45,7 @@ def screen(batch: WriteBatch, points: Points, policy: Policy, refusals: list[Ref
     ahead = points.ts_ms > latest_ms
     if ahead.any():
         refuse("too_far_ahead", ahead, "is over 10 minutes ahead of the server. Check both clocks")
-    kept, deleted_count = ~ahead, 0
+    kept = ~ahead
     if might_have_expired or tombstones:
         series, positions = np.unique(points.series, return_inverse=True)
         labels = batch.labels_of(series.astype(np.int64)).to_table()
@@ -58,7 +58,8 @@ def screen(batch: WriteBatch, points: Points, policy: Policy, refusals: list[Ref
             kept &= ~expired
         for tombstone in tombstones:
             inside = (points.ts_ms >= tombstone.start_ms) & (points.ts_ms <= tombstone.end_ms)
-            deleted = kept & inside & deleted_series(tombstone, labels)[positions]
-            deleted_count += int(np.count_nonzero(deleted))
-            kept &= ~deleted
-    return take_points(points, np.flatnonzero(kept)), deleted_count
+            if (deleted := kept & inside & deleted_series(tombstone, labels)[positions]).any():
+                remedy = "Call admin/tsdb/clean_tombstones, then send it again"
+                refuse("being_deleted", deleted, f"is in a range that is being deleted. {remedy}")
+                kept &= ~deleted
+    return take_points(points, np.flatnonzero(kept))

@@ -8,9 +8,10 @@ from . import durable
 from .catalog import Catalog
 from .index import SeriesIndex
 from .layout import SERIES
+from .spares import SPARE
 from .tables import Table
 
-_COPIED = ("state", "quarantine", "manifests", "published", "index", "recent", SERIES, *Table)
+_COPIED = ("state", SPARE, "quarantine", "manifests", "published", "index", "recent", SERIES, *Table)
 
 
 def take_snapshot(catalog: Catalog, index: SeriesIndex) -> str:

@@ -3,10 +3,11 @@
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
-from . import durable
+from . import durable, spares
 from .batch import MetricMetadata
-from .damage import DamageLog
+from .errors import DamagedFileError
 from .layout import Layout
 from .metadata import read_metadata, write_metadata
 from .units import MIN_TIME_MS, now_ms
@@ -56,17 +57,20 @@ class Clocks:
 
 
 class State:
-    def __init__(self, layout: Layout, damage: DamageLog, slot: int = 0, published_id: int = 0) -> None:
-        self._path = layout.state / "store.json"
+    def __init__(self, layout: Layout, slot: int = 0, published_id: int = 0) -> None:
         self._layout = layout
-        stored = (
-            damage.read_state(self._path, lambda path: durable.read_document(path, _KIND, _VERSION)) or {}
-        )
+        stored: dict[str, int] = {}
+        with suppress(FileNotFoundError, DamagedFileError):  # `DamageLog.mend_state` reports damage.
+            stored = spares.read_either(
+                layout.counters, lambda copy: durable.read_document(copy, _KIND, _VERSION)
+            )
         by_clock = min(max(now_ms() - _ID_EPOCH_MS, 1) * _IDS_A_MILLISECOND, _LAST_FIRST_ID)
         self.first_id = max(stored.get("next_id", 0), slot * _SLOT_IDS + by_clock, published_id)
         self.clocks = Clocks(stored.get("trusted_ms", now_ms()), stored.get("newest_ts_ms", MIN_TIME_MS))
         # Replaced whole, so readers need no lock.
-        self.metadata: Mapping[str, MetricMetadata] = damage.read_state(layout.metadata, read_metadata) or {}
+        self.metadata: Mapping[str, MetricMetadata] = {}
+        with suppress(FileNotFoundError, DamagedFileError):
+            self.metadata = read_metadata(layout.metadata)
         self._saved_metadata: object = self.metadata
 
     def update_metadata(self, entries: Mapping[str, MetricMetadata]) -> None:
@@ -85,4 +89,4 @@ class State:
             "trusted_ms": self.clocks.trusted_ms,
             "newest_ts_ms": self.clocks.newest_ts_ms,
         }
-        durable.write_document(self._path, _KIND, _VERSION, body)
+        spares.write_both(self._layout.counters, durable.encode_document(_KIND, _VERSION, body))

@@ -231,8 +231,9 @@ class Store:
     ) -> None:
         settings, self._metrics = self._settings, metrics
         damage = DamageLog(layout, read_only=self._read_only)
-        state = self._state = State(layout, damage, *(self.uplink.id_floor if self.uplink else ()))
-        policy = self._policy = Policy(settings, parse_selector, layout, damage, state.clocks)
+        state = self._state = State(layout, *(self.uplink.id_floor if self.uplink else ()))
+        policy = self._policy = Policy(settings, parse_selector, layout, state.clocks)
+        damage.mend_state()
         self._cache: Cache[Any] = Cache(settings.sample_cache_size)
         with opened_log(layout.log) as log_files:
             catalog = self._catalog = Catalog(layout, damage, read_only=self._read_only, tier=self.tier)
@@ -250,6 +251,8 @@ class Store:
             catalog, index, compactor, remover, policy, metrics, settings.retention_size
         )
         if self.uplink is not None:
+            claim = self.uplink.claim
+            policy.is_applied_in_bucket = lambda tombstone: tombstone in claim.document.tombstones
             self.uplink.connect(catalog, index, writer, policy, state, metrics, self._stop_if_closing)
 
     def _start_workers(self) -> None:

@@ -1,4 +1,4 @@
-"""Deletes. A tombstone hides rows until the files are rewritten, and from then on keeps them out."""
+"""Deletes. A tombstone hides rows until the files are rewritten, and until then refuses new ones."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import durable
+from . import durable, spares
 
 if TYPE_CHECKING:
     from .matchers import Selector
@@ -17,31 +17,29 @@ _KIND, _VERSION = "tombstones", 1
 
 @dataclass(frozen=True)
 class Tombstone:
-    """Once `applied`, no file holds its rows."""
+    """Once `applied`, no file holds its rows. `name` tells apart two deletes that are alike."""
 
     selectors: Sequence[Selector]
     start_ms: int
     end_ms: int
     applied: bool = False
+    name: str = ""
 
     def overlaps(self, start_ms: int, end_ms: int) -> bool:
         return self.start_ms <= end_ms and start_ms <= self.end_ms
 
 
 def read_tombstones(path: Path, *, pending_only: bool = False) -> tuple[Tombstone, ...]:
-    entries = durable.read_document(path, _KIND, _VERSION)
+    entries = spares.read_either(path, lambda copy: durable.read_document(copy, _KIND, _VERSION))
     return tombstones_of([entry for entry in entries if not (pending_only and entry["applied"])])
 
 
 def write_tombstones(path: Path, tombstones: Sequence[Tombstone]) -> None:
-    durable.write_document(path, _KIND, _VERSION, tombstone_entries(tombstones))
+    spares.write_both(path, durable.encode_document(_KIND, _VERSION, tombstone_entries(tombstones)))
 
 
 def tombstones_of(entries: Sequence[dict[str, Any]]) -> tuple[Tombstone, ...]:
-    return tuple(
-        Tombstone(selectors_of(entry["selectors"]), entry["start_ms"], entry["end_ms"], entry["applied"])
-        for entry in entries
-    )
+    return tuple(Tombstone(**entry | {"selectors": selectors_of(entry["selectors"])}) for entry in entries)
 
 
 def tombstone_entries(tombstones: Sequence[Tombstone]) -> list[dict[str, Any]]:

@@ -48,7 +48,7 @@ class Writer:
         self._state = state
         self._metrics = metrics
         self._head_samples = settings.head_samples
-        self._log = LogWriter(layout.log)
+        self._log = LogWriter(layout.log, with_receipts=True)
         self._failing = False
         self._closed = False
         # Guards the registrar, the log and `generations`, and is held through each fsync.
@@ -150,7 +150,7 @@ class Writer:
         for table, given in batch.points.items():
             if not len(given):
                 continue
-            points, deleted = screen(batch, given, self._policy, result.refusals)
+            points = screen(batch, given, self._policy, result.refusals)
             ids, left_out = self.registrar.resolve(batch, points, self.generations[-1], result)
             if left_out:
                 if len(colliding := np.flatnonzero(ids == COLLIDING)):
@@ -159,9 +159,7 @@ class Writer:
                 result.written[table] += int(np.count_nonzero(ids == NEEDLESS))
                 kept = np.flatnonzero(ids >= 0)
                 points, ids = take_points(points, kept), ids[kept]
-            if deleted:
-                self._metrics.discarded.labels(table, "deleted").inc(deleted)
-            result.written[table] += len(points) + deleted
+            result.written[table] += len(points)
             if len(points):
                 ts_ms = points.ts_ms
                 records.append(

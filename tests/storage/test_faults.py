@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from promlake.storage import durable, flush
 from promlake.storage.check import check
 from promlake.storage.errors import DataDirectoryError, RetryLaterError
+from promlake.storage.receipts import Receipt, receipt_path
 from promlake.storage.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from tests.storage.helpers import (
     MIDNIGHT_MS,
@@ -82,6 +83,7 @@ def test_a_torn_tail_is_cut_and_reported(logged, caplog, tail):
         "noise": random.Random(1).randbytes(100),
     }
     path.write_bytes(whole[: sizes[1]] + endings[tail])
+    receipt_path(path).write_bytes(Receipt(sizes[1]).encode(int(path.stem)))  # As before the last write.
     with open_store(path.parents[1], registry=registry) as store:
         assert read_with_warnings(store) == (keyed(scrape(0) + scrape(1)), [])
         write(store, scrape(3))
@@ -100,9 +102,10 @@ def test_an_empty_log_file_is_reported_and_goes(logged, caplog):
     assert "is empty" in caplog.text and not list(path.parent.iterdir())
 
 
-def test_any_flipped_bit_in_the_log_costs_one_record_and_a_warning(logged, tmp_path):
+def test_any_flipped_bit_in_the_log_costs_at_most_its_own_write(logged, tmp_path):
     (path, sizes), rng = logged, random.Random(2)
     for position in [
+        *range(0, sizes[0], sizes[0] // 8),
         *range(sizes[0], sizes[0] + 44, 3),
         *range(sizes[1], sizes[1] + 44, 3),
         *rng.sample(range(sizes[2]), 20),
@@ -117,9 +120,11 @@ def test_any_flipped_bit_in_the_log_costs_one_record_and_a_warning(logged, tmp_p
         with open_store(copy) as store:
             found, warnings = read_with_warnings(store)
         others = keyed([sample for hour in range(3) if hour != lost_hour for sample in scrape(hour)])
-        # The first write also holds the series, without which no row has labels.
-        assert found == others or (lost_hour == 0 and not found)
-        assert "may be incomplete" in warnings[0] and damaged in contents(copy / "quarantine").values()
+        if found == others:
+            assert "may be incomplete" in warnings[0]
+        else:  # The bit was in one of the two copies of the series.
+            assert lost_hour == 0 and found == others | keyed(scrape(0))
+        assert damaged in contents(copy / "quarantine").values()
         shutil.rmtree(copy)
 
 
@@ -189,12 +194,10 @@ def test_what_is_derived_is_rebuilt(tmp_path, sealed, pattern, fault, healer):
     flip_bit(path, path.stat().st_size // 3) if fault == "flipped" else path.unlink()
     before = contents(tmp_path)
     is_noticed = bool(check(tmp_path).problems)
-    assert contents(tmp_path) == before and (
-        is_noticed or (pattern, fault) == ("state/store.json", "removed")
-    )
+    assert contents(tmp_path) == before and is_noticed
     if healer == "repair":
         report = check(tmp_path, repair=True)
-        assert not report.problems and bool(report.repaired) == is_noticed
+        assert not report.problems and report.repaired
     with open_store(tmp_path) as store:
         assert read_with_warnings(store) == (sealed, [])
         if healer == "repair":

@@ -101,7 +101,8 @@ def test_a_fixture_opens_whole(tmp_path, name):
     assert_whole()
     with open_store(directory) as store:
         # The stored fingerprints and the tombstone still hold: a retry changes nothing.
-        assert not write(store, [(*key, -2.0) for key in [*samples, *deleted]]).refusals
+        (refusal,) = write(store, [(*key, -2.0) for key in [*samples, *deleted]]).refusals
+        assert (refusal.reason, refusal.points) == ("being_deleted", len(deleted))
         store.flush()
     assert read_glob(directory) == samples
     assert_whole()

@@ -32,12 +32,14 @@ VALUES = [STALE, math.nan, -0.0, math.inf, 5e-324]
 class Model:
     def __init__(self):
         self.samples = {}
-        self.deletes = []
+        self.deletes = []  # Those that are not yet in the files.
 
     def write(self, samples):
+        """Return how many are refused."""
         for key, value in keyed(samples).items():
             if not self.is_deleted(key):
                 self.samples.setdefault(key, value)
+        return sum(self.is_deleted(sample) for sample in samples)
 
     def delete(self, pair, start_ms, end_ms):
         self.deletes.append((pair, start_ms, end_ms))
@@ -89,8 +91,7 @@ def test_random_history(tmp_path, tiny_files, clock, seed):
     sql = connect(tmp_path)
     for step, now_ms in enumerate(range(FIRST_MS, LAST_MS, 2 * MINUTE_MS)):
         sent.append(rng.choice(sent) if sent and rng.random() < 0.15 else random_samples(rng, now_ms))
-        assert not write(store, sent[-1]).refusals
-        model.write(sent[-1])
+        assert sum(refusal.points for refusal in write(store, sent[-1]).refusals) == model.write(sent[-1])
         action = rng.choices(["none", "head", "maintain", "flush", "delete", "restart"], [8, 10, 3, 1, 1, 2])[
             0
         ]
@@ -99,8 +100,10 @@ def test_random_history(tmp_path, tiny_files, clock, seed):
         elif action == "maintain":
             clock.let_pass(rng.choice([0, 2 * MINUTE_MS]))
             store.maintain()
+            model.deletes.clear()
         elif action == "flush":
             store.flush()
+            model.deletes.clear()
             assert read_glob(tmp_path) == model.samples
         elif action == "delete":
             (pair, selector), span_ms = random_pair(rng), random_range(rng)

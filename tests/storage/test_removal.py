@@ -145,7 +145,7 @@ def test_a_day_that_the_size_limit_removed_can_be_written_again(tmp_path):
         assert read_glob(tmp_path) == keyed(hourly(OTHER, [23]) + hourly(ERRORS, [24]))
 
 
-def test_a_delete_holds_against_retries_and_restarts_but_not_the_future(tmp_path, clock):
+def test_a_delete_holds_across_restarts_but_not_the_future(tmp_path, clock):
     clock.set(MIDNIGHT_MS + 3 * HOUR_MS)
     doomed, kept = [*hourly(ERRORS, range(3)), (ERRORS, now_ms() + MINUTE_MS, 1.0)], hourly(OTHER, range(3))
     registry = CollectorRegistry()
@@ -158,13 +158,29 @@ def test_a_delete_holds_against_retries_and_restarts_but_not_the_future(tmp_path
         store.delete_series(selectors("xid_errors"), MIN_TIME_MS, MAX_TIME_MS)
         assert read(store) == keyed(kept) and listed(store) == {OTHER}
     with open_store(tmp_path, registry=registry) as store:
-        for _ in range(2):
-            assert not write(store, doomed).refusals
-            assert read(store) == keyed(kept) and listed(store) == {OTHER}
-            store.flush()
+        result = write(store, doomed + kept)
+        assert [(refusal.reason, refusal.points) for refusal in result.refusals] == [("being_deleted", 4)]
+        assert sum(result.written.values()) == len(kept)
+        assert read(store) == keyed(kept) and listed(store) == {OTHER}
+        store.flush()
         assert read_glob(tmp_path) == keyed(kept) and published_metrics(tmp_path, "2026-03-02") == {"up"}
         returned = [(ERRORS, now_ms() + 2 * MINUTE_MS, 1.0)]
         write(store, returned)
         store.flush()
         assert read(store) == read_glob(tmp_path) == keyed(kept + returned)
-    assert metric_value(registry, "storage_discarded_rows_total", table="samples", reason="deleted") == 12
+    assert metric_value(registry, "storage_discarded_rows_total", table="samples", reason="deleted") == 4
+
+
+def test_corrected_samples_are_stored_once_a_delete_is_in_the_files(tmp_path):
+    with open_store(tmp_path) as store:
+        write(store, hourly(ERRORS, range(3)))
+        for value in (2.0, 3.0):
+            store.delete_series(selectors("xid_errors"), MIDNIGHT_MS, MIDNIGHT_MS + HOUR_MS)
+            store.clean_tombstones()
+            corrected = [(ERRORS, MIDNIGHT_MS, value)]
+            assert not write(store, corrected).refusals
+            assert read(store) == keyed(corrected + hourly(ERRORS, [2]))
+    with open_store(tmp_path) as store:
+        store.flush()
+        assert read(store) == read_glob(tmp_path) == keyed(corrected + hourly(ERRORS, [2]))
+        assert listed(store, "", MIDNIGHT_MS, MIDNIGHT_MS) == {ERRORS}

@@ -1,0 +1,32 @@
+"""Small state that nothing could rebuild is kept twice: in `state/`, and then in `spare/`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from . import durable
+from .errors import DamagedFileError
+
+SPARE = "spare"
+
+_Result = TypeVar("_Result")
+
+
+def spare_of(path: Path) -> Path:
+    return path.parent.with_name(SPARE) / path.name
+
+
+def write_both(path: Path, content: bytes) -> None:
+    for copy in (path, spare_of(path)):
+        durable.write_file(copy, [content])
+
+
+def read_either(path: Path, read: Callable[[Path], _Result]) -> _Result:
+    """Raises FileNotFoundError only if there is no trace of either copy."""
+    try:
+        return read(path)
+    except (FileNotFoundError, DamagedFileError) as error:
+        try:
+            return read(spare_of(path))
+        except FileNotFoundError:
+            raise error from None
