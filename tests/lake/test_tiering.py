@@ -69,8 +69,7 @@ def test_random_history(tmp_path, bucket, tiny_files, clock, seed):
     model.write(first)
     for now_ms in range(FIRST_MS, LAST_MS, 5 * MINUTE_MS):
         samples = random_samples(rng, now_ms)
-        assert not write(store, samples).refusals
-        model.write(samples)
+        assert sum(refusal.points for refusal in write(store, samples).refusals) == model.write(samples)
         action = rng.choices(["head", "maintain", "flush", "delete", "restart", "lose"], [4, 6, 3, 1, 2, 1])[
             0
         ]
@@ -79,6 +78,7 @@ def test_random_history(tmp_path, bucket, tiny_files, clock, seed):
         elif action == "maintain":
             clock.let_pass(rng.choice([0, 2 * MINUTE_MS]))
             store.maintain()
+            model.deletes.clear()
         elif action == "delete":
             (pair, selector), span_ms = random_pair(rng), random_range(rng)
             store.delete_series(selectors(selector), *span_ms)
@@ -86,6 +86,7 @@ def test_random_history(tmp_path, bucket, tiny_files, clock, seed):
         if action in ("flush", "lose"):
             store.flush()
             store.maintain()
+            model.deletes.clear()
             assert not list(data.glob("samples/*/*/*.parquet"))
             assert read_glob(bucket) == model.samples
             with open_lake(tmp_path / "query", bucket) as lake:
@@ -254,7 +255,6 @@ def test_retention_and_deletes_reach_the_bucket(tmp_path, bucket, clock, monkeyp
         store.uplink.publisher.purge_retired()
         assert not list(bucket.glob("writers/main/retired/*"))
     with open_writer(tmp_path / "empty", bucket, retention="2d") as store:
-        write(store, hours_of("secret", [26]))  # A sender's retry.
         assert read(store) == keyed(hours_of("up", [26]))
 
 

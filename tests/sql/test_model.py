@@ -237,8 +237,7 @@ def test_one_connection_follows_writes_flushes_deletes_and_restarts(server):
             check=False,
         )
         for key, ts, value in points:
-            if not any(key in keys and start <= ts <= end for keys, start, end in deleted):
-                model.setdefault((key, ts), value)
+            model.setdefault((key, ts), value)
         if step % 7 == 3:
             server.flush()
         if step in (15, 30):
@@ -248,7 +247,7 @@ def test_one_connection_follows_writes_flushes_deletes_and_restarts(server):
             start, end = T0 + (step - 25) * 180_000, T0 + step * 180_000
             form = {"match[]": selector, "start": start / 1000, "end": end / 1000}
             assert server.post("/api/v1/admin/tsdb/delete_series", form).is_success
-            deleted.append((keys, start, end))
+            assert server.post("/api/v1/admin/tsdb/clean_tombstones").is_success
             model = {(k, ts): v for (k, ts), v in model.items() if not (k in keys and start <= ts <= end)}
         if step == 20:
             server.kill()
