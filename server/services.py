@@ -26,6 +26,7 @@ from ..rules.output import Destination
 from ..rules.yaml_source import ConfigError
 from ..storage.errors import RetryLaterError
 from ..storage.layout import Layout
+from ..storage.remembered_retention import REMEMBERED_SETTINGS
 from ..storage.store import Store
 from ..storage.units import now_ms
 from .access import Access
@@ -85,6 +86,7 @@ class Services:
                 self._store = destination = owned(
                     Store(settings.data_dir, settings, registry, parse_selector=parse_selector, lake=lake)
                 )
+                self.settings = settings.model_copy(update=self._store.retention_settings())
             self._maintenance = ThreadPoolExecutor(4, "promlake-admin")
             stack.callback(self._maintenance.shutdown, cancel_futures=True)
             if isinstance(self._store, Store):
@@ -168,7 +170,10 @@ class Services:
             self.sql.reconfigure(settings)
             self.rules.apply(settings, groups)
             self.is_last_reload_successful, self.configured_ms = True, now_ms()
-        waiting = [name for name, value in fixed.items() if getattr(loaded, name) != value]
+        kept = set(REMEMBERED_SETTINGS) - loaded.model_fields_set
+        waiting = [
+            name for name, value in fixed.items() if getattr(loaded, name) != value and name not in kept
+        ]
         if waiting:
             logger.warning("These settings change only at the next restart: %s", ", ".join(waiting))
         logger.info("Reloaded the settings")

@@ -51,11 +51,12 @@ class Deleter:
 
     def delete(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> None:
         end_ms = self._present_end_ms(selectors, end_ms)
-        tombstone = Tombstone(list(map(tuple, selectors)), start_ms, end_ms, name=durable.unique_name())
+        tombstone = Tombstone(tuple(map(tuple, selectors)), start_ms, end_ms, name=durable.unique_name())
         if tombstone.start_ms > tombstone.end_ms:
             return
         with self._writer.lock:
             self._policy.set_tombstones([*self._policy.tombstones, tombstone])
+            self._writer.registrar.series.forget_values()  # Or a correction would collide with them.
             self._writer.changes.note(tombstone.start_ms)
         self._hide_from_lookups(tombstone)
         self._writer.changes.note(tombstone.start_ms)
@@ -67,6 +68,31 @@ class Deleter:
                 self.step()
             while self.step():
                 pass
+
+    def sweep(self) -> None:
+        """Give an older disk the deletes that its bucket has applied. Call before any read or write."""
+        unswept = [tombstone for tombstone in self._policy.tombstones if tombstone.is_unswept]
+        if not unswept:
+            return
+        self._flusher.flush_all()
+        for tombstone in unswept:
+            for day in self._days(tombstone):
+                self._sweep_day(tombstone, day)
+        self._catalog.save()
+        with self._writer.lock:
+            self._policy.set_tombstones([replace(t, is_unswept=False) for t in self._policy.tombstones])
+
+    def _sweep_day(self, tombstone: Tombstone, day: int) -> None:
+        matched = [(segment, segment.match(tombstone.selectors)) for segment in self._index.of_day(day)]
+        keys = unite([segment.keys(rows) for segment, rows in matched])[0]
+        if not len(keys):
+            return
+        for hour in range(day * 24, day * 24 + 24):
+            start_ms, end_ms = hour * HOUR_MS, (hour + 1) * HOUR_MS - 1
+            if tombstone.overlaps(start_ms, end_ms):
+                self._remover.erase_unpublished(hour, Erasure(keys, tombstone.start_ms, tombstone.end_ms))
+                self._hide_day(replace(tombstone, start_ms=start_ms, end_ms=end_ms), day)
+        self._remover.prune_series(day, least_share=0)
 
     def step(self) -> bool:
         """Rewrite one hour, so that a long delete starves no other work. False once a pass is over."""

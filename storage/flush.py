@@ -1,6 +1,6 @@
 """Writes a generation to disk: its series to `series/`, its rows to recent files, and then drops its log."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,11 @@ class Flusher:
         self._metrics = metrics
         # Of the generation being flushed: the rows that are in its files, or were repeats.
         self._accounted_rows = 0
+        # Called before the log's room is given back to writes.
+        self.on_flushed: Callable[[], None] = lambda: None
+
+    def unflushed_hours(self) -> set[int]:
+        return {hour for view in self._writer.views() for head in view.heads.values() for hour in head.hours}
 
     def flush_all(self) -> None:
         """Flush all that was acknowledged before this call."""
@@ -62,6 +67,7 @@ class Flusher:
             self._state.save(self._writer.registrar.series.next_id)
             if self._accounted_rows < generation.rows:
                 self._set_log_aside(generation)
+            self.on_flushed()
             remove_log(self._catalog.layout.log, generation.log_paths)
             self._writer.release(generation)
             self._accounted_rows = 0

@@ -1,14 +1,19 @@
 """What a data directory holds, from its manifests and file sizes."""
 
+import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from . import durable
 from .catalog import Catalog
 from .damage import DamageLog
+from .forecast import days_until_full
 from .layout import FORMAT_VERSION, Layout
 from .log import opened_log, read_log
 from .records import PointsRecord
+from .remembered_retention import FOR_EVER, RetentionRules, read_retention
+from .space import reserve_bytes
 from .tables import Table
 from .units import date_of
 
@@ -39,11 +44,16 @@ class DayInfo:
 
 @dataclass(frozen=True)
 class DirectoryInfo:
+    """`full_in_days` leaves retention_size aside. It is None past the horizon, and with a bucket."""
+
     format: int
     days: list[DayInfo]
     log_rows: int
     log_bytes: int
     damaged_files: int
+    retention: str | None
+    room_bytes: int
+    full_in_days: float | None
 
 
 def describe(directory: Path) -> DirectoryInfo:
@@ -57,8 +67,19 @@ def describe(directory: Path) -> DirectoryInfo:
         )
     catalog = Catalog(layout, damage, read_only=True)
     days = [_describe_day(catalog, day) for day in sorted(catalog.days)]
+    log_bytes, retention = durable.folder_bytes(layout.log), read_retention(layout.retention)
+    room_bytes = max(shutil.disk_usage(layout.root).free + log_bytes - reserve_bytes(catalog), 0)
+    most_bytes = 0 if layout.attachment.exists() else math.inf
+    full_in_days = days_until_full(catalog, retention or RetentionRules(FOR_EVER), room_bytes, most_bytes)
     return DirectoryInfo(
-        FORMAT_VERSION, days, log_rows, durable.folder_bytes(layout.log), len(damage.findings)
+        FORMAT_VERSION,
+        days,
+        log_rows,
+        log_bytes,
+        len(damage.findings),
+        str(retention) if retention else None,
+        room_bytes,
+        full_in_days if full_in_days < math.inf else None,
     )
 
 

@@ -1,47 +1,88 @@
 """Which times are kept for which series: retention and deletes."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import BadInputError, DamagedFileError
+from .errors import DamagedFileError
 from .labels import LabelTable
 from .layout import Layout
 from .matchers import Selector, matching_rows
+from .remembered_retention import (
+    FOR_EVER,
+    REMEMBERED_SETTINGS,
+    RetentionRules,
+    read_retention,
+    write_retention,
+)
 from .settings import StoreSettings
 from .state import Clocks
 from .tombstones import Tombstone, read_tombstones, write_tombstones
-from .units import DAY_MS, day_of, milliseconds
+from .units import DAY_MS, HOUR_MS, day_of, format_time, milliseconds, now_ms
+
+logger = logging.getLogger(__name__)
 
 # Folders are named by date, and some readers know no earlier one.
 EARLIEST_TS_MS = day_of("1700-01-01") * DAY_MS
 
 
 class Policy:
-    def __init__(
+    """Nothing expires until `choose_retention` is called."""
+
+    def __init__(self, layout: Layout, clocks: Clocks) -> None:
+        self._clocks = clocks
+        self._layout = layout
+        self._saved_retention = read_retention(layout.retention)
+        self.retention = RetentionRules(FOR_EVER)
+        self.tombstones: tuple[Tombstone, ...] = ()
+        with suppress(FileNotFoundError, DamagedFileError):  # `DamageLog.mend_state` reports damage.
+            self.tombstones = read_tombstones(layout.tombstones)
+        self.is_applied_in_bucket: Callable[[Tombstone], bool] = lambda tombstone: True
+
+    def choose_retention(
         self,
         settings: StoreSettings,
         parse_selector: Callable[[str], Selector] | None,
-        layout: Layout,
-        clocks: Clocks,
-    ) -> None:
-        self._clocks = clocks
-        self._path = layout.tombstones
-        self._default_ms = milliseconds(settings.retention)
-        self._overrides: list[tuple[Selector, int]] = []
-        for override in settings.retention_overrides:
-            if parse_selector is None:
-                raise TypeError("retention_overrides needs parse_selector")
-            try:
-                self._overrides.append((parse_selector(override.selector), milliseconds(override.retention)))
-            except BadInputError as error:
-                raise BadInputError(f"retention_overrides: {override.selector!r}: {error}") from error
-        self.tombstones: tuple[Tombstone, ...] = ()
-        with suppress(FileNotFoundError, DamagedFileError):  # `DamageLog.mend_state` reports damage.
-            self.tombstones = read_tombstones(self._path)
-        self.is_applied_in_bucket: Callable[[Tombstone], bool] = lambda tombstone: True
+        published: Mapping[str, Any] | None,
+        find_oldest_hour: Callable[[], int | None],
+    ) -> bool:
+        """What is set, or else what the disk or its bucket remembers. True if that is a change."""
+        known = filter(None, [self._saved_retention, published and RetentionRules.from_body(published)])
+        before = max(known, key=lambda rules: rules.changed_ms, default=None)
+        rules = (before or self._first_retention(settings, find_oldest_hour())).changed_by(
+            settings, parse_selector
+        )
+        if rules != before:
+            rules = replace(rules, changed_ms=max(now_ms(), before.changed_ms + 1 if before else 0))
+            if before:
+                logger.warning("Retention was %s, and is now %s", before, rules)
+        elif not settings.model_fields_set.issuperset(REMEMBERED_SETTINGS):
+            logger.info("Retention is %s, as the data directory remembers", rules)
+        self.retention = rules
+        return rules != before
+
+    def _first_retention(self, settings: StoreSettings, oldest_hour: int | None) -> RetentionRules:
+        kept_ms = milliseconds(settings.retention)
+        if "retention" in settings.model_fields_set or oldest_hour is None:
+            return RetentionRules(kept_ms)
+        if (oldest_hour + 1) * HOUR_MS > self._clocks.retention_now_ms() - kept_ms:
+            return RetentionRules(kept_ms)
+        logger.warning(
+            "The data goes back to %s, past the default retention, and does not say what retention it had. "
+            "All of it is kept until you set retention.",
+            format_time(oldest_hour * HOUR_MS),
+        )
+        return RetentionRules(FOR_EVER)
+
+    def save_retention(self) -> None:
+        if self._saved_retention != self.retention or not self._layout.retention.exists():
+            write_retention(self._layout.retention, self.retention)
+            self._saved_retention = self.retention
 
     @property
     def pending_tombstones(self) -> list[Tombstone]:
@@ -54,22 +95,22 @@ class Policy:
 
     def set_tombstones(self, tombstones: Sequence[Tombstone]) -> None:
         """The caller holds the writer's lock."""
-        write_tombstones(self._path, tombstones)
+        write_tombstones(self._layout.tombstones, tombstones)
         self.tombstones = tuple(tombstones)
 
     def cutoffs_ms(self) -> list[int]:
         """The oldest time kept by each override, then by default."""
-        now_ms = self._clocks.retention_now_ms()
-        retentions_ms = [*(retention_ms for _, retention_ms in self._overrides), self._default_ms]
+        present_ms = self._clocks.retention_now_ms()
         return [
-            max(now_ms - kept_ms, EARLIEST_TS_MS) if kept_ms else EARLIEST_TS_MS for kept_ms in retentions_ms
+            max(present_ms - kept_ms, EARLIEST_TS_MS) if kept_ms else EARLIEST_TS_MS
+            for kept_ms in self.retention.all_kept_ms
         ]
 
     def series_cutoffs_ms(self, labels: LabelTable) -> NDArray[np.int64]:
         *overridden, default = self.cutoffs_ms()
         cutoffs = np.full(labels.size, default, np.int64)
-        for (selector, _), cutoff in reversed(list(zip(self._overrides, overridden, strict=True))):
-            cutoffs[matching_rows(labels, selector)] = cutoff
+        for override, cutoff in reversed(list(zip(self.retention.overrides, overridden, strict=True))):
+            cutoffs[matching_rows(labels, override.selector)] = cutoff
         return cutoffs
 
 

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from .catalog import Catalog
 from .compaction import Compactor
+from .errors import DamagedFileError
 from .head import ALL_HOURS
 from .index import SeriesIndex
 from .layout import SERIES
-from .merge import Erasure
+from .merge import Erasure, merge_parts
 from .metrics import StorageMetrics
 from .policy import Policy
 from .segment import Segment, merge_segments
@@ -65,6 +66,23 @@ class Remover:
         for table in Table:
             self._compactor.seal(table, hour, [erasure], reason)
             self._writer.changes.note(hour * HOUR_MS)
+
+    def erase_unpublished(self, hour: int, erasure: Erasure) -> None:
+        """Leave alone the files that the bucket has, unless this disk alone has sealed the hour since."""
+        catalog, day = self._catalog, hour // 24
+        assert catalog.tier is not None
+        for table in Table:
+            own = [p for p in catalog.manifest(day).parts_of(table, hour) if not catalog.tier.holds(p)]
+            if any(part.place.is_sealed for part in own):
+                self._compactor.seal(table, hour, [erasure], "deleted")
+                continue
+            for part in own:
+                with (
+                    suppress(DamagedFileError),
+                    catalog.staging(day) as staged,
+                ):  # A damaged one is set aside.
+                    merged = merge_parts(catalog, [part], part.place, staged, [erasure], lambda: None)
+                    catalog.replace_recent(day, staged, merged.parts, [part])
 
     def clear_hours(self, day: int, bits_of: Callable[[Segment], NDArray[np.uint32]]) -> None:
         with self._index.changing(day):

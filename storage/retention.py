@@ -1,9 +1,9 @@
 """Removes old hours: by age, for all series or for some, and by the size of the directory."""
 
 import logging
-import shutil
 import time
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from . import durable
 from .catalog import Catalog
 from .compaction import Compactor
+from .errors import PromlakeError
+from .flush import Flusher
 from .index import SeriesIndex
 from .keys import unite
 from .merge import Erasure
@@ -22,7 +24,6 @@ from .units import HOUR_MS, format_bytes, format_time
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_SHARE_OF_VOLUME = 0.8
 _WARN_AT_SHARE = 0.9
 _WARN_EVERY_SECONDS = 3600.0
 
@@ -32,6 +33,7 @@ class Retention:
         self,
         catalog: Catalog,
         index: SeriesIndex,
+        flusher: Flusher,
         compactor: Compactor,
         remover: Remover,
         policy: Policy,
@@ -40,11 +42,12 @@ class Retention:
     ) -> None:
         self._catalog = catalog
         self._index = index
+        self._flusher = flusher
         self._compactor = compactor
         self._remover = remover
         self._policy = policy
         self._metrics = metrics
-        self._limit_bytes = limit_bytes
+        self._limit_bytes = limit_bytes or 0
         self._warned_at = -_WARN_EVERY_SECONDS
         # For each day, how many of its hours each retention had passed when it was last dealt with.
         self._settled: dict[int, list[int]] = {}
@@ -56,12 +59,37 @@ class Retention:
             # What frees space comes before what needs some, which fails on a full disk.
             unsettled = self._drop_expired_hours()
             self._enforce_size()
-            if oldest := self._oldest_hours():
+            if oldest := self.oldest_hours():
                 self._metrics.oldest_seconds.set(oldest[0] * HOUR_MS / 1000)
             self._remover.forget_dropped_hours()
             if unsettled and not self._expire_series(day := min(unsettled)):
                 self._settled[day] = unsettled[day]
             return bool(unsettled)
+
+    def announce(self) -> None:
+        """Say what a new retention is about to delete."""
+        overrides = self._policy.retention.overrides
+        whose = [
+            *(f"of {o.text}" for o in overrides),
+            "of the other series" if overrides else "of all series",
+        ]
+        for series, cutoff_ms in zip(whose, self._policy.cutoffs_ms(), strict=True):
+            end_hour = cutoff_ms // HOUR_MS
+            days = [day for day in self._catalog.days if day * 24 < end_hour]
+            parts = [
+                p for day in days for p in self._catalog.manifest(day).all_parts() if p.place.hour < end_hour
+            ]
+            logged = [hour for hour in self._flusher.unflushed_hours() if hour < end_hour]
+            if hours := {*logged, *(part.place.hour for part in parts)}:
+                logger.warning(
+                    "Retention will now delete the samples %s from %s to %s. The files of those hours hold "
+                    "%s rows in %s.",
+                    series,
+                    format_time(min(hours) * HOUR_MS),
+                    format_time((max(hours) + 1) * HOUR_MS),
+                    f"{sum(part.rows for part in parts):,}",
+                    format_bytes(sum(part.size_bytes for part in parts)),
+                )
 
     def _drop_expired_hours(self) -> dict[int, list[int]]:
         """Return the days in which only some series may have expired, as `_settled` will then list them."""
@@ -115,14 +143,16 @@ class Retention:
 
     def _enforce_size(self) -> None:
         limit_bytes = self._limit_bytes
-        if limit_bytes is None and self._catalog.tier is not None:
-            limit_bytes = 0
-        elif limit_bytes is None:
-            limit_bytes = int(shutil.disk_usage(self._catalog.layout.root).total * _DEFAULT_SHARE_OF_VOLUME)
         # Sealing holds an hour twice for a while.
         usable_bytes = limit_bytes - min(self._largest_recent_hour_bytes(), limit_bytes // 4)
         self._metrics.disk_limit_bytes.set(usable_bytes)
         used_bytes = self._used_bytes()
+        # The log is many times larger than its rows will be, so it is flushed, and never costs history.
+        log_bytes = 0 if self._catalog.tier else durable.folder_bytes(self._catalog.layout.log)
+        if limit_bytes and used_bytes + log_bytes > usable_bytes:
+            with suppress(OSError, PromlakeError):  # On a full disk, hours must go first.
+                self._flusher.flush_all()
+            used_bytes = self._used_bytes()
         if not limit_bytes or used_bytes < _WARN_AT_SHARE * usable_bytes:
             return
         if time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
@@ -132,7 +162,7 @@ class Retention:
                 "less room for compaction). Raise retention_size, or shorten retention.",
                 *map(format_bytes, (used_bytes, usable_bytes, limit_bytes)),
             )
-        while used_bytes > usable_bytes and len(oldest := self._oldest_hours()) > 1:
+        while used_bytes > usable_bytes and len(oldest := self.oldest_hours()) > 1:
             logger.warning(
                 "Deleting the hour from %s to stay within retention_size", format_time(oldest[0] * HOUR_MS)
             )
@@ -140,10 +170,11 @@ class Retention:
             used_bytes = self._used_bytes()
 
     def _used_bytes(self) -> int:
+        """Without the log."""
         layout = self._catalog.layout
         used_bytes = sum(map(self._catalog.day_bytes, self._catalog.days))
-        used_bytes += sum(map(durable.folder_bytes, (layout.log, layout.state, layout.manifest(0).parent)))
-        self._metrics.disk_bytes.set(used_bytes)
+        used_bytes += sum(map(durable.folder_bytes, (layout.state, layout.manifest(0).parent)))
+        self._metrics.disk_bytes.set(used_bytes + durable.folder_bytes(layout.log))
         if self._catalog.tier is not None and self._limit_bytes:
             return sum(map(self._listed_bytes, self._catalog.days))
         return used_bytes
@@ -163,7 +194,7 @@ class Retention:
                 sizes[part.place.hour] += part.size_bytes
         return max(sizes.values(), default=0)
 
-    def _oldest_hours(self) -> list[int]:
+    def oldest_hours(self) -> list[int]:
         """At least two, if there are."""
         hours: set[int] = set()
         for day in sorted(self._catalog.days):

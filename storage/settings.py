@@ -18,18 +18,20 @@ class StoreSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     retention: Duration = Field(
-        default=timedelta(days=30), description="How long samples are kept; 0 keeps everything."
+        default=timedelta(days=30),
+        description="How long samples are kept; 0 keeps everything. The data directory remembers it, "
+        "so the default applies only to a new one.",
     )
     retention_overrides: tuple[RetentionOverride, ...] = Field(
         default=(),
         description="Other retentions for some series, each a `selector` and a `retention`. "
-        "The first match wins.",
+        "The first match wins. The data directory remembers them; `[]` removes them.",
     )
     retention_size: ByteSize | None = Field(
         default=None,
         description="The most disk that promlake's files may take before the oldest hours are deleted. "
-        "By default 80% of the volume's capacity; 0 means no limit. With object_store it limits "
-        "this writer's samples in the bucket, and by default there is none.",
+        "By default, or with 0, there is no limit. With object_store it limits "
+        "this writer's samples in the bucket.",
     )
     max_active_series: int = Field(
         default=30_000_000,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,7 @@ from .retention import Retention
 from .scan import Scan
 from .settings import StoreSettings
 from .snapshot import take_snapshot
+from .space import Space
 from .state import State
 from .stored_reader import Sources, StoredReader
 from .writer import Writer
@@ -83,7 +85,9 @@ class Store:
         self._lock_descriptor = None if read_only else layout.claim()
         try:
             self._join_bucket(layout, lake, registry)
-            self._open(layout, StorageMetrics(registry), parse_selector)
+            self._open(layout, StorageMetrics(registry), lake)
+            if not read_only:
+                self._take_charge(parse_selector)
         except BaseException as error:
             self._unlock()
             if isinstance(error, OSError):
@@ -112,9 +116,14 @@ class Store:
         """For a series without a retention override."""
         return self._policy.cutoffs_ms()[-1]
 
+    def retention_settings(self) -> dict[str, Any]:
+        """Those in force, which the directory may have remembered."""
+        return self._policy.retention.as_settings()
+
     def append(self, batches: Sequence[WriteBatch]) -> list[WriteResult]:
         """On return, what was not refused is durable and visible. The batches share one fsync."""
         with self._changing("The write"):
+            self._space.require_room(batches)
             if self.uplink is not None:
                 self.uplink.claim.require_held()
                 self.uplink.tier.prepare_for_write(batches, self._catalog.days)
@@ -165,6 +174,8 @@ class Store:
                 pass
             self._writer.expire_series()
             self._tidy()
+            self._space.measure()
+            self._space.forecast()
             if self.uplink is not None:
                 self.uplink.publisher.publish()
                 self.uplink.evictor.evict()
@@ -226,13 +237,11 @@ class Store:
         if self.uplink is not None:
             self.uplink.publish_everything()
 
-    def _open(
-        self, layout: Layout, metrics: StorageMetrics, parse_selector: Callable[[str], Selector] | None
-    ) -> None:
+    def _open(self, layout: Layout, metrics: StorageMetrics, lake: LakeSettings | None) -> None:
         settings, self._metrics = self._settings, metrics
         damage = DamageLog(layout, read_only=self._read_only)
         state = self._state = State(layout, *(self.uplink.id_floor if self.uplink else ()))
-        policy = self._policy = Policy(settings, parse_selector, layout, state.clocks)
+        policy = self._policy = Policy(layout, state.clocks)
         damage.mend_state()
         self._cache: Cache[Any] = Cache(settings.sample_cache_size)
         with opened_log(layout.log) as log_files:
@@ -248,12 +257,27 @@ class Store:
         remover = Remover(catalog, index, writer, compactor, policy, metrics)
         self._deleter = Deleter(catalog, index, writer, flusher, compactor, remover, policy, self.reader)
         self._retention = Retention(
-            catalog, index, compactor, remover, policy, metrics, settings.retention_size
+            catalog, index, flusher, compactor, remover, policy, metrics, settings.retention_size
         )
+        most_bytes = lake.object_cache_size if lake and self.uplink else settings.retention_size or math.inf
+        self._space = Space(catalog, writer, policy, metrics, most_bytes)
+        flusher.on_flushed = self._space.measure
         if self.uplink is not None:
             claim = self.uplink.claim
             policy.is_applied_in_bucket = lambda tombstone: tombstone in claim.document.tombstones
             self.uplink.connect(catalog, index, writer, policy, state, metrics, self._stop_if_closing)
+
+    def _take_charge(self, parse_selector: Callable[[str], Selector] | None) -> None:
+        published = self.uplink.claim.document.retention if self.uplink else None
+        if self._policy.choose_retention(self._settings, parse_selector, published, self._oldest_hour):
+            self._retention.announce()
+        with suppress(OSError):  # A full disk must not stop a start, and `_tidy` tries again.
+            self._policy.save_retention()
+        self._deleter.sweep()
+        self._space.measure()
+
+    def _oldest_hour(self) -> int | None:
+        return min([*self._flusher.unflushed_hours(), *self._retention.oldest_hours()], default=None)
 
     def _start_workers(self) -> None:
         expire_every_seconds = min(self._settings.active_series_window.total_seconds() / 4, 60.0)
@@ -262,11 +286,13 @@ class Store:
             Task("flush", self._flush_if_due, 0),
             Task("expire_series", self._writer.expire_series, expire_every_seconds),
             Task("tidy", self._tidy, 1),
+            Task("measure_disk", self._space.measure, 2),
         ]
         compacting = [
             Task("compact", self._compactor.step, 1),
             Task("delete", self._deleter.step, 2),
             Task("retention", self._retention.enforce, 5),
+            Task("forecast", self._space.forecast, 30),
         ]
         self._workers = [
             Worker("promlake-flush", flushing, self._writer.flush_wanted, self._stopping, self._metrics),
@@ -284,7 +310,7 @@ class Store:
     def _flush_if_due(self) -> bool:
         oldest, *others = self._writer.generations
         is_due = others or oldest.fullness >= 1 or oldest.age_seconds >= _MOST_HEAD_AGE_SECONDS
-        return bool(is_due) and self._flusher.flush_next()
+        return bool(is_due or self._space.wants_flush) and self._flusher.flush_next()
 
     def _tidy(self) -> None:
         self._catalog.damage.refresh()
@@ -293,6 +319,7 @@ class Store:
             self._catalog.collect()
         finally:
             self._catalog.save()
+        self._policy.save_retention()
 
     def _report(self) -> None:
         metrics, writer, policy, damage = self._metrics, self._writer, self._policy, self._catalog.damage

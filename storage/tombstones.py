@@ -17,13 +17,20 @@ _KIND, _VERSION = "tombstones", 1
 
 @dataclass(frozen=True)
 class Tombstone:
-    """Once `applied`, no file holds its rows. `name` tells apart two deletes that are alike."""
+    """Once `applied`, no file holds its rows. `name` tells apart two deletes that are alike.
+
+    One that `is_unswept` was applied in the bucket, but not yet to the rows that only this disk has.
+    """
 
     selectors: Sequence[Selector]
     start_ms: int
     end_ms: int
     applied: bool = False
     name: str = ""
+    is_unswept: bool = False
+
+    def as_issued(self) -> Tombstone:
+        return Tombstone(tuple(self.selectors), self.start_ms, self.end_ms, name=self.name)
 
     def overlaps(self, start_ms: int, end_ms: int) -> bool:
         return self.start_ms <= end_ms and start_ms <= self.end_ms
@@ -39,7 +46,9 @@ def write_tombstones(path: Path, tombstones: Sequence[Tombstone]) -> None:
 
 
 def tombstones_of(entries: Sequence[dict[str, Any]]) -> tuple[Tombstone, ...]:
-    return tuple(Tombstone(**entry | {"selectors": selectors_of(entry["selectors"])}) for entry in entries)
+    return tuple(
+        Tombstone(**entry | {"selectors": tuple(selectors_of(entry["selectors"]))}) for entry in entries
+    )
 
 
 def tombstone_entries(tombstones: Sequence[Tombstone]) -> list[dict[str, Any]]:

@@ -54,6 +54,27 @@ groups:
           summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of retention_size."
           description: At the limit the oldest hours are deleted, whatever the retention.
 
+      - alert: PromlakeDiskFillingUp
+        expr: promlake_storage_full_in_seconds < 7 * 86400
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The disk of {{ $labels.instance }} will be full in {{ $value | humanizeDuration }}."
+          description: Retention will not stop it in time. Grow the disk, or set a lower retention or retention_size.
+
+      # The trend also catches what the forecast cannot know: other programs' files, and uploads that are stuck.
+      - alert: PromlakeDiskAlmostFull
+        expr: |
+          promlake_storage_full_in_seconds < 86400
+          or predict_linear(promlake_storage_room_bytes[3h], 6 * 3600) <= 0
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The disk of {{ $labels.instance }} will be full within a day."
+          description: Writes are then refused. Grow the disk, or set a lower retention or retention_size.
+
       - alert: PromlakeStorageTaskFailing
         expr: increase(promlake_background_task_failures_total[10m]) > 0
         for: 15m

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ...storage.units import format_bytes
-from .output import DataDirOption, choose_directory
+from .output import DataDirOption, choose_directory, printable
 
 if TYPE_CHECKING:
     from ...storage.info import DayInfo
@@ -23,7 +23,7 @@ def command(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every partition as JSON.")] = False,
 ) -> None:
-    """Show a data directory's partitions, sizes, series and bytes a sample. A server may be running."""
+    """Show a data directory's partitions, sizes, retention and room on its disk. A server may be running."""
     from ...storage.info import describe
 
     info = describe(choose_directory(data_dir))
@@ -42,6 +42,15 @@ def command(
     if samples:
         print(f"{_ratio(size_bytes, samples)} bytes a sample, series tables and index included.")
     print(f"The log holds {info.log_rows:,} more rows in {format_bytes(info.log_bytes)}.")
+    if info.retention:
+        print(printable(f"Retention: {info.retention}."))
+    print(f"The disk has room for {format_bytes(info.room_bytes)} more.")
+    if not info.room_bytes:
+        print("It is full, so writes are refused. Grow it, or set a lower retention or retention_size.")
+    elif info.full_in_days is not None:
+        print(
+            f"At this rate it will be full in {info.full_in_days:.1f} days, unless retention_size acts first."
+        )
     if info.damaged_files:
         print(f"{info.damaged_files} file(s) were found damaged: run `promlake check`.")
 

@@ -53,6 +53,7 @@ class WriterDocument:
     gaps: tuple[Gap, ...] = ()
     absences: tuple[Absence, ...] = ()
     commits: int = 0
+    retention: Mapping[str, Any] | None = None
 
     @property
     def has_had_writes(self) -> bool:
@@ -158,6 +159,7 @@ class Attachment:
     options: Mapping[str, str] = field(default_factory=dict)
     joined_inode: int | None = None
     commits: int = 0
+    retention: Mapping[str, Any] | None = None
 
     def write(self, layout: Layout) -> None:
         body = asdict(self) | {"manifests": _by_date(self.manifests)}

@@ -98,6 +98,7 @@ class Publisher:
             newest_ts_ms=self._state.clocks.newest_ts_ms,
             open_hours=tuple(sorted(hours | admission.expected_hours(hours))),
             tombstones=tombstones,
+            retention=self._policy.retention.to_body(),
         )
 
     def heartbeat(self, *, is_running: bool = True) -> None:

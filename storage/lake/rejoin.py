@@ -40,18 +40,21 @@ def days_behind(known: Mapping[int, str], found: WriterDocument) -> list[int]:
 
 
 def adopt_state(layout: Layout, tier: Tier, found: WriterDocument, *, is_behind: bool) -> None:
-    """Deletes and metric metadata. Files from before a delete may be coming back, so it is applied again."""
+    """Deletes and metric metadata. Rows from before a delete may be coming back, from either side."""
     damage = DamageLog(layout, read_only=False)
     own = damage.read_state(layout.tombstones, read_tombstones) or ()
-    pending = [replace(tombstone, applied=False) for tombstone in own]
     has_files = bool(layout.stored_days() or durable.folder_bytes(layout.log))
-    added = [
-        replace(tombstone, applied=tombstone.applied and not has_files)
-        for tombstone in found.tombstones
-        if replace(tombstone, applied=False) not in pending
-    ]
-    if added or (is_behind and own):
-        write_tombstones(layout.tombstones, [*(pending if is_behind else own), *added])
+    theirs = {tombstone.as_issued(): tombstone for tombstone in found.tombstones}
+    ours = {tombstone.as_issued(): tombstone for tombstone in own}
+    merged = []
+    for issued in ours | theirs:
+        here, there = ours.get(issued, issued), theirs.get(issued, issued)
+        if there.applied:  # The bucket may have newer rows in its range, which must stay.
+            merged.append(here if here.applied else replace(there, is_unswept=has_files))
+        else:
+            merged.append(issued if is_behind else here)
+    if tuple(merged) != own:
+        write_tombstones(layout.tombstones, merged)
     if is_behind:
         with suppress(FileNotFoundError, DamagedFileError):
             key = keys.metadata_key(tier.writer_id)

@@ -98,6 +98,8 @@ HEALTH = [
     ("active_series_limit_ratio", {"limit": "max_active_series"}, [(0.9, 0), (0.3, 0)]),
     ("storage_bytes", {}, [(95, 0), (95, 0)]),
     ("storage_limit_bytes", {}, [(100, 0), (0, 0)]),
+    ("storage_full_in_seconds", {}, [(7200, -60), (float("inf"), 0)]),
+    ("storage_room_bytes", {}, [(1e9, -1e7), (1e12, -1e7)]),
     ("storage_damaged_files", {}, [(1, 0), (0, 0)]),
     ("background_task_failures_total", {"task": "flush"}, [(0, 1), (3, 0)]),
     ("compaction_backlog_rows", {}, [(1e6, 1e6), (0, 0)]),

@@ -220,7 +220,7 @@ def test_a_metric_filter_skips_row_groups_and_unused_labels_cost_no_join(demo_da
 
 
 def test_one_connection_follows_writes_flushes_deletes_and_restarts(server):
-    generator, model, deleted = random.Random(6), {}, []
+    generator, model = random.Random(6), {}
     connection = connect(server.data_dir)
     for step in range(40):
         points = [
@@ -247,7 +247,6 @@ def test_one_connection_follows_writes_flushes_deletes_and_restarts(server):
             start, end = T0 + (step - 25) * 180_000, T0 + step * 180_000
             form = {"match[]": selector, "start": start / 1000, "end": end / 1000}
             assert server.post("/api/v1/admin/tsdb/delete_series", form).is_success
-            assert server.post("/api/v1/admin/tsdb/clean_tombstones").is_success
             model = {(k, ts): v for (k, ts), v in model.items() if not (k in keys and start <= ts <= end)}
         if step == 20:
             server.kill()
@@ -257,6 +256,7 @@ def test_one_connection_follows_writes_flushes_deletes_and_restarts(server):
         )
         if step == 20:
             server.start()
+        assert server.post("/api/v1/admin/tsdb/clean_tombstones").is_success  # Its range takes writes again.
 
 
 def test_values_keep_their_bits_where_repeats_are_removed(server):

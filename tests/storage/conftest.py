@@ -1,7 +1,28 @@
+import shutil
+import subprocess
+
 import pytest
 
 from promlake.storage import part_writer, units
 from promlake.storage.tables import Table
+from tests.support.requirements import missing
+
+
+@pytest.fixture
+def disk_of_size(tmp_path):
+    """Mounts a real filesystem of that many bytes."""
+    disk = tmp_path / "disk"
+
+    def mount(size_bytes):
+        disk.mkdir()
+        command = ["mount", "-t", "tmpfs", "-o", f"size={size_bytes}", "promlake-test", disk]
+        if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
+            missing("a small filesystem cannot be mounted here; that takes root on Linux")
+        return disk
+
+    yield mount
+    if disk.is_mount():
+        subprocess.run(["umount", disk], check=True)
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from tests.storage.helpers import MIDNIGHT_MS, open_store, read_glob, series
 from tests.storage.helpers import write as append
 from tests.support.peers import wait_until
 from tests.support.remote_write import write
-from tests.support.requirements import missing
 from tests.support.server import Server
 
 NOW_MS = int(time.time()) * 1000
@@ -41,14 +40,8 @@ def request(number, rng, pods=10, samples=100):
 
 
 @pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    command = ["mount", "-t", "tmpfs", "-o", f"size={8 * MIB}", "promlake-test", disk]
-    if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
-        missing("a small filesystem cannot be mounted here; that takes root on Linux")
-    yield disk
-    subprocess.run(["umount", disk], check=True)
+def small_disk(disk_of_size):
+    return disk_of_size(8 * MIB)
 
 
 def fill(path):

@@ -175,12 +175,12 @@ def test_corrected_samples_are_stored_once_a_delete_is_in_the_files(tmp_path):
     with open_store(tmp_path) as store:
         write(store, hourly(ERRORS, range(3)))
         for value in (2.0, 3.0):
-            store.delete_series(selectors("xid_errors"), MIDNIGHT_MS, MIDNIGHT_MS + HOUR_MS)
+            store.delete_series(selectors("xid_errors"), MIDNIGHT_MS + 1, MAX_TIME_MS)
             store.clean_tombstones()
-            corrected = [(ERRORS, MIDNIGHT_MS, value)]
+            corrected = [(ERRORS, MIDNIGHT_MS + 2 * HOUR_MS, value)]
             assert not write(store, corrected).refusals
-            assert read(store) == keyed(corrected + hourly(ERRORS, [2]))
+            assert read(store) == keyed(corrected + hourly(ERRORS, [0]))
     with open_store(tmp_path) as store:
         store.flush()
-        assert read(store) == read_glob(tmp_path) == keyed(corrected + hourly(ERRORS, [2]))
-        assert listed(store, "", MIDNIGHT_MS, MIDNIGHT_MS) == {ERRORS}
+        assert read(store) == read_glob(tmp_path) == keyed(corrected + hourly(ERRORS, [0]))
+        assert listed(store, "", MIDNIGHT_MS + HOUR_MS) == {ERRORS}
