@@ -8,9 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry
-from typer.testing import CliRunner
 
-from promlake.server.cli import app
+from promlake.server.commands import info as info_command
 from promlake.storage.batch import Points
 from promlake.storage.check import check
 from promlake.storage.errors import RetryLaterError
@@ -103,7 +102,9 @@ XID_FOR_A_YEAR = [{"selector": "xid", "retention": "1y"}]
         ({"retention": "30d", "retention_size": "5MiB"}, False),
     ],
 )
-def test_a_filling_disk_is_forecast_unless_retention_stops_it(disk_of_size, clock, caplog, settings, fills):
+def test_a_filling_disk_is_forecast_unless_retention_stops_it(
+    disk_of_size, clock, caplog, capsys, settings, fills
+):
     data, registry = disk_of_size(8 * MIB), CollectorRegistry()
     clock.set(MIDNIGHT_MS + 2 * DAY_MS)
     with open_store(data, registry=registry, **settings) as store:
@@ -118,6 +119,6 @@ def test_a_filling_disk_is_forecast_unless_retention_stops_it(disk_of_size, cloc
         return
     info = describe(data)
     assert days == pytest.approx(info.room_bytes / info.days[0].size_bytes, rel=0.05) and 4 < days < 7
-    printed = CliRunner().invoke(app, ["info", "--data-dir", str(data)]).output
-    assert f"will be full in {info.full_in_days:.1f} days" in printed
+    info_command.command(data)
+    assert f"will be full in {info.full_in_days:.1f} days" in capsys.readouterr().out
     assert info.full_in_days == pytest.approx(days, abs=0.1)
