@@ -81,7 +81,9 @@ class Remover:
                     suppress(DamagedFileError),
                     catalog.staging(day) as staged,
                 ):  # A damaged one is set aside.
-                    merged = merge_parts(catalog, [part], part.place, staged, [erasure], lambda: None)
+                    merged = merge_parts(
+                        catalog, [part], part.place, staged, [erasure], lambda: None, self._writer.collisions
+                    )
                     catalog.replace_recent(day, staged, merged.parts, [part])
 
     def clear_hours(self, day: int, bits_of: Callable[[Segment], NDArray[np.uint32]]) -> None:

@@ -85,9 +85,7 @@ class Store:
         self._lock_descriptor = None if read_only else layout.claim()
         try:
             self._join_bucket(layout, lake, registry)
-            self._open(layout, StorageMetrics(registry), lake)
-            if not read_only:
-                self._take_charge(parse_selector)
+            self._open(layout, StorageMetrics(registry), lake, parse_selector)
         except BaseException as error:
             self._unlock()
             if isinstance(error, OSError):
@@ -237,7 +235,13 @@ class Store:
         if self.uplink is not None:
             self.uplink.publish_everything()
 
-    def _open(self, layout: Layout, metrics: StorageMetrics, lake: LakeSettings | None) -> None:
+    def _open(
+        self,
+        layout: Layout,
+        metrics: StorageMetrics,
+        lake: LakeSettings | None,
+        parse_selector: Callable[[str], Selector] | None,
+    ) -> None:
         settings, self._metrics = self._settings, metrics
         damage = DamageLog(layout, read_only=self._read_only)
         state = self._state = State(layout, *(self.uplink.id_floor if self.uplink else ()))
@@ -262,6 +266,8 @@ class Store:
         most_bytes = lake.object_cache_size if lake and self.uplink else settings.retention_size or math.inf
         self._space = Space(catalog, writer, policy, metrics, most_bytes)
         flusher.on_flushed = self._space.measure
+        if not self._read_only:  # Before the bucket is told of the retention and the deletes.
+            self._take_charge(parse_selector)
         if self.uplink is not None:
             claim = self.uplink.claim
             policy.is_applied_in_bucket = lambda tombstone: tombstone in claim.document.tombstones

@@ -97,15 +97,15 @@ XID_FOR_A_YEAR = [{"selector": "xid", "retention": "1y"}]
     [
         ({"retention": "0"}, True),
         ({"retention": "30d"}, True),
-        ({"retention": "4d"}, False),
-        ({"retention": "4d", "retention_overrides": XID_FOR_A_YEAR}, False),
+        ({"retention": "3d"}, False),
+        ({"retention": "3d", "retention_overrides": XID_FOR_A_YEAR}, False),
         ({"retention": "30d", "retention_size": "5MiB"}, False),
     ],
 )
 def test_a_filling_disk_is_forecast_unless_retention_stops_it(
     disk_of_size, clock, caplog, capsys, settings, fills
 ):
-    data, registry = disk_of_size(8 * MIB), CollectorRegistry()
+    data, registry = disk_of_size(7 * MIB), CollectorRegistry()
     clock.set(MIDNIGHT_MS + 2 * DAY_MS)
     with open_store(data, registry=registry, **settings) as store:
         for day in range(2):
@@ -118,7 +118,7 @@ def test_a_filling_disk_is_forecast_unless_retention_stops_it(
         assert days == math.inf
         return
     info = describe(data)
-    assert days == pytest.approx(info.room_bytes / info.days[0].size_bytes, rel=0.05) and 4 < days < 7
+    assert days == pytest.approx(info.room_bytes / info.days[0].size_bytes, rel=0.05) and 3 < days < 7
     info_command.command(data)
     assert f"will be full in {info.full_in_days:.1f} days" in capsys.readouterr().out
     assert info.full_in_days == pytest.approx(days, abs=0.1)
