@@ -1,6 +1,5 @@
 """The one place where errors become HTTP replies, in Prometheus's shape."""
 
-import errno
 import math
 from typing import NamedTuple
 
@@ -16,8 +15,8 @@ from ..storage.errors import (
     RateLimitedError,
     RetryLaterError,
     UnsupportedMediaError,
+    open_files_remedy,
 )
-from .connections import open_file_limit
 
 JSON = "application/json"
 TEXT = "text/plain; charset=utf-8"
@@ -73,7 +72,8 @@ def text_reply(status: int, text: str) -> SmallReply:
 
 def error_reply(error: BaseException, *, as_text: bool = False) -> SmallReply:
     """Senders and scrapers put a reply into their logs as it is, so they get plain text."""
-    error = _out_of_files(error) or error
+    if remedy := open_files_remedy(error.__cause__ or error):
+        error = RetryLaterError(f"The server has too many open files. {remedy}, or try again.")
     status, kind = next(_STATUS_AND_TYPE[cls] for cls in type(error).__mro__ if cls in _STATUS_AND_TYPE)
     message = str(error)
     if not isinstance(error, PromlakeError):
@@ -88,13 +88,3 @@ def error_reply(error: BaseException, *, as_text: bool = False) -> SmallReply:
     if isinstance(error, UnauthenticatedError):
         reply.headers["www-authenticate"] = 'Basic realm="promlake", charset="UTF-8"'
     return reply
-
-
-def _out_of_files(error: BaseException | None) -> RetryLaterError | None:
-    """Any part of the server can run into this limit, and would take it for a fault of its own."""
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-            limit = f"ulimit -n is {open_file_limit()}" if error.errno == errno.EMFILE else "fs.file-max"
-            return RetryLaterError(f"The server has too many open files ({limit}): try again, or raise it.")
-        error = error.__cause__
-    return None

@@ -1,5 +1,8 @@
 """Errors, typed by what the caller should do next. The server maps each to one HTTP status."""
 
+import errno
+import resource
+
 
 class PromlakeError(Exception):
     """Its message is for users: it names the cause and the remedy."""
@@ -51,3 +54,11 @@ class DataDirectoryError(PromlakeError):
 
 class DamagedFileError(PromlakeError):
     """A stored file failed its checksum or could not be parsed."""
+
+
+def open_files_remedy(error: BaseException) -> str | None:
+    """If the cause is a lack of descriptors, and so no fault of the disk."""
+    number = error.errno if isinstance(error, OSError) else None
+    if number == errno.EMFILE:
+        return f"Raise the limit on open files (ulimit -n is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]})"
+    return "Raise the system's limit on open files (fs.file-max)" if number == errno.ENFILE else None

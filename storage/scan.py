@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .cache import Cache
-from .errors import DamagedFileError, RetryLaterError
+from .errors import DamagedFileError, RetryLaterError, open_files_remedy
 from .generation import GenerationView
 from .head import HeadView
 from .keys import Keys
@@ -208,9 +208,8 @@ class Scan:
             self._failures += 1
             return None  # It is now in the damage log, from which the reader takes its warnings.
         except OSError as error:
-            raise RetryLaterError(
-                f"Cannot read {part.name}: {error.strerror}. Check the server's disk."
-            ) from error
+            remedy = open_files_remedy(error) or "Check the server's disk"
+            raise RetryLaterError(f"Cannot read {part.name}: {error.strerror}. {remedy}.") from error
 
 
 def _sealed_day(part: Part) -> tuple[int, bool]:

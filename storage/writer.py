@@ -11,7 +11,7 @@ from .active_kernels import COLLIDING, NEEDLESS
 from .batch import WriteBatch, WriteResult
 from .changes import Changes
 from .collisions import CollisionReporter
-from .errors import RetryLaterError
+from .errors import RetryLaterError, open_files_remedy
 from .generation import Generation, GenerationView
 from .layout import Layout
 from .log import LogWriter
@@ -210,8 +210,8 @@ class Writer:
                 "Cannot write to the data directory; writes are refused until it works again: %s", error
             )
         self._failing = True
+        remedy = open_files_remedy(error) or "Free some space or repair the disk"
         return RetryLaterError(
-            f"The write was not stored: {error.strerror or error}. Free some space or repair the disk; "
-            "writing then resumes by itself.",
+            f"The write was not stored: {error.strerror or error}. {remedy}; writing then resumes by itself.",
             _RETRY_AFTER_FAULT_SECONDS,
         )

@@ -19,7 +19,7 @@ from ..metadata import decode_metadata
 from ..reader import Reader
 from ..scan import Scan
 from ..stored_reader import Sources, StoredReader
-from ..units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from ..units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, now_ms
 from . import keys
 from .merged_selection import MergedSelection, Share
 from .messages import Message
@@ -66,6 +66,7 @@ class MergedReader(Reader):
         return frozenset(view.name for view in self._views if view.outage(start_ms, end_ms))
 
     def metadata(self) -> Mapping[str, MetricMetadata]:
+        self._warnings.update(self._lake.warnings_for(self._views, now_ms(), now_ms()))
         merged: dict[str, MetricMetadata] = {}
         for view in reversed(self._views):
             if view.client is not None:
