@@ -15,6 +15,7 @@ from .index import SeriesIndex
 from .keys import unite
 from .matchers import Selector
 from .merge import Erasure
+from .parts import Part
 from .policy import Policy
 from .removal import Remover
 from .segment import Segment
@@ -104,11 +105,12 @@ class Deleter:
 
     def _steps(self) -> Iterator[bool]:
         pending = self._policy.pending_tombstones
+        days = set()
         for tombstone in pending:
-            self._hide_from_lookups(tombstone)  # Again, in case a crash came first.
-            for day in self._days(tombstone):
+            for day in self._hide_from_lookups(tombstone):  # Again, in case a crash came first.
+                days.add(day)
                 yield from self._rewrite_day(tombstone, day)
-        for day in {day for tombstone in pending for day in self._days(tombstone)}:
+        for day in days:
             self._remover.prune_series(day, least_share=0, erased=pending)
             yield True
         if pending:
@@ -146,21 +148,48 @@ class Deleter:
         return present_ms
 
     def _days(self, tombstone: Tombstone) -> list[int]:
-        return sorted(
-            day for day in self._catalog.days if tombstone.overlaps(day * DAY_MS, (day + 1) * DAY_MS - 1)
-        )
+        return [
+            day
+            for day in sorted(self._catalog.days)
+            if tombstone.overlaps(day * DAY_MS, (day + 1) * DAY_MS - 1)
+            and self._index.has_match(day, tombstone.selectors)
+        ]
 
-    def _hide_from_lookups(self, tombstone: Tombstone) -> None:
-        """Clear the hours in which the series have no rows left."""
-        with self._index.change_lock:
-            self._flusher.flush_all()
-            for day in self._days(tombstone):
-                self._hide_day(tombstone, day)
+    def _hide_from_lookups(self, tombstone: Tombstone) -> list[int]:
+        """Clear the hours in which the series have no rows left, and return the days that have the series."""
+        self._flusher.flush_all()
+        days = self._days(tombstone)
+        for day in days:
+            self._hide_day(tombstone, day)
+        return days
 
     def _hide_day(self, tombstone: Tombstone, day: int) -> None:
-        touched = hour_bits(day, tombstone.start_ms, tombstone.end_ms)
+        while not self._try_to_hide_day(tombstone, day):
+            pass
+
+    def _try_to_hide_day(self, tombstone: Tombstone, day: int) -> bool:
+        """Hours that may be in the bucket are read without holding up flushes. False if one then changed."""
         edges = {ms // HOUR_MS for ms in (tombstone.start_ms, tombstone.end_ms) if ms // DAY_MS == day}
-        survivors = {hour: self._ids_with_rows(tombstone.selectors, hour) for hour in edges}
+
+        def parts_of(hour: int) -> list[Part]:
+            return [part for part in self._catalog.manifest(day).all_parts() if part.place.hour == hour]
+
+        tier, before = self._catalog.tier, {hour: parts_of(hour) for hour in edges}
+        survivors = {
+            hour: self._ids_with_rows(tombstone.selectors, hour)
+            for hour, parts in before.items()
+            if tier is not None and any(part.place.is_sealed for part in parts)
+        }
+        with self._index.changing(day):
+            if any(parts_of(hour) != before[hour] for hour in survivors):
+                return False
+            for hour in edges - survivors.keys():
+                survivors[hour] = self._ids_with_rows(tombstone.selectors, hour)
+            self._clear_hours(tombstone, day, survivors)
+        return True
+
+    def _clear_hours(self, tombstone: Tombstone, day: int, survivors: dict[int, NDArray[np.int64]]) -> None:
+        touched = hour_bits(day, tombstone.start_ms, tombstone.end_ms)
 
         def bits_of(segment: Segment) -> NDArray[np.uint32]:
             bits, rows = np.zeros(len(segment), np.uint32), segment.match(tombstone.selectors)

@@ -26,7 +26,7 @@ def take_snapshot(catalog: Catalog, index: SeriesIndex) -> str:
             catalog.save()
             for folder in _COPIED:
                 _link_tree(layout.root / folder, unfinished / folder)
-        for parent, _, _ in os.walk(unfinished):
+        for parent, _, _ in os.walk(unfinished, onerror=_raise_unless_absent):
             durable.sync(Path(parent))
         durable.move(unfinished, layout.snapshots / name)
     finally:
@@ -34,8 +34,14 @@ def take_snapshot(catalog: Catalog, index: SeriesIndex) -> str:
     return name
 
 
+def _raise_unless_absent(error: OSError) -> None:
+    """A walk otherwise passes over a folder that it cannot open, as when descriptors run out."""
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
 def _link_tree(source: Path, target: Path) -> None:
-    for parent, _, names in os.walk(source):
+    for parent, _, names in os.walk(source, onerror=_raise_unless_absent):
         folder = target / Path(parent).relative_to(source)
         folder.mkdir()
         for name in names:

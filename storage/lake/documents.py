@@ -159,7 +159,6 @@ class Attachment:
     options: Mapping[str, str] = field(default_factory=dict)
     joined_inode: int | None = None
     commits: int = 0
-    retention: Mapping[str, Any] | None = None
 
     def write(self, layout: Layout) -> None:
         body = asdict(self) | {"manifests": _by_date(self.manifests)}
