@@ -31,8 +31,7 @@ class IngestMetrics:
         self.written = {table: written.labels(table.value) for table in Table}
         self.refused = counter("refused", "Samples, histograms and exemplars answered with 400.", "reason")
         self.discarded = counter("discarded", "Those acknowledged but dropped by a setting.", "reason")
-        self.failovers = counter("ha_failovers", "Times that another sender of an HA group took over.")
-        self.ha_groups = gauge("ha_groups", "HA groups in which a sender is followed.")
+        self.failovers = counter("ha_failovers", "Times that another replica took over a series.")
         self.queue_bytes = gauge("queue_bytes", "Remote-write bodies that are waiting or being stored.")
         self.queue_limit_bytes = gauge("queue_limit_bytes", "The setting max_write_queue_size.")
         self.duration = Histogram(

@@ -29,7 +29,6 @@ BAD_CUSTOM_BUCKETS = 16
 BAD_EXEMPLAR_LABELS = 17
 EXEMPLAR_TOO_LONG = 18
 NAME_RELABELLED_AWAY = 19
-TOO_MANY_HA_GROUPS = 20
 
 # OpenMetrics' limit on an exemplar's names and values together, which Prometheus enforces too.
 MAX_EXEMPLAR_CHARACTERS = 128
@@ -73,10 +72,6 @@ _POINT_PROBLEMS = {
     EXEMPLAR_TOO_LONG: (
         "invalid_exemplar",
         f"an exemplar's labels must be at most {MAX_EXEMPLAR_CHARACTERS} characters in all",
-    ),
-    TOO_MANY_HA_GROUPS: (
-        "too_many_ha_groups",
-        "there are too many HA groups; ha_group_labels should name groups of senders, not targets",
     ),
 }
 REASONS = sorted({reason for reason, _ in _POINT_PROBLEMS.values()})

@@ -22,7 +22,8 @@ from .decoder import Decoder
 from .group import NextGroup
 from .metrics import IngestMetrics
 from .relabel_cache import Relabeller
-from .replicas import ReplicaTracker
+from .replica_label import take_replicas
+from .replicas import Deduplicator
 from .request import WriteRequest
 from .settings import IngestSettings
 
@@ -39,11 +40,14 @@ _MAX_QUEUED_REQUESTS = 4096
 class WriteOutcome(NamedTuple):
     """`written` is for the sender, which takes a shortfall for a failure: it includes what settings discard.
 
-    With an `error`, part of the request was refused for good and the rest is stored.
+    With an `error`, part of the request was refused for good and the rest is stored. `stored` counts only
+    the points that went into the store, and `overlapping` those of an import that it had already.
     """
 
     written: dict[Table, int]
     error: str | None
+    stored: int
+    overlapping: int
 
 
 @dataclass(slots=True)
@@ -53,6 +57,7 @@ class _Submission:
     is_v2: bool
     is_history: bool
     is_from_rule: bool
+    gaps_ms: tuple[int, int] | None
     arrived_at: float = field(default_factory=time.monotonic)
     future: Future[WriteOutcome] = field(default_factory=Future)
 
@@ -73,7 +78,7 @@ class Receiver:
         self._metrics.queue_limit_bytes.set_function(lambda: self._settings.max_write_queue_size)
         self._refusal_log = RefusalLog()
         self._decoder = Decoder()
-        self._replicas = ReplicaTracker(store.directory / "state" / "replicas.json", self._metrics)
+        self._deduplicator = Deduplicator(store, self._metrics)
         self._relabeller = Relabeller(self._settings)
         # Guards the queue, its size and the closed flag.
         self._changed = threading.Condition(threading.Lock())
@@ -97,15 +102,22 @@ class Receiver:
         content_encoding: str,
         history: bool = False,
         from_rule: bool = False,
+        gaps_ms: tuple[int, int] | None = None,
     ) -> Future[WriteOutcome]:
         """Never blocks. Errors are raised here or through the future. `history` marks an import.
 
-        What is `from_rule` is stored as it is, like the results of this server's own rules.
+        What is `from_rule` is stored as it is, like the results of this server's own rules. With `gaps_ms`,
+        only the samples in that range which fill a gap are stored; the others show their spacing.
         """
         self.check_body_size(len(body))
         try:
             submission = _Submission(
-                body, _encoding_of(content_encoding), _is_v2(content_type), history or from_rule, from_rule
+                body,
+                _encoding_of(content_encoding),
+                _is_v2(content_type),
+                history or from_rule,
+                from_rule,
+                gaps_ms,
             )
             self._enqueue(submission)
         except PromlakeError as error:
@@ -133,7 +145,6 @@ class Receiver:
             self._changed.notify()
         for thread in self._threads:
             thread.join()
-        self._replicas.save()
 
     def _enqueue(self, submission: _Submission) -> None:
         limit = self._settings.max_write_queue_size
@@ -165,6 +176,7 @@ class Receiver:
         try:
             self._store_group(group)
         except Exception as error:
+            self._deduplicator.undo()
             left = [member for member in group if not member[0].future.done()]
             if len(group) == 1 or isinstance(error, RetryLaterError):
                 self._fail([submission for submission, _ in left], error)
@@ -217,15 +229,30 @@ class Receiver:
         if submission.is_from_rule:
             return request
         if settings.ha_replica_label:
-            self._replicas.filter(request, labels, submission.is_history, now_ms())
+            request.replicas = take_replicas(request, labels)
+        request.gaps_ms = submission.gaps_ms
         if not self._relabeller.follows(settings):
             self._relabeller = Relabeller(settings)
         self._relabeller.apply(request, now_ms())
         return request
 
     def _store_group(self, group: list[tuple[_Submission, WriteRequest]]) -> None:
+        filtered: list[tuple[_Submission, WriteRequest]] = []
+
+        def store_filtered() -> None:
+            if filtered:
+                self._append(filtered)
+                filtered.clear()
+
+        for submission, request in group:
+            left = self._deduplicator.filter(request, store_filtered)
+            filtered.append((submission, left))
+        store_filtered()
+
+    def _append(self, group: list[tuple[_Submission, WriteRequest]]) -> None:
         batches = [request.to_batch() for _, request in group]
         results = self._store.append(batches)
+        self._deduplicator.confirm([request for _, request in group], results)
         for (submission, request), batch, result in zip(group, batches, results, strict=True):
             if request.metadata_digests is not None:
                 self._decoder.known_metadata.remember(request.metadata_digests)
@@ -260,7 +287,8 @@ class Receiver:
         for refusal in refusals:
             self._metrics.refused.labels(refusal.reason).inc(refusal.points)
         lines = [f"refused {refusal.points}: {refusal.message}" for refusal in refusals]
-        return WriteOutcome(written, "\n".join(lines) or None)
+        stored, overlapping = sum(result.written.values()), request.discarded_by_reason["ha_overlap"]
+        return WriteOutcome(written, "\n".join(lines) or None, stored, overlapping)
 
     def _fail(self, submissions: list[_Submission], error: Exception) -> None:
         if not isinstance(error, PromlakeError):

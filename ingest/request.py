@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,10 @@ class WriteRequest:
     metadata_digests: NDArray[np.uint64] | None = None
     # Stale histograms travel on as float samples, but the sender counts them as histograms.
     stale_histograms: int = 0
+    # For each series, a number for the HA replica that sent it, or 0.
+    replicas: NDArray[np.int32] | None = None
+    # An import's first and last time. Only the gaps in that range are filled.
+    gaps_ms: tuple[int, int] | None = None
     _refusals: dict[int, Refusal] = field(default_factory=dict)
     discarded_by_reason: Counter[str] = field(default_factory=Counter)
     discarded_by_table: Counter[Table] = field(default_factory=Counter)
@@ -41,6 +45,15 @@ class WriteRequest:
     @property
     def point_count(self) -> int:
         return sum(map(len, self.points.values()))
+
+    def copy(self) -> "WriteRequest":
+        """One from which points can be discarded without a change to this."""
+        return replace(
+            self,
+            points=self.points.copy(),
+            discarded_by_reason=self.discarded_by_reason.copy(),
+            discarded_by_table=self.discarded_by_table.copy(),
+        )
 
     def series_with_points(self) -> NDArray[np.bool_]:
         present = np.zeros(len(self.fingerprints), np.bool_)
@@ -69,11 +82,17 @@ class WriteRequest:
     def discard(self, reason: str, is_unwanted: Callable[[Points], NDArray[np.bool_]]) -> None:
         """Drop points because the operator's settings say so. The sender is not told."""
         for table, points in self.points.items():
-            unwanted = is_unwanted(points)
-            if count := int(np.count_nonzero(unwanted)):
-                self.points[table] = keep_points(points, ~unwanted)
-                self.discarded_by_reason[reason] += count
-                self.discarded_by_table[table] += count
+            self.discard_from(table, reason, is_unwanted(points))
+
+    def discard_from(self, table: Table, reason: str, is_unwanted: NDArray[np.bool_]) -> None:
+        if count := int(np.count_nonzero(is_unwanted)):
+            self.points[table] = keep_points(self.points[table], ~is_unwanted)
+            self.discarded_by_reason[reason] += count
+            self.discarded_by_table[table] += count
+
+    def keep_between(self, start_ms: int, end_ms: int) -> None:
+        for table, points in self.points.items():
+            self.points[table] = keep_points(points, (points.ts_ms >= start_ms) & (points.ts_ms <= end_ms))
 
     def to_batch(self) -> WriteBatch:
         points = {table: points for table, points in self.points.items() if len(points)}

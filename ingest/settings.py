@@ -129,15 +129,13 @@ class IngestSettings(BaseModel):
     ha_replica_label: str = Field(
         default="",
         description="The label that tells apart senders which scrape the same targets. When set, promlake "
-        "follows one sender of each group and drops this label.",
-    )
-    ha_group_labels: tuple[_LabelName, ...] = Field(
-        default=("cluster",), description="The labels that name a group of such senders."
+        "drops this label, and stores each scrape once.",
     )
     ha_failover_timeout: Duration = Field(
         default=timedelta(seconds=15),
         gt=timedelta(0),
-        description="How long the followed sender may be silent before another of its group takes over.",
+        description="How long after a series' first sample another replica may take it over. From the second "
+        "sample on, the series' own scrape interval counts.",
     )
     write_relabel_configs: tuple[RelabelRule, ...] = Field(
         default=(), description="Relabel rules for every written series, in Prometheus's format."
@@ -150,6 +148,6 @@ class IngestSettings(BaseModel):
 
     @model_validator(mode="after")
     def _replica_label_is_apart(self) -> Self:
-        if self.ha_replica_label in (*self.ha_group_labels, "__name__"):
-            raise ValueError("ha_replica_label must not be __name__ or one of ha_group_labels")
+        if self.ha_replica_label == "__name__":
+            raise ValueError("ha_replica_label must not be __name__")
         return self

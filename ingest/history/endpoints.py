@@ -29,6 +29,14 @@ class Span(NamedTuple):
     end_ms: int
 
 
+class Written(NamedTuple):
+    """Of one request: the samples stored, those that were there already, and why some were refused."""
+
+    stored: int
+    overlapping: int
+    refusal: str | None
+
+
 class _Endpoint:
     def __init__(self, url: str, token: str | None = None) -> None:
         try:
@@ -114,14 +122,16 @@ class Target(_Endpoint):
         except (ValueError, KeyError, TypeError):
             raise PromlakeError(f"{self.name} does not tell its retention: is it a promlake?") from None
 
-    def write(self, series: bytes) -> Iterator[tuple[int, str | None]]:
-        """For each request, how many samples were taken, and why if some were refused."""
+    def fill_gaps(self, series: bytes, span: Span) -> Iterator[Written]:
+        """The samples outside the span are not stored: they show how far apart those at its ends are."""
+        params = {"history": "true", "fill_from": span.start_ms, "fill_to": span.end_ms}
         for part in _parts(series):
-            options = {"params": {"history": "true"}, "content": _compressed(part), "headers": _PROTOBUF}
+            options = {"params": params, "content": _compressed(part), "headers": _PROTOBUF}
             reply = self._send("POST", "/api/v1/write", also_accept=400, **options)
-            headers = (f"X-Prometheus-Remote-Write-{kind}-Written" for kind in ("Samples", "Histograms"))
-            written = sum(int(reply.headers.get(header, 0)) for header in headers)
-            yield written, None if reply.is_success else reply.text.strip()
+            stored, overlapping = (
+                int(reply.headers.get(f"X-Promlake-{n}", 0)) for n in ("Stored", "Overlapping")
+            )
+            yield Written(stored, overlapping, None if reply.is_success else reply.text.strip())
 
 
 def selector_text(selector: Selector) -> str:

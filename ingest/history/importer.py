@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ...storage.durable import read_document, write_document
 from ...storage.errors import BadInputError, PromlakeError
+from ...storage.ha_rule import LONGEST_SPACING_MS
 from ...storage.matchers import Selector
-from ...storage.units import HOUR_MS, MIB, SECOND_MS, format_duration, format_time
+from ...storage.units import HOUR_MS, MIB, format_duration, format_time
 from .endpoints import Source, Span, Target
 from .slices import SeriesGroup, series_groups
 
@@ -22,13 +23,17 @@ _DOCUMENT = ("import", 1)
 
 @dataclass
 class Progress:
-    """Everything before `next_ms` is copied; in the window from there, the instances before `instance`."""
+    """Everything before `next_ms` is copied; in the window from there, the instances before `instance`.
+
+    `samples` were stored. `overlapping` ones were not, since promlake had them or their twins.
+    """
 
     start_ms: int
     end_ms: int
     next_ms: int
     instance: str = ""
     samples: int = 0
+    overlapping: int = 0
     refused_requests: int = 0
     first_refusal: str | None = None
 
@@ -88,20 +93,24 @@ class Importer:
     def _copy(self, group: SeriesGroup, window: Span, progress: Progress) -> None:
         start_ms = window.start_ms
         while start_ms <= window.end_ms:
-            length_ms = max(int(_READ_BYTES / self._bytes_per_series_ms / group.series), SECOND_MS)
+            read_ms = int(_READ_BYTES / self._bytes_per_series_ms / group.series)
+            length_ms = max(read_ms - 2 * LONGEST_SPACING_MS, LONGEST_SPACING_MS)
             span = Span(start_ms, min(start_ms + length_ms - 1, window.end_ms))
             began = time.monotonic()
-            series = self._source.read(group.selector, span)
+            # The HA rule judges a sample by its neighbours.
+            wider = Span(span.start_ms - LONGEST_SPACING_MS, span.end_ms + LONGEST_SPACING_MS)
+            series = self._source.read(group.selector, wider)
             read_seconds, samples = time.monotonic() - began, 0
-            for written, refusal in self._target.write(series):
-                samples += written
+            for stored, overlapping, refusal in self._target.fill_gaps(series, span):
+                samples += stored + overlapping
+                progress.samples += stored
+                progress.overlapping += overlapping
                 if refusal is not None:
                     progress.refused_requests += 1
                     progress.first_refusal = progress.first_refusal or refusal
-            progress.samples += samples
             if series:
                 # Quick to believe that the data is denser, and slow to believe that it is sparser.
-                seen = len(series) / group.series / (span.end_ms + 1 - start_ms)
+                seen = len(series) / group.series / (wider.end_ms + 1 - wider.start_ms)
                 self._bytes_per_series_ms = max(min(seen, 1.0), 0.8 * self._bytes_per_series_ms)
             # The source rests at least as long as it worked.
             due = began + max(2 * read_seconds, samples / self._samples_per_second)

@@ -9,12 +9,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...storage.ha_rule import LONGEST_SPACING_MS
 from ...storage.tables import Table
-from ...storage.units import HOUR_MS, MINUTE_MS
+from ...storage.units import HOUR_MS
 from .scans import ROW_KEY, SERIES_COLUMNS, first_by, payload_columns, rest_of_key
 
-# In an HA pair, a gap this long is always filled from the other writer.
-_MAX_SPACING_MS = 5 * MINUTE_MS
 _BY_SERIES = "USING (date, metric, series_id)"
 
 
@@ -28,7 +27,7 @@ class Share(NamedTuple):
 
 def margin_ms(groups: Sequence[str | None]) -> int:
     """How far outside a range the samples lie that decide which are kept within it."""
-    return _MAX_SPACING_MS * max(_places(groups), default=0)
+    return LONGEST_SPACING_MS * max(_places(groups), default=0)
 
 
 def merged_rows(table: Table, shares: Sequence[Share], near: str) -> str:
@@ -122,7 +121,7 @@ def _filling_gaps(followed: str, offered: str) -> str:
     Sorting whole rows would take many times the memory. So each series' hour, with its margins, becomes
     a list of marks: twice a sample's time within the hour, plus one if it is offered.
     """
-    hours = f"range((ms - {_MAX_SPACING_MS}) // {HOUR_MS}, (ms + {_MAX_SPACING_MS}) // {HOUR_MS} + 1)"
+    hours = f"range((ms - {LONGEST_SPACING_MS}) // {HOUR_MS}, (ms + {LONGEST_SPACING_MS}) // {HOUR_MS} + 1)"
     times = " UNION ALL ".join(
         f"SELECT metric, merged_key, team, epoch_ms(ts) AS ms, {kind} AS kind FROM {rows}"
         for kind, rows in enumerate((followed, offered))
@@ -137,7 +136,7 @@ def _filling_gaps(followed: str, offered: str) -> str:
         distances = (
             f"if(near[{i}] & 1 = {kind}, abs((near[{i}] >> 1) - (near[1] >> 1)), NULL)" for i in neighbours
         )
-        return f"least({', '.join(distances)}, {_MAX_SPACING_MS})"
+        return f"least({', '.join(distances)}, {LONGEST_SPACING_MS})"
 
     # A mark, the one before it, and two after it, since those may be of the same time.
     neighbourhoods = "list_zip(marks, list_prepend(NULL, marks), marks[2:], marks[3:], false)"

@@ -36,7 +36,7 @@ def command(
     """Copy history from a running Prometheus into a running promlake, over remote read.
 
     A TIME is `now`, `now-7d`, RFC 3339 or Unix seconds. After an interruption, run the same command in the
-    same folder to go on. Copying a range twice is harmless.
+    same folder to go on. Only gaps are filled, so copying a range twice is harmless.
     """
     from rich import progress as bars
     from rich.console import Console
@@ -85,14 +85,16 @@ def command(
 
     if progress.first_refusal is not None:
         raise PromlakeError(
-            f"copied {progress.samples:,} samples, but some were refused in {progress.refused_requests:,} "
+            f"stored {progress.samples:,} samples, but some were refused in {progress.refused_requests:,} "
             f"requests. The first said: {printable_lines(progress.first_refusal)}"
         )
-    if not progress.samples:
+    if not progress.samples and not progress.overlapping:
         raise BadInputError(
-            f"{prometheus.name} has no samples of {match} in that range. Leave external labels out of it"
+            f"{prometheus.name} has no samples of {match} in that range, or promlake's "
+            "write_relabel_configs drop them all. Leave external labels out of --match"
         )
     print(
         f"Copied {progress.samples:,} samples from {format_time(progress.start_ms)} to "
         f"{format_time(progress.end_ms)}."
+        + (f" Left out {progress.overlapping:,} that promlake already had." if progress.overlapping else "")
     )

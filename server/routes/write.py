@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
+from urllib.parse import parse_qs
 
 from starlette.types import Receive, Scope, Send
 
-from ...storage.errors import PromlakeError
+from ...storage.errors import BadInputError, PromlakeError
 from ...storage.tables import Table
 from ..access import WRITE_PATH
 from ..asgi import BufferBudget, ClientLeftError, send_reply
@@ -18,6 +19,7 @@ from ..statuses import SmallReply, WrongMethodError, error_reply, text_reply
 logger = logging.getLogger(__name__)
 
 _WRITTEN_HEADERS = {table: f"x-prometheus-remote-write-{table}-written" for table in Table}
+_VMAGENT_HEADER = b"x-victoriametrics-remote-write-version"
 
 
 class WriteRoute:
@@ -40,6 +42,9 @@ class WriteRoute:
             if not isinstance(error, PromlakeError):
                 logger.exception("A write failed")
             reply = error_reply(error, as_text=True)
+        if reply.status == 400 and _VMAGENT_HEADER in headers:
+            # It would take 400 for a refusal of zstd, and send Snappy from then on. 409 only drops the batch.
+            reply = reply._replace(status=409)
         for table, header in _WRITTEN_HEADERS.items():
             reply.headers[header] = str(written.get(table, 0))
         await send_reply(send, reply)
@@ -53,7 +58,7 @@ class WriteRoute:
             return SmallReply(200, {}, b"1"), {}
         if scope["method"] != "POST":
             raise WrongMethodError(f"{WRITE_PATH} takes POST, not {scope['method']}")
-        receiver = self._services.receiver
+        receiver, gaps_ms = self._services.receiver, _range_to_fill(scope["query_string"])
         body = await self._budget.read_body(headers, receive)
         # From here on, the receiver's own bound on its queue holds.
         self._budget.give_back(len(body))
@@ -62,7 +67,21 @@ class WriteRoute:
             headers.get(b"content-type", b"").decode("latin-1"),
             headers.get(b"content-encoding", b"").decode("latin-1"),
             history=b"history=true" in options,
+            gaps_ms=gaps_ms,
         )
         outcome = await asyncio.wrap_future(stored)
         reply = SmallReply(204, {}, b"") if outcome.error is None else text_reply(400, outcome.error)
+        if gaps_ms is not None:
+            reply.headers["x-promlake-stored"] = str(outcome.stored)
+            reply.headers["x-promlake-overlapping"] = str(outcome.overlapping)
         return reply, outcome.written
+
+
+def _range_to_fill(query: bytes) -> tuple[int, int] | None:
+    if b"fill_" not in query:
+        return None
+    given = parse_qs(query.decode("latin-1"))
+    try:
+        return int(given["fill_from"][0]), int(given["fill_to"][0])
+    except (KeyError, ValueError):
+        raise BadInputError("give both fill_from and fill_to, in Unix milliseconds") from None

@@ -1,13 +1,10 @@
-"""Follows one writer of an HA pair at a time, series by series."""
+"""Follows one writer of an HA pair at a time, series by series: ../ha_rule.py has the rule."""
 
 import numpy as np
 
 from ..arrays import offsets_of
+from ..ha_rule import LONGEST_SPACING_MS
 from ..rows import Assembled
-from ..units import MINUTE_MS
-
-# The longest spacing that counts. Samples further apart than this are never taken for doubles.
-LONGEST_SPACING_MS = 5 * MINUTE_MS
 
 
 def filling_gaps(first: Assembled, second: Assembled) -> Assembled:

@@ -104,6 +104,23 @@ def test_an_interrupted_import_resumes_and_leaves_rate_right_across_the_cutover(
         assert float(rate["value"][1]) == pytest.approx(1, rel=0.001)
 
 
+@pytest.mark.parametrize("flags", [["--ha-replica-label", "replica"], []])
+def test_an_import_fills_a_gap_and_counts_what_it_stored(prometheus, tmp_path, flags):
+    labels, samples = HISTORY[0]
+    # The same sender from the cutover on, but for an outage.
+    live = samples[100:110] + samples[120:]
+    selector = 'work_total{instance="n0.x:80"}'
+    with Server(tmp_path / "data", *flags) as server:
+        write(server.url, [(labels | EXTERNAL, live)])
+        arguments = (prometheus.url, server, tmp_path, "--start", "now-3h", "--match", selector)
+        for stored in (110, 0):
+            status, output = run_import(*arguments)
+            assert (status, f"Copied {stored} samples" in output) == (0, True), output
+            assert f"Left out {len(samples) - stored} " in output
+        [found] = server.query(selector + "[3h]")["result"]
+    assert [time_s for time_s, _ in found["values"]] == list(TIMES_S)
+
+
 @pytest.mark.parametrize("resume_from", ["", "n3.x:80"])
 def test_groups_are_small_and_hold_each_series_once(prometheus, resume_from):
     with closing(Source(prometheus.url)) as source:

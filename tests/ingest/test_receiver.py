@@ -72,7 +72,7 @@ def test_counts_are_by_what_the_sender_sent(receiver, store):
         {"__name__": "h"}, histograms, [Exemplar(1, 1.0, {"a": "b"})], Metadata("histogram", "Help")
     )
     outcome = submit(receiver, [series, one("m")], 2).result()
-    assert outcome == ({Table.SAMPLES: 1, Table.HISTOGRAMS: 2, Table.EXEMPLARS: 1}, None)
+    assert outcome == ({Table.SAMPLES: 1, Table.HISTOGRAMS: 2, Table.EXEMPLARS: 1}, None, 4, 0)
     with store.reader() as reader:
         assert reader.metadata()["h"] == ("histogram", "Help", "")
 

@@ -15,7 +15,7 @@ MESSAGES = {"v1": "prometheus.WriteRequest", "v2": "io.prometheus.write.v2.Reque
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    flags = ["--ha-replica-label", "replica", "--ha-failover-timeout", "10s"]
+    flags = ["--ha-replica-label", "replica"]
     with Server(tmp_path_factory.mktemp("data"), *flags) as server:
         yield server
 
@@ -116,39 +116,46 @@ def test_vmagent_with_zstd(server, application, tmp_path):
     assert exported(server, 'promlake_ingest_requests_total{outcome="unsupported"}') == 0
 
 
-def test_two_ha_pairs_when_one_followed_agent_is_killed(server, tmp_path):
-    def samples(cluster):
-        found = result(server, f'agent{{cluster="{cluster}"}}[10m]')
+def test_vmagent_keeps_zstd_when_a_series_is_refused(tmp_path):
+    registry = CollectorRegistry()
+    Gauge("too_wide", "", ["text"], registry=registry).labels("x" * 2000).set(1)
+    Gauge("narrow", "", registry=registry).set(1)
+    with Server(tmp_path / "data", "--max-label-size", "1KiB") as server, exporting(registry) as target:
+        flags = [f"-remoteWrite.url={server.url}/api/v1/write"]
+        with Vmagent(tmp_path / "vmagent", *flags, config=scrape_config({"vm": [target]})) as vmagent:
+            wait_until(lambda: exported(vmagent, "vmagent_remotewrite_packets_dropped_total") >= 3)
+            assert exported(vmagent, "vmagent_remotewrite_retries_count_total") == 0
+            assert "Downgrading" not in vmagent.log
+        assert result(server, "count_over_time(narrow[5m]) >= 3")
+        assert server.log.count('__name__="too_wide"') == 1
+
+
+def test_a_pair_and_a_shard_when_one_of_the_pair_is_killed(server, tmp_path):
+    def samples(instance):
+        found = result(server, f'clock_seconds_total{{instance="{instance}"}}[10m]')
         assert len(found) <= 1
         assert all("replica" not in one["metric"] for one in found)
-        return [(time_s, int(value)) for one in found for time_s, value in one["values"]]
+        return [(time_s, float(value)) for one in found for time_s, value in one["values"]]
 
-    def followed_in_turn(cluster):
-        return [number for number, _ in itertools.groupby(number for _, number in samples(cluster))]
-
+    registry = CollectorRegistry()
+    Gauge("clock_seconds_total", "", registry=registry).set_function(time.time)
     with ExitStack() as stack:
+        target = stack.enter_context(exporting(registry))
 
-        def agent(number, cluster, replica):
-            """Each has a target of its own under the same name, whose value tells who scraped it."""
-            registry = CollectorRegistry()
-            Gauge("agent", "", registry=registry).set(number)
-            config = scrape_config(
-                {"ha": [stack.enter_context(exporting(registry))]},
-                [server.url + "/api/v1/write"],
-                external_labels={"cluster": cluster, "replica": replica},
-            )
-            config["scrape_configs"][0]["static_configs"][0]["labels"] = {"instance": "shared"}
-            return stack.enter_context(PrometheusAgent(tmp_path / str(number), config=config))
+        def agent(replica, instance):
+            urls = [server.url + "/api/v1/write"]
+            config = scrape_config({"ha": [target]}, urls, external_labels={"replica": replica})
+            config["scrape_configs"][0]["static_configs"][0]["labels"] = {"instance": instance}
+            return stack.enter_context(PrometheusAgent(tmp_path / replica, config=config))
 
-        def has_sent(agent):
-            return exported(agent, "prometheus_remote_storage_samples_total") > 12
-
-        followed, _ = agent(1, "east", "a"), agent(2, "west", "b")
-        wait_until(lambda: samples("east") and samples("west"))
-        standbys = agent(3, "east", "b"), agent(4, "west", "a")
-        wait_until(lambda: all(map(has_sent, standbys)))
-        followed.kill()
-        wait_until(lambda: 3 in followed_in_turn("east"))
-        assert (followed_in_turn("east"), followed_in_turn("west")) == ([1, 3], [2])
-        assert exported(server, "promlake_ingest_ha_failovers_total") == 1
-    assert exported(server, 'promlake_ingest_discarded_total{reason="ha_standby"}') > 0
+        first, _ = agent("a", "paired"), agent("shard", "alone")
+        wait_until(lambda: samples("paired"))
+        agent("b", "paired")
+        wait_until(lambda: exported(server, 'promlake_ingest_discarded_total{reason="ha_standby"}') > 24)
+        first.kill()
+        killed_s = time.time()
+        wait_until(
+            lambda: all(samples(one) and samples(one)[-1][0] > killed_s + 3 for one in ("paired", "alone"))
+        )
+    for (earlier_s, earlier), (later_s, later) in itertools.pairwise(samples("paired")):
+        assert (later_s - earlier_s > 0.5, later > earlier) == (True, True)
