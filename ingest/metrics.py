@@ -10,6 +10,7 @@ _OUTCOMES = ("stored", "partly_refused", "invalid", "unsupported", "retry_later"
 _STORE_REASONS = (
     "too_old",
     "too_far_ahead",
+    "being_deleted",
     "collision",
     "max_active_series",
     "max_active_series_per_job",

@@ -147,7 +147,8 @@ class Flusher:
                 piece = head.read(block.ids, np.arange(len(block)), day * DAY_MS, (day + 1) * DAY_MS - 1)
                 rows, block_repeats = assemble([piece], len(block))
                 read_rows += len(piece.ts_ms)
-                repeats += block_repeats
+                repeats += block_repeats.rows
+                self._writer.collisions.in_merge(table, block, block_repeats)
                 for hour, writer in writers.items():
                     of_hour = rows.between(hour * HOUR_MS, (hour + 1) * HOUR_MS - 1)
                     writer.add(block, rows if len(writers) == 1 else assemble([of_hour], len(block))[0])

@@ -14,7 +14,7 @@ from .keys import Key, Keys, unite
 from .layout import Place
 from .part_writer import PartWriter
 from .parts import Footer, Part, read_keyed
-from .rows import Assembled, erase, merge_pieces
+from .rows import Assembled, assemble, erase
 
 
 class Erasure(NamedTuple):
@@ -70,7 +70,7 @@ def merge_parts(
                 rows.piece(first, first + len(block_keys), block_targets)
                 for (block_keys, rows, first), block_targets in zip(taken, targets, strict=True)
             ]
-            merged, block_repeats = merge_pieces(pieces, len(keys))
+            merged, block_repeats = assemble(pieces, len(keys))
             repeats += block_repeats.rows
             collisions.in_merge(place.table, keys, block_repeats)
             erased += len(merged.ts_ms)

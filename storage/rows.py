@@ -87,12 +87,7 @@ class Repeats(NamedTuple):
     colliding_ts_ms: int = 0
 
 
-def assemble(pieces: Sequence[Piece], series_count: int) -> tuple[Assembled, int]:
-    rows, repeats = merge_pieces(pieces, series_count)
-    return rows, repeats.rows
-
-
-def merge_pieces(pieces: Sequence[Piece], series_count: int) -> tuple[Assembled, Repeats]:
+def assemble(pieces: Sequence[Piece], series_count: int) -> tuple[Assembled, Repeats]:
     """Merge the pieces. Of rows with one series and time (and exemplar labels), the first given is kept."""
     payload = None
     if pieces and pieces[0].payload is not None:
