@@ -18,8 +18,9 @@ from .index import SeriesIndex
 from .layout import PARQUET, Layout
 from .log import DamagedRecord, LostTail, opened_log, read_log
 from .manifest import Manifest, SeriesFile
-from .parts import Footer, Part, RowGroup, read_keyed
+from .parts import Footer, RowGroup
 from .reconcile import is_being_changed, peek_manifest, read_published
+from .scrub import verify_part
 from .segment import Segment
 from .series_files import HOURS, INDEX
 from .spares import spare_of
@@ -84,7 +85,7 @@ class _Inspection:
 
         for part in manifest.all_parts():
             path = layout.folder_of(part.place) / part.name
-            problems += verify(part.name, path, functools.partial(_verify_part, part))
+            problems += verify(part.name, path, functools.partial(verify_part, part))
         for file in manifest.series:
             index = layout.index(day)
             path = layout.series(day) / (file.name + PARQUET)
@@ -129,15 +130,6 @@ class _Inspection:
         return str(path.relative_to(self._layout.root))
 
 
-def _verify_part(part: Part, path: Path) -> None:
-    footer = Footer.read(part, path)
-    if part.checksum is None:
-        for group in range(len(footer.row_counts)):
-            read_keyed(part, path, footer, group)
-    elif durable.file_checksum(path) != part.checksum:
-        raise DamagedFileError(f"{path} fails its checksum")
-
-
 def _verify_series(day: int, file: SeriesFile, path: Path) -> None:
     if file.checksum is None:
         series_files.read_series_parquet(path, day)
@@ -177,7 +169,7 @@ def _repair(layout: Layout) -> None:
 def _repair_day(catalog: Catalog, index: SeriesIndex, day: int) -> None:
     for part in catalog.manifest(day).all_parts():
         with suppress(DamagedFileError):  # It has been set aside.
-            catalog.read_local_part(part, functools.partial(_verify_part, part))
+            catalog.read_local_part(part, functools.partial(verify_part, part))
     for segment in index.of_day(day):  # Loading rebuilds an index from its Parquet file, or the reverse.
         listed = next(file for file in catalog.manifest(day).series if file.name == segment.name)
         public_path = catalog.layout.series(day) / (segment.name + PARQUET)

@@ -23,6 +23,7 @@ _LOG_BYTES_A_ROW = 24
 _FILE_BYTES = 16 * KIB  # The blocks that even the smallest file takes, with its folder and manifest.
 _MOST_MARGIN_BYTES = 256 * MIB
 _RETRY_AFTER_SECONDS = 2.0
+_FULL_FOR_SECONDS = 60.0
 _WARN_EVERY_SECONDS = 3600.0
 _REMEDY = "Grow it, or set a lower retention or retention_size."
 
@@ -57,7 +58,7 @@ class Space:
         self._policy = policy
         self._most_bytes = most_bytes
         self._reserve_bytes = 0
-        self._is_full = False
+        self._full_at = -math.inf
         self._warned_at = -math.inf
         self._full_in_days = math.inf
         metrics.watch(
@@ -68,7 +69,7 @@ class Space:
         metrics.watch(
             "storage_full_in_seconds",
             "When the disk is forecast to be full, given retention; +Inf if not within 30 days.",
-            lambda: self._full_in_days * DAY_MS / 1000,
+            lambda: 0.0 if self._is_full else self._full_in_days * DAY_MS / 1000,
         )
 
     @property
@@ -85,13 +86,8 @@ class Space:
             return
         if log_bytes:
             self._writer.cut()
-        elif not self._is_full:
-            self._is_full = True
-            logger.error(
-                "The disk is full, so writes are refused. Its last %s are for flushes and compaction. %s",
-                format_bytes(self._reserve_bytes),
-                _REMEDY,
-            )
+        else:
+            self._note_full()
         raise RetryLaterError(
             "The write was not stored: No space left on the disk, beyond what flushes and compaction need. "
             "Grow it or lower the retention; writing then resumes by itself.",
@@ -103,7 +99,6 @@ class Space:
 
     def forecast(self) -> None:
         room_bytes = self._room_bytes()
-        self._is_full &= room_bytes < self._reserve_bytes
         days = days_until_full(self._catalog, self._policy.retention, room_bytes, self._most_bytes)
         self._full_in_days = days
         if days <= WARNING_DAYS and time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
@@ -114,6 +109,19 @@ class Space:
                 format_bytes(max(room_bytes, 0)),
                 _REMEDY,
             )
+
+    @property
+    def _is_full(self) -> bool:
+        return time.monotonic() - self._full_at < _FULL_FOR_SECONDS
+
+    def _note_full(self) -> None:
+        if not self._is_full:
+            logger.error(
+                "The disk is full, so writes are refused. Its last %s are for flushes and compaction. %s",
+                format_bytes(self._reserve_bytes),
+                _REMEDY,
+            )
+        self._full_at = time.monotonic()
 
     def _log_bytes(self) -> int:
         return sum(generation.log_bytes for generation in self._writer.generations)

@@ -35,6 +35,7 @@ from .registrar import Registrar
 from .removal import Remover
 from .retention import Retention
 from .scan import Scan
+from .scrub import Scrubber
 from .settings import StoreSettings
 from .snapshot import take_snapshot
 from .space import Space
@@ -300,6 +301,8 @@ class Store:
             Task("retention", self._retention.enforce, 5),
             Task("forecast", self._space.forecast, 30),
         ]
+        if self.tier is None:  # With a bucket, each file is verified as it is uploaded.
+            compacting.append(Task("scrub", Scrubber(self._catalog).step, 0))
         self._workers = [
             Worker("promlake-flush", flushing, self._writer.flush_wanted, self._stopping, self._metrics),
             Worker(

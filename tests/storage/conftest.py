@@ -65,6 +65,6 @@ def clock(monkeypatch):
         def monotonic():
             return time.monotonic() + moved.elapsed_ms / 1000
 
-    for module in ("units", "state", "compaction", "retirement"):
+    for module in ("units", "state", "compaction", "retirement", "scrub"):
         monkeypatch.setattr(f"promlake.storage.{module}.time", Moved)
     return moved

@@ -24,6 +24,7 @@ from tests.storage.helpers import (
     write,
 )
 from tests.storage.test_faults import contents, flip_bit, read_with_warnings, scrape
+from tests.support.peers import wait_until
 
 FAULTS = {
     "flipped": lambda path: flip_bit(path, 60),
@@ -95,6 +96,17 @@ def test_a_log_that_lost_acknowledged_writes_is_reported(tmp_path, caplog, fault
             if not read_only:
                 store.flush()
     assert "bytes of acknowledged writes" in caplog.text and "never acknowledged" not in caplog.text
+
+
+def test_damage_is_found_in_a_file_that_nobody_reads(tmp_path, clock, caplog):
+    with open_store(tmp_path, background=True) as store:
+        write(store, scrape(0) + scrape(1))
+        store.flush()
+        (path,) = tmp_path.glob("samples/*/hour=01/*")
+        flip_bit(path, 200)
+        clock.let_pass(HOUR_MS)
+        wait_until(lambda: f"{path.name} is damaged" in caplog.text)
+    assert read_glob(tmp_path) == keyed(scrape(0))
 
 
 def test_a_write_takes_one_sync(tmp_path, monkeypatch):
