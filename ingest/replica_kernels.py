@@ -124,7 +124,7 @@ def judge(
             is_own_stretch = is_covered and at_ms >= times[row, FOLLOWED_FROM]
             if replica == followed and (is_own_stretch or notes[row, OTHER] == NO_REPLICA):
                 continue
-            verdicts[i] = TWIN if is_covered or at_ms == newest_ms else ASK_THE_STORE
+            verdicts[i] = TWIN if is_covered else ASK_THE_STORE
             continue
 
         gap_ms = at_ms - newest_ms

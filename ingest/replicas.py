@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..storage.batch import WriteResult
+from ..storage.changes import Changes
 from ..storage.ha_rule import LONGEST_SPACING_MS
 from ..storage.keys import table_size
 from ..storage.lookup import newest_ts_ms
@@ -89,6 +90,9 @@ class Deduplicator:
         if self._states is None or not self._states.has_room(len(replicas)):
             store_earlier()  # Making room moves the rows that the journal refers to.
         states = self._states = self._states or self._load()
+        if states.deletes != states.changes.deletes:
+            store_earlier()
+            states.forget_coverage()
         timeline = Timeline.of_request(request)
         spacing_ms = min(milliseconds(request.settings.ha_failover_timeout), LONGEST_SPACING_MS)
         verdicts, failovers = self._judge(states, request, replicas, timeline, spacing_ms)
@@ -123,7 +127,7 @@ class Deduplicator:
     def _load(self) -> "_States":
         with self._store.reader() as reader:
             start_ms = max(newest_ts_ms(reader.scan, now_ms()) - LONGEST_SPACING_MS, MIN_TIME_MS)
-            end_ms, states = now_ms() + MOST_AHEAD_MS, _States(start_ms)
+            end_ms, states = now_ms() + MOST_AHEAD_MS, _States(start_ms, reader.changes)
             selection = reader.select([], start_ms, end_ms)
             fingerprints = selection.fingerprints
             for first, end in selection.split(start_ms, end_ms, _SAMPLES_READ_AT_ONCE):
@@ -137,7 +141,8 @@ class Deduplicator:
 class _States:
     """A row for each series that has a stored value after `known_after_ms`."""
 
-    def __init__(self, known_after_ms: int) -> None:
+    def __init__(self, known_after_ms: int, changes: Changes) -> None:
+        self.changes, self.deletes = changes, changes.deletes
         self._known_after_ms = known_after_ms
         self._size = 0
         self.times = np.zeros((0, kernels.TIME_FIELDS), np.int64)
@@ -178,6 +183,11 @@ class _States:
     def forget(self, fingerprints: NDArray[np.uint64]) -> None:
         rows = self.rows_of(fingerprints, np.full(len(fingerprints), kernels.UNKNOWN_REPLICA, np.int32))
         self.notes[rows] = 0
+
+    def forget_coverage(self) -> None:
+        """After a delete, only the store knows whether a late sample has a twin."""
+        self.deletes = self.changes.deletes
+        self.times[: self._size, kernels.COVERED_FROM] = self.times[: self._size, kernels.NEWEST] + 1
 
     def _make_room(self, series: int) -> None:
         """Also drops the series that have ended."""

@@ -15,6 +15,7 @@ class Changes:
 
     def __init__(self) -> None:
         self.count = 0
+        self.deletes = 0  # The writer's lock guards it.
         self._lock = threading.Lock()
         # Both rise. No change after `_counts[i - 1]` touched a time before `_earliest_ms[i]`.
         self._counts: list[int] = []

@@ -57,6 +57,7 @@ class Deleter:
             return
         with self._writer.lock:
             self._policy.set_tombstones([*self._policy.tombstones, tombstone])
+            self._writer.changes.deletes += 1
             self._writer.registrar.series.forget_values()  # Or a correction would collide with them.
             self._writer.changes.note(tombstone.start_ms)
         self._hide_from_lookups(tombstone)

@@ -43,7 +43,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} is at {{ $value | humanizePercentage }} of {{ $labels.limit }}."
-          description: At the limit new series are refused and lost. /api/v1/status/tsdb shows the largest metrics.
+          description: At the limit new series are refused and lost. That server's console names the metric or job on its Cardinality page.
 
       - alert: PromlakeNearSizeLimit
         expr: promlake_storage_bytes / (promlake_storage_limit_bytes > 0) > 0.9
@@ -108,7 +108,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} refuses {{ $value | humanize }} samples a second, and they are lost."
-          description: The label `reason` of promlake_ingest_refused_total says why.
+          description: The label `reason` of promlake_ingest_refused_total says why, and the log's "Not stored" lines name a series.
 
       - alert: PromlakeWritesFailing
         expr: |

@@ -13,7 +13,7 @@ from promlake.storage.lake.following import filling_gaps
 from promlake.storage.rows import Assembled
 from promlake.storage.tables import STALE_BITS, Table
 from promlake.storage.units import MAX_TIME_MS, MIN_TIME_MS
-from tests.storage.helpers import MIDNIGHT_MS, open_store, read
+from tests.storage.helpers import MIDNIGHT_MS, open_store, read, selectors
 from tests.support.remote_write import CONTENT_TYPES, STALE, Histogram, body
 
 ORIGIN_MS = MIDNIGHT_MS - 100_000
@@ -167,6 +167,14 @@ def test_a_sample_that_was_not_stored_is_no_twin(lake, monkeypatch):
     assert lake.send("a", [10**10]).error
     lake.send("b", [37, 52])
     assert lake.times() == [0, 15, 37, 52]
+
+
+def test_a_deleted_sample_is_no_twin(lake):
+    lake.send("a", range(0, 100, 15))
+    lake.store.delete_series(selectors("m"), ORIGIN_MS + 20_000, ORIGIN_MS + 70_000)
+    lake.store.clean_tombstones()
+    lake.send("b", [15, 30, 45, 60, 75])
+    assert lake.times() == list(range(0, 100, 15))
 
 
 def test_many_series_and_both_replicas_are_told_of_a_limit(lake):
