@@ -26,6 +26,7 @@ from ..rules.output import Destination
 from ..rules.yaml_source import ConfigError
 from ..storage.errors import RetryLaterError
 from ..storage.layout import Layout
+from ..storage.registrar import LimitUse
 from ..storage.remembered_retention import REMEMBERED_SETTINGS
 from ..storage.store import Store
 from ..storage.units import now_ms
@@ -122,6 +123,10 @@ class Services:
             self.rules.start()
             self._register_metrics()
             self._parts = stack.pop_all()
+
+    def limit_uses(self, count: int) -> list[LimitUse]:
+        """A query node takes no writes, and so has no limits on them."""
+        return self._store.limit_uses(count) if isinstance(self._store, Store) else []
 
     @property
     def receiver(self) -> Receiver:

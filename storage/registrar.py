@@ -28,11 +28,13 @@ _LIMITS = {
 
 
 class LimitUse(NamedTuple):
-    """A limit on active series (0 for none), and the jobs or metrics that are nearest to it."""
+    """The active series with one label value, or in all if `label` is empty, and the limit on them."""
 
     setting: str
     limit: int
-    largest: list[tuple[str, int]]
+    label: str
+    value: str
+    series: int
 
 
 class Registrar:
@@ -62,9 +64,18 @@ class Registrar:
         return used[limit] / self.limits[limit] if self.limits[limit] else 0.0
 
     def limit_uses(self, count: int) -> list[LimitUse]:
+        """For each limit that is set, the `count` jobs or metrics that are nearest to it."""
         series = self.series
-        largest = ([("", series.active)], series.largest_jobs(count), series.largest_metrics(count))
-        return [LimitUse(*limit, used) for limit, used in zip(self.limits.items(), largest, strict=True)]
+        largest = {
+            "": [("", series.active)],
+            JOB: series.largest_jobs(count),
+            METRIC_NAME: series.largest_metrics(count),
+        }
+        return [
+            LimitUse(setting, limit, label, *use)
+            for (setting, limit), (label, uses) in zip(self.limits.items(), largest.items(), strict=True)
+            for use in (uses if limit else ())
+        ]
 
     def resolve(
         self, batch: WriteBatch, points: Points, generation: Generation, result: WriteResult

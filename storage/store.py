@@ -31,7 +31,7 @@ from .matchers import Selector
 from .metrics import StorageMetrics
 from .policy import Policy
 from .recovery import replay_log
-from .registrar import Registrar
+from .registrar import LimitUse, Registrar
 from .removal import Remover
 from .retention import Retention
 from .scan import Scan
@@ -149,6 +149,9 @@ class Store:
         """Take on new limits on active series. The other settings need a restart."""
         with self._writer.lock:
             self._writer.registrar.configure(settings)
+
+    def limit_uses(self, count: int) -> list[LimitUse]:
+        return self._writer.limit_uses(count)
 
     def flush_head(self) -> None:
         """Move what the log holds into recent files."""

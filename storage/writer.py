@@ -19,7 +19,7 @@ from .metrics import StorageMetrics
 from .policy import Policy
 from .records import MetadataRecord, PointsRecord, Record
 from .refusals import RefusalLog
-from .registrar import Registrar
+from .registrar import LimitUse, Registrar
 from .screening import screen, take_points
 from .settings import StoreSettings
 from .state import State
@@ -111,6 +111,11 @@ class Writer:
         with self.lock:
             self._warm()
             self.registrar.expire(self.generations[0].number - 1)
+
+    def limit_uses(self, count: int) -> list[LimitUse]:
+        with self.lock:
+            self._warm()
+            return self.registrar.limit_uses(count)
 
     def close(self) -> None:
         with self.lock:

@@ -5,11 +5,16 @@ import os
 import platform
 import socket
 import threading
+from collections.abc import Iterator
 
+import orjson
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
+from ...query.guard.read import Kind
+from ...query.meter import Meter
 from ...storage.errors import BadInputError
+from ...storage.reader import Reader
 from ...storage.units import format_time, now_ms
 from ..replies import CompressibleResponse, ReplyResponse, success
 from ..requests import GET_AND_POST, client_of, read_params, services_of
@@ -19,6 +24,7 @@ from ..version import PROMETHEUS_VERSION, promlake_version
 router = APIRouter()
 
 _MAX_CARDINALITY_ROWS = 10_000
+_NEAREST_TO_A_LIMIT = 20
 
 
 @router.get("/metrics")
@@ -78,6 +84,17 @@ async def cardinality(request: Request) -> Response:
     return ReplyResponse(
         await services_of(request).reads.cardinality(client_of(request), limit, start_ms, end_ms)
     )
+
+
+@router.api_route("/api/v1/status/limits", methods=GET_AND_POST)
+async def limits(request: Request) -> Response:
+    services = services_of(request)
+
+    def work(reader: Reader, meter: Meter) -> Iterator[bytes]:
+        uses = [use._asdict() for use in services.limit_uses(_NEAREST_TO_A_LIMIT)]
+        yield orjson.dumps({"status": "success", "data": uses})
+
+    return ReplyResponse(await services.reads.run(client_of(request), Kind.METADATA, "status/limits", work))
 
 
 @router.api_route("/api/v1/targets", methods=GET_AND_POST)

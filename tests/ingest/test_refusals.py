@@ -168,3 +168,11 @@ def test_series_with_many_labels_and_long_values_are_stored(server):
         assert [one["metric"] for one in server.query('wide{label_700="700"}')["result"]] == [labels]
         assert sql(server, "SELECT length(labels['long']) FROM samples WHERE metric = 'wide'") == ["17000"]
         server.flush()
+
+
+def test_a_metric_at_its_limit_is_named_in_the_log_and_by_the_status_route(server):
+    series = [({"__name__": "crowded", "i": str(i)}, [(now_ms(), 1.0)]) for i in range(5)]
+    assert write(server.url, series, check=False).status_code == 400
+    assert 'Not stored (max_active_series_per_metric): {__name__="crowded"' in server.log
+    full = [use for use in server.data("/api/v1/status/limits") if use["series"] >= use["limit"]]
+    assert [(use["setting"], use["value"]) for use in full] == [("max_active_series_per_metric", "crowded")]
