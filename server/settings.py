@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -122,6 +122,14 @@ class Settings(
     ServerSettings,
 ):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_replica_label_in_a_pair(cls, given: Any) -> Any:
+        """With the label that the Prometheus Operator adds, a pair's series would be counted twice."""
+        if isinstance(given, dict) and given.get("writer_group"):
+            return {"ha_replica_label": "prometheus_replica", **given}
+        return given
 
     @field_validator("external_url")
     @classmethod

@@ -16,7 +16,14 @@ HALF_PAST_MS = [MIDNIGHT_MS + hour * HOUR_MS + 30 * MINUTE_MS for hour in range(
 
 def send(servers, *times_ms):
     for server in servers:
-        remote_write.write(server.url, [remote_write.Series({"__name__": "m"}, [(t, 1.0) for t in times_ms])])
+        remote_write.write(
+            server.url,
+            [
+                remote_write.Series(
+                    {"__name__": "m", "prometheus_replica": server.url}, [(t, 1.0) for t in times_ms]
+                )
+            ],
+        )
 
 
 def warnings_at(server, time_ms):
@@ -53,6 +60,7 @@ def test_a_pair_warns_of_exactly_what_neither_writer_has(tmp_path):
         b.start()
         send([a, b], later - 30 * MINUTE_MS, later)
         assert not any(warnings_at(node, time_ms) for time_ms in (early, missed))
+        assert [found["metric"] for found in node.query("m", later / 1000)["result"]] == [{"__name__": "m"}]
         send([a], late)
         a.kill()  # Before any heartbeat could tell of that hour.
         for time_ms in (late, early, missed):
