@@ -45,7 +45,7 @@ class Exemplars(Read):
 
     def plan(self, reader: Reader, meter: Meter, survey: Survey, settings: GuardSettings) -> Plan:
         def work() -> Answer:
-            if not survey.series:
+            if not self._scans:
                 return small_answer([])
             meter.reserve(survey.series * _SELECTED_SERIES_BYTES)
             selection = reader.select([scan.selector for scan in self._scans], self._start_ms, self._end_ms)

@@ -1,20 +1,22 @@
-"""The latest sample of each selected series, in Prometheus's text format."""
+"""The latest sample of each selected series, for another Prometheus to scrape."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..storage.arrays import arrow_of, string_buffers, text_scalar
-from ..storage.labels import METRIC_NAME, ONLY_EMPTY, LabelTable
-from ..storage.tables import STALE_BITS
+from ..storage.arrays import arrow_of, numpy_of
+from ..storage.labels import METRIC_NAME
+from ..storage.tables import PAYLOADS, STALE_BITS, Table
+from ..storage.units import MIN_TIME_MS
 from .external_labels import with_external_labels
+from .federate_families import CUSTOM_BUCKETS_SCHEMA, GAUGE_HINT, Families, SeriesType
+from .federate_protobuf import encode_protobuf
+from .federate_text import encode_text
 from .guard.read import Scan
 from .meter import Meter
 from .promql.parser import parse_selector
@@ -27,12 +29,24 @@ _SERIES_PER_CHUNK = 4096
 _BYTES_PER_SAMPLE = 16
 _BYTES_PER_SERIES = 100
 _BYTES_PER_LABEL = 4
-_PLAIN_LABEL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
-_PLAIN_METRIC_NAME = "^[a-zA-Z_:][a-zA-Z0-9_:]*$"
+_NO_SAMPLE = -1
+
+
+class _Latest(NamedTuple):
+    """For each series. `histogram_rows` are places in `histograms`."""
+
+    types: NDArray[np.int8]
+    ts_ms: NDArray[np.int64]
+    values: NDArray[np.float64]
+    histogram_rows: NDArray[np.int64]
+    histograms: pa.RecordBatch
 
 
 class Federation:
-    """Without `allow_utf8`, what a classic name may not hold becomes an underscore."""
+    """Without `allow_utf8`, what a classic name may not hold becomes an underscore.
+
+    Text has no form for histograms with exponential buckets. `left_out_series` counts them.
+    """
 
     def __init__(
         self,
@@ -41,12 +55,15 @@ class Federation:
         end_ms: int,
         external_labels: Mapping[str, str],
         allow_utf8: bool,
+        as_protobuf: bool,
     ) -> None:
+        self.left_out_series = 0
         self._matches = matches
         self._start_ms = start_ms
         self._end_ms = end_ms
         self._external_labels = external_labels
         self._allow_utf8 = allow_utf8
+        self._as_protobuf = as_protobuf
         self._scans: list[Scan] = []
 
     def scans(self) -> list[Scan]:
@@ -59,23 +76,42 @@ class Federation:
         selection = reader.select([scan.selector for scan in self._scans], self._start_ms, self._end_ms)
         meter.add_series(len(selection))
         meter.reserve(len(selection) * (_BYTES_PER_SERIES + _BYTES_PER_LABEL * len(selection.labels.names)))
-        is_live, ts_ms, values = self._latest(selection, meter)
+        latest = self._latest(selection, meter)
         labels = with_external_labels(selection.labels, self._external_labels)
         metrics = labels.column(METRIC_NAME).codes
-        rows = np.flatnonzero(is_live & (metrics != 0))
-        rows = rows[np.argsort(metrics[rows], kind="stable")]
-        starts_metric = np.diff(metrics[rows], prepend=0) != 0
-        for first in range(0, len(rows), _SERIES_PER_CHUNK):
-            meter.checkpoint()
-            part = slice(first, first + _SERIES_PER_CHUNK)
-            chunk = rows[part]
-            yield self._lines(labels.take(chunk), starts_metric[part], ts_ms[chunk], values[chunk])
+        is_wanted = (latest.types != _NO_SAMPLE) & (metrics != 0)
+        if not self._as_protobuf:
+            is_left_out = is_wanted & (latest.types >= SeriesType.NATIVE_HISTOGRAM)
+            is_wanted &= ~is_left_out
+            self.left_out_series = int(np.count_nonzero(is_left_out))
+            if self.left_out_series:
+                yield b"# %d native histograms are left out: ask for protobuf.\n" % self.left_out_series
+        encode = encode_protobuf if self._as_protobuf else encode_text
+        for series_type in SeriesType:
+            rows = np.flatnonzero(is_wanted & (latest.types == series_type))
+            rows = rows[np.argsort(metrics[rows], kind="stable")]
+            starts_metric = np.diff(metrics[rows], prepend=0) != 0
+            for first in range(0, len(rows), _SERIES_PER_CHUNK):
+                meter.checkpoint()
+                part = slice(first, first + _SERIES_PER_CHUNK)
+                chunk = rows[part]
+                histogram_rows = latest.histogram_rows[
+                    chunk[:0] if series_type is SeriesType.FLOAT else chunk
+                ]
+                families = Families.of(
+                    series_type,
+                    labels.take(chunk),
+                    starts_metric[part],
+                    latest.ts_ms[chunk],
+                    latest.values[chunk],
+                    latest.histograms.take(arrow_of(histogram_rows)),
+                    self._allow_utf8,
+                )
+                yield encode(families, meter)
 
-    def _latest(
-        self, selection: Selection, meter: Meter
-    ) -> tuple[NDArray[np.bool_], NDArray[np.int64], NDArray[np.float64]]:
-        is_live = np.zeros(len(selection), np.bool_)
-        ts_ms, values = np.zeros(len(selection), np.int64), np.zeros(len(selection), np.float64)
+    def _latest(self, selection: Selection, meter: Meter) -> _Latest:
+        types = np.full(len(selection), _NO_SAMPLE, np.int8)
+        ts_ms, values = np.full(len(selection), MIN_TIME_MS), np.zeros(len(selection), np.float64)
         with meter.holding(_BYTES_PER_SAMPLE * _SAMPLES_PER_READ):
             for first, end in selection.split(self._start_ms, self._end_ms, _SAMPLES_PER_READ):
                 meter.checkpoint()
@@ -84,80 +120,32 @@ class Federation:
                 present = np.flatnonzero(np.diff(samples.offsets))
                 last = samples.offsets[present + 1] - 1
                 ts_ms[first + present], values[first + present] = samples.ts_ms[last], samples.values[last]
-                is_live[first + present] = samples.values.view(np.int64)[last] != STALE_BITS
-        return is_live, ts_ms, values
+                types[first + present[samples.values.view(np.int64)[last] != STALE_BITS]] = SeriesType.FLOAT
 
-    def _lines(
-        self,
-        labels: LabelTable,
-        starts_metric: NDArray[np.bool_],
-        ts_ms: NDArray[np.int64],
-        values: NDArray[np.float64],
-    ) -> bytes:
-        metric = labels.column(METRIC_NAME).compact()
-        names, openings = self._metric_names(metric.values)
-        type_lines = _blank_first(_joined("# TYPE ", names, " untyped\n"))
-        pairs = []
-        for name in sorted({*labels.names, "instance"} - {METRIC_NAME}):
-            column = labels.peek(name).compact()
-            texts = _joined(f'{self._label_name(name)}="', _escaped(column.values), '",')
-            # Even an empty `instance` is written: it keeps a scraper with honor_labels from adding its own.
-            pairs.append((texts if name == "instance" else _blank_first(texts)).take(arrow_of(column.codes)))
-        lines = _joined(
-            type_lines.take(arrow_of(metric.codes * starts_metric)),
-            openings.take(arrow_of(metric.codes)),
-            pc.utf8_rtrim(_joined(*pairs), ","),
-            "} ",
-            _number_texts(values),
-            " ",
-            arrow_of(ts_ms).cast(pa.string()),
-            "\n",
-        )
-        offsets, data = string_buffers(lines)
-        return data[offsets[0] : offsets[-1]].tobytes()
-
-    def _metric_names(self, names: pa.StringArray) -> tuple[pa.StringArray, pa.StringArray]:
-        """Each as written in a TYPE line, and as the start of a sample's line."""
-        if not self._allow_utf8:
-            names = _underscored(names)
-            return names, _joined(names, "{")
-        is_plain = pc.match_substring_regex(names, _PLAIN_METRIC_NAME)
-        written = pc.if_else(is_plain, names, _joined('"', _escaped(names), '"'))
-        return written, pc.if_else(is_plain, _joined(written, "{"), _joined("{", written, ","))
-
-    def _label_name(self, name: str) -> str:
-        if _PLAIN_LABEL_NAME.fullmatch(name):
-            return name
-        if self._allow_utf8:
-            return f'"{_escaped(pa.array([name], pa.string()))[0].as_py()}"'
-        return re.sub(r"^[0-9]|[^a-zA-Z0-9_]", "_", name)
+        histogram_rows = np.zeros(len(selection), np.int64)
+        batches, count = [pa.RecordBatch.from_pylist([], PAYLOADS[Table.HISTOGRAMS])], 0
+        for first in range(0, len(selection) * selection.has_rows(Table.HISTOGRAMS), _SERIES_PER_CHUNK):
+            meter.checkpoint()
+            end = min(first + _SERIES_PER_CHUNK, len(selection))
+            rows = selection.read_rows(Table.HISTOGRAMS, first, end, self._start_ms, self._end_ms)
+            meter.add_samples(len(rows.ts_ms))
+            present = np.flatnonzero(np.diff(rows.offsets))
+            last = rows.offsets[present + 1] - 1
+            # A histogram's stale marker is stored among the floats.
+            is_newer = rows.ts_ms[last] > ts_ms[first + present]
+            series, last = first + present[is_newer], last[is_newer]
+            if len(series):
+                batches.append(rows.payload.take(arrow_of(last)))
+                meter.reserve(2 * batches[-1].nbytes)
+                types[series], ts_ms[series] = _types_of(batches[-1]), rows.ts_ms[last]
+                histogram_rows[series] = np.arange(count, count := count + len(series))
+        return _Latest(types, ts_ms, values, histogram_rows, pa.concat_batches(batches[1:] or batches))
 
 
-def _joined(*parts: pa.StringArray | str) -> pa.StringArray:
-    typed = (text_scalar(part) if isinstance(part, str) else part for part in (*parts, ""))
-    return pc.binary_join_element_wise(*typed)
-
-
-def _blank_first(texts: pa.StringArray) -> pa.StringArray:
-    return pa.concat_arrays([ONLY_EMPTY, texts[1:]])
-
-
-def _escaped(texts: pa.StringArray) -> pa.StringArray:
-    for character, escape in (("\\", "\\\\"), ('"', '\\"'), ("\n", "\\n")):
-        texts = pc.replace_substring(texts, character, escape)
-    return texts
-
-
-def _underscored(names: pa.StringArray) -> pa.StringArray:
-    names = pc.replace_substring_regex(names, "[^a-zA-Z0-9_:]", "_")
-    starts_with_digit = pc.match_substring_regex(names, "^[0-9]")
-    return pc.if_else(starts_with_digit, pc.binary_replace_slice(names, 0, 1, "_"), names)
-
-
-def _number_texts(values: NDArray[np.float64]) -> pa.StringArray:
-    texts = arrow_of(values).cast(pa.string())
-    if np.isfinite(values).all():
-        return texts
-    for pattern, spelling in (("^-?nan$", "NaN"), ("^inf$", "+Inf"), ("^-inf$", "-Inf")):
-        texts = pc.replace_substring_regex(texts, pattern, spelling)
-    return texts
+def _types_of(histograms: pa.RecordBatch) -> NDArray[np.int64]:
+    is_gauge = numpy_of(histograms.column("reset_hint"), np.int8) == GAUGE_HINT
+    return np.where(
+        numpy_of(histograms.column("schema"), np.int32) == CUSTOM_BUCKETS_SCHEMA,
+        SeriesType.CLASSIC_HISTOGRAM,
+        np.where(is_gauge, SeriesType.NATIVE_GAUGE_HISTOGRAM, SeriesType.NATIVE_HISTOGRAM),
+    )

@@ -15,6 +15,7 @@ from tests.support.remote_write import CUSTOM_BUCKETS, STALE, Histogram, compres
 from tests.support.server import Server
 
 AWKWARD = 'a "quote", a \\, a\nnew line, é,'
+PROTOBUF = "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFamily;encoding=delimited"
 VALUES = [0.0, -0.0, 0.1, 1e6, 1.5e300, 5e-324, math.nan, math.inf, -math.inf]
 HISTOGRAMS = [
     Histogram(9, 2.5, 3, 0.001, 1, positive={-2: 1, -1: 2, 70: 3}, negative={4: 2}),
@@ -43,6 +44,17 @@ def now(server):
                 "odd.name", [(now_ms, 1.0)], **{"odd.label": AWKWARD * 20, "site": "south", "instance": "i"}
             ),
             series("ended", [(now_ms - 1000, 1.0), (now_ms, STALE)]),
+            *(
+                series("changing", [(now_ms - 1000, before), (now_ms, after)], job="changing", n=str(n))
+                for n, (before, after) in enumerate(
+                    [
+                        (HISTOGRAMS[0], 1.0),
+                        (1.0, HISTOGRAMS[0]),
+                        (HISTOGRAMS[0], STALE),
+                        (HISTOGRAMS[0], HISTOGRAMS[1]),
+                    ]
+                )
+            ),
             series("old", [(now_ms - 600_000, 1.0)]),
         ],
     )
@@ -86,20 +98,56 @@ def test_remote_read_matches_external_labels(client, now):
     assert not client.query('{"odd.name",site="north"}', now)
 
 
-def test_prometheus_federates_the_latest_samples(server, now, tmp_path):
+@pytest.mark.parametrize("protocol", ["PrometheusText1.0.0", "PrometheusProto"])
+def test_prometheus_federates_the_latest_samples(server, now, tmp_path, protocol):
     job = {
         "job_name": "federate",
         "honor_labels": True,
         "metrics_path": "/federate",
-        "params": {"match[]": ['{job="export"}', "value"]},
+        "scrape_protocols": [protocol, "OpenMetricsText1.0.0"],
+        "params": {"match[]": ['{job="export"}', "value", '{job="changing"}']},
         "static_configs": [{"targets": [server.url.removeprefix("http://")]}],
     }
     config = {"global": {"scrape_interval": "3s"}, "scrape_configs": [job]}
-    with Prometheus(tmp_path, "--scrape.discovery-reload-interval=100ms", config=config) as prometheus:
-        scraped = wait_until(lambda: prometheus.query('{job="export"}', now))
-    expected = server.query('{job="export",__name__!="histogram"}', now)["result"]
-    assert len(scraped) == 5010
+    flags = ["--scrape.discovery-reload-interval=100ms", "--enable-feature=native-histograms"]
+    with Prometheus(tmp_path, *flags, config=config) as prometheus:
+        scraped = wait_until(
+            lambda: prometheus.query('{job=~"export|changing",__name__!~"histogram_.*"}', now)
+        )
+        classic = prometheus.query('{__name__=~"histogram_.*"}', now)
+    expected = server.query('{job=~"export|changing"} unless on (__name__, n) histogram{n="2"}', now)[
+        "result"
+    ]
+    if protocol != "PrometheusProto":
+        expected = [series for series in expected if "histogram" not in series]
+        assert "federates native histograms as text" in server.log
+    assert len(scraped) == (5016 if protocol == "PrometheusProto" else 5011)
     assert by_labels(scraped) == by_labels(expected, site="north")
+    assert {(s["metric"]["__name__"], s["metric"].get("le")): s["value"][1] for s in classic} == {
+        ("histogram_bucket", "0.1"): "1",
+        ("histogram_bucket", "5.0"): "1",
+        ("histogram_bucket", "+Inf"): "3",
+        ("histogram_sum", None): "1",
+        ("histogram_count", None): "3",
+    }
+
+
+def test_text_says_that_it_leaves_native_histograms_out(server, now):
+    text = server.get("/federate", {"match[]": "histogram"}).text
+    assert text.startswith("# 3 native histograms are left out")
+
+
+@pytest.mark.parametrize(
+    ("accept", "media_type"),
+    [
+        (PROTOBUF, "application/vnd.google.protobuf"),
+        (f"application/openmetrics-text;q=0.9,{PROTOBUF};q=0.5,*/*;q=0.1", "application/vnd.google.protobuf"),
+        (f"{PROTOBUF};q=0.2,text/plain;q=0.5", "text/plain"),
+        (f"{PROTOBUF};q=0", "text/plain"),
+    ],
+)
+def test_the_scrapers_preference_chooses_the_format(server, accept, media_type):
+    assert server.get("/federate", headers={"Accept": accept}).headers["content-type"].startswith(media_type)
 
 
 @pytest.mark.parametrize("accept", ["*/*", "text/plain;version=0.0.4;escaping=allow-utf-8"])
