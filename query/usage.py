@@ -1,59 +1,75 @@
 """Which metrics are read, so that those that nobody reads can be dropped."""
 
+from __future__ import annotations
+
 import logging
-import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..storage.durable import read_document, write_document
 from ..storage.errors import DamagedFileError
+from ..storage.labels import METRIC_NAME
 from ..storage.layout import Layout
 from ..storage.matchers import Matcher, MatchOp, Selector
-from ..storage.units import now_ms
+from ..storage.units import HOUR_MS, MAX_TIME_MS, now_ms
 from .guard.read import Kind, Scan
+from .meter import Meter
+from .sql_metrics import metrics_read_by
+
+if TYPE_CHECKING:
+    from ..storage.reader import Reader
 
 logger = logging.getLogger(__name__)
+
+# As in /api/v1/status/tsdb.
+ACTIVE_MS = 2 * HOUR_MS
 
 _DOCUMENT, _VERSION = "metric usage", 1
 # Typing in an editor causes the others. Dashboard variables use series and label values.
 _IGNORED = {Kind.LABEL_NAMES, Kind.METADATA, Kind.CARDINALITY, Kind.QUERY_COST, Kind.FORMAT_QUERY}
 # Clients choose what is remembered, so each table is bounded.
-_CAPACITY = {"names": 50_000, "patterns": 500, "nameless": 20}
+_CAPACITY = {"names": 50_000, "patterns": 500, "selectors": 500, "unbounded": 5}
 _MAX_CHARACTERS = 1000
 _MAX_NAMES_IN_A_READ = 2000
+_MAX_MATCHERS = 10
+_SHOWN_SELECTORS = 20
 _SAVE_SECONDS = 60
 _SAVE_NEWS_SECONDS = 1
-_SQL_TEXT = re.compile(
-    r"""--[^\n]*|"[^"]*"|(?P<like>\bmetric\s+i?like\s*)?'(?P<text>(?:[^']++|'')*+)'""", re.I
-)
+
+# A table, and a key in it.
+_Use = tuple[str, str]
 
 
 class MetricUsage:
     """Thread-safe. Each table maps a key to when it was last read, the oldest first.
 
-    `names` and `patterns` tell which metrics were read. `nameless` has selectors such as {job="x"}, which
-    may read any.
+    `names` and `patterns` are of metrics. `selectors` name none, as in {job="x"}, so the index says which
+    they read. `unbounded` has the texts of reads that may have read any.
     """
 
     def __init__(self, directory: Path) -> None:
         self._path = Layout(directory).state / "usage.json"
-        self._lock = threading.Lock()  # Guards the next four.
+        self._lock = threading.Lock()  # Guards the next five.
         self._tables: dict[str, dict[str, int]] = {name: {} for name in _CAPACITY}
         self._since_ms = now_ms()
         self._watched_before_ms = 0
+        self._earliest_selected_ms = MAX_TIME_MS
         self._has_news = False
         self._started = time.monotonic()
         try:
             saved = read_document(self._path, _DOCUMENT, _VERSION)
-            self._tables, self._since_ms = saved["tables"], saved["since_ms"]
-            self._watched_before_ms = saved["watched_ms"]
+            self._tables = {name: saved["tables"].get(name, {}) for name in _CAPACITY}
+            # A record without selectors has missed reads, so its time does not count as watched.
+            if "selectors" in saved["tables"]:
+                self._since_ms, self._watched_before_ms = saved["since_ms"], saved["watched_ms"]
+                self._earliest_selected_ms = saved["earliest_selected_ms"]
         except FileNotFoundError:
             pass
         except DamagedFileError as error:
@@ -71,37 +87,65 @@ class MetricUsage:
         """The guard's hook."""
         if kind in _IGNORED:
             return
-        keys = list(_keys_of_sql(text)) if kind is Kind.SQL else []
+        uses = _uses_of_sql(text) if kind is Kind.SQL else []
+        earliest_ms = MAX_TIME_MS
         for scan in scans:
-            keys += _keys_of_selector(scan.selector, kind.is_lookup)
+            found = _uses_of_scan(scan, kind, text)
+            uses += found
+            if found and found[0][0] == "selectors":
+                earliest_ms = min(earliest_ms, scan.start_ms)
         time_ms = now_ms()
         with self._lock:
-            for name, key in keys:
+            self._earliest_selected_ms = min(self._earliest_selected_ms, earliest_ms)
+            for name, key in uses:
                 table = self._tables[name]
                 self._has_news |= table.pop(key, None) is None
                 table[key] = time_ms
                 if len(table) > _CAPACITY[name]:
                     forgotten_ms = table.pop(next(iter(table)))
-                    if name != "nameless":  # Nothing can be said any more about the time up to then.
+                    if name != "unbounded":  # Nothing can be said any more about the time up to then.
                         self._since_ms = max(self._since_ms, forgotten_ms)
 
-    def report(self, metrics: pa.Table, limit: int) -> dict[str, Any]:
-        """`metrics` has the columns metric and series. At most `limit` unused ones are listed."""
-        state = self._state()
-        metrics = metrics.sort_by("metric")
-        names = metrics["metric"].cast(pa.string()).combine_chunks()
-        is_used = np.array(pc.is_in(names, pa.array(state["tables"]["names"].keys(), pa.string())))
-        for pattern in state["tables"]["patterns"]:
-            is_used |= Matcher("__name__", MatchOp.REGEX, pattern).accepts(names)
-        unused = metrics.filter(~is_used).sort_by([("series", "descending")])
+    def report(
+        self, reader: Reader, meter: Meter, limit: int, start_ms: int = 0, is_shared: bool = False
+    ) -> dict[str, Any]:
+        """The active metrics that were not read from `start_ms` on. Limit 0 lists them all.
+
+        `is_shared`: other servers read the same metrics, so none is known to be unused.
+        """
+        state, end_ms = self._state(), now_ms()
+        tables = {
+            name: {key: time_ms for key, time_ms in table.items() if time_ms >= start_ms}
+            for name, table in state["tables"].items()
+        }
+        active = reader.cardinality(end_ms - ACTIVE_MS, end_ms)
+        meter.add_series(active.series)
+        unused = active.metrics.select(["metric", "series"]).sort_by("metric")
+        unused = unused[:0] if is_shared or tables["unbounded"] else unused
+        shortened = pc.utf8_slice_codeunits(_names_of(unused), 0, _MAX_CHARACTERS)
+        unused = unused.filter(pc.invert(pc.is_in(shortened, pa.array(list(tables["names"]), pa.string()))))
+        for pattern in tables["patterns"]:
+            meter.checkpoint()
+            unused = unused.filter(~Matcher(METRIC_NAME, MatchOp.REGEX, pattern).accepts(_names_of(unused)))
+        selectors = list(map(_selector_of, tables["selectors"]))
+        if selectors and len(unused):
+            first_ms = min(state["earliest_selected_ms"], end_ms - ACTIVE_MS)
+            selected = reader.label_values(METRIC_NAME, selectors, first_ms, end_ms)
+            unused = unused.filter(pc.invert(pc.is_in(_names_of(unused), selected)))
+        since_ms = min(max(state["since_ms"], start_ms), end_ms)
         return {
-            "since": state["since_ms"] / 1000,
-            "watchedSeconds": state["watched_ms"] / 1000,
-            "metrics": len(metrics),
+            "since": since_ms / 1000,
+            "watchedSeconds": max(state["watched_ms"] - (since_ms - state["since_ms"]), 0) / 1000,
+            "metrics": len(active.metrics),
             "unusedMetrics": len(unused),
             "unusedSeries": pc.sum(unused["series"]).as_py() or 0,
-            "unused": unused.select(["metric", "series"])[:limit].to_pylist(),
-            "namelessSelectors": list(reversed(state["tables"]["nameless"])),
+            "unused": unused.sort_by([("series", "descending")])[: limit or None].to_pylist(),
+            "namelessSelectors": [_text_of(selector) for selector in selectors[::-1][:_SHOWN_SELECTORS]],
+            "readsOfEverything": [
+                {"query": text, "time": time_ms / 1000}
+                for text, time_ms in reversed(tables["unbounded"].items())
+            ],
+            "isKnown": not is_shared and not tables["unbounded"],
         }
 
     def _state(self) -> dict[str, Any]:
@@ -110,6 +154,7 @@ class MetricUsage:
             return {
                 "since_ms": self._since_ms,
                 "watched_ms": max(min(watched_ms, now_ms() - self._since_ms), 0),
+                "earliest_selected_ms": self._earliest_selected_ms,
                 "tables": {name: dict(table) for name, table in self._tables.items()},
             }
 
@@ -129,28 +174,44 @@ class MetricUsage:
             logger.warning("Cannot save the use of metrics, and will try again: %s", error)
 
 
-def _keys_of_selector(selector: Selector, is_lookup: bool) -> list[tuple[str, str]]:
-    for matcher in selector:
-        if matcher.name == "__name__" and not matcher.is_negated:
-            if matcher.literals is not None:
-                names = matcher.literals[:_MAX_NAMES_IN_A_READ].to_pylist()
-                return [("names", name) for name in names if len(name) <= _MAX_CHARACTERS]
+def _uses_of_scan(scan: Scan, kind: Kind, text: str) -> list[_Use]:
+    """What is too long to remember is left out of a selector, which then only matches more."""
+    for matcher in scan.selector:
+        if matcher.name == METRIC_NAME and not matcher.is_negated:
+            if matcher.literals is not None and len(matcher.literals) <= _MAX_NAMES_IN_A_READ:
+                return [("names", name[:_MAX_CHARACTERS]) for name in matcher.literals.to_pylist()]
             if len(matcher.value) <= _MAX_CHARACTERS and not Scan([matcher], 0, 0).is_catch_all:
                 return [("patterns", matcher.value)]
-    if is_lookup:
+    # Editors and browsers of metrics list names in these ways.
+    if kind.is_lookup and (scan.is_catch_all or text.startswith(f"{METRIC_NAME} ")):
         return []
-    text = ", ".join(f'{matcher.name}{matcher.op}"{matcher.value[:100]}"' for matcher in selector[:20])
-    return [("nameless", "{" + text[:_MAX_CHARACTERS] + "}")]
+    matchers = [
+        (matcher.name, matcher.op.value, matcher.value)
+        for matcher in scan.selector[:_MAX_MATCHERS]
+        if len(matcher.name) + len(matcher.value) <= _MAX_CHARACTERS
+        and (matcher.name != METRIC_NAME or matcher.value not in (".*", ".+"))
+    ]
+    return [("selectors", orjson.dumps(matchers).decode())] if matchers else [_unbounded(text)]
 
 
-def _keys_of_sql(query: str) -> Iterator[tuple[str, str]]:
-    """Any quoted text may be a metric's name."""
-    for _, found in zip(range(_MAX_NAMES_IN_A_READ), _SQL_TEXT.finditer(query), strict=False):
-        text = (found["text"] or "").replace("''", "'")
-        if not text.strip("%") or len(text) > _MAX_CHARACTERS:
-            continue
-        if found["like"]:
-            parts = ({"%": ".*", "_": "."}.get(letter) or f"\\x{{{ord(letter):x}}}" for letter in text)
-            yield "patterns", "(?i)" + "".join(parts)
-        else:
-            yield "names", text
+def _uses_of_sql(query: str) -> list[_Use]:
+    filters = metrics_read_by(query)
+    if filters is None or any(len(each.text) > _MAX_CHARACTERS for each in filters):
+        return [_unbounded(query)]
+    return [("names" if each.kind == "name" else "patterns", each.text) for each in filters]
+
+
+def _unbounded(text: str) -> _Use:
+    return "unbounded", text[:_MAX_CHARACTERS]
+
+
+def _selector_of(key: str) -> Selector:
+    return [Matcher(name, MatchOp(op), value) for name, op, value in orjson.loads(key)]
+
+
+def _text_of(selector: Selector) -> str:
+    return "{" + ", ".join(f'{matcher.name}{matcher.op}"{matcher.value[:100]}"' for matcher in selector) + "}"
+
+
+def _names_of(metrics: pa.Table) -> pa.StringArray:
+    return metrics["metric"].cast(pa.string()).combine_chunks()

@@ -7,13 +7,14 @@ import { linkTo } from "./links.js";
 
 const TOP = 10;
 const MAX_UNUSED = 1000;
+const UNUSED_TITLE = "Metrics that nobody has queried";
 // A weekly report has not run before then.
 const ENOUGH_WATCHING_SECONDS = 7 * 86400;
 
 export function cardinalityPage(state, signal) {
   const [costs, usage] = [new Panel(signal), new Panel(signal)];
   costs.load(async (loading) => costliest(await get("status/tsdb", { limit: TOP }, loading)));
-  usage.load(async (loading) => unused(await get("status/usage", { limit: MAX_UNUSED }, loading)));
+  usage.load(async (loading) => unused(await get("status/usage", { limit: MAX_UNUSED, start: state.start ?? 0 }, loading)));
   return [costs.node, usage.node];
 }
 
@@ -45,7 +46,8 @@ function costliest(reply) {
 
 function unused(reply) {
   const { data } = reply;
-  const chosen = new Set(data.unused.slice(0, TOP).map((item) => item.metric));
+  if (!data.isKnown) return card(UNUSED_TITLE, notices(reply), data.readsOfEverything.slice(0, 1).map(readOfEverything));
+  const chosen = new Set();
   const rule = element("pre.snippet", {}, dropRule(chosen));
   function checkbox({ metric }) {
     const onchange = ({ target }) => {
@@ -66,16 +68,22 @@ function unused(reply) {
     `Watched for ${formatElapsed(data.watchedSeconds)}, since ${formatTime(data.since)}.` +
     (data.unused.length < data.unusedMetrics ? ` These are the largest ${formatCount(data.unused.length)}.` : "");
   const tooSoon = "This is less than a week of watching: dashboards and reports that are opened rarely are missing.";
-  const nameless = `These selectors name no metric, and may read some of those below: ${data.namelessSelectors.join("  ")}`;
   const heading = row(quiet("To drop the ticked ones, add this to remote_write:"), spacer(), copyButton("Copy", () => rule.textContent));
   return card(
-    "Metrics that nobody has queried",
+    UNUSED_TITLE,
     element("p", {}, summary),
     notices(reply),
     data.watchedSeconds < ENOUGH_WATCHING_SECONDS && notice("warning", tooSoon),
-    data.namelessSelectors.length > 0 && notice("warning", nameless),
-    chosen.size > 0 && element("div.columns", {}, table(columns, data.unused), element("div.stack", {}, heading, rule)),
+    data.unused.length > 0 && element("div.columns", {}, table(columns, data.unused), element("div.stack", {}, heading, rule)),
   );
+}
+
+function readOfEverything({ query, time }) {
+  const href = linkTo("cardinality", { start: (time + 0.001).toFixed(3) });
+  return [
+    notice("warning", `None is listed, since a read at ${formatTime(time)} may have used every metric: ${query}`),
+    element("p", {}, element("a", { href }, "Count only the reads after it")),
+  ];
 }
 
 function dropRule(metrics) {

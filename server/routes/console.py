@@ -14,8 +14,9 @@ from ...query.envelope import enveloped
 from ...query.guard.read import Kind, Scan
 from ...query.meter import Meter
 from ...query.promql.functions import AGGREGATIONS, FUNCTIONS
+from ...query.usage import ACTIVE_MS
 from ...storage.reader import Reader
-from ...storage.units import HOUR_MS, now_ms
+from ...storage.units import now_ms
 from ..replies import CompressibleResponse, ReplyResponse
 from ..requests import GET_AND_POST, client_of, read_params, services_of
 from ..statuses import JSON, NotFoundError
@@ -37,11 +38,10 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
-# As in /api/v1/status/tsdb.
-_ACTIVE_MS = 2 * HOUR_MS
 _DEFAULT_LIMIT = 100
 _ONE_OF_SEVERAL = (
-    "Only the reads sent to this server are counted. Others that share its bucket may use these metrics."
+    "Only the reads sent to this server are seen here, and others that share its bucket may use any metric. "
+    "So it cannot know which are unused, and lists none."
 )
 
 
@@ -71,15 +71,13 @@ async def asset(request: Request) -> Response:
 @router.api_route("/api/v1/status/usage", methods=GET_AND_POST)
 async def usage(request: Request) -> Response:
     services, end_ms = services_of(request), now_ms()
-    limit = (await read_params(request)).count("limit", _DEFAULT_LIMIT)
-    active = Scan([], end_ms - _ACTIVE_MS, end_ms)
+    params, is_shared = await read_params(request), services.settings.object_store is not None
+    limit, start_ms = params.count("limit", _DEFAULT_LIMIT), params.time_ms("start", 0)
+    active = Scan([], end_ms - ACTIVE_MS, end_ms)
 
     def work(reader: Reader, meter: Meter) -> Iterator[bytes]:
-        found = reader.cardinality(active.start_ms, active.end_ms)
-        meter.add_series(found.series)
-        report = services.usage.report(found.metrics, limit or len(found.metrics))
-        shared = [_ONE_OF_SEVERAL] if services.settings.object_store else []
-        return enveloped([orjson.dumps(report)], [*reader.warnings, *shared])
+        report = services.usage.report(reader, meter, limit, start_ms, is_shared)
+        return enveloped([orjson.dumps(report)], [*[_ONE_OF_SEVERAL] * is_shared, *reader.warnings])
 
     client = client_of(request)
     reply = await services.reads.run(client, Kind.CARDINALITY, "status/usage", work, scans=lambda: [active])

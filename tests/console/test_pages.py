@@ -157,11 +157,15 @@ def test_scopes_apply(open_page, guarded):
 
 
 def test_the_drop_rule_names_the_unused_metrics_and_prometheus_takes_it(open_page, guarded, tmp_path):
+    guarded.data("/api/v1/sql", {"query": "SELECT count(*) FROM samples"})
     page = open_page(guarded, "#/cardinality", **ADMIN)
     unused = page.locator(".card", has_text="Metrics that nobody has queried")
+    expect(unused).to_contain_text("may have used every metric: SELECT count(*) FROM samples")
+    expect(unused.get_by_role("checkbox")).to_have_count(0)
+    unused.get_by_role("link", name="Count only the reads after it").click()
     expect(unused).to_contain_text("Watched for")
-    expect(unused.get_by_label(ODD_METRIC)).to_be_checked()
-    unused.get_by_label("spare").uncheck()
+    expect(unused.get_by_role("checkbox", checked=True)).to_have_count(0)
+    unused.get_by_label(ODD_METRIC).check()
     rule = yaml.safe_load(unused.locator(".snippet").text_content())
     pattern = rule["write_relabel_configs"][0]["regex"]
     names = [ODD_METRIC, ODD_METRIC.replace(".", "_"), "spare", "marked", "by_rule"]
