@@ -11,6 +11,7 @@ x-promlake: &promlake
     args:
       EXTRAS: object-store
   environment:
+    PROMLAKE_ALLOWED_HOSTS: writer-a,writer-b,query
     PROMLAKE_OBJECT_STORE: s3://promlake
     PROMLAKE_OBJECT_STORE_OPTIONS: endpoint=http://minio:9000
     AWS_ACCESS_KEY_ID: &user promlake

@@ -1,5 +1,6 @@
 # promlake, an agent that scrapes for it, and Grafana:  docker compose -f deploy/compose.yaml up --build
-# Nothing here has authentication, so ports are published on loopback only.
+# Nothing here has authentication, so ports are published on loopback only. Both servers also refuse
+# names other than their own, which keeps out a web page whose name has been pointed at loopback.
 name: promlake
 
 services:
@@ -8,6 +9,8 @@ services:
       context: ..
       dockerfile: deploy/Dockerfile
     command: [serve, --fleet-rules]
+    environment:
+      PROMLAKE_ALLOWED_HOSTS: promlake
     ports: ["127.0.0.1:9201:9201"]
     volumes: [promlake:/data]
     restart: unless-stopped
@@ -38,6 +41,8 @@ services:
     environment:
       PROMLAKE_URL: http://promlake:9201
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_SERVER_DOMAIN: 127.0.0.1
+      GF_SERVER_ENFORCE_DOMAIN: "true"
       GF_DATAPROXY_SEND_USER_HEADER: "true"
     ports: ["127.0.0.1:3000:3000"]
     volumes:

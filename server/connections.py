@@ -105,7 +105,7 @@ class Connections:
                 partial(self._new_protocol, accepted),
                 accepted,
                 ssl=tls,
-                ssl_handshake_timeout=tls and STALL_SECONDS,
+                ssl_handshake_timeout=STALL_SECONDS if tls else None,
             )
         except OSError:
             self.note_closed(accepted)

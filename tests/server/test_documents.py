@@ -4,13 +4,16 @@ import re
 import shlex
 import subprocess
 
+import pytest
 import yaml
 
+from promlake.server.access import Access
 from promlake.server.api import ROUTERS
 from promlake.server.configuration import SettingsSource
 from promlake.server.credentials import Credentials
 from promlake.server.setting_forms import flag_of
 from promlake.server.settings import Settings, split_address
+from promlake.server.statuses import ForbiddenError
 from tests.support.requirements import CHECKOUT, require_peer
 
 DEPLOY = CHECKOUT / "deploy"
@@ -46,6 +49,26 @@ def test_compose_uses_flags_and_files_that_exist():
     subprocess.run(
         [require_peer("promtool"), "check", "config", "--agent", DEPLOY / "agent.yaml"], check=True
     )
+
+
+@pytest.mark.parametrize("file", ["compose.yaml", "compose-cluster.yaml"])
+def test_compose_serves_only_its_own_names(file):
+    services = yaml.safe_load((DEPLOY / file).read_text())["services"]
+    servers = {name: service for name, service in services.items() if "build" in service}
+    assert servers
+    for name, service in servers.items():
+        assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
+        access = Access(SettingsSource({}, service["environment"]).load(), is_loopback=False)
+        access.check_host({b"host": f"{name}:9201".encode()})
+        with pytest.raises(ForbiddenError):
+            access.check_host({b"host": b"other.example:9201"})
+
+
+def test_the_data_source_lets_grafana_hide_nothing():
+    [source] = yaml.safe_load((CHECKOUT / "grafana/provisioning/datasources/promlake.yaml").read_text())[
+        "datasources"
+    ]
+    assert (source["jsonData"]["incrementalQuerying"], source["jsonData"]["seriesLimit"]) == (False, 0)
 
 
 def test_every_route_is_documented():

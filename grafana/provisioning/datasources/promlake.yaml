@@ -17,8 +17,8 @@ datasources:
       timeInterval: 15s
       # Under Grafana's own 30 s, so that a slow query ends with promlake's explanation.
       queryTimeout: 28s
-      # Menus are cut here without a warning, so keep it above the number of nodes.
-      seriesLimit: 40000
+      # No limit: Grafana would cut menus short and not say so.
+      seriesLimit: 0
       cacheLevel: Medium
       # Grafana's cache takes a failed load for a fetched range. promlake's result cache does its job.
       incrementalQuerying: false
