@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..storage.arrays import arrow_of, numpy_of, offsets_of, string_buffers, text_scalar
 from ..storage.labels import LabelRows
-from ..storage.matchers import anchored
+from ..storage.regex import anchored
 from .settings import RelabelAction, RelabelRule
 
 # Quoted text, an escape or a class, which may all hold a bracket; or the opening of a capturing group.

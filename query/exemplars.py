@@ -15,7 +15,7 @@ from .engine.numbers import format_value
 from .envelope import enveloped, small_answer
 from .expressions import parse_query
 from .guard.read import Answer, Kind, Plan, Read, Scan, Survey
-from .guard.refusals import check_reply
+from .guard.refusals import check_reply, check_reply_bytes
 from .guard.settings import GuardSettings
 from .meter import Cost, Meter
 from .promql.nodes import VectorSelector, walk
@@ -50,11 +50,12 @@ class Exemplars(Read):
             meter.reserve(survey.series * _SELECTED_SERIES_BYTES)
             selection = reader.select([scan.selector for scan in self._scans], self._start_ms, self._end_ms)
             meter.add_series(len(selection))
-            chunks = []
+            chunks, size_bytes = [], 0
             if selection.has_rows(Table.EXEMPLARS):
                 for chunk in self._series_chunks(selection, meter, settings):
                     meter.checkpoint()
                     meter.reserve(len(chunk))
+                    check_reply_bytes(size_bytes := size_bytes + len(chunk), settings.max_reply_size)
                     chunks.append(chunk)
             return lambda: enveloped([b"[", *chunks, b"]"], reader.warnings)
 

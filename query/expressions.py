@@ -15,7 +15,7 @@ from .engine.engine import Engine, Grid, QueryResult
 from .envelope import enveloped, small_answer
 from .guard.prices import estimated_seconds
 from .guard.read import Answer, Kind, Plan, Read, Scan, Survey
-from .guard.refusals import check_bare_selector, check_reply, expected_refusal
+from .guard.refusals import check_bare_selector, check_listing, check_reply, expected_refusal
 from .guard.settings import GuardSettings
 from .meter import Cost, Meter
 from .promql.nodes import Expr, VectorSelector, unwrap
@@ -100,6 +100,7 @@ class Query(_Expression):
             running = time.monotonic()
             result = prepared.run().limit(self._limit)
             check_reply(len(result), result.point_count, settings)
+            check_listing(result.labels, settings.max_reply_size, result.point_count)
             stats = None
             if self._with_stats:
                 queued_seconds = running - self._arrived - planning_seconds

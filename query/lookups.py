@@ -10,14 +10,15 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..storage.arrays import ranges_within, string_buffers
 from ..storage.errors import BadInputError
 from ..storage.labels import METRIC_NAME
 from ..storage.matchers import Matcher, MatchOp, Selector
-from ..storage.units import MINUTE_MS
+from ..storage.units import KIB, MINUTE_MS
 from .engine.encoding import label_set_chunks
 from .envelope import TRUNCATED, enveloped, small_answer
 from .guard.read import Answer, Kind, Plan, Read, Scan, Survey
-from .guard.refusals import check_reply, over_cap
+from .guard.refusals import check_listing, check_reply, check_reply_bytes, over_cap
 from .guard.settings import GuardSettings
 from .meter import Cost, Meter
 from .promql.parser import parse_selector
@@ -26,10 +27,9 @@ if TYPE_CHECKING:
     from ..storage.reader import Reader
 
 _SELECTED_SERIES_BYTES = 50
-_LABEL_CODE_BYTES = 4
 # Counting goes on this far past a cap, so that a refusal can usually give the true number.
 _COUNTED_PAST_CAP = 10
-_STRINGS_PER_CHUNK = 4096
+_CHUNK_BYTES = 128 * KIB
 
 
 def parse_matches(matches: Sequence[str]) -> list[Selector]:
@@ -73,8 +73,10 @@ class _Lookup(Read):
         return [Scan(selector, self._start_ms, self._end_ms) for selector in self._selectors]
 
     def survey(self, reader: Reader, scans: Sequence[Scan], settings: GuardSettings) -> Survey:
-        # Without a selector, names come from the dictionaries alone.
-        return self._count(reader, scans, settings.max_query_series) if scans else Survey()
+        if scans:
+            return self._count(reader, scans, settings.max_query_series)
+        # Priced but never over the cap, since there is no selector to narrow.
+        return Survey(min(reader.count_index_rows(self._start_ms, self._end_ms), settings.max_query_series))
 
     def _count(self, reader: Reader, scans: Sequence[Scan], stop_after: int) -> Survey:
         series = reader.count_series(self._selectors, self._start_ms, self._end_ms, stop_after=stop_after)
@@ -124,9 +126,9 @@ class SeriesLookup(_Lookup):
             selection = reader.select(self._selectors, self._start_ms, self._end_ms, limit=limit)
             labels, warnings = selection.labels, self._warnings(reader, len(selection))
             meter.add_series(len(labels))
-            meter.reserve(len(labels) * len(labels.names) * _LABEL_CODE_BYTES)
             if 0 < self._limit < len(labels):
                 labels = labels.take(np.arange(self._limit))
+            check_listing(labels, settings.max_reply_size)
             return lambda: enveloped(label_set_chunks(labels), warnings)
 
         return Plan(Cost(series=survey.series), work)
@@ -150,27 +152,23 @@ class LabelValuesLookup(_Lookup):
         super().__init__(Kind.LABEL_VALUES, matches, start_ms, end_ms, limit, subject=name)
         self._name = name
 
-    def survey(self, reader: Reader, scans: Sequence[Scan], settings: GuardSettings) -> Survey:
-        if scans:
-            return super().survey(reader, scans, settings)
-        # Priced but never over the cap, since there is no selector to narrow.
-        return Survey(min(reader.count_index_rows(self._start_ms, self._end_ms), settings.max_query_series))
-
     def plan(self, reader: Reader, meter: Meter, survey: Survey, settings: GuardSettings) -> Plan:
         def work() -> Answer:
             meter.add_series(survey.series)
             values = reader.label_values(self._name, self._selectors, self._start_ms, self._end_ms)
             meter.reserve(values.nbytes)
             warnings = self._warnings(reader, len(values))
-            return lambda: enveloped(_string_chunks(values[: self._limit or None]), warnings)
+            values = values[: self._limit or None]
+            check_reply_bytes(values.nbytes - len(values), settings.max_reply_size)
+            return lambda: enveloped(_string_chunks(values), warnings)
 
         return Plan(Cost(series=survey.series), work)
 
 
 def _string_chunks(strings: pa.StringArray) -> Iterator[bytes]:
     yield b"["
-    for first in range(0, len(strings), _STRINGS_PER_CHUNK):
-        yield b"," * (first > 0) + orjson.dumps(strings[first : first + _STRINGS_PER_CHUNK].to_pylist())[1:-1]
+    for first, end in ranges_within(string_buffers(strings)[0], _CHUNK_BYTES):
+        yield b"," * (first > 0) + orjson.dumps(strings[first:end].to_pylist())[1:-1]
     yield b"]"
 
 

@@ -46,6 +46,10 @@ class Meter:
         return 2**62
 
     @property
+    def max_reply_bytes(self) -> int:
+        return 2**62
+
+    @property
     def memory_limit_bytes(self) -> int:
         """The most that this read may hold at once. Work sizes its slices to fit."""
         return 2**62

@@ -10,12 +10,14 @@ import numpy as np
 import orjson
 import re2
 
+from ..storage.arrays import offsets_of, ranges_within
 from ..storage.errors import BadInputError, OverLimitError
 from ..storage.matchers import Matcher, MatchOp
 from ..storage.tables import Table
 from ..storage.units import MAX_TIME_MS, MIB, MIN_TIME_MS, format_bytes
 from .external_labels import with_external_labels
 from .guard.read import Scan
+from .guard.refusals import check_reply_bytes
 from .meter import Cost, Meter
 from .remote_read_encoding import encode_series, varint
 
@@ -28,11 +30,12 @@ MAX_REPEATS = 1000
 MAX_REPLY_BYTES = 2**31 - 1
 
 _SAMPLES_PER_READ = 500_000
-_SERIES_PER_READ = 4096
 # As read, encoded and compressed.
 _BYTES_PER_SAMPLE = 64
 _BYTES_PER_SERIES = 64
-_BYTES_PER_LABEL = 4
+# Of a label's three nested messages.
+_BYTES_PER_LABEL = 21
+_LABEL_BYTES_PER_READ = 4 * MIB
 _SAMPLES_RESPONSE = 0
 _OPERATORS = (MatchOp.EQUAL, MatchOp.NOT_EQUAL, MatchOp.REGEX, MatchOp.NOT_REGEX)
 _VARINT, _LENGTH_DELIMITED = 0, 2
@@ -87,6 +90,7 @@ class RemoteRead:
             result_blocks, result_bytes = [], 0
             for encoded in self._encoded_series(reader, scan, meter):
                 result_bytes += len(encoded)
+                check_reply_bytes(reply_bytes + result_bytes, meter.max_reply_bytes)
                 if reply_bytes + result_bytes > MAX_REPLY_BYTES:
                     raise OverLimitError(
                         "A remote-read reply cannot exceed 2GiB. Shorten the range or add a label filter."
@@ -112,17 +116,20 @@ class RemoteRead:
         meter.add_series(len(selection))
         labels = with_external_labels(selection.labels, self._external_labels)
         has_histograms = selection.has_rows(Table.HISTOGRAMS)
-        index_bytes = len(selection) * (_BYTES_PER_SERIES + _BYTES_PER_LABEL * len(labels.names))
         working_samples = min(_SAMPLES_PER_READ, selection.estimate_samples(start_ms, end_ms))
-        with meter.holding(index_bytes + _BYTES_PER_SAMPLE * working_samples):
-            for range_first, range_end in selection.split(start_ms, end_ms, _SAMPLES_PER_READ):
-                for first in range(range_first, range_end, _SERIES_PER_READ):
+        with meter.holding(len(selection) * _BYTES_PER_SERIES + _BYTES_PER_SAMPLE * working_samples):
+            label_offsets = offsets_of(labels.text_bytes(_BYTES_PER_LABEL))
+            for base, stop in selection.split(start_ms, end_ms, _SAMPLES_PER_READ):
+                for low, high in ranges_within(label_offsets[base : stop + 1], _LABEL_BYTES_PER_READ):
                     meter.checkpoint()
-                    place = (first, min(first + _SERIES_PER_READ, range_end), start_ms, end_ms)
+                    first, end = base + low, base + high
+                    place = (first, end, start_ms, end_ms)
                     samples = selection.read(*place)
                     histograms = selection.read_rows(Table.HISTOGRAMS, *place) if has_histograms else None
                     meter.add_samples(len(samples.ts_ms) + (len(histograms.ts_ms) if histograms else 0))
-                    yield encode_series(labels.take(np.arange(*place[:2])).to_rows(), samples, histograms)
+                    with meter.holding(3 * int(label_offsets[end] - label_offsets[first])):
+                        encoded = encode_series(labels.rows(np.arange(first, end)), samples, histograms)
+                    yield encoded
 
 
 def _snappy_elements(data: bytes | memoryview) -> bytes:

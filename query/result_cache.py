@@ -10,13 +10,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from ..storage.cache import Cache
 from ..storage.errors import ExecutionError, OverLimitError
+from ..storage.labels import LabelTable
 from ..storage.units import KIB, milliseconds
 from .engine.engine import Engine, Grid, PreparedQuery, QueryResult
 from .engine.notes import MOST_SHOWN
 from .meter import Meter
 from .promql.nodes import Expr
 from .result_reuse import Overwritten, is_stepwise, lead_ms, overwritten_values
-from .result_splice import detached, labels_bytes, points_bytes, splice
+from .result_splice import detached, points_bytes, splice
 
 if TYPE_CHECKING:
     from ..storage.reader import Reader
@@ -39,6 +40,7 @@ class _Entry(NamedTuple):
 
     grid: Grid
     result: QueryResult
+    label_bytes: int
     overwritten: Overwritten
     change_count: int
 
@@ -63,6 +65,8 @@ class ResultCache:
         )
         for outcome in ("hit", "miss", "uncacheable"):
             self._queries.labels(outcome)
+        for source in ("cache", "engine"):
+            self._steps.labels(source)
         Gauge(
             "promlake_result_cache_bytes", "Memory that kept results hold.", registry=registry
         ).set_function(lambda: self.entries.size_bytes)
@@ -164,6 +168,7 @@ class Refresh:
         else:
             # Nothing says which steps an old note came from. If the new ones repeat it, that does not matter.
             if {*old.warnings, *old.infos} <= {*new.warnings, *new.infos}:
+                self._meter.reserve(2 * self._entry.label_bytes)
                 return splice(old, self._query.grid.start_ms, new, self._steps.start_ms, self._meter)
         self._start_over()
         return None
@@ -174,11 +179,14 @@ class Refresh:
         size_bytes = _ENTRY_BYTES + points_bytes(result) + sum(map(sys.getsizeof, (key.text, *notes)))
         is_complete = len(notes) <= MOST_SHOWN and not self._reader.warnings
         if is_complete and self._overwritten is not None and size_bytes <= room_bytes:
-            is_detached = self._entry is not None and result.labels is self._entry.result.labels
-            kept = result if is_detached else replace(result, labels=detached(result.labels))
-            size_bytes += labels_bytes(kept.labels)
-            if size_bytes <= room_bytes:
-                entry = _Entry(self._query.grid, kept, self._overwritten, self._reader.change_count)
+            old = self._entry
+            if old is not None and result.labels is old.result.labels:
+                copy: tuple[LabelTable, int] | None = (result.labels, old.label_bytes)
+            else:
+                copy = detached(result.labels, room_bytes - size_bytes)
+            if copy is not None and (size_bytes := size_bytes + copy[1]) <= room_bytes:
+                kept = replace(result, labels=copy[0])
+                entry = _Entry(self._query.grid, kept, copy[1], self._overwritten, self._reader.change_count)
                 self._entries.put(key, entry, size_bytes)
                 return True
         self._entries.discard(key)

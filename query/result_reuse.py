@@ -81,7 +81,7 @@ def overwritten_values(overwrites: Iterable[Overwrite], earlier: Overwritten) ->
         if labels.size:
             if not labelsets.are_constant(labels, names):
                 return None
-            columns = (labelsets.read(labels, name) for name in names)
+            columns = (labels.read(name) for name in names)
             values = tuple(column.values[int(column.codes[0])].as_py() for column in columns)
             if found.setdefault(position, values) != values:
                 return None

@@ -6,35 +6,43 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..storage.labels import LabelTable
+from ..storage.labels import PAIR_BYTES, LabelTable
 from .engine import labelsets
 from .engine.blocks import POINT_BYTES, SampleBlock, join_samples
 from .engine.result import QueryResult
 from .meter import Meter
+
+# A name as a Python string, in a tuple and a set.
+_NAME_BYTES = 150
 
 
 def points_bytes(result: QueryResult) -> int:
     return _points(result).size_bytes
 
 
-def labels_bytes(labels: LabelTable) -> int:
-    return sum(labels.column(name).size_bytes for name in labels.names)
-
-
-def detached(labels: LabelTable) -> LabelTable:
-    """A copy that keeps no selection or index file alive, with only the labels and values in use."""
-    columns = {}
+def detached(labels: LabelTable, room_bytes: float) -> tuple[LabelTable, int] | None:
+    """A copy that keeps no selection or index file alive, and its size. None if it needs more room."""
+    if labels.is_sparse:
+        if labels.text_bytes(PAIR_BYTES).sum() > room_bytes:
+            return None
+        rows = labels.to_rows()
+        return rows.to_table(), rows.size_bytes + 16 * len(rows.pairs) + _NAME_BYTES * len(labels.names)
+    columns, size_bytes = {}, 0
     for name in labels.names:
-        column = labels.column(name).detached()
+        column = labels.column(name)
+        if size_bytes + column.codes.nbytes + column.used_bytes() > room_bytes:
+            return None
+        column = column.detached()
         if len(column.values) > 1:
             columns[name] = column
-    return LabelTable.from_columns(labels.size, columns)
+            size_bytes += column.size_bytes
+    return LabelTable.from_columns(labels.size, columns), size_bytes
 
 
 def splice(old: QueryResult, start_ms: int, new: QueryResult, new_start_ms: int, meter: Meter) -> QueryResult:
     """The old points from `start_ms` until `new_start_ms`, then all the new ones, with the new notes."""
     size_bytes = points_bytes(old) + points_bytes(new)
-    meter.reserve(size_bytes + 2 * labels_bytes(old.labels))
+    meter.reserve(size_bytes)
     with meter.holding(size_bytes + POINT_BYTES * old.point_count):
         before = _points(old).where((old.ts_ms >= start_ms) & (old.ts_ms < new_start_ms)).trimmed()
         after = _points(new)
@@ -60,10 +68,10 @@ def _points(result: QueryResult) -> SampleBlock:
 
 def _are_equal(kept: LabelTable, labels: LabelTable) -> bool:
     """`kept` is detached."""
-    if kept.size != labels.size:
+    if kept.size != labels.size or kept.is_sparse or labels.is_sparse:
         return False
     for name in {*kept.names, *labels.names}:
-        first, second = kept.column(name), labels.column(name).compact()
+        first, second = kept.column(name), labels.compact_column(name)
         if not (np.array_equal(first.codes, second.codes) and first.values.equals(second.values)):
             return False
     return True

@@ -1,5 +1,6 @@
 """Views between Arrow and NumPy, and small array operations that several modules share."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -56,3 +57,12 @@ def expand_ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int
     """Every position in each range, one range after another."""
     offsets = offsets_of(lengths)
     return (starts - offsets[:-1]).repeat(lengths) + np.arange(offsets[-1])
+
+
+def ranges_within(offsets: NDArray[Any], room: int) -> Iterator[tuple[int, int]]:
+    """Cut consecutive runs into ranges of at most `room` in all. Only a range of one may be larger."""
+    first, offsets = 0, offsets.astype(np.int64, copy=False)
+    while first < len(offsets) - 1:
+        end = max(int(offsets.searchsorted(offsets[first] + room, "right")) - 1, first + 1)
+        yield first, end
+        first = end

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from . import work
 from .arrays import arrow_of, numpy_of, text_scalar
-from .labels import METRIC_NAME, ONLY_EMPTY, sorted_dictionary
+from .labels import METRIC_NAME, ONLY_EMPTY, sorted_dictionary, string_bytes
 from .segment import Segment
 
 
@@ -33,10 +34,12 @@ def count_cardinality(
         series += len(rows)
         pair_counts = segment.count_pairs(rows)
         used = np.flatnonzero(pair_counts)
-        names, values = (
-            segment.pair_names().take(arrow_of(used)),
-            segment.fields["values"].take(arrow_of(used)),
-        )
+        names, places = segment.pairs(used)
+        values = segment.fields["values"]
+        text_bytes = int(string_bytes(names, places).sum() + string_bytes(values, used).sum())
+        # They are copied again to be joined, made distinct and sorted.
+        work.reserve(4 * text_bytes + 64 * len(used))
+        names, values = names.take(arrow_of(places)), values.take(arrow_of(used))
         counted.append(pa.table({"name": names, "value": values, "series": arrow_of(pair_counts[used])}))
     checkpoint()
     return cardinality_of_pairs(series, counted)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,20 +10,19 @@ from enum import StrEnum
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import re2
 from numpy.typing import NDArray
 
-from .arrays import StringBuffers, numpy_of, string_buffers
+from . import work
+from .arrays import StringBuffers, string_buffers
 from .dictionaries import compare_strings
-from .errors import BadInputError
 from .jit import I32, U8, MutBools, kernel
 from .labels import ONLY_EMPTY, LabelTable
 from .lazy import lazy
+from .regex import Regex
 
 # Grafana spells a multi-value variable as (a|b|...), with punctuation escaped. That is a set, not a pattern.
 _LITERALS = re.compile(r"(?:[^\\.+*?()\[\]{}^$]++|\\[!-/:-@\[-`{}~])*+")
 _ESCAPE = re.compile(r"\\(.)")
-_CACHED_PATTERN_CHARACTERS = 4096
 
 
 class MatchOp(StrEnum):
@@ -44,7 +42,11 @@ class Matcher:
 
     def __post_init__(self) -> None:
         if self.is_pattern:
-            check_regex(self.value)
+            _ = self._regex
+
+    @lazy
+    def _regex(self) -> Regex:
+        return Regex.whole(self.value)
 
     @lazy
     def is_pattern(self) -> bool:
@@ -87,6 +89,7 @@ class Matcher:
         self, sorted_values: pa.StringArray, buffers: StringBuffers | None = None
     ) -> NDArray[np.bool_]:
         """Which of these sorted, distinct values match. A caller that keeps their buffers may pass them."""
+        work.checkpoint()
         offsets, data = buffers or string_buffers(sorted_values)
         found = np.zeros(len(offsets) - 1, np.bool_)
         if self._literal_buffers is not None:
@@ -94,8 +97,7 @@ class Matcher:
         elif self.value in (".*", ".+"):
             found[:] = self.value == ".*" or np.diff(offsets) > 0
         else:
-            hits = pc.match_substring_regex(sorted_values, anchored(self.value))
-            found[numpy_of(pc.indices_nonzero(hits), np.int64)] = True
+            found = self._regex.matches(sorted_values)
         return ~found if self.is_negated else found
 
 
@@ -106,37 +108,10 @@ def matching_rows(labels: LabelTable, selector: Selector) -> NDArray[np.bool_]:
     matched = np.ones(labels.size, np.bool_)
     for matcher in selector:
         column = labels.column(matcher.name)
+        if matcher.is_pattern and len(column.values) > labels.size + 1:
+            column = column.compact()
         matched &= matcher.accepts(column.values)[column.codes]
     return matched
-
-
-def anchored(pattern: str) -> str:
-    """As PromQL reads a pattern: it must match the whole value, and a dot matches a newline."""
-    # An open \Q would swallow the closing anchor.
-    closing = r"\E" if re.search(r"(?<!\\)(?:\\\\)*\\Q(?:(?!\\E).)*$", pattern[-256:], re.DOTALL) else ""
-    return f"^(?s:{pattern}{closing})$"
-
-
-def check_regex(pattern: str) -> None:
-    compile_error = _compile_error if len(pattern) > _CACHED_PATTERN_CHARACTERS else _cached_compile_error
-    if (reason := compile_error(pattern)) is not None:
-        raise BadInputError(f"error parsing regexp: {reason}")
-
-
-def _compile_error(pattern: str) -> str | None:
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        # Alone as well, or `a)(b` would pass. The uncached class keeps large programs out of memory.
-        re2._Regexp(pattern, options)
-        re2._Regexp(anchored(pattern), options)
-    except re2.error as error:
-        reason = error.args[0]
-        return (reason.decode(errors="replace") if isinstance(reason, bytes) else str(reason))[:200]
-    return None
-
-
-_cached_compile_error = functools.lru_cache(maxsize=1024)(_compile_error)
 
 
 @kernel

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import work
 from .cache import Cache
 from .keys import Keys
-from .labels import METRIC_NAME, LabelColumn, LabelTable
+from .labels import FEW_NAMES, METRIC_NAME, LabelColumn, LabelTable
 from .selection import Match, Members
 
 # A key, and its rows in the cache's key, in the sources, in the origins and in the series.
@@ -47,6 +48,8 @@ class RememberedMembers(Members):
         return self._entry.series
 
     def labels(self, positions: NDArray[np.int64] | slice) -> LabelTable:
+        if len(self._entry.names) > FEW_NAMES:
+            return super().labels(positions)
         size = len(self._origins[positions])
         return LabelTable(size, self._entry.names, lambda name: self._column(name).take(positions))
 
@@ -68,7 +71,8 @@ class RememberedMembers(Members):
         column = self._entry.columns.get(name)
         if column is None:
             parts = [segment.column(name, rows) for segment, rows in self._sources]
-            column = LabelColumn.concatenate(parts).take(self._origins).detached()
+            with work.holding(3 * sum(part.used_bytes() for part in parts)):
+                column = LabelColumn.concatenate(parts).take(self._origins).detached()
             self._keep(self._entry, name, column)
         return column
 

@@ -10,17 +10,27 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from . import durable
+from . import durable, work
 from . import segment_kernels as kernels
-from .arrays import StringBuffers, arrow_of, string_buffers
+from .arrays import StringBuffers, arrow_of, offsets_of, ranges_within, string_buffers
 from .keys import Keys, table_size
-from .labels import METRIC_NAME, ONLY_EMPTY, LabelColumn, LabelRows, LabelTable, sorted_dictionary
+from .labels import (
+    FEW_NAMES,
+    METRIC_NAME,
+    ONLY_EMPTY,
+    PAIR_BYTES,
+    LabelColumn,
+    LabelRows,
+    LabelTable,
+    sorted_dictionary,
+)
 from .lazy import lazy
 from .matchers import Matcher, Selector
 from .records import SeriesRecord
 
 # Large enough that a query visits few segments, small enough that building one takes under 100 MB.
 TARGET_SERIES = 256 * 1024
+_PAIRS_PER_PASS = 1 << 20
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -79,6 +89,7 @@ class Segment:
             return self._match_one(selectors[0] if selectors else ())
         matched = np.zeros(len(self), np.bool_)
         for selector in selectors:
+            work.checkpoint()
             matched[self._match_one(selector)] = True
         return np.flatnonzero(matched)
 
@@ -91,18 +102,20 @@ class Segment:
         return [self.names[number] for number in used.nonzero()[0].tolist()]
 
     def labels(self, rows: NDArray[np.int64]) -> LabelTable:
-        return LabelTable(len(rows), self.names_used(rows), lambda name: self.column(name, rows))
+        names = self.names_used(rows)
+        width = float(self._widths(rows)[1].mean()) if len(names) > FEW_NAMES else None
+        return LabelTable(
+            len(rows), names, lambda name: self.column(name, rows), lambda some: self._rows(rows[some]), width
+        )
 
     def keys(self, rows: NDArray[np.int64]) -> Keys:
         return Keys(self.column(METRIC_NAME, rows), self.ids[rows])
 
     def label_rows(self, *, with_metric: bool = True) -> LabelRows:
-        blocks, first_pairs = self.fields["blocks"], self.fields["first_pairs"]
-        offsets = np.zeros(len(self) + 1, np.int64)
-        pairs = np.empty(int(self._block_sizes @ np.diff(blocks[:, kernels.FIRST_COLUMN])), np.int32)
         skipped = -1 if with_metric else self._name_numbers.get(METRIC_NAME, -1)
-        kernels.list_pairs(*self._columns, first_pairs, skipped, offsets, pairs)
-        return LabelRows(offsets, pairs[: offsets[-1]], self.pair_names(), self.fields["values"])
+        return LabelRows(
+            *self._pairs(np.arange(len(self)), skipped), self.pair_names(), self.fields["values"]
+        )
 
     def pair_names(self) -> pa.StringArray:
         """The label to which each entry of the joined dictionaries belongs."""
@@ -111,12 +124,18 @@ class Segment:
 
     def count_pairs(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each entry of the joined dictionaries, how many of the rows have it."""
-        labels = self.label_rows()
-        wanted = np.zeros(len(self), np.bool_)
-        wanted[rows] = True
-        return np.bincount(
-            labels.pairs[np.repeat(wanted, np.diff(labels.offsets))], minlength=len(labels.values)
-        )
+        counts = np.zeros(len(self.fields["values"]), np.int64)
+        for first, end in ranges_within(offsets_of(self._widths(rows)[1]), _PAIRS_PER_PASS):
+            work.checkpoint()
+            counts += np.bincount(self._pairs(rows[first:end])[1], minlength=len(counts))
+        return counts
+
+    def pairs(self, numbers: NDArray[Any]) -> tuple[pa.StringArray, NDArray[np.int64]]:
+        """The names, and which of them each of these entries of the joined dictionaries belongs to.
+
+        Their values can then be read.
+        """
+        return self.fields["names"], self.fields["first_pairs"].searchsorted(numbers, "right") - 1
 
     def to_record(self) -> SeriesRecord:
         return SeriesRecord(self.day, self.ids, self.fingerprints, self.label_rows())
@@ -130,6 +149,27 @@ class Segment:
         table = np.zeros(table_size(len(self)), np.uint32)
         kernels.fill_lookup(self.fingerprints, table)
         return table
+
+    def _widths(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each row's block, and how many labels that block has."""
+        blocks = self.fields["blocks"]
+        numbers = blocks[:, kernels.FIRST_ROW].searchsorted(rows, "right") - 1
+        return numbers, np.diff(blocks[:, kernels.FIRST_COLUMN])[numbers]
+
+    def _pairs(
+        self, rows: NDArray[np.int64], skipped: int = -1
+    ) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        blocks, widths = self._widths(rows)
+        offsets, pairs = np.zeros(len(rows) + 1, np.int64), np.empty(widths.sum(), np.int32)
+        kernels.list_pairs(*self._columns, self.fields["first_pairs"], skipped, rows, blocks, offsets, pairs)
+        return offsets, pairs[: offsets[-1]]
+
+    def _rows(self, rows: NDArray[np.int64]) -> LabelRows:
+        """These may come in any order."""
+        with work.holding(4 * int(self._widths(rows)[1].sum())):
+            offsets, pairs = self._pairs(rows)
+        with work.holding(PAIR_BYTES * len(pairs)):
+            return LabelRows.of_used(offsets, pairs, self.pairs, self.fields["values"])
 
     def _codes(self, name: str, rows: NDArray[np.int64]) -> NDArray[np.int32]:
         codes = np.zeros(len(rows), np.int32)

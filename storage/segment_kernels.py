@@ -25,7 +25,8 @@ from .jit import (
 
 FIRST_ROW, FIRST_COLUMN, METRIC = range(3)  # Fields of a block. One more row closes the last block.
 NAME, BASE, WIDTH, FIRST_BIT = range(4)  # Fields of a column.
-# Past this many labels a block is closed, or series that each had their own label would cost quadratic space.
+# Past this many labels, and twice what its series have, a block is closed. Otherwise series that each had
+# their own label would cost quadratic space.
 _BLOCK_LABELS = 64
 # A lookup table entry holds a row number, and above it some of the fingerprint, to save reading most rows.
 ROW_BITS = 21
@@ -51,9 +52,12 @@ def plan_columns(
     block, column_end, bit_count, row = 0, 0, 0, 0
     while row < len(order):
         first_row, first_column, metric = row, column_end, metrics[order[row]]
-        while (
-            row < len(order) and metrics[order[row]] == metric and column_end - first_column <= _BLOCK_LABELS
-        ):
+        pair_count = 0
+        while row < len(order) and metrics[order[row]] == metric:
+            label_count = column_end - first_column
+            if label_count > _BLOCK_LABELS and label_count * (row - first_row) > 2 * pair_count:
+                break
+            pair_count += offsets[order[row] + 1] - offsets[order[row]]
             for k in range(offsets[order[row]], offsets[order[row] + 1]):
                 name, code = pair_names[pairs[k]], pair_codes[pairs[k]]
                 if seen[name, 0] == 0:
@@ -119,9 +123,15 @@ def _bits_at(words: U32, bit: int, width: int) -> Int:
 
 @helper
 def _find_column(blocks: I64x2D, columns: I64x2D, block: int, name: int) -> int:
-    for column in range(blocks[block, FIRST_COLUMN], blocks[block + 1, FIRST_COLUMN]):
-        if columns[column, NAME] == name:
-            return column
+    low, high = blocks[block, FIRST_COLUMN], blocks[block + 1, FIRST_COLUMN]
+    while low < high:
+        middle = (low + high) >> 1
+        if columns[middle, NAME] == name:
+            return middle
+        if columns[middle, NAME] < name:
+            low = middle + 1
+        else:
+            high = middle
     return -1
 
 
@@ -211,21 +221,23 @@ def list_pairs(
     words: U32,
     first_pairs: I64,
     skipped: int,
+    rows: I64,
+    row_blocks: I64,
     offsets: MutI64,
     pairs: MutI32,
 ) -> None:
-    """Every row's pairs in name order, but for the label numbered `skipped`."""
+    """Each row's pairs in name order, but for the label numbered `skipped`."""
     count = 0
-    for block in range(len(blocks) - 1):
-        for row in range(blocks[block, FIRST_ROW], blocks[block + 1, FIRST_ROW]):
-            for column in range(blocks[block, FIRST_COLUMN], blocks[block + 1, FIRST_COLUMN]):
-                width = columns[column, WIDTH]
-                bit = columns[column, FIRST_BIT] + (row - blocks[block, FIRST_ROW]) * width
-                code = columns[column, BASE] + _bits_at(words, bit, width)
-                if code and columns[column, NAME] != skipped:
-                    pairs[count] = first_pairs[columns[column, NAME]] + code
-                    count += 1
-            offsets[row + 1] = count
+    for i in range(len(rows)):
+        block = row_blocks[i]
+        for column in range(blocks[block, FIRST_COLUMN], blocks[block + 1, FIRST_COLUMN]):
+            width = columns[column, WIDTH]
+            bit = columns[column, FIRST_BIT] + (rows[i] - blocks[block, FIRST_ROW]) * width
+            code = columns[column, BASE] + _bits_at(words, bit, width)
+            if code and columns[column, NAME] != skipped:
+                pairs[count] = first_pairs[columns[column, NAME]] + code
+                count += 1
+        offsets[i + 1] = count
 
 
 @helper

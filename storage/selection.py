@@ -61,7 +61,7 @@ class Members:
     def labels(self, positions: NDArray[np.int64] | slice) -> LabelTable:
         origins = self._origins[positions]
         whole = LabelTable.concatenate([segment.labels(rows) for segment, rows in self._sources])
-        return LabelTable(len(origins), whole.names, lambda name: whole.peek(name).take(origins))
+        return whole.view(origins)
 
 
 class Selection(ABC):

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from . import work
 from .batch import MetricMetadata
 from .cardinality import Cardinality, count_cardinality
 from .changes import Changes
@@ -24,7 +25,7 @@ from .scan import Scan
 from .segment import Segment
 from .selection import Match, Members, StoredSelection
 from .tombstones import Tombstone
-from .units import DAY_MS
+from .units import DAY_MS, MIB
 
 # A request is usually priced and then run, which matches its selectors twice.
 _REMEMBERED_ROWS = 1_000_000
@@ -141,12 +142,18 @@ class StoredReader(Reader):
     def label_values(
         self, name: str, selectors: Sequence[Selector], start_ms: int, end_ms: int
     ) -> pa.StringArray:
-        found = [ONLY_EMPTY]
+        found, found_bytes, distinct_bytes = [ONLY_EMPTY], 0, 0
         for segment, rows in self._matches(selectors, start_ms, end_ms, lambda s: len(s.values(name)) > 1):
-            found.append(segment.column(name, rows).compact().values)
-            if sum(map(len, found[1:])) > max(len(found[0]), 65536):
-                found = [pc.unique(pa.concat_arrays(found))]
-        return sorted_dictionary(pa.concat_arrays(found))[1][1:]
+            column = segment.column(name, rows)
+            found_bytes += column.used_bytes()
+            # Joining them and making them distinct takes several copies.
+            with work.holding(4 * found_bytes):
+                found.append(column.compact().values)
+                if len(found) > 2 and found_bytes > 2 * max(distinct_bytes, MIB):
+                    found = [pc.unique(pa.concat_arrays(found))]
+                    found_bytes = distinct_bytes = found[0].nbytes
+        with work.holding(4 * found_bytes):
+            return sorted_dictionary(pa.concat_arrays(found))[1][1:]
 
     def cardinality(self, start_ms: int, end_ms: int) -> Cardinality:
         """Of a range over several days, that of the day with the most series in it."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Gauge
 
+from ...storage import work
 from ...storage.units import milliseconds
 from ..meter import Meter
 from ..promql.nodes import Expr
@@ -54,7 +55,8 @@ class Engine:
         scheduler = Scheduler(self._pool, self._threads, meter)
         timing = self._timing(grid, lookback_ms)
         context = Context(reader, meter, scheduler, timing, self.settings.delayed_name_removal)
-        return PreparedQuery(context, expr, grid, self._new_planner)
+        with work.working_for(meter):
+            return PreparedQuery(context, expr, grid, self._new_planner)
 
     def close(self) -> None:
         self._pool.shutdown()

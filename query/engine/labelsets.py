@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ...storage.arrays import offsets_of
-from ...storage.labels import METRIC_NAME, LabelColumn, LabelTable
+from ...storage import work
+from ...storage.arrays import numpy_of, offsets_of
+from ...storage.fingerprint import fingerprints_of
+from ...storage.labels import (
+    FEW_NAMES,
+    METRIC_NAME,
+    PAIR_BYTES,
+    LabelColumn,
+    LabelRows,
+    LabelTable,
+    sorted_dictionary,
+)
 from .kernels.hashing import number_keys
 
 # What an operation that changes a value's meaning drops.
@@ -23,7 +34,6 @@ NO_LABELS = LabelTable.from_columns(1, {})
 
 _LARGEST_KEY = 2**62
 _KEYS_PER_CALL = 1 << 18
-_LARGEST_CACHED_COLUMN = 100_000
 
 
 class Groups(NamedTuple):
@@ -46,11 +56,6 @@ class Groups(NamedTuple):
     def members(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Offsets, and the rows in group order."""
         return offsets_of(self.sizes()), stable_order(self.ids)
-
-
-def read(labels: LabelTable, name: str) -> LabelColumn:
-    """A column, which is kept for later only if it is small."""
-    return labels.column(name) if labels.size <= _LARGEST_CACHED_COLUMN else labels.peek(name)
 
 
 def stable_order(keys: NDArray[Any]) -> NDArray[np.int64]:
@@ -108,46 +113,52 @@ def group(
     labels: LabelTable, names: Iterable[str], checkpoint: Callable[[], None], marks_count: bool = False
 ) -> Groups:
     """Rows that agree on these labels. `DOOMED` is ignored unless `marks_count`."""
+    wanted = sorted(name for name in set(names) if labels.has(name) and (marks_count or name != DOOMED))
+    if len(wanted) > FEW_NAMES and (sparse := labels.view(names=wanted)).is_sparse:
+        return _group_by_fingerprint(sparse, checkpoint)
 
     def columns() -> Iterator[tuple[NDArray[Any], int]]:
-        for name in sorted(set(names).intersection(labels.names)):
-            if name == DOOMED and not marks_count:
-                continue
+        for name in wanted:
             checkpoint()
-            column = read(labels, name)
+            column = labels.read(name)
             yield column.codes, len(column.values)
 
     return group_codes(labels.size, columns(), checkpoint)
 
 
+def _group_by_fingerprint(labels: LabelTable, checkpoint: Callable[[], None]) -> Groups:
+    with work.holding(64 * labels.size):
+        halves = np.empty((2, labels.size), np.uint64)
+        for first, rows in labels.passes():
+            halves[:, first : first + len(rows)] = fingerprints_of(rows).T
+        groups = [group_keys(half.view(np.int64), checkpoint=checkpoint) for half in halves]
+        return group_codes(labels.size, [(half.ids, half.size) for half in groups], checkpoint)
+
+
 def names_without(labels: LabelTable, unwanted: Collection[str]) -> list[str]:
+    unwanted = frozenset(unwanted)
     return [name for name in labels.names if name not in unwanted]
 
 
 def are_constant(labels: LabelTable, names: Iterable[str]) -> bool:
     """Whether every row has the same values for these labels."""
+    names = [name for name in names if labels.has(name) and name != DOOMED] if labels.size > 1 else []
+    if len(names) > FEW_NAMES:
+        return group(labels, names, work.checkpoint).size == 1
     for name in names:
-        if name in labels.names and name != DOOMED and labels.size > 1:
-            codes = read(labels, name).codes
-            if (codes != codes[0]).any():
-                return False
+        codes = labels.read(name).codes
+        if (codes != codes[0]).any():
+            return False
     return True
 
 
 def take(labels: LabelTable, rows: NDArray[Any], names: Iterable[str] | None = None) -> LabelTable:
     """Unlike `LabelTable.take`, it does not make a large table keep its columns."""
-    kept = labels.names if names is None else {*names, DOOMED}.intersection(labels.names)
-    return LabelTable(len(rows), kept, lambda name: read(labels, name).take(rows))
+    return labels.view(rows, None if names is None else {*names, DOOMED}, LabelTable.read)
 
 
 def without(labels: LabelTable, unwanted: Collection[str]) -> LabelTable:
-    return LabelTable(labels.size, names_without(labels, unwanted), lambda name: read(labels, name))
-
-
-def with_columns(labels: LabelTable, columns: Mapping[str, LabelColumn]) -> LabelTable:
-    return LabelTable(
-        labels.size, (*labels.names, *columns), lambda name: columns.get(name) or read(labels, name)
-    )
+    return labels.view(None, names_without(labels, unwanted), LabelTable.read)
 
 
 def constant_column(size: int, value: str) -> LabelColumn:
@@ -161,6 +172,8 @@ def sorted_order(labels: LabelTable, checkpoint: Callable[[], None]) -> NDArray[
     """
     if labels.size < 2:
         return np.arange(labels.size)
+    if labels.is_sparse:
+        return _sorted_by_row(labels.to_rows(), checkpoint)
     words: list[NDArray[np.int64]] = []
     scale = room = _key_room(labels.size)
     has_later = np.zeros(labels.size, np.bool_)
@@ -185,3 +198,16 @@ def sorted_order(labels: LabelTable, checkpoint: Callable[[], None]) -> NDArray[
         checkpoint()
         order = order[stable_order(word[order])]
     return order
+
+
+def _sorted_by_row(rows: LabelRows, checkpoint: Callable[[], None]) -> NDArray[np.int64]:
+    """Each set becomes a string of its pairs' ranks, high byte first, and the strings are sorted."""
+    with work.holding(4 * rows.size_bytes + PAIR_BYTES * len(rows.names)):
+        names, (values, distinct) = sorted_dictionary(rows.names)[0], sorted_dictionary(rows.values)
+        checkpoint()
+        ranks = np.unique(names.astype(np.int64) * len(distinct) + values, return_inverse=True)[1]
+        buffers = [None, pa.py_buffer(4 * rows.offsets), pa.py_buffer(ranks.astype(">u4")[rows.pairs])]
+        checkpoint()
+        return numpy_of(
+            pc.sort_indices(pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)), np.int64
+        )

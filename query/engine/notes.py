@@ -7,6 +7,7 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
+from ...storage import work
 from ...storage.arrays import arrow_of
 from ...storage.labels import METRIC_NAME, LabelTable
 from ..promql.literals import quote
@@ -72,6 +73,7 @@ class Notes:
                 self.about_metric(message, name, where)
 
     def about_metric(self, message: str, name: str, where: Expr) -> None:
+        work.checkpoint()
         self._add(f"{message} {quote(name)}", where)
 
     def check_quantiles(self, quantiles: NDArray[np.float64], where: Expr) -> None:

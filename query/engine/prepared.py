@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...storage import work
 from ...storage.errors import BadInputError
 from ...storage.lazy import lazy
 from ..meter import Cost
@@ -50,7 +51,8 @@ class PreparedQuery:
         elif reads_samples_to_plan(self._expr):
             points, held_bytes = max(self._series, 1) * grid.size, min(context.held_bytes, 16 * samples)
         else:
-            plan = self._plan
+            with work.working_for(context.meter):
+                plan = self._plan
             samples += context.subquery_points
             points = plan.max_rows_per_step * grid.size if isinstance(plan, Operator) else samples
             steps = min(plan.steps_that_fit(), grid.size)
@@ -69,7 +71,7 @@ class PreparedQuery:
         """The answer's memory stays reserved."""
         try:
             # NaN and infinity are ordinary values in PromQL.
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), work.working_for(self._context.meter):
                 result = self._evaluate()
         except BaseException as error:
             self._context.scheduler.stop()
@@ -104,7 +106,7 @@ class PreparedQuery:
 
         def arrange(rows: Rows) -> Rows:
             nonlocal answer
-            context.meter.reserve(len(rows) * (4 * len(labels.names) + 16))
+            context.meter.reserve(16 * len(rows))
             answer = labelsets.take(labels, rows)
             if kind is not ValueType.MATRIX:
                 return rows

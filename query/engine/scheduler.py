@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from ...storage import work
 from ...storage.errors import QueryCancelledError
 from ..meter import Meter
 
@@ -77,7 +78,7 @@ class Scheduler:
     def _run(self, task: Callable[[], _Result]) -> _Result:
         self.checkpoint()
         # NaN and infinity are ordinary values in PromQL.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), work.working_for(self._meter):
             return task()
 
     def _finish_first(self, jobs: deque[_Job[_Result]]) -> _Result:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-import re2
+import pyarrow as pa
 
+from ...storage import work
+from ...storage.regex import Regex
 from ..promql.printer import selector_text
 from .read import Scan
 from .refusals import BlockedError
@@ -12,16 +14,19 @@ from .settings import BlockedRead
 
 class Blocklist:
     def __init__(self, entries: Sequence[BlockedRead]) -> None:
-        self._entries = [(re2.compile(entry.pattern), entry) for entry in entries]
+        self._entries = [(Regex.anywhere(entry.pattern), entry) for entry in entries]
 
     def check(self, text: str, scans: Sequence[Scan]) -> None:
         if not self._entries:
             return
         # Printed afresh, so that other spacing, quotes or order do not evade a pattern.
-        spellings = [text, *(selector_text(scan.selector) for scan in scans)]
-        encoded = [spelling.encode(errors="replace") for spelling in spellings]
+        spellings = [text]
+        for scan in scans:
+            work.checkpoint()
+            spellings.append(selector_text(scan.selector))
+        encoded = pa.array([spelling.encode(errors="replace") for spelling in spellings], pa.string())
         for pattern, entry in self._entries:
-            if any(pattern.search(spelling) for spelling in encoded):
+            if pattern.matches(encoded).any():
                 reason = f" The reason given: {entry.reason}" if entry.reason else ""
                 raise BlockedError(
                     f"This read matches the pattern `{entry.pattern}` in blocked_reads. "

@@ -259,6 +259,8 @@ class Guard:
             self._flights.leave(flight)
             if not flight.riders:
                 self._metrics.count_scanned(flight.run.cost)
+                if error is not None:
+                    self.ledger.keep_listed(ticket, flight.run.is_running)
         self._record(ticket, error)
 
     def _record(self, ticket: Ticket, error: BaseException | None) -> None:

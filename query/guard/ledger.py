@@ -3,7 +3,7 @@
 import heapq
 import threading
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,11 +70,18 @@ class Ledger:
     def __init__(self) -> None:
         # Rules add and remove theirs from other threads; each operation on it is atomic.
         self.running: dict[int, Ticket] = {}
+        # Requests that have ended while their work is on its way to a checkpoint. Replaced whole.
+        self._stopping: list[tuple[Ticket, Callable[[], bool]]] = []
         self.expensive = Ranking()
         self.refused = Ranking()
 
     def list_running(self) -> list[dict[str, Any]]:
-        return [ticket.describe() for ticket in list(self.running.values())]
+        stopping = (ticket for ticket, is_running in self._stopping if is_running())
+        return [ticket.describe() for ticket in (*stopping, *list(self.running.values()))]
+
+    def keep_listed(self, ticket: Ticket, is_running: Callable[[], bool]) -> None:
+        """Call it on the event loop."""
+        self._stopping = [entry for entry in (*self._stopping, (ticket, is_running)) if entry[1]()]
 
     def list_expensive(self, count: int, now_ms: int) -> list[dict[str, Any]]:
         return [

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ...storage import work
 from ...storage.errors import QueryCancelledError, RetryLaterError
 from ..meter import Cost, Meter
 from .lanes import Lane, Lanes
@@ -17,7 +18,7 @@ from .settings import GuardSettings
 
 _TICK_SECONDS = 0.002
 # Samples that are not cached take about this many times their price. The client should not pay for that.
-CLOCK_TOLERANCE = 5
+_CLOCK_TOLERANCE = 5
 _STREAMING_MEMORY_WAIT_SECONDS = 5.0
 
 
@@ -55,7 +56,7 @@ class GuardedMeter(Meter):
         self._stopped = stopped
         self._check_wanted = check_wanted
         # SQL runs in another process, so its thread's own CPU time says nothing.
-        self._clock = time.monotonic if kind is Kind.SQL else time.thread_time
+        self._clock = time.monotonic if kind is Kind.SQL else work.cpu_seconds
         self._thread = threading.local()
         # Guards the next two. The pool is owed the larger of the advance and `memory_bytes`.
         self._memory_lock = threading.Lock()
@@ -70,7 +71,7 @@ class GuardedMeter(Meter):
     @property
     def seconds(self) -> float:
         """The clock catches what the counts miss, such as a costly regular expression."""
-        tolerance = 1 if self._kind is Kind.SQL else CLOCK_TOLERANCE
+        tolerance = 1 if self._kind is Kind.SQL else _CLOCK_TOLERANCE
         return max(work_seconds(self._kind, self.cost), self.busy_seconds / tolerance)
 
     @property
@@ -80,6 +81,10 @@ class GuardedMeter(Meter):
     @property
     def max_samples(self) -> int:
         return self._settings.max_query_samples
+
+    @property
+    def max_reply_bytes(self) -> int:
+        return self._settings.max_reply_size
 
     @property
     def max_threads(self) -> int:
@@ -94,7 +99,8 @@ class GuardedMeter(Meter):
         self._lane = lane
         self._start_tick(0.0)
         try:
-            yield
+            with work.working_for(self):
+                yield
         finally:
             self._tick()
             self._thread.next_tick = math.inf

@@ -1,5 +1,6 @@
 """A metric for each of the guard's decisions."""
 
+import itertools
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -8,9 +9,12 @@ from prometheus_client.registry import Collector
 
 from ...storage.units import now_ms
 from ..meter import Cost
+from .budgets import Budget
 from .lanes import Lanes
 from .ledger import Ledger
 from .memory import MemoryPool
+from .read import Kind
+from .refusals import OUTCOMES
 
 _DURATION_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
 _TOP_CLIENTS = 10
@@ -47,6 +51,18 @@ class GuardMetrics(Collector):
             buckets=_DURATION_BUCKETS,
             registry=registry,
         )
+        # `increase` cannot see the first rise of a series that was absent before it.
+        for metric, label_values in (
+            (self.reads, (Kind, OUTCOMES)),
+            (self.cost, (Kind,)),
+            (self.duration, (Kind,)),
+            (self.by_lane, ([lane.name for lane in lanes],)),
+            (self.restarts, (("slow", "memory"),)),
+            (self.held, (("repeated", "refused"),)),
+            (self.over_budget, (Budget, ("refused", "observed"))),
+        ):
+            for values in itertools.product(*label_values):
+                metric.labels(*values)
         if registry is not None:
             registry.register(self)
 

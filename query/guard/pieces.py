@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from isal import isal_zlib
 
 from ...storage.units import KIB
+from .refusals import check_reply_bytes
 
 PIECE_BYTES = 256 * KIB
 _SMALLEST_GZIPPED_BYTES = KIB
@@ -16,11 +17,14 @@ _GZIP_FRAMING = 16 + isal_zlib.MAX_WBITS
 class Pieces:
     """The first piece is made at once, so that a small reply is whole and an early error is a clean one."""
 
-    def __init__(self, chunks: Iterable[bytes], may_gzip: bool, checkpoint: Callable[[], None]) -> None:
+    def __init__(
+        self, chunks: Iterable[bytes], may_gzip: bool, checkpoint: Callable[[], None], max_bytes: int
+    ) -> None:
         self.is_finished = False
         self.plain_bytes = 0
         self._chunks = iter(chunks)
         self._checkpoint = checkpoint
+        self._max_bytes = max_bytes
         try:
             plain = self._gather()
         except BaseException:
@@ -48,6 +52,7 @@ class Pieces:
         else:
             self.is_finished = True
         self.plain_bytes += size_bytes
+        check_reply_bytes(self.plain_bytes, self._max_bytes)
         return b"".join(gathered)
 
     def _compress(self, plain: bytes) -> bytes:

@@ -11,6 +11,7 @@ from ...storage.errors import (
     RateLimitedError,
     RetryLaterError,
 )
+from ...storage.labels import LabelTable
 from ...storage.units import HOUR_MS, format_bytes, format_duration
 from ..meter import Cost
 from .read import Scan
@@ -19,6 +20,9 @@ from .settings import GuardSettings
 # An estimate counts whole hours of each series, so only one well over a cap proves anything.
 # Between the cap and this, the read starts and the meter decides.
 ESTIMATE_TOLERANCE = 1.5
+
+# Punctuation, in the tersest format.
+_PAIR_BYTES, _LEAST_POINT_BYTES = 4, 8
 
 _FILTER = "Name a metric, add a label filter or shorten the time range"
 
@@ -44,6 +48,7 @@ _OUTCOMES: dict[type[BaseException], str] = {
     ExecutionError: "invalid",
 }
 SERVED = "served"
+OUTCOMES = (SERVED, *dict.fromkeys(_OUTCOMES.values()), "failed")
 REFUSALS = frozenset({"blocked", "over_limit", "rate_limited", "overloaded"})
 
 
@@ -88,6 +93,24 @@ def check_reply(series: int, points: int, settings: GuardSettings) -> None:
             f"{settings.max_reply_points:,}",
             "Aggregate the series, lengthen the step, shorten the time range",
         )
+
+
+def check_reply_bytes(size_bytes: int, max_bytes: int) -> None:
+    if size_bytes > max_bytes:
+        raise over_cap(
+            f"would return at least {format_bytes(size_bytes)}",
+            "max_reply_size",
+            format_bytes(max_bytes),
+            "Aggregate long labels away, add a label filter, shorten the time range",
+        )
+
+
+def check_listing(labels: LabelTable, max_bytes: int, points: int = 0) -> None:
+    """Refuse a reply of these series before it starts, if their text is too long even without escapes."""
+    other_bytes = _LEAST_POINT_BYTES * points
+    # Most replies are far from the limit, which shows without a look at each series.
+    if labels.is_sparse or other_bytes + labels.size * labels.longest_text_bytes(_PAIR_BYTES) > max_bytes:
+        check_reply_bytes(other_bytes + int(labels.text_bytes(_PAIR_BYTES).sum()), max_bytes)
 
 
 def check_bare_selector(series: int, scan: Scan, seen_ms: int, settings: GuardSettings) -> None:

@@ -16,7 +16,7 @@ from .blocklist import Blocklist
 from .client import Client
 from .lanes import QUICK_LOOKUP_SECONDS, Lane, Lanes
 from .memory import MemoryPool
-from .metering import CLOCK_TOLERANCE, GuardedMeter, MemoryIsShort, OutgrewLane
+from .metering import GuardedMeter, MemoryIsShort, OutgrewLane
 from .metrics import GuardMetrics
 from .pieces import Pieces
 from .prices import Price, estimated_seconds
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 Observer = Callable[[Kind, str, Sequence[Scan]], None]
 
-# Parsing cannot be interrupted, so a long text is kept out of the quick lane.
+# A long text takes long to parse, so it is kept out of the quick lane.
 _QUICK_TEXT_CHARACTERS = 16_384
 _POLL_SECONDS = 0.02
 
@@ -80,7 +80,7 @@ class Run:
         self._has_catch_all = False
         self._survey: Survey | None = None
         self._memory_hint_bytes = 0
-        # Of parsing, and of abandoned attempts.
+        # Of abandoned attempts.
         self._unmetered_seconds = 0.0
 
         # The current attempt.
@@ -127,6 +127,9 @@ class Run:
         """Whether its answer will include every write acknowledged until now."""
         return self._change_count in (None, self._facilities.store.change_count)
 
+    def is_running(self) -> bool:
+        return self._threads_inside > 0
+
     def running_seconds(self) -> float:
         """For how long it has had a thread, pauses included."""
         with self._lock:
@@ -151,7 +154,7 @@ class Run:
             with self.meter.working(self.lane):
                 self.meter.checkpoint()
                 if pieces is None:
-                    return Pieces(self._answer(), self._client.accepts_gzip, self.meter.checkpoint)
+                    return self._first_piece(self._answer, self.meter)
                 pieces.advance()
                 return pieces
 
@@ -166,19 +169,16 @@ class Run:
 
     def _advance(self, lane: Lane) -> None:
         read, lanes = self._read, self._facilities.lanes
+        meter = self.meter or self._new_meter()
         if self._scans is None:
-            self._scans = self._parse()
-            if read.kind is not Kind.FORWARDED:
-                self._facilities.blocklist.check(read.text, self._scans)
-            self._facilities.announce(read.kind, read.text, self._scans)
-            self._has_catch_all = any(map(read.is_catch_all, self._scans))
+            with meter.working(lane):
+                self._scans = self._parse()
             if self._has_catch_all and lane is lanes.quick and not self._client.is_alert:
                 # Even counting may mean a pass over the whole index.
                 self.lane = lanes.pricing
                 return
         while lane.is_backed_up and not self._stopped.wait(_POLL_SECONDS):
             pass
-        meter = self.meter or self._new_meter()
         with meter.working(lane):
             meter.checkpoint()
             reader = self._reader or self._open_reader(meter)
@@ -196,12 +196,13 @@ class Run:
             self._abandon()
 
     def _parse(self) -> Sequence[Scan]:
-        """A long text is charged for, valid or not."""
-        started = time.thread_time()
-        try:
-            return self._read.parse()
-        finally:
-            self._unmetered_seconds += (time.thread_time() - started) / CLOCK_TOLERANCE
+        read = self._read
+        scans = read.parse()
+        if read.kind is not Kind.FORWARDED:
+            self._facilities.blocklist.check(read.text, scans)
+        self._facilities.announce(read.kind, read.text, scans)
+        self._has_catch_all = any(map(read.is_catch_all, scans))
+        return scans
 
     def _new_meter(self) -> GuardedMeter:
         shared = self._facilities
@@ -236,7 +237,7 @@ class Run:
     def _work(self, plan: Plan, meter: GuardedMeter) -> None:
         meter.expect_memory(plan.estimate.memory_bytes)
         self._answer = plan.work()
-        pieces = Pieces(self._answer(), self._client.accepts_gzip, meter.checkpoint)
+        pieces = self._first_piece(self._answer, meter)
         self._resources.callback(pieces.close)
         self._plan = None
         meter.can_restart = False
@@ -248,6 +249,9 @@ class Run:
             self.lane.unsent_bytes[self] = meter.memory_bytes
             self._resources.callback(self.lane.unsent_bytes.pop, self)
         self.pieces = pieces
+
+    def _first_piece(self, answer: Answer, meter: GuardedMeter) -> Pieces:
+        return Pieces(answer(), self._client.accepts_gzip, meter.checkpoint, meter.max_reply_bytes)
 
     def _restart(self, reason: str, at_least_seconds: float) -> None:
         self._facilities.metrics.restarts.labels(reason).inc()

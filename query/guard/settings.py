@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from ...storage.units import ByteSize, Duration
+from ...storage.units import MIB, ByteSize, Duration
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -78,6 +78,9 @@ class GuardSettings(BaseModel):
         default=500_000, ge=1, description="The most series in a JSON reply, whatever its `limit`."
     )
     max_reply_points: int = Field(default=50_000_000, ge=1, description="The most points in a query's reply.")
+    max_reply_size: ByteSize = Field(
+        default=4096 * MIB, gt=0, description="The most bytes in the reply to any read, before compression."
+    )
     max_query_series: int = Field(
         default=20_000_000, ge=1, description="The most series that the selectors of one read may touch."
     )

@@ -2,9 +2,9 @@
 
 import math
 import sys
-import time
 from dataclasses import replace
 
+from ...storage import work
 from ...storage.cache import Cache
 from ...storage.errors import BadInputError
 from ...storage.labels import METRIC_NAME
@@ -89,6 +89,7 @@ def _parse(text: str) -> Expr:
 
 def parse_selector(text: str) -> tuple[Matcher, ...]:
     """A bare selector, as in `match[]`. Unlike one in a query, it may match every series."""
+    work.checkpoint()
     lexer = Lexer(text)
     if lexer.next.kind != "{" and lexer.next.kind not in _METRIC_NAMES:
         lexer.unexpected()
@@ -107,9 +108,10 @@ class _Parser:
     def __init__(self, lexer: Lexer) -> None:
         self._lexer = lexer
         self._depth = 0
-        self._cpu_deadline = time.thread_time() + MAX_MATCHER_CPU_SECONDS
+        self._cpu_deadline = work.cpu_seconds() + MAX_MATCHER_CPU_SECONDS
 
     def expression(self, lowest_precedence: int = 1) -> Expr:
+        work.checkpoint()
         self._depth += 1
         check_depth(self._depth, self._lexer.next.position)
         expr = self._signed() if self._lexer.next.kind in ("+", "-") else self._modified(self._operand())
@@ -268,7 +270,8 @@ class _Parser:
                 lexer.unexpected("label matching", "label matching operator")
         op = MatchOp(lexer.take().kind)
         value = valid_utf8(unquote(lexer.expect(Kind.STRING, "label matching", "string").text))
-        if time.thread_time() > self._cpu_deadline:
+        work.checkpoint()
+        if work.cpu_seconds() > self._cpu_deadline:
             raise ParseError(
                 position,
                 f"the query's regular expressions take more than {MAX_MATCHER_CPU_SECONDS} s to compile; "

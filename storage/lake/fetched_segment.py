@@ -86,6 +86,11 @@ class FetchedSegment(Segment):
         self._file.need(*map(self._file.ranges_of, [*self._label_tables, self.fields["words"]]))
         return super().label_rows(with_metric=with_metric)
 
+    def pairs(self, numbers: NDArray[Any]) -> tuple[pa.StringArray, NDArray[np.int64]]:
+        if len(numbers) and not self._file.is_whole:
+            self._need_values(numbers.astype(np.int64), numbers.astype(np.int64) + 1)
+        return super().pairs(numbers)
+
     def _lacks_dictionary(self, name: str) -> bool:
         return not self._file.is_whole and name in self._name_numbers and name not in self._values
 

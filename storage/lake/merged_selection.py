@@ -68,7 +68,7 @@ class MergedSelection(Selection):
             self._fingerprints = wanted
         # A wanted series that nobody has takes the last labels, which are none.
         whole = LabelTable.concatenate([*(each.labels for each in found), LabelTable.from_columns(1, {})])
-        self.labels = LabelTable(len(origins), whole.names, lambda name: whole.peek(name).take(origins))
+        self.labels = whole.view(origins)
         numbers = iter(np.split(series_of_key, np.cumsum([len(each.keys) for each in found], dtype=np.int64)))
         self._sources = [
             [[_Source(*pair, next(numbers)) for pair in share.found] for share in group] for group in groups

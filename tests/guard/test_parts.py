@@ -23,7 +23,9 @@ from tests.guard.support import ANYONE
 @pytest.mark.parametrize("size_bytes", [0, 100, PIECE_BYTES - 1, PIECE_BYTES, 3 * PIECE_BYTES + 1])
 def test_pieces_add_up_to_the_reply(size_bytes, may_gzip):
     plain = random.Random(1).randbytes(size_bytes)
-    pieces = Pieces((plain[at : at + 4096] for at in range(0, size_bytes, 4096)), may_gzip, lambda: None)
+    pieces = Pieces(
+        (plain[at : at + 4096] for at in range(0, size_bytes, 4096)), may_gzip, lambda: None, 2**30
+    )
     sent = pieces.current
     while not pieces.is_finished:
         pieces.advance()

@@ -1,16 +1,19 @@
-"""Label sets as bytes, written a column at a time."""
+"""Label sets as bytes, written a column at a time or, if they have many names, pair by pair."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from ....storage.arrays import offsets_of, string_buffers
+from ....storage import work
+from ....storage.arrays import offsets_of, ranges_within, string_buffers
 from ....storage.jit import I32, U8, MutI64, MutU8, kernel
-from ....storage.labels import LabelTable
+from ....storage.labels import LabelRows, LabelTable
 from ..kernels.hashing import xxh64
 from ..kernels.integers import signed, unsigned
 from .texts import Texts, bytes_of, copy, room_for
@@ -23,7 +26,10 @@ _SPELLING_OFFSETS = offsets_of(np.array([len(spelling) for spelling in _SPELLING
 _SPELLING_BYTES = bytes_of(b"".join(_SPELLINGS))
 _NO_BYTES = np.empty(0, np.uint8)
 _LONG_TEXT = 255
-_ROWS_PER_PASS = 4096
+_FIRST_PASS_ROWS, _ROWS_PER_PASS = 256, 4096
+_PASS_BYTES = 16 << 20
+
+_Write = Callable[[int, NDArray[np.int64], NDArray[np.uint8]], None]
 
 
 class LabelWriter:
@@ -32,7 +38,8 @@ class LabelWriter:
     def __init__(self, labels: LabelTable, as_json: bool = True) -> None:
         self._as_json = as_json
         self._columns = []
-        for name in labels.names:
+        self._labels = labels
+        for name in () if labels.is_sparse else labels.names:
             column, encoded = labels.column(name), name.encode()
             size = len(encoded)
             length = bytes([size]) if size < _LONG_TEXT else bytes([_LONG_TEXT]) + size.to_bytes(3, "little")
@@ -40,32 +47,70 @@ class LabelWriter:
             self._columns.append(
                 (np.ascontiguousarray(column.codes), bytes_of(prefix), *string_buffers(column.values))
             )
-        self._size = labels.size
 
     def batches(self, max_bytes: int) -> Iterator[tuple[int, Texts]]:
         """Consecutive sets, with the row of the first. Only a batch of one may be larger than asked."""
-        for start in range(0, self._size, _ROWS_PER_PASS):
-            lengths = np.zeros(min(_ROWS_PER_PASS, self._size - start), np.int64)
-            self._write(start, lengths, _NO_BYTES)
+        for start, lengths, write in self._passes():
             # The opening brace takes the place of the first comma.
             offsets = offsets_of(np.maximum(lengths, 1) + 1 if self._as_json else lengths)
-            first = 0
-            while first < len(lengths):
-                end = max(int(np.searchsorted(offsets, offsets[first] + max_bytes, "right")) - 1, first + 1)
+            for first, end in ranges_within(offsets, max_bytes):
                 own = offsets[first : end + 1] - offsets[first]
-                data = room_for(own[-1])
-                self._write(start + first, own[:-1].copy(), data)
+                # One set can be larger than any batch. It is copied again on its way out.
+                with work.holding(4 * int(own[-1])) if own[-1] > max_bytes else contextlib.nullcontext():
+                    data = room_for(own[-1])
+                write(first, own[:-1].copy(), data)
                 if self._as_json:
                     data[own[:-1]], data[own[1:] - 1] = _OPENING, _CLOSING
                 yield start + first, Texts(own, data)
-                first = end
 
-    def _write(self, first: int, cursors: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+    def _passes(self) -> Iterator[tuple[int, NDArray[np.int64], _Write]]:
+        """The first set of each, the sets' lengths, and what writes some of them at their cursors."""
+        if self._labels.is_sparse:
+            for start, rows in self._labels.passes():
+                writer = _PairWriter(rows, self._as_json)
+                yield start, rows.sums(writer.pair_bytes), writer.write
+            return
+        # Measuring reads every value, and cannot be interrupted. So passes grow only while they are short.
+        start, step = 0, _FIRST_PASS_ROWS
+        while start < self._labels.size:
+            lengths = np.zeros(min(step, self._labels.size - start), np.int64)
+            self._write(start, 0, lengths, _NO_BYTES)
+            yield start, lengths, functools.partial(self._write, start)
+            start += step
+            step = min(max(_PASS_BYTES * step // max(int(lengths.sum()), 1), 1), _ROWS_PER_PASS)
+
+    def _write(self, start: int, first: int, cursors: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
         for codes, prefix, offsets, data in self._columns:
-            own = codes[first : first + len(cursors)]
+            own = codes[start + first : start + first + len(cursors)]
             _write_column(
                 own, prefix, offsets, data, self._as_json, _SPELLING_OFFSETS, _SPELLING_BYTES, cursors, out
             )
+
+
+class _PairWriter:
+    """Writes the pairs' names as one column, and their values as another."""
+
+    def __init__(self, rows: LabelRows, as_json: bool) -> None:
+        self._rows, self._as_json = rows, as_json
+        self._columns = []
+        for prefix, texts in zip((b',"', b':"') if as_json else (b"", b""), rows.texts, strict=True):
+            offsets, data = string_buffers(texts)
+            # Code 0 means absent, so the pairs count from 1.
+            self._columns.append((bytes_of(prefix), np.append(offsets[:1], offsets), data))
+        self.pair_bytes = np.zeros(len(rows.names), np.int64)
+        self._write(np.arange(len(rows.names), dtype=np.int32), self.pair_bytes, _NO_BYTES)
+
+    def write(self, first: int, cursors: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+        offsets = self._rows.offsets[first : first + len(cursors) + 1]
+        pairs = self._rows.pairs[offsets[0] : offsets[-1]]
+        places = offsets_of(self.pair_bytes[pairs])
+        shifts = cursors - places[offsets[:-1] - offsets[0]]
+        self._write(pairs, places[:-1] + shifts.repeat(np.diff(offsets)), out)
+
+    def _write(self, pairs: NDArray[np.int32], cursors: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+        codes = pairs + np.int32(1)
+        for column in self._columns:
+            _write_column(codes, *column, self._as_json, _SPELLING_OFFSETS, _SPELLING_BYTES, cursors, out)
 
 
 def hash_labels(labels: LabelTable, checkpoint: Callable[[], None]) -> NDArray[np.uint64]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ....storage import work
 from ....storage.arrays import offsets_of
 from ....storage.labels import METRIC_NAME, LabelTable
 from ...promql.nodes import Call, Expr
@@ -23,12 +24,19 @@ from .base import Operator, Scalar, Task, stack_values
 from .gather import held_cell_bytes, materialised
 
 _BOUND = "le"
-_NUMBER = re.compile(r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity)", re.IGNORECASE)
+_NUMBER = re.compile(
+    r"[+-]?(?:(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:e[+-]?[0-9]++)?|inf|infinity)", re.IGNORECASE
+)
 _NAN_NOTES = {
     estimates.NAN_RESULT: notes.QUANTILE_IS_NAN,
     estimates.NAN_SKEW: notes.QUANTILE_IS_SKEWED,
     estimates.NAN_EXCLUDED: notes.FRACTION_EXCLUDES_NAN,
 }
+
+
+def _bound(text: str) -> float:
+    work.checkpoint()
+    return float(text) if _NUMBER.fullmatch(text) else math.nan
 
 
 class Estimated(Operator):
@@ -43,9 +51,9 @@ class Estimated(Operator):
         self._call, self._vector, self._parameters = call, vector, parameters
         names = labelsets.names_without(labels, (_BOUND,))
         groups = labelsets.group(labels, names, context.checkpoint)
-        column = labels.column(_BOUND).compact()
+        column = labels.compact_column(_BOUND)
         texts = column.values.to_pylist()
-        parsed = np.array([float(text) if _NUMBER.fullmatch(text) else math.nan for text in texts])
+        parsed = np.array([_bound(text) for text in texts])
         bounds, ranks = parsed[column.codes], np.argsort(np.argsort(parsed))[column.codes]
         self._malformed = np.flatnonzero(np.isnan(bounds))
         members = np.flatnonzero(~np.isnan(bounds))
@@ -127,6 +135,7 @@ class Estimated(Operator):
         labels = labelsets.take(self._vector.labels, rows, (METRIC_NAME, _BOUND))
         distinct = labelsets.group(labels, labels.names, self.context.checkpoint)
         for found in labels.take(distinct.firsts).to_dicts():
+            self.context.checkpoint()
             self.context.notes.bad_bucket_label(
                 found.get(_BOUND, ""), found.get(METRIC_NAME, ""), self._call.args[-1]
             )

@@ -66,7 +66,7 @@ def count_values(node: Aggregate, label: str, vector: Operator, grid: Grid) -> O
         labels = labelsets.take(vector.labels, groups.firsts[tally[_GROUP, series.firsts]], names)
         column = _value_column(vector, tally[_VALUE, series.firsts], list(texts))
     context.meter.reserve(points.size_bytes)
-    return Recorded(vector, labelsets.with_columns(labels, {label: column}), points)
+    return Recorded(vector, labels.with_columns({label: column}), points)
 
 
 def _tally(

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
+from ....storage import work
+from ....storage.arrays import offsets_of
 from ....storage.errors import ExecutionError
-from ....storage.labels import METRIC_NAME, LabelColumn, LabelTable
+from ....storage.labels import METRIC_NAME, PAIR_BYTES, LabelRows, LabelTable, sorted_dictionary
 from ....storage.matchers import Matcher
 from ...promql.nodes import VectorMatching
 from .. import labelsets
@@ -96,17 +99,22 @@ def _copy_labels(
     labels: LabelTable, info: LabelTable, owners: list[Rows], wanted: set[str]
 ) -> tuple[LabelTable, np.ndarray]:
     """Add the labels that each set lacks. Also returns which sets gained any."""
-    has_gained = np.zeros(labels.size, np.bool_)
-    columns = {}
-    for name in sorted(wanted):
-        both = LabelColumn.concatenate([labels.column(name), info.column(name)])
-        own, offered = both.codes[: labels.size], np.append(both.codes[labels.size :], np.int32(0))
-        gained = np.zeros_like(own)
-        for rows in owners:
-            codes = offered[rows] * (own == 0)
-            if ((gained > 0) & (codes > 0) & (codes != gained)).any():
-                raise ExecutionError(f"conflicting label: {name}")
-            gained = np.maximum(gained, codes)
-        has_gained |= gained > 0
-        columns[name] = LabelColumn(own + gained, both.values)
-    return labelsets.with_columns(labels, columns), has_gained
+    own = labels.to_rows()
+    # An owner of -1 takes the last labels, which are none.
+    info = LabelTable.concatenate([info.view(names=wanted), labelsets.NO_LABELS])
+    parts = []
+    for part in itertools.chain([own], (info.rows(rows % info.size) for rows in owners)):
+        work.reserve(4 * part.size_bytes + PAIR_BYTES * len(part.pairs))
+        parts.append(part)
+    both = LabelRows.side_by_side(parts)
+    names, distinct = sorted_dictionary(both.names)
+    names, values = names[both.pairs], sorted_dictionary(both.values)[0][both.pairs]
+    is_first = (
+        np.diff(np.arange(len(both)).repeat(np.diff(both.offsets)) * len(distinct) + names, prepend=-1) > 0
+    )
+    firsts = np.flatnonzero(is_first)[offsets_of(is_first)[1:] - 1]
+    conflicts = (values != values[firsts]) & (both.pairs[firsts] >= len(own.names))
+    if conflicts.any():
+        raise ExecutionError(f"conflicting label: {distinct[int(names[conflicts].min())].as_py()}")
+    enriched = both.where(is_first)
+    return enriched.to_table(), np.diff(enriched.offsets) > np.diff(own.offsets)

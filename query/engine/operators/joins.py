@@ -102,9 +102,10 @@ class Join(Operator):
         """Number the variants, slot by slot, and return a row of each."""
         rows = np.flatnonzero(self._one_slots >= 0)
         rows = rows[labelsets.stable_order(self._one_slots[rows])]
-        include = self._matching.include if self._has_twins else ()
-        columns = (self._one.labels.column(name) for name in include)
-        keys = [(self._one_slots[rows], self._slot_count), *((c.codes[rows], len(c.values)) for c in columns)]
+        keys = [(self._one_slots[rows], self._slot_count)]
+        if self._has_twins and self._matching.include:
+            copied = labelsets.group(self._one.labels, self._matching.include, self._one.context.checkpoint)
+            keys.append((copied.ids[rows], copied.size))
         variants = labelsets.group_codes(len(rows), keys)
         self._variants = np.full(self._one.labels.size, -1)
         self._variants[rows] = variants.ids
@@ -118,16 +119,10 @@ class Join(Operator):
             names -= set(METADATA)
         if matching.cardinality is Cardinality.ONE_TO_ONE:
             names = names & set(matching.labels) if matching.on else names - set(matching.labels)
-        many, many_rows, one = self._many.labels, self.many_rows, self._one.labels
-        return LabelTable(
-            len(many_rows),
-            names | set(matching.include),
-            lambda name: (
-                labelsets.read(one, name).take(one_rows)
-                if name in matching.include
-                else labelsets.read(many, name).take(many_rows)
-            ),
-        )
+        own = self._many.labels.view(self.many_rows, names - set(matching.include), LabelTable.read)
+        if not matching.include:
+            return own
+        return own.overlaid(self._one.labels.view(one_rows, matching.include, LabelTable.read))
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
         if not self._many.labels.size or not self._one.labels.size:

@@ -121,8 +121,7 @@ class Sampled(Operator):
     def tasks(self, grid: Grid) -> Iterator[Task]:
         if self._places is None:
             labels: LabelTable = labelsets.without(self.labels, (labelsets.DOOMED,))
-            with self.context.meter.holding(4 * labels.size * len(labels.names)):
-                self._places = hash_labels(labels, self.context.checkpoint) / 2.0**64
+            self._places = hash_labels(labels, self.context.checkpoint) / 2.0**64
         all_places, ratios = self._places, self._ratio.values(grid)
         for extreme in {ratios.min(), ratios.max()}:
             if abs(extreme) > 1:

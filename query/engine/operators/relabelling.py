@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import re2
 
-from ....storage.arrays import string_buffers, text_scalar
+from ....storage import work
+from ....storage.arrays import text_scalar
 from ....storage.errors import BadInputError, ExecutionError
 from ....storage.labels import METRIC_NAME, LabelColumn, LabelTable
-from ....storage.matchers import anchored, check_regex
+from ....storage.regex import Regex
 from ...promql.literals import valid_utf8
 from .. import labelsets
 from ..context import Context
@@ -23,7 +25,7 @@ from .renaming import Renamed, rename
 
 _REFERENCE = re.compile(r"\$(?:\$|\{(\w+)\}|(\w+))")
 _GROUP_NUMBER = re.compile(r"0|[1-9][0-9]{0,7}")
-_VALUES_PER_CALL = 16384
+_JOINED_PER_CALL = 1 << 22
 # Arrow's strings have 32-bit offsets.
 _MAX_COLUMN_BYTES = 1 << 30
 
@@ -34,31 +36,30 @@ def is_label_name(name: str) -> bool:
 
 def label_replace(vector: Operator, target: str, template: str, source: str, pattern: str) -> Operator:
     try:
-        check_regex(valid_utf8(pattern))
+        regex = Regex.whole(valid_utf8(pattern))
     except BadInputError:
         raise ExecutionError(
             f"invalid regular expression in label_replace(): {valid_utf8(pattern)}"
         ) from None
     _check_name(target, "destination", "label_replace")
     labels, context = vector.labels, vector.context
-    pattern = anchored(valid_utf8(pattern))
-    column = (labels.column(source) if source else LabelColumn.absent(labels.size)).compact()
-    parts = _parse_template(valid_utf8(template), pattern)
-    lengths = np.diff(string_buffers(column.values)[0])
+    column = labels.compact_column(source) if source else LabelColumn.absent(labels.size)
+    parts = _parse_template(valid_utf8(template), regex)
+    matched = regex.matches(column.values)[column.codes]
     copies = sum(isinstance(part, int) for part in parts)
-    _reserve_text(
-        context, len(template.encode(errors="replace")) * len(lengths) + copies * int(lengths.sum())
-    )
-    matches, replacements = [], []
-    for first in range(0, len(column.values), _VALUES_PER_CALL):
-        context.checkpoint()
-        values = column.values[first : first + _VALUES_PER_CALL]
-        matches.append(pc.match_substring_regex(values, pattern).to_numpy(zero_copy_only=False))
-        replacements.append(_expand(values, pattern, parts, context.checkpoint))
-    matched = np.concatenate(matches)[column.codes]
-    replaced = LabelColumn.from_strings(pa.concat_arrays(replacements)).take(column.codes)
+    text = "".join(part for part in parts if isinstance(part, str))
+    if copies:
+        size_bytes = len(text.encode()) * len(column.values) + copies * column.values.nbytes
+        with _new_text(context, size_bytes):
+            expanded = regex.expand(column.values, parts, size_bytes)
+            replaced = LabelColumn.from_strings(expanded).take(column.codes)
+            del expanded
+    else:
+        replaced = labelsets.constant_column(labels.size, text) if text else LabelColumn.absent(labels.size)
     if not matched.all():
-        both = LabelColumn.concatenate([labels.column(target), replaced])
+        kept = labels.column(target)
+        with _new_text(context, kept.used_bytes() + replaced.values.nbytes):
+            both = LabelColumn.concatenate([kept.compact(), replaced])
         replaced = both.take(np.arange(labels.size) + matched * labels.size)
     return _set_label(vector, target, replaced, matched)
 
@@ -71,12 +72,25 @@ def label_join(vector: Operator, target: str, separator: str, sources: Sequence[
     joined = LabelColumn.absent(labels.size)
     if sources:
         groups = labelsets.group(labels, sources, context.checkpoint)
-        texts = {name: labels.column(name).take(groups.firsts).to_strings() for name in set(sources)}
-        _reserve_text(context, sum(texts[name].nbytes + len(separator) * groups.size for name in sources))
-        strings = pc.binary_join_element_wise(
-            *(texts[name] for name in sources), text_scalar(valid_utf8(separator))
-        )
-        joined = LabelColumn.from_strings(strings).take(groups.ids)
+        separator, uses = valid_utf8(separator), Counter(filter(labels.has, sources))
+        size_bytes = len(separator.encode()) * (len(sources) - 1) * groups.size
+        columns = {}
+        for name, count in uses.items():
+            context.checkpoint()
+            columns[name] = labels.column(name).take(groups.firsts)
+            size_bytes += count * int(columns[name].value_bytes().sum())
+        with _new_text(context, size_bytes + 8 * len(uses) * groups.size):
+            texts = {name: column.to_strings() for name, column in columns.items()}
+            pieces, nothing = [], LabelColumn.absent(groups.size).to_strings()
+            step = max(_JOINED_PER_CALL // len(sources), 1)
+            for first in range(0, groups.size, step):
+                context.checkpoint()
+                some = (texts.get(name, nothing)[first : first + step] for name in sources)
+                pieces.append(pc.binary_join_element_wise(*some, text_scalar(separator)))
+            strings = pa.concat_arrays([nothing[:0], *pieces])
+            del texts, pieces
+            joined = LabelColumn.from_strings(strings).take(groups.ids)
+            del strings
     return _set_label(vector, target, joined, np.ones(labels.size, np.bool_))
 
 
@@ -85,13 +99,16 @@ def _check_name(name: str, role: str, function: str) -> None:
         raise ExecutionError(f"invalid {role} label name in {function}(): {valid_utf8(name)}")
 
 
-def _reserve_text(context: Context, size_bytes: int) -> None:
-    """Nested calls can double a value's length at each level."""
-    context.meter.reserve(3 * size_bytes)
+@contextmanager
+def _new_text(context: Context, size_bytes: int) -> Iterator[None]:
+    """Nested calls can double a value's length at each level. Making it distinct takes several copies."""
+    context.meter.reserve(size_bytes)
     if size_bytes > _MAX_COLUMN_BYTES:
         raise ExecutionError(
             "the new label's values would take over 1 GiB: make them shorter, or select fewer series"
         )
+    with context.meter.holding(4 * size_bytes):
+        yield
 
 
 def _set_label(vector: Operator, name: str, column: LabelColumn, changed: np.ndarray) -> Operator:
@@ -101,44 +118,25 @@ def _set_label(vector: Operator, name: str, column: LabelColumn, changed: np.nda
     if name == METRIC_NAME and DOOMED in labels.names:
         marks = labels.column(DOOMED)
         columns[DOOMED] = LabelColumn(marks.codes * ~changed, marks.values)
-    relabelled = labelsets.with_columns(labels, columns)
+    relabelled = labels.with_columns(columns)
     if len(columns) == 1 and labelsets.are_constant(labels, [name]):
         return Renamed(vector, relabelled)
     return rename(vector, relabelled, whole_range=True)
 
 
-def _parse_template(template: str, pattern: str) -> list[str | int]:
+def _parse_template(template: str, regex: Regex) -> list[str | int]:
     """Text and group numbers, from Go's `$1`, `${name}` and `$$`. An unknown group is empty."""
-    compiled = re2._Regexp(pattern, re2.Options())  # Uncached, unlike re2.compile.
     parts: list[str | int] = []
     position = 0
     for reference in _REFERENCE.finditer(template):
+        work.checkpoint()
         parts.append(template[position : reference.start()])
         position = reference.end()
         name = reference[1] or reference[2]
         if name is None:
             parts.append("$")
         elif _GROUP_NUMBER.fullmatch(name):
-            parts.append(int(name) if int(name) <= compiled.groups else "")
+            parts.append(int(name) if int(name) <= regex.group_count else "")
         else:
-            parts.append(compiled.groupindex.get(name, ""))
+            parts.append(regex.group_numbers.get(name, ""))
     return [*parts, template[position:]]
-
-
-def _expand(
-    values: pa.StringArray, pattern: str, parts: list[str | int], checkpoint: Callable[[], None]
-) -> pa.StringArray:
-    """The filled-in template for the values that match; anything for the others."""
-    if all(isinstance(part, str) or part <= 9 for part in parts):
-        rewrite = "".join(
-            part.replace("\\", "\\\\") if isinstance(part, str) else f"\\{part}" for part in parts
-        )
-        return pc.replace_substring_regex(values, pattern, rewrite)
-    # RE2's own templates stop at nine groups.
-    compiled, expanded = re2._Regexp(pattern, re2.Options()), []
-    for value in values.to_pylist():
-        checkpoint()
-        match = compiled.match(value)
-        pieces = (part if isinstance(part, str) else match[part] or "" for part in parts) if match else ()
-        expanded.append("".join(pieces))
-    return pa.array(expanded, pa.string())

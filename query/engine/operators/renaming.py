@@ -132,7 +132,7 @@ def drop_metadata(vector: Operator, whole_range: bool = False) -> Operator:
     if not any(name in labels.names for name in METADATA):
         return vector
     if vector.context.delays_name_removal:
-        marked = labelsets.with_columns(labels, {DOOMED: labelsets.constant_column(labels.size, "1")})
+        marked = labels.with_columns({DOOMED: labelsets.constant_column(labels.size, "1")})
         # Rows may differ by their marks alone.
         return rename(vector, marked, False) if DOOMED in labels.names else Renamed(vector, marked)
     bare = labelsets.without(labels, METADATA)
@@ -155,4 +155,4 @@ def drop_doomed_metadata(labels: LabelTable) -> LabelTable:
     spared = labels.column(DOOMED).codes == 0
     columns = {name: labels.column(name) for name in METADATA if name in labels.names}
     dropped = {name: LabelColumn(column.codes * spared, column.values) for name, column in columns.items()}
-    return labelsets.with_columns(labelsets.without(labels, (DOOMED,)), dropped)
+    return labelsets.without(labels, (DOOMED,)).with_columns(dropped)

@@ -9,17 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ....storage.arrays import ranges_within, string_buffers
 from ....storage.labels import LabelColumn, sorted_dictionary
 from .. import labelsets
 from ..blocks import Block, Rows
+from ..context import Context
 from ..grid import Grid
 from .base import Operator, Task, in_blocks
 from .elementwise import Mapped
-from .gather import collect
+from .gather import Holding, collect
 from .renaming import Renamed
 
 _DIGITS = 20
-_VALUES_PER_CALL = 4096
+_BYTES_PER_CALL = 1 << 17
 
 
 class _Sorted(Renamed):
@@ -49,9 +51,9 @@ def sort_by_labels(vector: Operator, names: Sequence[str], descending: bool) -> 
     def order(whole: Block) -> Rows:
         labels = labelsets.take(labelsets.without(vector.labels, (labelsets.DOOMED,)), whole.rows)
         rows = labelsets.sorted_order(labels, vector.context.checkpoint)
-        for name in reversed(dict.fromkeys(names)):
+        for name in filter(labels.has, reversed(dict.fromkeys(names))):
             vector.context.checkpoint()
-            ranks = _natural_ranks(labels.column(name).compact(), vector.context.checkpoint)
+            ranks = _natural_ranks(labels.compact_column(name), vector.context)
             vector.context.checkpoint()
             rows = rows[labelsets.stable_order(ranks[rows])]
         return rows[::-1] if descending else rows
@@ -59,14 +61,17 @@ def sort_by_labels(vector: Operator, names: Sequence[str], descending: bool) -> 
     return _Sorted(vector, order)
 
 
-def _natural_ranks(column: LabelColumn, checkpoint: Callable[[], None]) -> NDArray[np.int32]:
+def _natural_ranks(column: LabelColumn, context: Context) -> NDArray[np.int32]:
     """Runs of digits compare as numbers: `gpu2` comes before `gpu10`."""
     pieces = []
-    for first in range(0, len(column.values), _VALUES_PER_CALL):
-        checkpoint()
-        # Pad each run to one width, and end the text before it with a character below any other.
-        values = column.values[first : first + _VALUES_PER_CALL]
-        padded = pc.replace_substring_regex(values, r"[0-9]+", "0" * _DIGITS + r"\0")
-        padded = pc.replace_substring_regex(padded, rf"0*([0-9]{{{_DIGITS},}})", r"\1")
-        pieces.append(pc.replace_substring_regex(padded, r"([^0-9])([0-9])", "\\1\x01\\2"))
-    return sorted_dictionary(pa.concat_arrays(pieces))[0][column.codes]
+    with Holding(context) as holding:
+        for first, end in ranges_within(string_buffers(column.values)[0], _BYTES_PER_CALL):
+            context.checkpoint()
+            # Pad each run to one width, and end the text before it with a character below any other.
+            values = column.values[first:end]
+            with context.meter.holding(2 * _DIGITS * values.nbytes):
+                padded = pc.replace_substring_regex(values, r"[0-9]+", "0" * _DIGITS + r"\0")
+                padded = pc.replace_substring_regex(padded, rf"0*([0-9]{{{_DIGITS},}})", r"\1")
+                pieces.append(pc.replace_substring_regex(padded, r"([^0-9])([0-9])", "\\1\x01\\2"))
+            holding.reserve(4 * pieces[-1].nbytes)
+        return sorted_dictionary(pa.concat_arrays(pieces))[0][column.codes]
