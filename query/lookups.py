@@ -15,6 +15,7 @@ from ..storage.errors import BadInputError
 from ..storage.labels import METRIC_NAME
 from ..storage.matchers import Matcher, MatchOp, Selector
 from ..storage.units import KIB, MINUTE_MS
+from ..storage.work import BoundedWork
 from .engine.encoding import label_set_chunks
 from .envelope import TRUNCATED, enveloped, small_answer
 from .guard.read import Answer, Kind, Plan, Read, Scan, Survey
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _SELECTED_SERIES_BYTES = 50
 # Counting goes on this far past a cap, so that a refusal can usually give the true number.
 _COUNTED_PAST_CAP = 10
+_MATCHING_CPU_SECONDS = 5
 _CHUNK_BYTES = 128 * KIB
 
 
@@ -45,6 +47,14 @@ def parse_matches(matches: Sequence[str]) -> list[Selector]:
             )
         selectors.append(selector)
     return selectors
+
+
+def matching_work() -> BoundedWork:
+    """For `match[]` on a route whose work is not a read."""
+    return BoundedWork(
+        _MATCHING_CPU_SECONDS,
+        f"match[] takes more than {_MATCHING_CPU_SECONDS} s of CPU. Use fewer or simpler patterns.",
+    )
 
 
 def _starts_with_wildcard(matcher: Matcher) -> bool:

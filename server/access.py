@@ -59,6 +59,13 @@ class Access:
             raise ForbiddenError(f"{account.name} lacks the {needed} scope: add it in auth_file, and reload")
         return account.name
 
+    def is_admin(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Of a client that was admitted. Without authentication, everyone is."""
+        if self._credentials is None:
+            return True
+        account = _authenticate(self._credentials, headers.get(b"authorization", b""))
+        return Permission.ADMIN in account.permissions
+
     def _refuse_other_origins(self, headers: Mapping[bytes, bytes]) -> None:
         """Browsers set these two headers, and a page cannot change them. Other clients send neither."""
         site, origin = headers.get(b"sec-fetch-site"), headers.get(b"origin")

@@ -44,6 +44,7 @@ class Front:
                 await send_reply(send, self._probe(path))
                 return
             scope["state"]["identity"] = self.access.admit(path, headers)
+            scope["state"]["access"] = self.access
             write, others = self._handlers_if_ready()
         except PromlakeError as error:
             reply = error_reply(error, as_text=path == WRITE_PATH)

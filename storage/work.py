@@ -5,9 +5,13 @@ Outside a request these do nothing. Call none of them under a lock that other re
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Protocol, Self, TypeVar
+
+from .errors import OverLimitError, QueryCancelledError
+
+_Result = TypeVar("_Result")
 
 
 class Work(Protocol):
@@ -33,11 +37,6 @@ def working_for(work: Work | None) -> Iterator[None]:
         yield
     finally:
         _thread.work = earlier
-
-
-def current() -> Work | None:
-    """To hand to `working_for` on another thread."""
-    return _thread.work
 
 
 def checkpoint() -> None:
@@ -70,3 +69,39 @@ def cpu_seconds() -> float:
 
 def add_child_seconds(seconds: float) -> None:
     _thread.child_seconds += seconds
+
+
+class BoundedWork:
+    """Work with a limit of its own. The request's task enters it, and `run` is for its thread."""
+
+    def __init__(self, max_cpu_seconds: float, refusal: str) -> None:
+        self._max_cpu_seconds, self._refusal = max_cpu_seconds, refusal
+        self._deadline = 0.0
+        self._has_ended = False
+        self._outer: Work | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._has_ended = True
+
+    def run(self, function: Callable[[], _Result]) -> _Result:
+        self._deadline = cpu_seconds() + self._max_cpu_seconds
+        self._outer = _thread.work
+        with working_for(self):
+            return function()
+
+    def checkpoint(self) -> None:
+        if self._has_ended:
+            raise QueryCancelledError("the request has ended")
+        if self._outer is not None:
+            self._outer.checkpoint()
+        if cpu_seconds() > self._deadline:
+            raise OverLimitError(self._refusal)
+
+    def reserve(self, size_bytes: int) -> None:
+        pass
+
+    def release(self, size_bytes: int) -> None:
+        pass

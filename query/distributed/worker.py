@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from ...storage.allocator import keep_freed_memory
 from ...storage.errors import ExecutionError, OverLimitError, QueryCancelledError
+from ...storage.work import working_for
 from ..engine.context import SERIES_BYTES
 from ..engine.scheduler import Scheduler
 from ..meter import Meter
@@ -78,7 +79,8 @@ class _Worker:
             self._idle_timer.cancel()
         lake, is_sound = self._lake_for(task), False
         try:
-            outcome = _outcome_of(task, lake, meter)
+            with working_for(meter):
+                outcome = _outcome_of(task, lake, meter)
             is_sound = not any(outcome.gaps)
             return outcome
         finally:

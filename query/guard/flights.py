@@ -40,7 +40,8 @@ class Flight:
             # Under steady writes no run stays current for long. Waiting gathers the latecomers into one.
             await self._earlier_ended.wait()
         try:
-            await asyncio.wrap_future(run.lane.workers.submit(client.key, run.advance))
+            # All of Grafana can be one client, and a flood of one kind of read must not hold up its others.
+            await asyncio.wrap_future(run.lane.workers.submit((client.key, run.kind), run.advance))
         except Exception:
             self._ended.set()
             raise

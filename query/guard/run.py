@@ -64,6 +64,7 @@ class Run:
     def __init__(
         self, read: Read, client: Client, facilities: Facilities, known_price: Price | None, is_crowd: bool
     ) -> None:
+        self.kind = read.kind
         self.price = known_price
         self.is_admitted = False
         # It will wait for an identical run to end, even if its lane has room.

@@ -2,11 +2,16 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from ...query.lookups import parse_matches
+from ...query.lookups import matching_work, parse_matches
+from ...query.meter import Meter
+from ...query.reads import Kind
 from ...storage.errors import BadInputError
+from ...storage.reader import Reader
+from ...storage.units import DAY_MS, now_ms
 from ..replies import success
 from ..requests import client_of, read_params, services_of
 from ..statuses import DisabledError
@@ -38,9 +43,20 @@ async def delete_series(request: Request) -> Response:
     require_admin_api(request)
     params = await read_params(request)
     matches, time_range_ms = params.required_matches(), params.time_range_ms()
-    await services_of(request).maintain(
-        lambda store: store.delete_series(parse_matches(matches), *time_range_ms)
-    )
+    services = services_of(request)
+    with matching_work() as work:
+        selectors = await asyncio.to_thread(work.run, lambda: parse_matches(matches))
+        # Reads and writes match a delete's selectors too, so a costly one must show before it is stored.
+        if patterns := [[matcher] for selector in selectors for matcher in selector if matcher.is_pattern]:
+
+            def try_patterns(reader: Reader, meter: Meter) -> list[bytes]:
+                present_ms = now_ms()
+                for end_ms in {min(time_range_ms[1], present_ms), present_ms}:
+                    work.run(partial(reader.count_series, patterns, end_ms - DAY_MS, end_ms))
+                return []
+
+            await services.reads.run(client_of(request), Kind.METADATA, "delete_series", try_patterns)
+    await services.maintain(lambda store: store.delete_series(selectors, *time_range_ms))
     client = client_of(request)
     logger.info("%s deleted series: %.1000r", client.identity or client.address, matches)
     return Response(status_code=204)

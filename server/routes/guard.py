@@ -1,12 +1,13 @@
 """What a query would cost, what is running, and who has cost or been refused the most."""
 
 import logging
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from ...query.engine.grid import Grid
 from ...query.guard.ledger import MAX_ENTRIES
-from ...query.reads import range_grid
+from ...query.reads import Kind, range_grid
 from ...storage.units import now_ms
 from ..parameters import Parameters
 from ..replies import ReplyResponse, success
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 router = APIRouter(prefix="/api/v1")
 
 _DEFAULT_LIMIT = 20
+_HIDDEN = "(another account's: it needs the admin scope)"
 
 
 @router.api_route("/query_cost", methods=GET_AND_POST)
@@ -45,17 +47,19 @@ async def _cost(request: Request, params: Parameters, grid: Grid) -> Response:
 
 @router.api_route("/status/running_queries", methods=GET_AND_POST)
 async def running_queries(request: Request) -> Response:
-    return success(services_of(request).reads.ledger.list_running())
+    return _listing(request, services_of(request).reads.ledger.list_running())
 
 
 @router.api_route("/status/expensive_queries", methods=GET_AND_POST)
 async def expensive_queries(request: Request) -> Response:
-    return success(services_of(request).reads.ledger.list_expensive(await _limit(request), now_ms()))
+    return _listing(
+        request, services_of(request).reads.ledger.list_expensive(await _limit(request), now_ms())
+    )
 
 
 @router.api_route("/status/refused_queries", methods=GET_AND_POST)
 async def refused_queries(request: Request) -> Response:
-    return success(services_of(request).reads.ledger.list_refused(await _limit(request), now_ms()))
+    return _listing(request, services_of(request).reads.ledger.list_refused(await _limit(request), now_ms()))
 
 
 @router.api_route("/admin/cancel_query", methods=["POST", "PUT"])
@@ -70,3 +74,12 @@ async def cancel_query(request: Request) -> Response:
 
 async def _limit(request: Request) -> int:
     return (await read_params(request)).count("limit", _DEFAULT_LIMIT) or MAX_ENTRIES
+
+
+def _listing(request: Request, entries: list[dict[str, Any]]) -> Response:
+    """What another account asked is for admins. Rules are no secret: /api/v1/rules lists them."""
+    if not request.state.access.is_admin(dict(request.scope["headers"])):
+        for entry in entries:
+            if entry["kind"] != Kind.RULE and entry["client"]["identity"] != request.state.identity:
+                entry |= {name: _HIDDEN for name in ("query", "lastError") if entry.get(name)}
+    return success(entries)

@@ -4,7 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from ...query.lookups import parse_matches
+from ...query.lookups import matching_work, parse_matches
 from ...rules.listing import RuleFilter, list_alerts, list_rules
 from ..parameters import Parameters, invalid
 from ..replies import success
@@ -35,7 +35,8 @@ async def rules(request: Request) -> Response:
         )
 
     async with _listing:
-        return await asyncio.to_thread(reply)
+        with matching_work() as work:
+            return await asyncio.to_thread(work.run, reply)
 
 
 @router.api_route("/api/v1/alerts", methods=GET_AND_POST)

@@ -19,11 +19,11 @@ TIME_MS = (START - 86_400) * 1000
 _random = random.Random(0)
 UUIDS = [str(uuid.UUID(int=_random.getrandbits(128))) for _ in range(400)]
 # Each of these takes minutes to finish.
-LONG = f'label_replace(vector(1), "a", "{"".join(UUIDS)}", "", "")'
+LONG = f'label_replace(vector(1), "a", "{"".join(UUIDS) * 30}", "", "")'
 QUERIES = {
     "many values": " or ".join(f'costly{{uuid=~"{COSTLY}{i}"}}' for i in range(300)),
     "one long value": f'costly{{text=~"{COSTLY * 20}"}}',
-    "label_replace": f'label_replace({LONG}, "b", "$1", "a", "{COSTLY * 80}")',
+    "label_replace": f'label_replace({LONG}, "b", "$1", "a", "{COSTLY * 20}")',
 }
 
 
