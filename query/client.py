@@ -6,16 +6,19 @@ from typing import Self
 
 import polars as pl
 
+from ..storage.errors import IncompleteAnswerError
 from .http_api import HttpApi
-from .result_table import result_table
+from .result_table import is_annotation, result_table, summary_of
+from .sql.messages import IncompleteAnswerWarning, Summary
 
 # Unix seconds, RFC 3339 text, or a datetime, which is in UTC if it has no zone.
 Time = float | str | datetime
 
 
 class Client:
-    """Raises the errors of `promlake.storage.errors`, and passes the server's warnings to `warnings`.
+    """Raises the errors of `promlake.storage.errors`, and passes PromQL's annotations to `warnings`.
 
+    An answer that was cut or may lack samples raises IncompleteAnswerError; with `allow_partial`, it warns.
     For basic authentication, put the name and password in the URL.
     """
 
@@ -26,8 +29,10 @@ class Client:
         token: str | None = None,
         timeout_seconds: float = 300,
         ca_file: str | None = None,
+        allow_partial: bool = False,
     ) -> None:
         self._api = HttpApi(url, token, timeout_seconds, ca_file)
+        self._allow_partial = allow_partial
 
     def __enter__(self) -> Self:
         return self
@@ -40,8 +45,7 @@ class Client:
 
     def sql(self, query: str) -> pl.DataFrame:
         rows, summary = self._api.sql(query)
-        for warning in summary.warnings:
-            warnings.warn(warning, stacklevel=2)
+        self._admit(summary, stacklevel=3)
         return pl.DataFrame(rows)
 
     def query(self, query: str, time: Time | None = None) -> pl.DataFrame:
@@ -57,9 +61,16 @@ class Client:
 
     def _promql(self, parameters: dict[str, str]) -> pl.DataFrame:
         reply = self._api.promql(parameters)
-        for warning in reply.get("warnings", ()):
+        self._admit(summary_of(reply), stacklevel=4)
+        for warning in filter(is_annotation, reply.get("warnings", ())):
             warnings.warn(warning, stacklevel=3)
         return pl.DataFrame(result_table(reply["data"]))
+
+    def _admit(self, summary: Summary, stacklevel: int) -> None:
+        if summary.warnings and not self._allow_partial:
+            raise IncompleteAnswerError(summary.refusal)
+        for warning in summary.warnings:
+            warnings.warn(warning, IncompleteAnswerWarning, stacklevel)
 
 
 def _time_text(time: Time) -> str:

@@ -9,7 +9,13 @@ import httpx
 import orjson
 import pyarrow as pa
 
-from ..storage.errors import BadInputError, ExecutionError, PromlakeError, RetryLaterError
+from ..storage.errors import (
+    BadInputError,
+    ExecutionError,
+    IncompleteAnswerError,
+    PromlakeError,
+    RetryLaterError,
+)
 from .sql.messages import INCOMPLETE_HEADER, TRUNCATED_HEADER, Format, Summary
 
 _CONNECT_SECONDS = 10
@@ -46,7 +52,9 @@ class HttpApi:
         self._http.close()
 
     def sql(self, query: str, limit: int = 0) -> tuple[pa.Table, Summary]:
-        response = self._post("sql", {"query": query, "format": Format.ARROW, "limit": str(limit)})
+        """The caller must heed the summary."""
+        form = {"query": query, "format": Format.ARROW, "limit": str(limit), "allow_partial": "true"}
+        response = self._post("sql", form)
         summary = Summary(response.headers.get(TRUNCATED_HEADER), response.headers.get(INCOMPLETE_HEADER))
         try:
             return pa.ipc.open_stream(response.content).read_all(), summary
@@ -71,6 +79,8 @@ class HttpApi:
             return response
         if (message := _json_object(response).get("error")) is None:
             raise self._unexpected(response)
+        if _json_object(response).get("errorType") == "incomplete":
+            raise IncompleteAnswerError(message)
         if response.status_code in (429, 503):
             wait = response.headers.get("Retry-After", "")
             raise RetryLaterError(message, float(wait) if wait.isdecimal() else 1.0)

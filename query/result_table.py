@@ -1,5 +1,6 @@
 """A PromQL reply as a table: a column for each label, then `ts` and `value`, and a row for each point."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from operator import itemgetter
@@ -11,8 +12,10 @@ import pyarrow as pa
 
 from ..storage.tables import TIMESTAMP
 from .flat_labels import column_names
+from .sql.messages import Summary
 
 _OWN_COLUMNS = ("ts", "value", "histogram")
+_ANNOTATION = re.compile(r"PromQL warning: |\d+ more warning annotations omitted")
 
 
 def result_table(data: Mapping[str, Any]) -> pa.Table:
@@ -38,6 +41,17 @@ def result_table(data: Mapping[str, Any]) -> pa.Table:
         values = pa.array([labels.get(label) for labels in label_sets], pa.string())
         table = table.add_column(position, column, values.take(owners))
     return table
+
+
+def is_annotation(warning: str) -> bool:
+    """PromQL's remarks on an expression. Every other warning says that samples may be missing."""
+    return _ANNOTATION.match(warning) is not None
+
+
+def summary_of(reply: Mapping[str, Any]) -> Summary:
+    return Summary(
+        gaps="; ".join(text for text in reply.get("warnings", ()) if not is_annotation(text)) or None
+    )
 
 
 def _points(series: Sequence[Mapping[str, Any]], field: str) -> tuple[np.ndarray, list]:

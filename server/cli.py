@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from ..storage.errors import BadInputError, PromlakeError
+from ..storage.errors import BadInputError, IncompleteAnswerError, PromlakeError
 from .version import promlake_version
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
+EXIT_INCOMPLETE = 3
 
 # Each command's module in commands/, and its line in `promlake --help`.
 COMMANDS = {
@@ -37,6 +38,8 @@ def main() -> None:
         _application(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="promlake")
     except PromlakeError as error:
         print(f"promlake: error: {error}", file=sys.stderr)
+        if isinstance(error, IncompleteAnswerError):
+            sys.exit(EXIT_INCOMPLETE)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, BadInputError) else EXIT_FAILED)
 
 

@@ -35,6 +35,7 @@ class UnsealedFile(NamedTuple):
     """`path` stays readable, in this process, while the view is open."""
 
     path: str
+    name: str
     hour: int
     sequence: int
 
@@ -67,8 +68,8 @@ class View:
 
     def unsealed_files(self, table: Table) -> list[UnsealedFile]:
         return [
-            UnsealedFile(path, place.hour, place.sequence)
-            for place, path in self._recent
+            UnsealedFile(path, name, place.hour, place.sequence)
+            for place, name, path in self._recent
             if place.table == table
         ]
 
@@ -103,7 +104,7 @@ def open_view(directory: Path) -> Iterator[View]:
         yield View(layout, stack)
 
 
-def _open_recent(layout: Layout, day: int, stack: ExitStack) -> list[tuple[Place, str]]:
+def _open_recent(layout: Layout, day: int, stack: ExitStack) -> list[tuple[Place, str, str]]:
     folder = layout.recent(day)
     for _ in range(_ATTEMPTS):
         with ExitStack() as attempt, suppress(FileNotFoundError):
@@ -112,7 +113,7 @@ def _open_recent(layout: Layout, day: int, stack: ExitStack) -> list[tuple[Place
                 if (place := Place.of_recent(day, name)) is not None:
                     descriptor = os.open(folder / name, os.O_RDONLY)
                     attempt.callback(os.close, descriptor)
-                    opened.append((place, f"/dev/fd/{descriptor}"))
+                    opened.append((place, name, f"/dev/fd/{descriptor}"))
             # A listing is not atomic, so one that raced a merge could lack both its inputs and its output.
             if names == durable.list_names(folder):
                 stack.enter_context(attempt.pop_all())

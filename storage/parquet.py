@@ -1,6 +1,7 @@
 """What the readers and writers of every Parquet table share."""
 
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,10 @@ from numpy.typing import NDArray
 from .arrays import numpy_of
 from .errors import DamagedFileError
 from .tables import STALE_BITS
+
+# A key of a footer that vouches for itself: the value is the footer's CRC-32 while it held these zeros.
+OWN_CHECKSUM = {"promlake.footer_crc32": "00000000"}
+_OWN_CHECKSUM_VALUE = re.compile(rb"promlake\.footer_crc32\x18\x08([0-9a-f]{8})")
 
 
 @contextmanager
@@ -41,6 +46,23 @@ def read_footer(path: Path) -> tuple[bytes, int]:
 
 def footer_checksum(path: Path) -> int:
     return zlib.crc32(read_footer(path)[0])
+
+
+def fill_own_checksum(path: Path) -> None:
+    """For a file that was just written with OWN_CHECKSUM."""
+    footer, size_bytes = read_footer(path)
+    *_, value = _OWN_CHECKSUM_VALUE.finditer(footer)
+    with path.open("r+b") as file:
+        file.seek(size_bytes - len(footer) + value.start(1))
+        file.write(b"%08x" % zlib.crc32(footer))
+
+
+def has_own_checksum(footer: bytes) -> bool:
+    """False also if the footer fails it."""
+    return any(
+        int(value[1], 16) == zlib.crc32(footer[: value.start(1)] + b"0" * 8 + footer[value.end(1) :])
+        for value in _OWN_CHECKSUM_VALUE.finditer(footer)
+    )
 
 
 def value_column(cells: NDArray[np.int64]) -> pa.DoubleArray:

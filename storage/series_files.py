@@ -20,7 +20,7 @@ from .arrays import arrow_of
 from .errors import DamagedFileError
 from .labels import METRIC_NAME, sorted_dictionary
 from .packing import pack, unpack
-from .parquet import reporting_damage
+from .parquet import OWN_CHECKSUM, fill_own_checksum, reporting_damage
 from .segment import Segment
 from .series_table import record_of_series
 from .units import KIB, MIB
@@ -105,7 +105,8 @@ def write_series_parquet(path: Path, segment: Segment) -> None:
         store_schema=False,
     ) as writer:
         writer.write_table(pa.table(list(columns.values()), schema=schema), row_group_size=len(segment))
-        writer.add_key_value_metadata({"promlake": f'{{"version":{_VERSION}}}'})
+        writer.add_key_value_metadata({"promlake": f'{{"version":{_VERSION}}}', **OWN_CHECKSUM})
+    fill_own_checksum(path)
     durable.sync(path)
 
 

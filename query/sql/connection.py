@@ -11,14 +11,21 @@ from collections.abc import Callable
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
+from ...storage.errors import IncompleteAnswerError
+from ...storage.units import DAY_MS
 from .cursors import CursorSnapshots
 from .database import open_database
+from .identity import are_one_series
+from .lake.filesystem import add_listed_files
+from .messages import IncompleteAnswerWarning, Summary
 from .quoting import FIRST_TIME_US, LAST_TIME_US, literal
 from .relations import Scope, relation_sql
 from .sources import Snapshot
 
 PLAN_FUNCTION = "promlake_plan"
+_ONE_SERIES_FUNCTION = "promlake_is_one_series"
 VIEWS = ("samples", "series", "histograms", "exemplars", "metadata")
 TABLE_MACROS = ("samples_between", "histograms_between", "exemplars_between", "metric_table", "counter_steps")
 
@@ -26,44 +33,57 @@ TABLE_MACROS = ("samples_between", "histograms_between", "exemplars_between", "m
 _INCREASE = """list_sum(list_transform(list_zip(readings[:-2], readings[2:]),
     lambda pair: CASE WHEN pair[2] < pair[1] THEN pair[2] ELSE pair[2] - pair[1] END))"""
 _MIXED_SERIES = (
-    "increase() and rate() need one series in each group, but two rows have the same ts: "
+    "increase() and rate() need one series in each group, and each of its samples once: "
     "group by metric and labels, or sum the increase column of counter_steps()"
 )
+_PRESENT = "FILTER (value IS NOT NULL)"
+# A series may have another id on another date. Only such groups are looked up.
+_HAS_SEVERAL_IDS = f"""CASE WHEN min(series_id) {_PRESENT} < max(series_id) {_PRESENT}
+    THEN NOT {_ONE_SERIES_FUNCTION}(current_connection_id(), list_distinct(
+        list([floor(epoch_ms(ts) / {DAY_MS})::BIGINT, series_id]) {_PRESENT})) END"""
+_SECONDS = f"(nullif(epoch_ms(max(ts) {_PRESENT}) - epoch_ms(min(ts) {_PRESENT}), 0) / 1000)"
+
+
+def _increase_unless(is_mixed: str) -> str:
+    return f"""CASE WHEN list_unique(list(ts) {_PRESENT}) < count(ts) {_PRESENT} OR {is_mixed}
+        THEN error({literal(_MIXED_SERIES)})
+        ELSE list_transform([list(value::DOUBLE ORDER BY ts) {_PRESENT}],
+            lambda readings: {_INCREASE})[1] END"""
+
 
 _MACROS = f"""
-CREATE MACRO increase(value, ts) AS
-    CASE WHEN list_unique(list(ts) FILTER (value IS NOT NULL)) < count(ts) FILTER (value IS NOT NULL)
-        THEN error({literal(_MIXED_SERIES)})
-        ELSE list_transform([list(value::DOUBLE ORDER BY ts) FILTER (value IS NOT NULL)],
-            lambda readings: {_INCREASE})[1] END;
-CREATE MACRO rate(value, ts) AS
-    increase(value, ts) * 1000 / nullif(
-        epoch_ms(max(ts) FILTER (value IS NOT NULL)) - epoch_ms(min(ts) FILTER (value IS NOT NULL)), 0);
+CREATE MACRO increase(value, ts) AS {_increase_unless(_HAS_SEVERAL_IDS)},
+    (value, ts, series) AS {_increase_unless(f"min(hash(series)) {_PRESENT} < max(hash(series)) {_PRESENT}")};
+CREATE MACRO rate(value, ts) AS increase(value, ts) / {_SECONDS},
+    (value, ts, series) AS increase(value, ts, series) / {_SECONDS};
 CREATE MACRO bucket(ts, width) AS time_bucket(width::INTERVAL, ts::TIMESTAMP) AT TIME ZONE 'UTC';
 """
 
-# Called with a cursor's id and a value that changes with each of its queries.
+# Called with a cursor's id and a value that changes with each of its queries. Empty: the one that is running.
 SnapshotSource = Callable[[int, str], Snapshot]
 
 
-def connect(location: str | os.PathLike[str], **settings: Any) -> duckdb.DuckDBPyConnection:
+def connect(
+    location: str | os.PathLike[str], *, allow_partial: bool = False, **settings: Any
+) -> duckdb.DuckDBPyConnection:
     """Open a data directory, or a bucket by its URL, for SQL. It is only read, so servers may be running.
 
     Each query sees all that was acknowledged before it began. Times are in UTC. `settings` are the
     server's own about a bucket, such as `object_store_options` and `writer_token_file`.
+
+    A query whose answer may be incomplete, as with a writer down, fails. With `allow_partial`, or with
+    `unreachable_writers="warn"`, it gives a Python warning instead.
     """
     snapshots = CursorSnapshots(location, settings)
     connection = open_database(temp_directory=f"{snapshots.scratch}/spill")
-    connection.execute("SET GLOBAL parquet_metadata_cache = true")  # Stored files never change.
-    if snapshots.has_remote_files:
-        from .lake.filesystem import add_remote_files
-
-        add_remote_files(connection, snapshots.ask_about)
-    add_model(connection, snapshots.current)
+    add_listed_files(connection, snapshots.ask_about)
+    add_model(connection, snapshots.current, allow_partial or settings.get("unreachable_writers") == "warn")
     return connection
 
 
-def add_model(connection: duckdb.DuckDBPyConnection, snapshot_for: SnapshotSource) -> None:
+def add_model(
+    connection: duckdb.DuckDBPyConnection, snapshot_for: SnapshotSource, allow_partial: bool
+) -> None:
     lock = threading.Lock()
     is_defined = False
 
@@ -74,10 +94,24 @@ def add_model(connection: duckdb.DuckDBPyConnection, snapshot_for: SnapshotSourc
             snapshot = snapshot_for(cursor, query) if is_defined else None
             sql = relation_sql(snapshot, name, scope)
             gaps = snapshot.warnings() if snapshot else []
+        if gaps and not allow_partial:
+            raise IncompleteAnswerError(Summary(gaps="; ".join(gaps)).refusal)
         for warning in gaps:
-            warnings.warn(warning, stacklevel=2)
+            warnings.warn(warning, IncompleteAnswerWarning, stacklevel=2)
         return sql
 
+    def is_one_series(cursors: pa.ChunkedArray, groups: pa.ChunkedArray) -> pa.Array:
+        with lock:
+            return are_one_series(snapshot_for(cursors[0].as_py(), "").sources(), groups.combine_chunks())
+
+    connection.create_function(
+        _ONE_SERIES_FUNCTION,
+        is_one_series,
+        ["UBIGINT", "BIGINT[][]"],
+        "BOOLEAN",
+        type="arrow",
+        side_effects=True,
+    )
     connection.create_function(
         PLAN_FUNCTION, plan, ["UBIGINT", str, str, str, int, int], "VARCHAR", side_effects=True
     )

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +18,7 @@ from ...storage.layout import Layout
 from ...storage.units import MIB
 from .lake.channel import missing_file
 from .lake.lake_snapshot import LakeSnapshot
-from .snapshot import DirectorySnapshot, link_data_directory
+from .snapshot import DirectorySnapshot
 from .sources import Snapshot
 
 if TYPE_CHECKING:
@@ -62,16 +62,11 @@ class CursorSnapshots:
         layout = Layout(self._directory)
         layout.require_readable()
         refuse_query_directory(self._directory)
-        link_data_directory(self._directory, self.scratch)
         if layout.attachment.exists():
             self._new_listing = _tier_listings(layout, settings, self.scratch, resources)
 
-    @property
-    def has_remote_files(self) -> bool:
-        return self._new_listing is not None
-
     def current(self, cursor: int, query: str) -> Snapshot:
-        if cursor in self._by_cursor and self._by_cursor[cursor].query != query:
+        if query and cursor in self._by_cursor and self._by_cursor[cursor].query != query:
             held = self._by_cursor.pop(cursor)
             if held.snapshot.renew():
                 self._by_cursor[cursor] = held._replace(query=query)
@@ -86,8 +81,11 @@ class CursorSnapshots:
     def ask_about(self, method: str, path: str, *arguments: int) -> Any:
         """For DuckDB's threads, which do not say whose query they serve."""
         for held in reversed(list(self._by_cursor.values())):
-            if held.listing is not None and held.listing.lists(path):
-                return held.listing.ask(method, path, *arguments)
+            with suppress(FileNotFoundError):  # Another cursor may still hold the file.
+                if isinstance(held.snapshot, DirectorySnapshot) and held.snapshot.lists(path):
+                    return held.snapshot.ask(method, path, *arguments)
+                if held.listing is not None and held.listing.lists(path):
+                    return held.listing.ask(method, path, *arguments)
         raise missing_file(path)
 
     def _open(self, query: str) -> _Held:

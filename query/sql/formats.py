@@ -31,7 +31,7 @@ def encode(
         case Format.JSON:
             return _json(connection, rows, summary)
         case Format.CSV:
-            return _csv(connection, rows)
+            return delimited(connection, rows, ",")
         case Format.ARROW:
             return _written(connection, rows, pa.ipc.new_stream)
         case Format.PARQUET:
@@ -67,10 +67,14 @@ def _json(
     yield b',"warnings":%b}' % orjson.dumps(summary.warnings) if summary.warnings else b"}"
 
 
-def _csv(connection: duckdb.DuckDBPyConnection, rows: pa.RecordBatchReader) -> Iterator[bytes]:
+def delimited(
+    connection: duckdb.DuckDBPyConnection, rows: pa.RecordBatchReader, separator: str
+) -> Iterator[bytes]:
+    """CSV, or the same with tabs."""
+
     def line(cells: Iterable[str]) -> str:
         quoted = f"list_transform([{', '.join(cells)}], lambda cell: {_csv_cell('cell')})"
-        return f"array_to_string({quoted}, ',') || chr(10)"
+        return f"array_to_string({quoted}, {literal(separator)}) || chr(10)"
 
     ((header,),) = connection.execute(f"SELECT {line(map(literal, rows.schema.names))}").fetchall()
     yield header.encode()

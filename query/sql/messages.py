@@ -15,6 +15,10 @@ TRUNCATED_HEADER = "X-Promlake-Truncated"
 INCOMPLETE_HEADER = "X-Promlake-Incomplete"
 
 
+class IncompleteAnswerWarning(UserWarning):
+    """The rows may not be all, which the caller has chosen to accept."""
+
+
 class Frame(IntEnum):
     STARTED = 1  # The query's process id, in digits.
     RESULT = 2  # JSON: a `Summary`.
@@ -26,6 +30,7 @@ class Frame(IntEnum):
 class Failure(StrEnum):
     BAD_INPUT = "bad_input"
     EXECUTION = "execution"
+    INCOMPLETE = "incomplete"
     MEMORY = "memory"
     FILE = "file"  # Most likely one that was replaced meanwhile.
 
@@ -61,11 +66,12 @@ class Request:
     max_rows: int
     max_memory_bytes: int
     threads: int
+    allow_partial: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """Why a result may be incomplete: it was cut, or it has gaps from a damaged file or an absent writer."""
+    """Why a result may be incomplete: it was cut, or it has gaps, as from an absent writer."""
 
     truncation: str | None = None
     gaps: str | None = None
@@ -73,3 +79,7 @@ class Summary:
     @property
     def warnings(self) -> list[str]:
         return [text for text in (self.truncation, self.gaps) if text]
+
+    @property
+    def refusal(self) -> str:
+        return f"The answer may be incomplete, so none is given: {'; '.join(self.warnings)}"

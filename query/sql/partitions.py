@@ -6,7 +6,7 @@ from contextlib import suppress
 from ...storage.units import date_of, day_of
 
 # Up to this many days are tried by name, so that a short range never lists the history.
-_DAYS_TRIED_BY_NAME = 8
+DAYS_TRIED_BY_NAME = 8
 
 
 def date_folder(day: int) -> str:
@@ -19,7 +19,7 @@ def hour_folder(hour: int) -> str:
 
 
 def stored_days(table_path: str, days: range) -> list[int]:
-    if len(days) <= _DAYS_TRIED_BY_NAME:
+    if len(days) <= DAYS_TRIED_BY_NAME:
         return [day for day in days if os.path.isdir(f"{table_path}/{date_folder(day)}")]
     found = []
     for name in _values_of("date", table_path):

@@ -13,7 +13,15 @@ from ..flat_labels import column_names
 from .merging import Share, margin_ms, merged_rows, merged_series
 from .partitions import days_of
 from .quoting import FIRST_TIME_US, LAST_TIME_US, identifier, literal, timestamp
-from .scans import deletions, no_rows, scan_distinct_series, scan_rows, scan_series, without_deleted
+from .scans import (
+    deletions,
+    no_rows,
+    scan_distinct_series,
+    scan_rows,
+    scan_series,
+    sound_first,
+    without_deleted,
+)
 from .sources import Partition, Snapshot, Source
 
 _PARTITION_COLUMNS = "date, hour, series_id"
@@ -78,7 +86,7 @@ class _Rows:
         shares = []
         for source, partitions in found:
             # Also of a writer with no rows here: it has a say in which id a shared series takes.
-            series = source.series(hour // 24 for hour in hours)
+            series = sound_first(source.series(hour // 24 for hour in hours), source)
             files = [(source, path) for partition in series for path in partition.files]
             if files or partitions:
                 self.series += series
@@ -109,7 +117,7 @@ class _Rows:
 def _live_rows(
     source: Source, table: Table, hours: Mapping[int, Partition], series: Sequence[Partition]
 ) -> str:
-    rows = scan_rows(table, hours.values(), source.open_file)
+    rows = scan_rows(table, hours.values(), source)
     tombstones = [
         stone
         for stone in source.tombstones
@@ -155,7 +163,7 @@ def _series(sources: Sequence[Source], scope: Scope) -> str:
     shares = []
     for source in sources:
         if days := source.series_days(days_of(scope.hours)):
-            series = source.series(days)
+            series = sound_first(source.series(days), source)
             shares.append(Share(source.group, _live_series(source, days, series), scan_series(series)))
     found = merged_series(shares) if len(shares) > 1 else shares[0].content if shares else scan_series([])
     return f"SELECT metric, labels, date, series_id, fingerprint FROM {found}"

@@ -18,6 +18,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from ...storage.errors import (
     BadInputError,
     ExecutionError,
+    IncompleteAnswerError,
     OverLimitError,
     PromlakeError,
     QueryTimeoutError,
@@ -100,7 +101,13 @@ class SqlRunner:
             self.leases.close()
 
     def run(
-        self, query: str, wanted: Format, limit: int, meter: Meter, on_result: Callable[[Summary], None]
+        self,
+        query: str,
+        wanted: Format,
+        limit: int,
+        allow_partial: bool,
+        meter: Meter,
+        on_result: Callable[[Summary], None],
     ) -> Iterator[bytes]:
         """The reply's body. `on_result` is called before its first piece. A `limit` of 0 is none."""
         settings = self._settings
@@ -110,6 +117,7 @@ class SqlRunner:
             max_rows=min(limit or settings.sql_max_rows, settings.sql_max_rows),
             max_memory_bytes=min(settings.sql_max_memory, max(meter.memory_limit_bytes, _LEAST_MEMORY_BYTES)),
             threads=settings.sql_threads,
+            allow_partial=allow_partial,
         )
         watch = Watch(meter, milliseconds(settings.sql_timeout))
         outcome = "stopped"
@@ -202,6 +210,7 @@ class SqlRunner:
 _OUTCOMES: dict[type, str] = {
     BadInputError: "bad_input",
     ExecutionError: "failed",
+    IncompleteAnswerError: "failed",
     RetryLaterError: "failed",
     OverLimitError: "out_of_memory",
     QueryTimeoutError: "timeout",
@@ -214,6 +223,8 @@ def _error_of(failure: str, message: str, request: Request) -> PromlakeError:
             return BadInputError(message)
         case Failure.EXECUTION:
             return ExecutionError(message)
+        case Failure.INCOMPLETE:
+            return IncompleteAnswerError(message)
         case Failure.FILE:
             return RetryLaterError(f"a file that the query needs is gone, or keeps being replaced. {message}")
         case Failure.MEMORY:

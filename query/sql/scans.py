@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ import pyarrow.parquet as pq
 from ...storage.tables import PAYLOADS, Table
 from ...storage.units import MAX_TIME_MS, MIN_TIME_MS
 from .quoting import identifier, literal, literal_list, timestamp
-from .sources import Partition
+from .sources import Partition, Source
 
 if TYPE_CHECKING:
     from ...storage.matchers import Matcher
@@ -29,19 +28,24 @@ _SQL_TYPES = {"double": "DOUBLE", "int32": "INTEGER", "int8": "TINYINT"}
 _MAX_CONTESTED_SPANS = 32
 
 
-def scan_rows(table: Table, partitions: Iterable[Partition], open_file: Opener) -> str:
+def scan_rows(table: Table, partitions: Iterable[Partition], source: Source) -> str:
     """The key and payload columns. Repeats are only looked for where two sources overlap in time."""
     payload = payload_columns(table)
     select = f"SELECT {ROW_KEY}, {', '.join(payload)} FROM"
-    quiet: list[str] = []
+    quiet: list[Partition] = []
     busy: list[str] = []
     contested: list[Span] = []
     for partition in partitions:
-        spans = _contested_spans(partition, open_file)
-        (busy if spans else quiet).extend(partition.files)
-        contested += spans
+        if spans := _contested_spans(partition, source):
+            busy += partition.files
+            contested += spans
+        else:
+            quiet.append(partition)
 
-    branches = [f"{select} {_read(quiet, hourly=True)}"] if quiet else []
+    plain = [path for partition in sound_first(quiet, source) for path in partition.files]
+    if busy and plain and not source.ask("opens", plain[0]):
+        busy, plain = busy + plain, []
+    branches = [f"{select} {_read(plain, hourly=True)}"] if plain else []
     if busy:
         files = _read(busy, hourly=True)
         firsts = first_by("file_index", payload)
@@ -52,6 +56,14 @@ def scan_rows(table: Table, partitions: Iterable[Partition], open_file: Opener) 
         key = ROW_KEY + rest_of_key(table)
         branches.append(f"SELECT {ROW_KEY}, {firsts} FROM {files} WHERE {overlap} GROUP BY {key}")
     return f"({' UNION ALL '.join(branches)})" if branches else no_rows(table)
+
+
+def sound_first(partitions: list[Partition], source: Source) -> list[Partition]:
+    """DuckDB opens the first file of a list for its columns, even if the query's filters leave it out."""
+    for first, partition in enumerate(partitions if len(partitions) > 1 else ()):
+        if partition.files and source.ask("opens", partition.files[0]):
+            return partitions[first:] + partitions[:first]
+    return partitions
 
 
 def payload_columns(table: Table) -> list[str]:
@@ -124,7 +136,7 @@ def _matches(matcher: Matcher) -> str:
 
 def _read(files: Sequence[str], hourly: bool) -> str:
     types = "{'date': 'DATE', 'hour': 'INTEGER'}" if hourly else "{'date': 'DATE'}"
-    paths = literal_list(map(glob.escape, files))
+    paths = literal_list(files)
     return f"read_parquet({paths}, hive_partitioning = true, hive_types = {types})"
 
 
@@ -146,12 +158,14 @@ def no_rows(table: Table) -> str:
     return f"(SELECT {nulls} WHERE false)"
 
 
-def _contested_spans(partition: Partition, open_file: Opener) -> list[Span]:
-    """The times that more than one source covers, in order."""
+def _contested_spans(partition: Partition, source: Source) -> list[Span]:
+    """The times that more than one source covers, in order. An hour that cannot be read has none."""
     sources = [[path] for path in partition.unsealed] + ([partition.sealed] if partition.sealed else [])
     if len(sources) < 2:
         return []
-    spans = sorted(span for files in sources if (span := _span_of(files, open_file)))
+    if not all(source.ask("opens", path) for path in partition.files):
+        return []
+    spans = sorted(span for files in sources if (span := _span_of(files, source.open_file)))
     contested: list[Span] = []
     reached = spans[0][1] if spans else 0
     for first, last in spans[1:]:

@@ -1,9 +1,6 @@
 """The files that one query reads from a data directory.
 
-DuckDB reaches all of them through a scratch folder laid out as `date=…/hour=…`: `data` is a link to the
-data directory, whose own path may look like a glob or a partition, and `held` has links to open files and
-copies of the log's rows. Those names are never reused, so a query that outlives its snapshot fails rather
-than reading something else.
+DuckDB checks no checksums, so it opens none of them itself: it reads through `ask`, which does.
 """
 
 from __future__ import annotations
@@ -11,35 +8,40 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...storage.damage import DamageLog
+from ...storage.checked_file import Expected
+from ...storage.damage import DamageLog, Finding
 from ...storage.durable import list_names
-from ...storage.errors import DataDirectoryError
+from ...storage.errors import DataDirectoryError, IncompleteAnswerError
 from ...storage.external import open_view
-from ...storage.layout import SERIES, Layout
+from ...storage.layout import PARQUET, SERIES, Layout
 from ...storage.tables import Table
-from ...storage.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from ...storage.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, date_of
+from .lake.disk_listing import DiskListing
 from .lake.remote_file import open_parquet
 from .logged import MetricsById, logged_hours, positions_by_key, with_metrics, write_copy
-from .partitions import date_folder, hour_folder, parquet_names, stored_days, stored_hours
-from .sources import REMOTE, Ask, Partition, Source
+from .partitions import date_folder, hour_folder, stored_days
+from .sources import Ask, Partition, Source
+from .stored_files import StoredFiles
 
 if TYPE_CHECKING:
     from ...storage.tombstones import Tombstone
 
 _ATTEMPTS = 4
+# Damage to more hours of a range than this fails every query of that range, whatever its filters.
+_MOST_STAND_INS = 1000
 _serials = itertools.count()
 
 
 class DirectorySnapshot:
-    """A `Snapshot`, and its only `Source`.
+    """A `Snapshot`, and its only `Source`. The log's rows are copied to files in `scratch`.
 
     Up to `files_to_hold` sealed files are kept open, the newest first, so that they outlive a rewrite.
     Where sealed files may have left for a bucket, `tier` lists them in place of the folders.
@@ -55,29 +57,31 @@ class DirectorySnapshot:
         self._stamp = _stamp_of(self._layout)
         self._resources = ExitStack()
         self._view = self._resources.enter_context(open_view(directory))
+        self._disk = self._resources.enter_context(closing(DiskListing()))
+        self._stored = StoredFiles(self._layout)
         self.group: str | None = None
         self.tombstones: Sequence[Tombstone] = self._view.tombstones
         self._damage_log = DamageLog(self._layout, read_only=True)
         if spans_ms := [span for span in self._view.damaged_spans_ms if span[0] <= span[1]]:
             starts_ms, ends_ms = zip(*spans_ms, strict=True)  # No server has noted these yet.
             self._damage_log.record(self._layout.log, "has a damaged record", (min(starts_ms), max(ends_ms)))
-        self._damage: list[str] = []
-        self.held_paths: list[str] = []
         self._hours: dict[tuple[Table, int], Partition] = {}
         self._recent: dict[tuple[Table, int], list[str]] = {}
         self._logged: dict[Table, dict[int, str]] = {}
         self._logged_series: dict[int, str] = {}
         self._held_sealed: dict[str, str] = {}
+        self._has_failed = False
 
     def close(self) -> None:
         self._resources.close()
 
     def renew(self) -> bool:
         """True if nothing was written or deleted since, which saves reading the log again."""
-        if len(self._held_sealed) >= self._files_to_hold or _stamp_of(self._layout) != self._stamp:
+        is_spent = self._has_failed or len(self._held_sealed) >= self._files_to_hold
+        if is_spent or _stamp_of(self._layout) != self._stamp:
             return False
         self._hours.clear()
-        self._damage.clear()
+        self._stored = StoredFiles(self._layout)
         if self._tier:
             self._tier("forget")
         return True
@@ -86,86 +90,137 @@ class DirectorySnapshot:
         return [self]
 
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(self._damage + (self._tier("warnings") if self._tier else [])))
+        """Damage is an error instead."""
+        return []
 
     def metadata(self) -> list[tuple[str, ...]]:
         return [(metric, *fields) for metric, fields in sorted(self._view.metadata.items())]
 
     def hours(self, table: Table, wanted: range) -> dict[int, Partition]:
-        self._note_damage(wanted.start * HOUR_MS, wanted.stop * HOUR_MS - 1)
-        hours = self._unsealed_hours(table, wanted)
-        listed = dict(self._tier("sealed", table, wanted.start, wanted.stop)) if self._tier else None
-        hours.update(stored_hours(self.public_folder(table), wanted) if listed is None else listed)
+        hours = self._unsealed_hours(table, wanted) | self._stored.hours(table, wanted)
+        listed = dict(self._tier("sealed", table, wanted.start, wanted.stop)) if self._tier else {}
+        hours.update(listed)
         for hour in sorted(hours, reverse=True):
             if (table, hour) not in self._hours:
-                sealed = self._sealed_files(
-                    table, hour_folder(hour), None if listed is None else listed.get(hour, [])
-                )
+                sealed = self._sealed_files(table, hour, listed.get(hour, []))
                 self._hours[table, hour] = Partition(sealed, self._unsealed_files(table, hour))
-        return {hour: found for hour in sorted(hours) if (found := self._hours[table, hour]).files}
+        found = {hour: self._hours[table, hour] for hour in hours}
+        for finding in self._findings(table):
+            first, last = finding.start_ms // HOUR_MS, finding.end_ms // HOUR_MS
+            touched = range(max(first, wanted.start), min(last + 1, wanted.stop))
+            if len(touched) > _MOST_STAND_INS:
+                raise IncompleteAnswerError(finding.warning())
+            found |= {
+                hour: Partition([self._disk.lost(hour_folder(hour), finding.warning())]) for hour in touched
+            }
+        return {hour: found[hour] for hour in sorted(found) if found[hour].files}
 
     def series(self, days: Iterable[int]) -> list[Partition]:
         return [
-            Partition(
-                self._sealed_files(
-                    SERIES, date_folder(day), self._tier("series", day) if self._tier else None
-                ),
-                self._logged_series_files(day),
-            )
+            Partition(self._series_files(day), self._logged_series_files(day))
             for day in sorted(set(days), reverse=True)
         ]
 
     def series_days(self, wanted: range) -> set[int]:
-        self._note_damage(wanted.start * DAY_MS, wanted.stop * DAY_MS - 1)
-        days = self._tier("days") if self._tier else stored_days(self.public_folder(SERIES), wanted)
+        if self._tier:
+            days = self._tier("days")
+        else:
+            days = [*stored_days(str(self._layout.root / SERIES), wanted), *self._stored.days(wanted)]
+        for finding in self._findings(SERIES):
+            if finding.start_ms < wanted.stop * DAY_MS and wanted.start * DAY_MS <= finding.end_ms:
+                raise IncompleteAnswerError(finding.warning())
         return {day for day in (*self._view.logged_series_days(), *days) if day in wanted}
 
+    def lists(self, path: str) -> bool:
+        return self._disk.lists(path)
+
+    def ask(self, method: str, path: str, *arguments: int) -> Any:
+        """About a file that it gave out. Thread-safe."""
+        try:
+            return (self._disk.ask if self.lists(path) or not self._tier else self._tier)(
+                method, path, *arguments
+            )
+        except IncompleteAnswerError:
+            self._has_failed = True  # It may hold a file that is then repaired.
+            raise
+
     def open_file(self, path: str) -> pq.ParquetFile:
-        if self._tier and path.startswith(REMOTE):
-            return open_parquet(self._tier, path)
-        return pq.ParquetFile(path)
+        return open_parquet(self.ask, path)
 
     def prepare_all(self) -> None:
-        """Make every link and copy now, for a process that is about to lose the right to write."""
+        """Make every copy now, for a process that is about to lose the right to write."""
         for table in Table:
             for hour in self._unsealed_hours(table, range(MIN_TIME_MS, MAX_TIME_MS)):
                 self._unsealed_files(table, hour)
         for day in self._view.logged_series_days():
             self._logged_series_files(day)
 
-    def public_folder(self, name: str) -> str:
-        return f"{self._scratch}/data/{name}"
+    def _findings(self, table: str) -> list[Finding]:
+        """Call this after listing: a server notes a damaged file before it takes it away."""
+        self._damage_log.refresh()
+        others = [other for other in Table if other != table]
+        return [
+            finding
+            for finding in self._damage_log.findings.values()
+            if finding.loses_data
+            and not any(
+                finding.file.startswith(f"{other}/") or f"/{other}-" in finding.file for other in others
+            )
+        ]
 
-    def _note_damage(self, start_ms: int, end_ms: int) -> None:
-        if start_ms <= end_ms:
-            self._damage += self._damage_log.warnings(start_ms, end_ms)
-
-    def _sealed_files(self, table_name: str, folder: str, listed: list[str] | None) -> list[str]:
-        path = f"{self.public_folder(table_name)}/{folder}"
-        if listed is not None:
-            return [self._local_or(remote, f"{path}/{os.path.basename(remote)}", folder) for remote in listed]
+    def _sealed_files(self, table: Table, hour: int, listed: list[str]) -> list[str]:
+        folder = f"{table}/{hour_folder(hour)}"
         while True:
+            names, lost = self._stored.sealed(table, hour)
             # A file that is gone was replaced just now, along with the rest of the listing.
             with suppress(_ReplacedError):
-                return [self._hold(f"{path}/{name}", folder) for name in parquet_names(path)]
+                files = [
+                    self._local_or(remote, folder, name, self._expected_part(table, hour, name))
+                    for name, remote in self._candidates(names, listed)
+                ]
+                return files + [self._disk.missing(folder, f"{folder}/{name}") for name in lost]
 
-    def _local_or(self, remote: str, path: str, folder: str) -> str:
-        with suppress(_ReplacedError):
-            if path in self._held_sealed or os.path.exists(path):
-                return self._hold(path, folder)
-        return remote
+    def _series_files(self, day: int) -> list[str]:
+        folder = f"{SERIES}/{date_folder(day)}"
+        while True:
+            names, lost = self._stored.series(day)
+            checksums = {file.name + PARQUET: file.checksum for file in self._stored.manifest(day).series}
+            with suppress(_ReplacedError):
+                files = [
+                    self._local_or(remote, folder, name, Expected(0, None, checksums.get(name)))
+                    for name, remote in self._candidates(
+                        names, self._tier("series", day) if self._tier else []
+                    )
+                    if name not in lost
+                ]
+                return files + [self._disk.missing(folder, f"{folder}/{name}") for name in lost]
 
-    def _hold(self, path: str, folder: str) -> str:
-        if path not in self._held_sealed and len(self._held_sealed) < self._files_to_hold:
-            try:
-                descriptor = os.open(path, os.O_RDONLY)
-            except FileNotFoundError:
-                if os.path.lexists(path):
-                    raise
-                raise _ReplacedError from None
-            self._resources.callback(os.close, descriptor)
-            self._held_sealed[path] = self._link(f"/dev/fd/{descriptor}", folder)
-        return self._held_sealed.get(path, path)
+    def _candidates(self, names: list[str], listed: list[str]) -> list[tuple[str, str | None]]:
+        """Each file's name, and its path in the bucket."""
+        if self._tier:
+            return [(os.path.basename(remote), remote) for remote in listed]
+        return [(name, None) for name in names]
+
+    def _expected_part(self, table: Table, hour: int, name: str) -> Expected:
+        part = self._stored.part(table, hour, name)
+        return Expected.of_part(part) if part else Expected(0)
+
+    def _local_or(self, remote: str | None, folder: str, name: str, expected: Expected) -> str:
+        path = f"{self._layout.root}/{folder}/{name}"
+        if path in self._held_sealed:
+            return self._held_sealed[path]
+        hold = len(self._held_sealed) < self._files_to_hold
+        try:
+            listed = self._disk.stored(folder, f"{folder}/{name}", path, _sized(expected, path), hold)
+        except FileNotFoundError:
+            if remote is not None:
+                return remote
+            if os.path.islink(path):
+                return self._disk.missing(folder, f"{folder}/{name}")
+            raise _ReplacedError from None
+        if hold:
+            self._held_sealed[path] = listed
+        return listed
 
     def _unsealed_hours(self, table: Table, wanted: range) -> set[int]:
         span = self._view.logged_span(table)
@@ -179,7 +234,11 @@ class DirectorySnapshot:
         copies = {}
         hours = logged_hours(table, self._view.points[table])
         for day, of_day in itertools.groupby(hours, lambda found: found[0] // 24):
-            metrics = self._metrics_by_id(day)
+            try:
+                metrics = self._metrics_by_id(day)
+            except IncompleteAnswerError as error:
+                copies |= {hour: self._disk.lost(hour_folder(hour), str(error)) for hour, _ in of_day}
+                continue
             for hour, rows in of_day:
                 copies[hour] = self._copy(with_metrics(rows, metrics), hour_folder(hour))
         self._view.points[table] = []  # A snapshot may be kept for minutes.
@@ -199,11 +258,26 @@ class DirectorySnapshot:
 
     def _unsealed_files(self, table: Table, hour: int) -> list[str]:
         """Call this after `_unsealed_hours` for that hour."""
+        folder, recent = hour_folder(hour), f"recent/{date_of(hour // 24)}"
+        files = [file for file in self._view.unsealed_files(table) if file.hour == hour]
         if (table, hour) not in self._recent:
-            files = sorted((f.sequence, f.path) for f in self._view.unsealed_files(table) if f.hour == hour)
-            self._recent[table, hour] = [self._link(path, hour_folder(hour)) for _, path in files]
+            self._recent[table, hour] = [
+                self._disk.stored(
+                    folder,
+                    f"{recent}/{file.name}",
+                    file.path,
+                    _sized(self._expected_part(table, hour, file.name), file.path),
+                    hold=True,
+                )
+                for file in sorted(files, key=lambda file: file.sequence)
+            ]
+        lost = self._stored.lost_recent(table, hour, {file.name for file in files})
         logged = self._logged.get(table, {}).get(hour)
-        return self._recent[table, hour] + ([logged] if logged else [])
+        return [
+            *self._recent[table, hour],
+            *(self._disk.missing(folder, f"{recent}/{name}") for name in lost),
+            *([logged] if logged else []),
+        ]
 
     def _logged_series_files(self, day: int) -> list[str]:
         if not self._logged_series and day in self._view.logged_series_days():
@@ -214,28 +288,30 @@ class DirectorySnapshot:
             }
         return [self._logged_series[day]] if day in self._logged_series else []
 
-    def _link(self, target: str, folder: str) -> str:
-        path = self._new_path(folder)
-        os.symlink(target, path)
-        return path
-
     def _copy(self, rows: pa.Table, folder: str) -> str:
-        path = self._new_path(folder)
-        write_copy(rows, path)
-        return path
-
-    def _new_path(self, folder: str) -> str:
-        parent = f"{self._scratch}/held/{folder}"
-        if not os.path.isdir(parent):
-            os.makedirs(parent, exist_ok=True)
-        path = f"{parent}/{next(_serials)}.parquet"
-        self._resources.callback(_remove, path)
-        self.held_paths.append(path)
-        return path
+        path = Path(copies_folder(self._scratch), f"{next(_serials)}.parquet")
+        path.parent.mkdir(exist_ok=True)
+        self._resources.callback(path.unlink, missing_ok=True)
+        write_copy(rows, str(path))
+        return self._disk.copied(folder, str(path))
 
 
-def link_data_directory(directory: Path, scratch: str) -> None:
-    os.symlink(directory.resolve(), f"{scratch}/data")
+def copies_folder(scratch: str) -> str:
+    return f"{scratch}/logged"
+
+
+def folders_read(directory: Path) -> list[Path]:
+    """What a snapshot still reads after `prepare_all`."""
+    return [
+        directory / name
+        for name in (*Table, SERIES, "recent", "manifests", "published", "staging", "quarantine")
+    ]
+
+
+def _sized(expected: Expected, path: str) -> Expected:
+    """With the file's own size, where the manifest has none. Raises FileNotFoundError."""
+    size_bytes = os.stat(path).st_size
+    return expected._replace(size_bytes=expected.size_bytes or size_bytes)
 
 
 def _stamp_of(layout: Layout) -> list[object]:
@@ -262,8 +338,3 @@ def _stamp_of(layout: Layout) -> list[object]:
 
 class _ReplacedError(Exception):
     pass
-
-
-def _remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)

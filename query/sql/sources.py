@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ...storage.tables import Table
     from ...storage.tombstones import Tombstone
 
-# How the path of a file that is not on this machine starts. A writer's name and the file's key follow.
+# How the path of a file starts for DuckDB. A writer's name and the file's key follow.
 REMOTE = "promlake://"
 
 # Calls a method of a `lake.listing.Listing` by name, in this process or in the server.
@@ -44,6 +44,10 @@ class Source(Protocol):
         """Call this after `hours`: a series is published before its samples."""
 
     def series_days(self, wanted: range) -> set[int]: ...
+
+    @property
+    def ask(self) -> Ask:
+        """For the `size` of one of its files, whether it `opens`, and to `read` a range of it."""
 
     def open_file(self, path: str) -> pq.ParquetFile: ...
 

@@ -5,7 +5,6 @@ and exits, so nothing of one query is left for the next. The worker ends when it
 Over the socket, the server hands each query the channels through which it reads files that are elsewhere.
 """
 
-import importlib
 import os
 import select
 import shutil
@@ -23,17 +22,16 @@ import duckdb
 import orjson
 import pyarrow as pa
 
-from ...storage.errors import BadInputError, PromlakeError
-from ...storage.layout import SERIES
-from ...storage.tables import Table
+from ...storage.errors import BadInputError, IncompleteAnswerError, OverLimitError, PromlakeError
 from .confinement import confine, limit_memory
 from .connection import add_model
-from .database import MISTAKES, is_about_a_missing_file, message_of, open_database
+from .database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of, open_database
 from .formats import BATCH_ROWS, encode
 from .lake.channel import CHANNELS, Channels
+from .lake.filesystem import add_listed_files
 from .lake.lake_snapshot import LakeSnapshot
 from .messages import FRAME_HEADER, MAX_FRAME_BYTES, Failure, Format, Frame, Origin, Request, Summary
-from .snapshot import DirectorySnapshot, link_data_directory
+from .snapshot import DirectorySnapshot, copies_folder, folders_read
 from .sources import REMOTE, Ask, Snapshot
 from .statement import check_statement
 
@@ -66,15 +64,12 @@ def main(origin: str, directory: str, scratch: str, descriptor: str = "") -> Non
     # Only frames may reach the server, whatever a library prints.
     output = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    warnings.simplefilter("ignore")  # Those about damage go into the reply.
+    warnings.simplefilter("ignore")  # Those about gaps go into the reply.
     try:
-        link_data_directory(setup.directory, scratch)
-        if control:
-            importlib.import_module(".lake.filesystem", __package__)  # Once, rather than in each child.
         while line := sys.stdin.buffer.readline():
             if not _run_in_child(setup, Request(**orjson.loads(line)), output):
                 break
-            shutil.rmtree(f"{scratch}/held", ignore_errors=True)
+            shutil.rmtree(copies_folder(scratch), ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -110,13 +105,15 @@ def _frames(setup: _Setup, request: Request) -> Iterator[tuple[Frame, bytes]]:
         check_statement(connection, request.query)
         rows, truncation = _fetch(connection, request)
         summary = Summary(truncation, "; ".join(snapshot.warnings()) or None)
+        if summary.warnings and request.format != Format.JSON and not request.allow_partial:
+            raise (IncompleteAnswerError if summary.gaps else OverLimitError)(summary.refusal)
         yield Frame.RESULT, orjson.dumps(summary)
         for piece in encode(connection, rows.to_reader(), Format(request.format), summary):
             for start in range(0, len(piece), MAX_FRAME_BYTES):
                 yield Frame.DATA, piece[start : start + MAX_FRAME_BYTES]
         yield Frame.DONE, b""
     except (duckdb.Error, pa.ArrowException, PromlakeError, MemoryError, OSError) as error:
-        message = message_of(error).replace(f"{setup.scratch}/data/", "")[:_MAX_MESSAGE_CHARACTERS]
+        message = message_of(error).replace(f"{setup.directory}/", "")[:_MAX_MESSAGE_CHARACTERS]
         yield Frame.FAILED, orjson.dumps([_failure_of(error), message])
 
 
@@ -124,20 +121,19 @@ def _open(setup: _Setup, request: Request) -> tuple[Snapshot, duckdb.DuckDBPyCon
     ask = Channels(setup.control).ask if setup.control else None
     if ask and setup.origin is Origin.LAKE:
         lake = LakeSnapshot(ask)
-        return lake, _confined_connection(lake, request, [], [], ask)
+        return lake, _confined_connection(lake, request, [], ask, CHANNELS)
     snapshot = DirectorySnapshot(setup.directory, setup.scratch, files_to_hold=0, tier=ask)
     snapshot.prepare_all()  # The log's own bound covers this.
-    tables = [snapshot.public_folder(name) for name in (*Table, SERIES)]
-    return snapshot, _confined_connection(snapshot, request, tables, snapshot.held_paths, ask)
+    folders = [*folders_read(setup.directory), Path(copies_folder(setup.scratch))]
+    io_threads = CHANNELS if ask else _IO_THREADS
+    return snapshot, _confined_connection(snapshot, request, folders, snapshot.ask, io_threads)
 
 
 def _confined_connection(
-    snapshot: Snapshot, request: Request, tables: list[str], held: list[str], ask: Ask | None
+    snapshot: Snapshot, request: Request, folders: list[Path], ask: Ask, io_threads: int
 ) -> duckdb.DuckDBPyConnection:
-    io_threads = CHANNELS if ask else _IO_THREADS
     limit_memory(request.max_memory_bytes + (request.threads + io_threads) * _THREAD_STACK_BYTES)
-    unsealed = [os.path.realpath(path).removesuffix(" (deleted)") for path in held]
-    confine([*tables, *held, *_SYSTEM_PATHS])
+    confine([*folders, *_SYSTEM_PATHS])
 
     connection = open_database(
         threads=request.threads,
@@ -149,21 +145,15 @@ def _confined_connection(
         allow_persistent_secrets=False,
         python_enable_replacements=False,
     )
-    add_model(connection, lambda cursor, query: snapshot)
-    if ask:
-        from .lake.filesystem import add_remote_files
-
-        add_remote_files(connection, ask)
-    # DuckDB resolves links before it compares, and Linux renames an open file when it is merged away.
-    files = [*held, *unsealed, *(f"{path} (deleted)" for path in unsealed)]
-    lock_down(connection, [*tables, REMOTE] if ask else tables, files)
+    add_model(connection, lambda cursor, query: snapshot, allow_partial=True)
+    add_listed_files(connection, ask)
+    lock_down(connection, [REMOTE])
     return connection
 
 
-def lock_down(connection: duckdb.DuckDBPyConnection, folders: list[str], files: list[str]) -> None:
+def lock_down(connection: duckdb.DuckDBPyConnection, folders: list[str]) -> None:
     """DuckDB would still write to what it may read. The statement check and the OS prevent that."""
     connection.execute("SET allowed_directories = ?::VARCHAR[]", [folders])
-    connection.execute("SET allowed_paths = ?::VARCHAR[]", [files])
     connection.execute("SET enable_external_access = false; SET lock_configuration = true")
 
 
@@ -190,6 +180,8 @@ def _failure_of(error: Exception) -> Failure:
     text = str(error)
     if isinstance(error, MemoryError | duckdb.OutOfMemoryException) or text.startswith("Out of Memory"):
         return Failure.MEMORY
+    if is_incomplete(error):
+        return Failure.INCOMPLETE
     if isinstance(error, (*MISTAKES, BadInputError)):
         return Failure.BAD_INPUT
     return Failure.FILE if is_about_a_missing_file(error) else Failure.EXECUTION

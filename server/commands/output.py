@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...query.sql.messages import Format, Summary
-from ...storage.errors import BadInputError, PromlakeError
+from ...storage.errors import BadInputError, IncompleteAnswerError, PromlakeError
 
 if TYPE_CHECKING:
     import duckdb
     import pyarrow as pa
-
-EXIT_TRUNCATED = 3
 
 # Controls, which a terminal would obey, and marks that reorder or break a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -30,9 +28,15 @@ _WIDEST_PADDING = 100
 class OutputFormat(StrEnum):
     TABLE = "table"
     CSV = "csv"
+    TSV = "tsv"
+    XLSX = "xlsx"
     JSON = "json"
     PARQUET = "parquet"
     ARROW = "arrow"
+
+
+_BINARY_FORMATS = (OutputFormat.XLSX, OutputFormat.PARQUET, OutputFormat.ARROW)
+_TABLE_SUFFIXES = ("", "txt")
 
 
 DataDirOption = Annotated[
@@ -96,22 +100,38 @@ def checked_text(query: str) -> str:
 
 class Output:
     def __init__(self, wanted: OutputFormat | None, path: Path | None) -> None:
-        suffix = path.suffix.lower().removeprefix(".") if path else ""
-        self.format = wanted or (OutputFormat(suffix) if suffix in list(OutputFormat) else OutputFormat.TABLE)
+        self.format = _format_for(wanted, path)
         self._path = path
         self._is_terminal = path is None and sys.stdout.isatty()
-        if self._is_terminal and self.format in (OutputFormat.PARQUET, OutputFormat.ARROW):
+        if self._is_terminal and self.format in _BINARY_FORMATS:
             raise BadInputError(f"{self.format} is binary: add --output FILE, or redirect it")
+
+    @property
+    def shows_warnings(self) -> bool:
+        """Whether part of an answer may be written, since whoever reads it will see that it is a part."""
+        return self._is_terminal or (self._path is None and self.format is OutputFormat.JSON)
+
+    def admit(self, summary: Summary) -> None:
+        if summary.warnings and not self.shows_warnings:
+            raise IncompleteAnswerError(summary.refusal)
 
     def write_rows(self, rows: pa.RecordBatchReader, summary: Summary | None = None) -> None:
         from ...query.sql.database import open_database
-        from ...query.sql.formats import encode
+        from ...query.sql.formats import delimited, encode
 
+        summary = summary or Summary()
+        self.admit(summary)
         with open_database() as renderer:
             if self.format is OutputFormat.TABLE:
                 self.write(_table(renderer, rows))
+            elif self.format is OutputFormat.TSV:
+                self.write(delimited(renderer, rows, "\t"))
+            elif self.format is OutputFormat.XLSX:
+                from .spreadsheet import workbook
+
+                self.write(workbook(renderer, rows))
             else:
-                self.write(encode(renderer, rows, Format(self.format), summary or Summary()))
+                self.write(encode(renderer, rows, Format(self.format), summary))
 
     def write(self, pieces: Iterable[bytes]) -> None:
         if self._path is not None:
@@ -122,6 +142,26 @@ class Output:
         if self.format is OutputFormat.JSON:
             sys.stdout.buffer.write(b"\n")
         sys.stdout.buffer.flush()
+
+
+def _format_for(wanted: OutputFormat | None, path: Path | None) -> OutputFormat:
+    suffix = path.suffix.lower().removeprefix(".") if path else ""
+    if suffix in list(OutputFormat):
+        if wanted not in (None, suffix):
+            raise BadInputError(
+                f"--format {wanted} does not fit the name {path}: change one, or drop --format"
+            )
+        return OutputFormat(suffix)
+    if wanted is None and suffix not in _TABLE_SUFFIXES:
+        known = ", ".join(f".{name}" for name in OutputFormat if name is not OutputFormat.TABLE)
+        raise BadInputError(f"no format has the suffix of {path}: use {known} or .txt, or add --format")
+    return wanted or OutputFormat.TABLE
+
+
+def fail_if_partial(summary: Summary) -> None:
+    """After the rows, so that a script notices too."""
+    if summary.warnings:
+        raise IncompleteAnswerError(f"The answer may be incomplete: {'; '.join(summary.warnings)}")
 
 
 def note(kind: str, message: str) -> None:
@@ -140,13 +180,15 @@ def printable_lines(text: str) -> str:
 
 def _write_file(path: Path, pieces: Iterable[bytes]) -> None:
     """A query that fails halfway leaves no half of a file."""
-    is_special = path.is_symlink() or (path.exists() and not path.is_file())
-    unfinished = path if is_special else path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    is_stream = path.is_relative_to("/dev/fd") or path.parent == Path("/dev")
+    is_special = is_stream or (path.exists() and not path.is_file())
+    target = Path(os.path.realpath(path))
+    unfinished = path if is_special else target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
         with unfinished.open("wb") as file:
             file.writelines(pieces)
         if not is_special:
-            unfinished.replace(path)
+            unfinished.replace(target)
     except OSError as error:
         if error.errno is None:  # Arrow's wrapper around a query's own error.
             raise

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import orjson
 import typer
 
-from ...query.result_table import result_table
+from ...query.result_table import is_annotation, result_table, summary_of
 from ...storage.errors import BadInputError, PromlakeError
 from ...storage.units import SECOND_MS, now_ms, parse_duration_ms
 from ..parameters import parse_step_ms, parse_time_ms
@@ -21,6 +21,7 @@ from .output import (
     UrlOption,
     checked_text,
     choose_source,
+    fail_if_partial,
     note,
     printable_lines,
 )
@@ -52,7 +53,7 @@ def command(
     """Run a PromQL query against a data directory or a server.
 
     A TIME is `now`, `now-1h`, RFC 3339 or Unix seconds. Exits with 2 for a mistake in the query or the
-    flags, and 1 for any other failure.
+    flags, 3 if the answer is not whole, and 1 for any other failure.
     """
     output, source = Output(wanted, path), choose_source(data_dir, url)
     times_ms = _times_ms(time, start, end, step)
@@ -64,13 +65,17 @@ def command(
     except PromlakeError as error:
         error.args = (printable_lines(str(error)),)
         raise
+    summary = summary_of(reply)
+    output.admit(summary)
     if output.format is OutputFormat.JSON:
         output.write([orjson.dumps(reply)])
     else:
         output.write_rows(result_table(reply["data"]).to_reader())
-    for kind in ("warning", "info"):
-        for message in reply.get(f"{kind}s", ()):
-            note(kind, message)
+    for message in filter(is_annotation, reply.get("warnings", ())):
+        note("warning", message)
+    for message in reply.get("infos", ()):
+        note("info", message)
+    fail_if_partial(summary)
 
 
 def _times_ms(time: str | None, start: str | None, end: str | None, step: str | None) -> dict[str, int]:

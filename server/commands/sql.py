@@ -13,12 +13,12 @@ import duckdb
 import pyarrow as pa
 import typer
 
-from ...query.sql.database import MISTAKES, is_about_a_missing_file, message_of
+from ...query.sql.database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of
 from ...query.sql.formats import BATCH_ROWS
-from ...storage.errors import BadInputError, ExecutionError, PromlakeError
+from ...query.sql.messages import IncompleteAnswerWarning, Summary
+from ...storage.errors import BadInputError, ExecutionError, IncompleteAnswerError, PromlakeError
 from ...storage.layout import Layout
 from .output import (
-    EXIT_TRUNCATED,
     DataDirOption,
     FormatOption,
     Output,
@@ -28,6 +28,7 @@ from .output import (
     UrlOption,
     checked_text,
     choose_source,
+    fail_if_partial,
     note,
     printable_lines,
 )
@@ -74,7 +75,7 @@ def command(
 ) -> None:
     """Run SQL against a data directory, a server or a bucket.
 
-    Exits with 2 for a mistake in the query, 1 for any other failure, and 3 if the server cut the result.
+    Exits with 2 for a mistake in the query, 1 for any other failure, and 3 if the answer is not whole.
     """
     if object_store is not None and (data_dir is not None or url is not None or "://" not in object_store):
         raise BadInputError("--object-store takes a URL like s3://bucket/prefix, and no --data-dir or --url")
@@ -85,16 +86,14 @@ def command(
         _prompt(database, output)
         return
     text = sys.stdin.buffer.read().decode(errors="surrogateescape") if query in (None, "-") else str(query)
-    if truncation := database.run(checked_text(text), output):
-        note("warning", truncation)
-        raise typer.Exit(EXIT_TRUNCATED)
+    fail_if_partial(database.run(checked_text(text), output))
 
 
 class _Local:
     def __init__(self, location: Path | str) -> None:
         from ...query.sql.connection import connect
 
-        self._connection = connect(location, **_bucket_settings(location))
+        self._connection = connect(location, allow_partial=True, **_bucket_settings(location))
         # Python cannot raise Ctrl-C while Arrow waits for a batch, so another thread stops the query.
         signals, wake_up = os.pipe()
         os.set_blocking(wake_up, False)
@@ -106,37 +105,36 @@ class _Local:
             if received[0] == signal.SIGINT:
                 self._connection.interrupt()
 
-    def run(self, text: str, output: Output, limit: int = 0) -> str | None:
-        """Returns why the result was cut, if it was."""
-        # Python would show a warning only for the first of a prompt's queries that has it.
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            try:
-                return self._run(text, output, limit)
-            finally:
-                for message in dict.fromkeys(str(warning.message) for warning in caught):
-                    note("warning", message)
-
-    def _run(self, text: str, output: Output, limit: int) -> str | None:
+    def run(self, text: str, output: Output, limit: int = 0) -> Summary:
         try:
             statements = self._connection.extract_statements(text)
             if not statements:
                 raise BadInputError("the query is empty")
-            for statement in statements[:-1]:
-                self._connection.execute(statement)
-            rows = self._start(statements[-1])
+            with warnings.catch_warnings(record=True) as caught:
+                # Only a last SELECT can show its gaps. Any other statement would store part of an answer.
+                warnings.simplefilter("error", IncompleteAnswerWarning)
+                for statement in statements[:-1]:
+                    self._connection.execute(statement)
+                if statements[-1].type == duckdb.StatementType.SELECT:
+                    warnings.simplefilter("always", IncompleteAnswerWarning)
+                rows = self._start(statements[-1])
+            gaps = dict.fromkeys(
+                str(one.message) for one in caught if one.category is IncompleteAnswerWarning
+            )
+            summary = Summary(gaps="; ".join(gaps) or None)
             if rows is None:
-                return None
+                return summary
             if statements[-1].type == duckdb.StatementType.EXPLAIN and output.format is OutputFormat.TABLE:
                 plans = rows.read_all().column(len(rows.schema) - 1).to_pylist()
                 output.write(f"{printable_lines(plan)}\n".encode() for plan in plans)
-                return None
-            if not limit:
-                output.write_rows(rows)
-                return None
-            first = pa.Table.from_batches(_first_batches(rows, limit + 1), rows.schema)
-            output.write_rows(first[:limit].to_reader())
-            return "cut" if len(first) > limit else None
+                return summary
+            if limit:
+                first = pa.Table.from_batches(_first_batches(rows, limit + 1), rows.schema)
+                rows = first[:limit].to_reader()
+                if len(first) > limit:
+                    summary = Summary(f"the result was cut at {limit:,} rows", summary.gaps)
+            output.write_rows(rows, summary)
+            return summary
         except BrokenPipeError:
             raise
         except RuntimeError as error:
@@ -144,6 +142,8 @@ class _Local:
                 raise KeyboardInterrupt from None
             raise
         except (duckdb.Error, pa.ArrowException, OSError) as error:
+            if is_incomplete(error):
+                raise IncompleteAnswerError(printable_lines(message_of(error))) from None
             kind = BadInputError if isinstance(error, MISTAKES) else ExecutionError
             raise kind(printable_lines(message_of(error))) from None
 
@@ -168,16 +168,14 @@ class _Server:
 
         self._api = HttpApi(url, token)
 
-    def run(self, text: str, output: Output, limit: int = 0) -> str | None:
+    def run(self, text: str, output: Output, limit: int = 0) -> Summary:
         try:
             rows, summary = self._api.sql(text, limit)
         except PromlakeError as error:
             error.args = (printable_lines(str(error)),)
             raise
         output.write_rows(rows.to_reader(), summary)
-        if summary.gaps:
-            note("warning", summary.gaps)
-        return summary.truncation
+        return summary
 
 
 def _bucket_settings(location: Path | str) -> dict[str, Any]:
@@ -219,7 +217,10 @@ def _prompt(database: _Local | _Server, output: Output) -> None:
             text = (text + line + "\n").lstrip()
             if _is_complete(text):
                 statement, text = checked_text(text), ""
-                if database.run(statement, output, _PROMPT_ROWS):
+                summary = database.run(statement, output, _PROMPT_ROWS)
+                if summary.gaps:
+                    note("warning", summary.gaps)
+                if summary.truncation:
                     note("warning", "there are more rows; for all, pass the query as an argument")
         except PromlakeError as error:
             text = ""

@@ -8,7 +8,7 @@ import { linkTo, remember } from "./links.js";
 import { runButton } from "./running.js";
 import { EXAMPLES } from "./sql_examples.js";
 
-// A download has no such limit.
+// A download has only the server's limit.
 const MAX_ROWS = 5000;
 const LONG_CELL_CHARACTERS = 48;
 const REFERENCE = {
@@ -16,7 +16,7 @@ const REFERENCE = {
   "samples_between(start, end)": "The same, reading only that range",
   "metric_table(metric, start, end)": "One metric, with its labels as columns",
   "counter_steps(metric, start, end)": "Each sample's increase, across resets, and the seconds since the last",
-  "increase(value, ts), rate(value, ts)": "Aggregates over one series of a counter",
+  "increase(value, ts), rate(value, ts)": "Aggregates over one series of a counter; several are an error",
   "bucket(ts, '5 minutes')": "The start of a time bucket",
 };
 
@@ -52,6 +52,7 @@ export function sqlPage(state, signal) {
     const href = URL.createObjectURL(await response.blob());
     element("a", { href, download: `result.${format}` }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60000);
+    // Only JSON can be a part of an answer, since it carries its warnings.
     const warnings = ["Truncated", "Incomplete"].map((name) => response.headers.get(`X-Promlake-${name}`));
     return warnings.map((text) => text && notice("warning", `In the download, ${text}`));
   }

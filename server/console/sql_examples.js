@@ -10,6 +10,7 @@ GROUP BY team ORDER BY idle_gpu_hours DESC`,
   "Energy by team": `\
 SELECT labels['namespace'] AS team, round(sum(increase) / 3.6e9, 1) AS kwh
 FROM counter_steps('DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION', now() - INTERVAL 1 DAY, now())
+WHERE seconds <= 300 -- Over a longer gap, another team may have held the GPU.
 GROUP BY team ORDER BY kwh DESC`,
 
   "The hottest GPUs of the last hour": `\

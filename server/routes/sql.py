@@ -25,13 +25,16 @@ async def sql(request: Request) -> Response:
     if format_name not in list(Format):
         raise invalid("format", f"choose one of {', '.join(Format)}")
     wanted = Format(format_name)
+    if (partial := params.text("allow_partial", "false")) not in ("true", "false"):
+        raise invalid("allow_partial", "choose true or false")
+    allow_partial = partial == "true"
 
     summaries: list[Summary] = []
     reply = await services.reads.run(
         client_of(request),
         Kind.SQL,
         query,
-        lambda reader, meter: services.sql.run(query, wanted, limit, meter, summaries.append),
+        lambda reader, meter: services.sql.run(query, wanted, limit, allow_partial, meter, summaries.append),
         price=lambda reader, meter: Cost(memory_bytes=STARTING_MEMORY_BYTES),
         timeout_ms=params.duration_ms("timeout"),
         compress=wanted is not Format.PARQUET,

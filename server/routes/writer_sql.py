@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from ...query.guard.read import Kind
 from ...query.meter import Meter
-from ...storage.errors import BadInputError
+from ...storage.errors import BadInputError, IncompleteAnswerError
 from ...storage.lake.messages import MEDIA_TYPE, PATH_PREFIX, Message
 from ...storage.reader import Reader
 from ..replies import ReplyResponse
@@ -46,6 +46,8 @@ async def ask(request: Request) -> Response:
             answer = leases.ask(name, *header["call"])
         except FileNotFoundError as error:
             return Message({"missing": str(error.filename)})
+        except IncompleteAnswerError as error:
+            return Message({"damage": str(error)})
         except (LookupError, ValueError, TypeError, OverflowError) as error:
             raise BadInputError(f"the message is not a question about files: {error!r:.200}") from None
         if isinstance(answer, bytes):

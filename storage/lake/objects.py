@@ -60,15 +60,22 @@ class Objects:
         except FileNotFoundError:
             return self.bucket.get_range(keys.retired_key(writer_id, key), start, end)
 
+    def file(self, writer_id: str, key: str) -> "ObjectFile":
+        return ObjectFile(self, writer_id, key)
+
+    def forget(self, file: "ObjectFile") -> None:
+        """Drop from the cache what was read through it."""
+        for start, end in file.ranges:
+            self._discard(_entry_name(file.key, start, end))
+
     @contextmanager
     def opened(self, writer_id: str, key: str) -> Iterator["ObjectFile"]:
         """An object that is missing or damaged raises BucketError, and is asked for again next time."""
-        file = ObjectFile(self, writer_id, key)
+        file = self.file(writer_id, key)
         try:
             yield file
         except (FileNotFoundError, DamagedFileError) as error:
-            for start, end in file.ranges:
-                self._discard(_entry_name(key, start, end))
+            self.forget(file)
             fault = "is missing" if isinstance(error, FileNotFoundError) else "is damaged"
             raise BucketError(
                 f"{file} {fault}. Restore it from the bucket's versions or a backup, or leave out its hour."
@@ -114,14 +121,14 @@ class Objects:
 class ObjectFile:
     def __init__(self, objects: Objects, writer_id: str, key: str) -> None:
         self.ranges: list[tuple[int, int]] = []
-        self._objects, self._writer_id, self._key = objects, writer_id, key
+        self._objects, self._writer_id, self.key = objects, writer_id, key
 
     def __str__(self) -> str:
-        return f"{self._objects.bucket.url}/{self._key}"
+        return f"{self._objects.bucket.url}/{self.key}"
 
     def read_range(self, start: int, end: int) -> bytes:
         self.ranges.append((start, end))
-        return self._objects.read(self._writer_id, self._key, start, end)
+        return self._objects.read(self._writer_id, self.key, start, end)
 
 
 def _entry_name(key: str, start: int, end: int) -> str:

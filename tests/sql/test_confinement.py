@@ -57,7 +57,7 @@ from promlake.query.sql.worker import lock_down
 root = sys.argv[1]
 connection = open_database()
 if sys.argv[2] == "True":
-    lock_down(connection, [f"{root}/tables"], [])
+    lock_down(connection, [f"{root}/tables"])
 print(json.dumps([query.split()[0] for query in [
     f"FROM read_text('{root}/tables/a')",
     f"SELECT * FROM read_text('{root}/tables/../other')",

@@ -2,10 +2,17 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from promlake.query import Client, connect
+from promlake.storage.lake import claim
+from promlake.storage.lake.settings import LakeSettings
+from promlake.storage.settings import StoreSettings
+from promlake.storage.store import Store
+from promlake.storage.units import HOUR_MS, MINUTE_MS, now_ms
+from tests.storage.helpers import batch_of, series
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -68,9 +75,27 @@ def test_the_faulty_gpus_are_found(answers):
     assert answers["Stragglers"].select("Hostname", "gpu").rows() == [("gpu-0002", "6")]
 
 
-def test_rates_add_up(answers, demo):
-    total = answers["A counter's rate over time"]["per_second"].sum() * 600
-    assert total == pytest.approx(promql(demo, "sum(increase(apiserver_request_total[2h]))"), rel=0.01)
+def test_a_steady_rate_is_the_same_in_every_bucket(tmp_path):
+    def counter(code, pod, minutes, offset_ms=0):
+        times_ms = range(minutes[0] * MINUTE_MS + offset_ms, minutes[1] * MINUTE_MS + 1, 15_000)
+        return [(series("apiserver_request_total", code=code, pod=pod), ms, ms / 1000) for ms in times_ms]
+
+    one = counter("200", "a", (2, 42))
+    two = counter("201", "a", (2, 42)) + counter("201", "b", (2, 42), offset_ms=7000)
+    replaced = counter("500", "a", (2, 25)) + counter("500", "b", (25, 42))
+    with Store(tmp_path, StoreSettings(retention="0"), background=False) as store:
+        store.append([batch_of(one + two + replaced)])
+    query = RECIPES["A counter's rate over time"].replace("now()", "to_timestamp(3600)")
+    rates = connect(tmp_path).sql(query).pl().select("code", "per_second").rows()
+    assert rates == [("200", 1), ("201", 2), ("500", pytest.approx(1, abs=0.03))] * 5
+
+
+def test_the_consoles_examples_have_answers(demo):
+    source = (DOCS.parent / "server/console/sql_examples.js").read_text()
+    queries = re.findall(r"`\\\n(.*?)`", source, re.DOTALL)
+    assert len(queries) == 5
+    with connect(demo.directory) as connection:
+        assert all(connection.sql(query).fetchall() for query in queries)
 
 
 def test_own_file(answers):
@@ -97,6 +122,21 @@ def test_stock_engines_agree_with_the_views(demo):
     assert [run_python(source, demo)["hottest"] for source in examples("cookbook.md", "python").values()] == [
         expected
     ] * 2
+
+
+def test_stock_engines_count_a_pairs_samples_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "LISTING_SECONDS", 0)
+    bucket, start_ms = tmp_path / "bucket", now_ms() - 3 * HOUR_MS
+    points = [(series("DCGM_FI_DEV_GPU_TEMP", Hostname="n"), start_ms + i, float(i)) for i in range(5)]
+    for name in "ab":
+        joined = LakeSettings(object_store=bucket.as_uri(), writer_id=name, writer_group="pair")
+        with Store(tmp_path / name, lake=joined, background=False) as store:
+            store.append([batch_of(points)])
+            store.flush()
+    assert len(list(bucket.glob("samples/*/*/*.parquet"))) >= 2
+    for source in examples("cookbook.md", "python").values():
+        names = run_python(source, SimpleNamespace(directory=bucket, server=SimpleNamespace(url="")))
+        assert (len(names["readings"]), names["hottest"]) == (5, [("n", 4)])
 
 
 def test_the_manuals_examples_run(demo):

@@ -23,7 +23,7 @@ from promlake.query.sql.lake.leases import MAX_LEASES, Lease
 from promlake.query.sql.lake.tier_listing import TierListing
 from promlake.server.commands import check, info, sql
 from promlake.server.commands import query as promql
-from promlake.server.commands.output import Output
+from promlake.server.commands.output import Output, OutputFormat
 from promlake.storage.errors import BadInputError, DataDirectoryError, QueryCancelledError
 from promlake.storage.lake import claim
 from promlake.storage.lake.lake import Lake
@@ -186,12 +186,14 @@ def test_a_query_node_s_directory_is_not_taken_for_an_empty_store(lake):
             command(data_dir=directory)
 
 
-def test_each_query_at_the_prompt_says_that_a_bucket_has_no_writers(tmp_path, capsys, monkeypatch):
+def test_each_query_at_the_prompt_says_that_a_bucket_has_no_writers(tmp_path, monkeypatch):
     monkeypatch.setattr(sql.signal, "set_wakeup_fd", lambda descriptor: None)
     database = sql._Local(tmp_path.as_uri())
     for _ in range(2):
-        database.run("FROM samples", Output(None, None))
-        assert capsys.readouterr().err.count("has no writers yet") == 1
+        assert (
+            database.run("FROM samples", Output(OutputFormat.JSON, None)).gaps.count("has no writers yet")
+            == 1
+        )
 
 
 def test_a_query_that_is_busy_in_the_bucket_keeps_its_leases(lake, tmp_path, monkeypatch):
@@ -397,10 +399,13 @@ def test_deletes_and_a_writer_that_is_down(tmp_path):
         assert "the writer 'a'" in reply.json()["warnings"][0] == reply.headers["X-Promlake-Incomplete"]
         assert rows(query, "SELECT count(*) FROM samples_between('2024-03-09', '2024-03-10')") == [[12]]
         assert rows(query, "SELECT metric, type FROM metadata") == [["m", "counter"]]
-        with connect(bucket, **token) as lenient, pytest.warns(UserWarning, match="the writer 'a'"):
+        with (
+            connect(bucket, allow_partial=True, **token) as lenient,
+            pytest.warns(UserWarning, match="the writer 'a'"),
+        ):
             assert rows(lenient, count) == [["x", 18]]
         with (
-            connect(bucket, unreachable_writers="error") as strict,
+            connect(bucket, **token) as strict,
             pytest.raises(duckdb.Error, match="writer 'a'"),
         ):
             rows(strict, count)

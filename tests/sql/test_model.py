@@ -147,7 +147,7 @@ def test_counters_across_a_reset_and_midnight(db):
     query = """SELECT labels['job'], increase(value, ts), rate(value, ts) FROM samples
         WHERE metric = 'requests_total' GROUP BY labels ORDER BY 1"""
     assert rows(db, query) == [("api", 11, 11 / 3602), ("web", 20, 5)]
-    assert rows(db, "SELECT increase(1, now()), rate(1, now())") == [(None, None)]
+    assert rows(db, "SELECT increase(1, now(), 1), rate(1, now(), 1)") == [(None, None)]
     query = """SELECT hour(bucket(ts, '1h')), sum(increase), sum(seconds) FROM counter_steps('requests_total')
         WHERE labels['job'] = 'api' GROUP BY 1 ORDER BY 1"""
     assert rows(db, query) == [(0, 6, 3601), (23, 5, 1)]
@@ -158,12 +158,12 @@ def test_a_rate_over_several_series_is_an_error(db):
         rows(db, "SELECT rate(value, ts) FROM samples WHERE metric = 'requests_total'")
 
 
-def test_a_damaged_log_gives_a_warning(directories, tmp_path):
+def test_a_damaged_log_fails_the_query(directories, tmp_path):
     directory = shutil.copytree(directories / "logged", tmp_path / "data")
     (log,) = directory.glob("log/*")
     log.write_bytes(log.read_bytes().replace(struct.pack("<d", 120), struct.pack("<d", 121)))
-    with pytest.warns(UserWarning, match="may be incomplete.*damaged record"):
-        assert rows(connect(directory), "FROM samples") == []
+    with pytest.raises(duckdb.Error, match=r"may be incomplete.*log.* has a damaged record"):
+        rows(connect(directory), "FROM samples")
 
 
 def test_an_empty_directory_has_the_same_columns(db, tmp_path):

@@ -1,30 +1,25 @@
-"""Lets DuckDB read the paths that a listing gave out, with no extension and no network of its own."""
+"""Lets DuckDB read the paths that a listing gave out, with no disk and no network of its own."""
 
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from typing import Any
 
 import duckdb
+from fsspec import AbstractFileSystem
 
-from ....storage.errors import DataDirectoryError
 from ..sources import REMOTE, Ask
 from .remote_file import RemoteFile
-
-try:
-    from fsspec import AbstractFileSystem
-except ImportError:
-    raise DataDirectoryError(
-        "SQL on an object store needs an extra: in the checkout, run pip install '.[object-store]'"
-    ) from None
 
 _CACHED_SIZES = 2**16
 # Files never change, so DuckDB may keep whatever it has read.
 _MODIFIED = datetime(2000, 1, 1, tzinfo=UTC)
 
 
-def add_remote_files(connection: duckdb.DuckDBPyConnection, ask: Ask) -> None:
+def add_listed_files(connection: duckdb.DuckDBPyConnection, ask: Ask) -> None:
     connection.register_filesystem(_RemoteFiles(ask))
     connection.execute("SET GLOBAL parquet_metadata_cache = true")  # A plan names each file several times.
+    # Its cache rounds reads to blocks, which would take in columns that the query does not need.
+    connection.execute("SET GLOBAL enable_external_file_cache = false")
 
 
 class _RemoteFiles(AbstractFileSystem):

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ....storage.errors import PromlakeError
+from ....storage.checked_file import Expected
+from ....storage.errors import IncompleteAnswerError, PromlakeError
 from ....storage.lake import keys
 from ....storage.lake.lake import Lake
 from ....storage.lake.messages import Message
@@ -75,7 +76,7 @@ class LakeListing(Listing):
             closed = {hour for hour in of_day if hour not in opened}
             for part in view.manifest(day).all_parts() if closed else ():
                 if part.place.table == table and part.place.hour in closed:
-                    path = self._in_bucket(name, keys.part_key(part), part.size_bytes)
+                    path = self._in_bucket(name, keys.part_key(part), Expected.of_part(part))
                     found.setdefault(part.place.hour, ([], []))[0].append(path)
         if opened:
             for hour, *files in self._ask_writer(name, "hours", table, sorted(opened)):
@@ -90,9 +91,14 @@ class LakeListing(Listing):
             self._open_leases(range(day * 24, day * 24 + 24))
         if name in self._opening and any(hour // 24 == day for hour in view.open_hours):
             return self._at_writer(name, *self._ask_writer(name, "series", day))
-        indexes = view.files.published(day).indexes
-        sizes = {keys.series_key(day, file): index.series_bytes for file, index in indexes.items()}
-        return [self._in_bucket(name, key, size_bytes) for key, size_bytes in sizes.items()], []
+        published = view.files.published(day)
+        checksums = {file.name: file.checksum for file in published.manifest.series}
+        return [
+            self._in_bucket(
+                name, keys.series_key(day, file), Expected(index.series_bytes, None, checksums.get(file))
+            )
+            for file, index in published.indexes.items()
+        ], []
 
     def series_days(self, name: str, first_day: int, stop_day: int) -> list[int]:
         view = self._views[name]
@@ -120,6 +126,8 @@ class LakeListing(Listing):
         reply = self._client(name).ask("sql/ask", self._message(call=call), self._checkpoint)
         if "missing" in reply.header:
             raise missing_file(f"{reply.header['missing']} at {self._client(name)}")
+        if "damage" in reply.header:
+            raise IncompleteAnswerError(f"At {self._client(name)}: {reply.header['damage']}")
         return reply.numbers("content", np.uint8).tobytes() if call[0] == "read" else reply.header["answer"]
 
     def _at_writer(self, name: str, sealed: list, unsealed: list) -> _Files:
@@ -130,8 +138,8 @@ class LakeListing(Listing):
 
         return [path_of(*file) for file in sealed], [path_of(*file) for file in unsealed]
 
-    def _in_bucket(self, name: str, key: str, size_bytes: int) -> str:
-        return self._list(name, key, ListedFile(size_bytes, partial(self._lake.objects.read, name, key)))
+    def _in_bucket(self, name: str, key: str, expected: Expected) -> str:
+        return self._list_object(lambda: self._lake.objects, name, key, expected)
 
     def _client(self, name: str) -> WriterClient:
         client = self._views[name].client

@@ -48,20 +48,20 @@ def _tombstone_of(entry: dict[str, Any]) -> Tombstone:
 
 class _Writer:
     def __init__(self, ask: Ask, name: str, group: str | None, tombstones: list) -> None:
-        self._ask = ask
+        self.ask = ask
         self._name = name
         self.group = group
         self.tombstones: Sequence[Tombstone] = list(map(_tombstone_of, tombstones))
 
     def hours(self, table: Table, wanted: range) -> dict[int, Partition]:
-        found = self._ask("hours", self._name, table, wanted.start, wanted.stop) if wanted else []
+        found = self.ask("hours", self._name, table, wanted.start, wanted.stop) if wanted else []
         return {hour: Partition(sealed, unsealed) for hour, sealed, unsealed in found}
 
     def series(self, days: Iterable[int]) -> list[Partition]:
-        return [Partition(*self._ask("series", self._name, day)) for day in sorted(set(days), reverse=True)]
+        return [Partition(*self.ask("series", self._name, day)) for day in sorted(set(days), reverse=True)]
 
     def series_days(self, wanted: range) -> set[int]:
-        return set(self._ask("series_days", self._name, wanted.start, wanted.stop))
+        return set(self.ask("series_days", self._name, wanted.start, wanted.stop))
 
     def open_file(self, path: str) -> pq.ParquetFile:
-        return open_parquet(self._ask, path)
+        return open_parquet(self.ask, path)

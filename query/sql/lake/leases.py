@@ -1,6 +1,5 @@
 """A writer's side of a query node's SQL: snapshots of its directory, each kept while a query reads it."""
 
-import os
 import shutil
 import tempfile
 import threading
@@ -17,7 +16,7 @@ from ....storage.durable import folder_bytes
 from ....storage.errors import RetryLaterError
 from ....storage.layout import Layout
 from ....storage.tables import Table
-from ..snapshot import DirectorySnapshot, link_data_directory
+from ..snapshot import DirectorySnapshot
 from ..sources import REMOTE, Partition
 from .channel import missing_file
 from .listing import ListedFile, Listing
@@ -104,7 +103,6 @@ class Lease(Listing):
             try:
                 self._scratch = tempfile.mkdtemp(prefix="promlake-sql-")
                 self._resources.callback(shutil.rmtree, self._scratch, ignore_errors=True)
-                link_data_directory(self._directory, self._scratch)
                 self._snapshot = DirectorySnapshot(
                     self._directory, self._scratch, _FILES_TO_HOLD, self._tier.ask
                 )
@@ -138,19 +136,6 @@ class Lease(Listing):
         return list(map(self._offer, partition.sealed)), list(map(self._offer, partition.unsealed))
 
     def _offer(self, path: str) -> tuple[str, int]:
-        if path.startswith(REMOTE):
-            key = path.removeprefix(REMOTE).partition("/")[2]
-            file = ListedFile(self._tier.ask("size", path), partial(self._tier.ask, "read", path))
-        else:
-            key = path.removeprefix(f"{self._scratch}/").removeprefix("data/")
-            file = ListedFile(os.stat(path).st_size, partial(self._read_local, path))
-        self._files[key] = file
-        return key, file.size_bytes
-
-    def _read_local(self, path: str, start: int, end: int) -> bytes:
-        with self._lock:  # A link names a descriptor, which `close` could give to another file.
-            descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return os.pread(descriptor, end - start, start)
-        finally:
-            os.close(descriptor)
+        key, ask = path.removeprefix(REMOTE), self._snapshot.ask
+        self._files[key] = ListedFile(ask("size", path), partial(ask, "read", path))
+        return key, self._files[key].size_bytes

@@ -1,20 +1,28 @@
-"""The files that one query may read from elsewhere: only those that it was told of, from manifests."""
+"""The files that one query may read: only those that it was told of, and only bytes that check out."""
 
 import threading
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ....storage.errors import BadInputError, QueryCancelledError
+from ....storage.cache import Cache
+from ....storage.checked_file import CheckedFile, CheckedFooter, Expected, ReadRange
+from ....storage.errors import BadInputError, DamagedFileError, IncompleteAnswerError, QueryCancelledError
+from ....storage.units import MIB
 from ..sources import REMOTE
 from .channel import missing_file
 from .remote_file import MAX_READ_BYTES
+
+if TYPE_CHECKING:
+    from ....storage.lake.objects import Objects
+
+_FOOTERS_BYTES = 16 * MIB
 
 
 class ListedFile(NamedTuple):
     """`read` takes a start and an end."""
 
     size_bytes: int
-    read: Callable[[int, int], bytes]
+    read: ReadRange
 
 
 def remote_path(writer_id: str, key: str) -> str:
@@ -28,6 +36,7 @@ class Listing:
 
     def __init__(self) -> None:
         self._files: dict[str, ListedFile] = {}
+        self._footers: Cache[CheckedFooter] = Cache(_FOOTERS_BYTES)
         self._warnings: list[str] = []
         self._lock = threading.Lock()
         self._is_cancelled = False
@@ -37,6 +46,8 @@ class Listing:
             return self._read(*arguments)
         if method == "size":
             return self._file(*arguments).size_bytes
+        if method == "opens":
+            return self._opens(*arguments)
         if method not in ("warnings", *self.QUESTIONS):
             raise BadInputError(f"there is no question {str(method)[:100]!r} about files")
         with self._lock:
@@ -63,6 +74,32 @@ class Listing:
         path = remote_path(writer_id, key)
         self._files[path] = file
         return path
+
+    def _list_object(
+        self, objects: Callable[[], "Objects"], writer_id: str, key: str, expected: Expected
+    ) -> str:
+        checked = CheckedFile(f"The bucket's object {key}", expected, self._footers)
+
+        def read(start: int, end: int) -> bytes:
+            file = objects().file(writer_id, key)
+            try:
+                return checked.read(file.read_range, start, end)
+            except DamagedFileError as error:
+                objects().forget(file)  # Or the damage would outlast its repair.
+                raise IncompleteAnswerError(
+                    f"{error}. Restore it from the bucket's versions or a backup, or leave out its hour."
+                ) from None
+
+        return self._list(writer_id, key, ListedFile(checked.size_bytes, read))
+
+    def _opens(self, path: str) -> bool:
+        """False if it is lost or its footer is damaged. One that was merely replaced raises."""
+        try:
+            size_bytes = self._file(path).size_bytes
+            self._read(path, size_bytes - 1, size_bytes)
+        except IncompleteAnswerError:
+            return False
+        return True
 
     def _file(self, path: str) -> ListedFile:
         if path not in self._files:

@@ -1,9 +1,9 @@
 """The sealed files of a data directory that has a bucket, whether or not they are still on its disk."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
+from ....storage.checked_file import Expected
 from ....storage.damage import DamageLog
 from ....storage.lake import keys
 from ....storage.lake.documents import PublishedDay
@@ -11,8 +11,7 @@ from ....storage.lake.objects import Objects
 from ....storage.layout import Layout
 from ....storage.manifest import Manifest
 from ....storage.reconcile import peek_manifest
-from ....storage.units import HOUR_MS
-from .listing import ListedFile, Listing, remote_path
+from .listing import Listing, remote_path
 
 
 class TierListing(Listing):
@@ -35,7 +34,6 @@ class TierListing(Listing):
         self._manifests: dict[int, Manifest] = {}
         self._series: dict[int, list[str]] = {}
         self._damage = DamageLog(self._layout, read_only=True)
-        self._warnings = []
 
     def days(self) -> list[int]:
         return list(self._layout.stored_days())
@@ -48,17 +46,16 @@ class TierListing(Listing):
                     place = part.place
                     if place.is_sealed and place.table == table and first_hour <= place.hour < stop_hour:
                         found.setdefault(place.hour, []).append(
-                            self._add(keys.part_key(part), part.size_bytes)
+                            self._add(keys.part_key(part), Expected.of_part(part))
                         )
-        self._warnings += self._damage.warnings(first_hour * HOUR_MS, stop_hour * HOUR_MS - 1)
         return list(found.items())
 
     def series(self, day: int) -> list[str]:
         if day not in self._series:
-            names = [file.name for file in self._manifest(day).series]
+            names = {file.name: file.checksum for file in self._manifest(day).series}
             indexes = PublishedDay.read(self._layout, day).indexes
             for name in indexes.keys() & names:
-                self._add(keys.series_key(day, name), indexes[name].series_bytes)
+                self._add(keys.series_key(day, name), Expected(indexes[name].series_bytes, None, names[name]))
             # One that was not uploaded is read from the disk. If it has been merged away, it is missing.
             self._series[day] = [remote_path(self._writer_id, keys.series_key(day, name)) for name in names]
         return self._series[day]
@@ -68,8 +65,5 @@ class TierListing(Listing):
             self._manifests[day] = peek_manifest(self._layout, day, self._damage)
         return self._manifests[day]
 
-    def _add(self, key: str, size_bytes: int) -> str:
-        return self._list(self._writer_id, key, ListedFile(size_bytes, partial(self._fetch, key)))
-
-    def _fetch(self, key: str, start: int, end: int) -> bytes:
-        return self._objects().read(self._writer_id, key, start, end)
+    def _add(self, key: str, expected: Expected) -> str:
+        return self._list_object(self._objects, self._writer_id, key, expected)
