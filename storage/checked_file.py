@@ -5,7 +5,7 @@ Only the footer and the column chunks that the reader asks for are read and chec
 
 import bisect
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,8 +15,10 @@ from .cache import Cache
 from .errors import DamagedFileError
 from .page_checks import UNKNOWN_STRUCT, Chunk, check_pages
 from .parquet import has_own_checksum, reporting_damage
-from .parts import Part
 from .units import MIB
+
+if TYPE_CHECKING:
+    from .parts import Part
 
 # Takes a start and an end.
 ReadRange = Callable[[int, int], bytes]
@@ -39,7 +41,7 @@ class Expected(NamedTuple):
     checksum: int | None = None
 
     @classmethod
-    def of_part(cls, part: Part) -> "Expected":
+    def of_part(cls, part: "Part") -> "Expected":
         return cls(part.size_bytes, part.footer_checksum)
 
 

@@ -44,6 +44,7 @@ class View:
     def __init__(self, layout: Layout, stack: ExitStack) -> None:
         self.tombstones: list[Tombstone] = []
         self.metadata: dict[str, MetricMetadata] = {}
+        self.metadata_damage: str | None = None
         self._series: list[SeriesRecord] = []
         # The rows that are only in the log, in arrival order and with any repeats.
         self.points: dict[Table, list[PointsRecord]] = {table: [] for table in Table}
@@ -51,8 +52,11 @@ class View:
         with suppress(FileNotFoundError):
             self.tombstones = list(read_tombstones(layout.tombstones, pending_only=True))
         with opened_log(layout.log) as files:
-            with suppress(FileNotFoundError, DamagedFileError):
-                self.metadata = read_metadata(layout.metadata)
+            try:
+                with suppress(FileNotFoundError):
+                    self.metadata = read_metadata(layout.metadata)
+            except DamagedFileError as error:
+                self.metadata_damage = str(error)
             for record in (record for file in files for record in read_log(file)):
                 if isinstance(record, PointsRecord):
                     self.points[record.table].append(record)

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from . import durable
 from .layout import Place
+from .manifest_outline import MANIFEST_KIND, MANIFEST_VERSION
 from .parts import Part
 from .tables import Table
-
-MANIFEST_KIND, MANIFEST_VERSION = "manifest", 1
 
 
 class SeriesFile(NamedTuple):

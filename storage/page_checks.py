@@ -5,6 +5,7 @@ A page's CRC does not cover its header, so the header is held against the footer
 
 from typing import NamedTuple
 
+import cramjam
 from isal.isal_zlib import crc32
 
 from .units import MIB
@@ -20,6 +21,9 @@ _DICTIONARY_END = b"\x12\x00\x00"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 # Arrow gives up a dictionary for plain values only once it is this large.
 _FULL_DICTIONARY_BYTES = MIB
+# Past this, a wrong count of entries is left to the reader, which refuses it but may not name the file.
+_MOST_ENTRIES_COUNTED = 1024
+_LENGTH_BYTES = 4
 
 # In place of the first byte of a header's statistics, it makes them a field that readers skip.
 UNKNOWN_STRUCT = 0xFC
@@ -49,10 +53,14 @@ def check_pages(content: memoryview, chunk: Chunk) -> list[int]:
     while (start := header.at) < len(content):
         kind, size_bytes, stored_bytes, checksum = header.integers(4)
         if kind == _DICTIONARY_PAGE:
-            _require(start == 0 and header.byte() == _DICTIONARY_HEADER and header.integers(2)[1] == _PLAIN)
-            _require(header.take(len(_DICTIONARY_END)) == _DICTIONARY_END)
+            _require(start == 0 and header.byte() == _DICTIONARY_HEADER)
+            entries, encoding = header.integers(2)
+            _require(encoding == _PLAIN and header.take(len(_DICTIONARY_END)) == _DICTIONARY_END)
             dictionary_bytes = size_bytes
-            header_bytes, page = header.at - start, header.take(stored_bytes)
+            header_bytes, page = header.at - start, header.page(stored_bytes, checksum)
+            _require(0 <= entries * _LENGTH_BYTES <= size_bytes)
+            if entries <= _MOST_ENTRIES_COUNTED:
+                _require(_holds_strings(cramjam.zstd.decompress(page), entries))
         else:
             _require(kind == _DATA_PAGE_V2 and header.byte() == _DATA_HEADER)
             count, nulls, page_rows, encoding, definition_bytes, repetition_bytes = header.integers(6)
@@ -61,7 +69,7 @@ def check_pages(content: memoryview, chunk: Chunk) -> list[int]:
             _require(header.byte() == _NEXT_STRUCT)
             header.skip_struct()
             _require(header.take(2) == b"\0\0")
-            header_bytes, page = header.at - start, header.take(stored_bytes)
+            header_bytes, page = header.at - start, header.page(stored_bytes, checksum)
 
             _require(_ENCODINGS.get(encoding) in chunk.encodings)
             if dictionary_bytes and (not values or dictionary_bytes < _FULL_DICTIONARY_BYTES):
@@ -79,10 +87,16 @@ def check_pages(content: memoryview, chunk: Chunk) -> list[int]:
                     _level_bytes(page[repetition_bytes:], count, chunk.max_definition) == definition_bytes
                 )
             rows, values = rows + page_rows, values + count
-        _require(crc32(page) == checksum % 2**32)
         uncompressed_bytes += header_bytes + size_bytes
     _require((uncompressed_bytes, rows, values) == (chunk.uncompressed_bytes, chunk.rows, chunk.values))
     return statistics
+
+
+def _holds_strings(dictionary: cramjam.Buffer, count: int) -> bool:
+    content, at = bytes(dictionary), 0
+    for _ in range(count):
+        at += _LENGTH_BYTES + int.from_bytes(content[at : at + _LENGTH_BYTES], "little")
+    return at == len(content)
 
 
 def _level_bytes(page: memoryview, count: int, max_level: int) -> int:
@@ -113,6 +127,11 @@ class _Thrift:
         _require(0 <= size_bytes <= len(self._content) - self.at)
         self.at += size_bytes
         return self._content[self.at - size_bytes : self.at]
+
+    def page(self, size_bytes: int, checksum: int) -> memoryview:
+        content = self.take(size_bytes)
+        _require(crc32(content) == checksum % 2**32)
+        return content
 
     def varint(self) -> int:
         number = 0

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from ...storage.damage import DamageLog, Finding
 from ...storage.durable import list_names
 from ...storage.errors import DataDirectoryError, IncompleteAnswerError
 from ...storage.external import open_view
-from ...storage.layout import PARQUET, SERIES, Layout
+from ...storage.layout import SERIES, Layout
 from ...storage.tables import Table
 from ...storage.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, date_of
 from .lake.disk_listing import DiskListing
@@ -29,7 +30,7 @@ from .lake.remote_file import open_parquet
 from .logged import MetricsById, logged_hours, positions_by_key, with_metrics, write_copy
 from .partitions import date_folder, hour_folder, stored_days
 from .sources import Ask, Partition, Source
-from .stored_files import StoredFiles
+from .stored_files import Folder, StoredFiles
 
 if TYPE_CHECKING:
     from ...storage.tombstones import Tombstone
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 _ATTEMPTS = 4
 # Damage to more hours of a range than this fails every query of that range, whatever its filters.
 _MOST_STAND_INS = 1000
+_UNKNOWN = Expected(0)
 _serials = itertools.count()
 
 
@@ -94,6 +96,8 @@ class DirectorySnapshot:
         return []
 
     def metadata(self) -> list[tuple[str, ...]]:
+        if self._view.metadata_damage:
+            raise IncompleteAnswerError(f"{self._view.metadata_damage}. Run `promlake check`.")
         return [(metric, *fields) for metric, fields in sorted(self._view.metadata.items())]
 
     def hours(self, table: Table, wanted: range) -> dict[int, Partition]:
@@ -102,7 +106,11 @@ class DirectorySnapshot:
         hours.update(listed)
         for hour in sorted(hours, reverse=True):
             if (table, hour) not in self._hours:
-                sealed = self._sealed_files(table, hour, listed.get(hour, []))
+                sealed = self._sealed_files(
+                    f"{table}/{hour_folder(hour)}",
+                    partial(self._stored.sealed, table, hour),
+                    listed.get(hour, []),
+                )
                 self._hours[table, hour] = Partition(sealed, self._unsealed_files(table, hour))
         found = {hour: self._hours[table, hour] for hour in hours}
         for finding in self._findings(table):
@@ -168,42 +176,23 @@ class DirectorySnapshot:
             )
         ]
 
-    def _sealed_files(self, table: Table, hour: int, listed: list[str]) -> list[str]:
-        folder = f"{table}/{hour_folder(hour)}"
+    def _sealed_files(self, folder: str, look: Callable[[], Folder], listed: list[str]) -> list[str]:
+        """`listed` are the tier's paths, which stand for the folder's names."""
+        remotes = {os.path.basename(remote): remote for remote in listed}
         while True:
-            names, lost = self._stored.sealed(table, hour)
+            names, lost, expected = look()
             # A file that is gone was replaced just now, along with the rest of the listing.
             with suppress(_ReplacedError):
                 files = [
-                    self._local_or(remote, folder, name, self._expected_part(table, hour, name))
-                    for name, remote in self._candidates(names, listed)
-                ]
-                return files + [self._disk.missing(folder, f"{folder}/{name}") for name in lost]
-
-    def _series_files(self, day: int) -> list[str]:
-        folder = f"{SERIES}/{date_folder(day)}"
-        while True:
-            names, lost = self._stored.series(day)
-            checksums = {file.name + PARQUET: file.checksum for file in self._stored.manifest(day).series}
-            with suppress(_ReplacedError):
-                files = [
-                    self._local_or(remote, folder, name, Expected(0, None, checksums.get(name)))
-                    for name, remote in self._candidates(
-                        names, self._tier("series", day) if self._tier else []
-                    )
+                    self._local_or(remotes.get(name), folder, name, expected.get(name, _UNKNOWN))
+                    for name in (remotes if self._tier else names)
                     if name not in lost
                 ]
                 return files + [self._disk.missing(folder, f"{folder}/{name}") for name in lost]
 
-    def _candidates(self, names: list[str], listed: list[str]) -> list[tuple[str, str | None]]:
-        """Each file's name, and its path in the bucket."""
-        if self._tier:
-            return [(os.path.basename(remote), remote) for remote in listed]
-        return [(name, None) for name in names]
-
-    def _expected_part(self, table: Table, hour: int, name: str) -> Expected:
-        part = self._stored.part(table, hour, name)
-        return Expected.of_part(part) if part else Expected(0)
+    def _series_files(self, day: int) -> list[str]:
+        listed = self._tier("series", day) if self._tier else []
+        return self._sealed_files(f"{SERIES}/{date_folder(day)}", partial(self._stored.series, day), listed)
 
     def _local_or(self, remote: str | None, folder: str, name: str, expected: Expected) -> str:
         path = f"{self._layout.root}/{folder}/{name}"
@@ -260,18 +249,18 @@ class DirectorySnapshot:
         """Call this after `_unsealed_hours` for that hour."""
         folder, recent = hour_folder(hour), f"recent/{date_of(hour // 24)}"
         files = [file for file in self._view.unsealed_files(table) if file.hour == hour]
+        _, lost, expected = self._stored.recent(table, hour, {file.name for file in files})
         if (table, hour) not in self._recent:
             self._recent[table, hour] = [
                 self._disk.stored(
                     folder,
                     f"{recent}/{file.name}",
                     file.path,
-                    _sized(self._expected_part(table, hour, file.name), file.path),
+                    _sized(expected.get(file.name, _UNKNOWN), file.path),
                     hold=True,
                 )
                 for file in sorted(files, key=lambda file: file.sequence)
             ]
-        lost = self._stored.lost_recent(table, hour, {file.name for file in files})
         logged = self._logged.get(table, {}).get(hour)
         return [
             *self._recent[table, hour],

@@ -1,19 +1,27 @@
 """A data directory's files as its manifests and folders have them, while a server may be changing both."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from ...storage.checked_file import Expected
 from ...storage.durable import DISPLACED_SUFFIX, list_names
 from ...storage.errors import DamagedFileError
-from ...storage.layout import PARQUET, SERIES, Layout
-from ...storage.manifest import Manifest
-from ...storage.parts import Part
-from ...storage.reconcile import read_published
+from ...storage.layout import SERIES, Layout
+from ...storage.manifest_outline import SERIES_FILES, FileSet, Outline, read_outline
 from ...storage.tables import Table
 from ...storage.units import date_of
 from .partitions import DAYS_TRIED_BY_NAME, days_of, parquet_names, stored_hours
+
+
+class Folder(NamedTuple):
+    """The names that it has and has lost, and what its manifest knows of the files."""
+
+    names: list[str]
+    lost: list[str]
+    expected: dict[str, Expected]
 
 
 class StoredFiles:
@@ -21,15 +29,8 @@ class StoredFiles:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._manifests: dict[int, tuple[tuple[int, ...], Manifest]] = {}
-
-    def manifest(self, day: int) -> Manifest:
-        """Empty if it is missing or damaged: the folders then stand for it, as they do for a server."""
-        if day not in self._manifests:
-            self._manifests[day] = (stamp := self._stamp(day), Manifest(day))
-            with suppress(FileNotFoundError, DamagedFileError):
-                self._manifests[day] = (stamp, Manifest.read(self._layout.manifest(day), day))
-        return self._manifests[day][1]
+        self._outlines: dict[int, tuple[tuple[int, ...], Outline]] = {}
+        self._published: dict[int, Outline] = {}
 
     def days(self, wanted: range) -> list[int]:
         """Those that have a manifest."""
@@ -39,59 +40,54 @@ class StoredFiles:
 
     def hours(self, table: Table, wanted: range) -> set[int]:
         days = self.days(days_of(wanted))
-        listed = {hour for day in days for kind, hour in self.manifest(day).parts if kind == table}
-        return {hour for hour in listed if hour in wanted} | set(
-            stored_hours(str(self._layout.root / table), wanted)
-        )
+        listed = (day * 24 + hour for day in days for kind, hour, _ in self._outline(day) if kind == table)
+        in_folders = stored_hours(str(self._layout.root / table), wanted)
+        return {hour for hour in (*listed, *in_folders) if hour in wanted}
 
-    def sealed(self, table: Table, hour: int) -> tuple[list[str], list[str]]:
-        """The names in the hour's folder, and those that it has lost."""
+    def sealed(self, table: Table, hour: int) -> Folder:
+        folder = self._layout.sealed(table, hour)
+        return self._compare(hour // 24, folder, (table, hour % 24, True), f"{table}_{hour % 24:02d}_")
 
-        def names(manifest: Manifest) -> Iterable[str]:
-            return (part.name for part in manifest.parts_of(table, hour) if part.place.is_sealed)
+    def series(self, day: int) -> Folder:
+        return self._compare(day, self._layout.series(day), SERIES_FILES, f"{SERIES}_")
 
-        return self._compare(hour // 24, self._layout.sealed(table, hour), names, f"{table}_{hour % 24:02d}_")
+    def recent(self, table: Table, hour: int, opened: Collection[str]) -> Folder:
+        """Its names are those that are `opened`."""
+        day, files = hour // 24, (table, hour % 24, False)
+        expected, lost = self._outline(day).get(files, {}), []
+        if expected.keys() - opened:
+            lost = self._compare(day, self._layout.recent(day), files, f"{table}-{hour % 24:02d}-").lost
+        return Folder(list(opened), [name for name in lost if name not in opened], expected)
 
-    def series(self, day: int) -> tuple[list[str], list[str]]:
-        def names(manifest: Manifest) -> Iterable[str]:
-            return (file.name + PARQUET for file in manifest.series)
-
-        return self._compare(day, self._layout.series(day), names, f"{SERIES}_")
-
-    def lost_recent(self, table: Table, hour: int, opened: Collection[str]) -> list[str]:
-        def names(manifest: Manifest) -> Iterable[str]:
-            parts = manifest.parts_of(table, hour)
-            return (part.name for part in parts if not part.place.is_sealed and part.name not in opened)
-
-        if not any(names(self.manifest(hour // 24))):
-            return []
-        folder = self._layout.recent(hour // 24)
-        return self._compare(hour // 24, folder, names, f"{table}-{hour % 24:02d}-")[1]
-
-    def part(self, table: Table, hour: int, name: str) -> Part | None:
-        parts = self.manifest(hour // 24).parts_of(table, hour)
-        return next((part for part in parts if part.name == name), None)
-
-    def _compare(
-        self, day: int, folder: Path, names: Callable[[Manifest], Iterable[str]], staged_as: str
-    ) -> tuple[list[str], list[str]]:
+    def _compare(self, day: int, folder: Path, files: FileSet, staged_as: str) -> Folder:
         while True:
-            expected, found = set(names(self.manifest(day))), parquet_names(str(folder))
-            if expected == set(found):
-                return found, []
-            lost = expected.difference(found)
-            if lost:
-                lost.difference_update(names(read_published(self._layout, day)))
+            expected, names = self._outline(day).get(files, {}), parquet_names(str(folder))
+            if expected.keys() == set(names):
+                return Folder(names, [], expected)
+            lost = self._not_in_bucket(day, files, expected.keys() - names)
             # A change shows in the staging folder from before its commit until the manifest is saved.
-            prefix = f"{date_of(day)}_{staged_as}"
-            staged = (
-                [name for name in list_names(self._layout.staging) if name.startswith(prefix)] if lost else []
-            )
-            if self._stamp(day) != self._manifests[day][0]:
-                del self._manifests[day]
-            elif not lost or parquet_names(str(folder)) == found:
+            prefix, staged = f"{date_of(day)}_{staged_as}", list_names(self._layout.staging) if lost else []
+            staged = [name for name in staged if name.startswith(prefix)]
+            if self._stamp(day) != self._outlines[day][0]:
+                del self._outlines[day]
+            elif not lost or parquet_names(str(folder)) == names:
                 is_replaced = staged and not any(name.endswith(DISPLACED_SUFFIX) for name in staged)
-                return found, [] if is_replaced else sorted(lost)
+                return Folder(names, [] if is_replaced else sorted(lost), expected)
+
+    def _not_in_bucket(self, day: int, files: FileSet, names: set[str]) -> set[str]:
+        if names - self._published.get(day, {}).get(files, {}).keys():
+            with suppress(FileNotFoundError):
+                self._published[day] = read_outline(self._layout.published(day))
+        return names - self._published.get(day, {}).get(files, {}).keys()
+
+    def _outline(self, day: int) -> Outline:
+        """Empty if the manifest is missing or damaged: the folders then stand for it, as for a server."""
+        if day not in self._outlines:
+            stamp, outline = self._stamp(day), {}
+            with suppress(FileNotFoundError, DamagedFileError):
+                outline = read_outline(self._layout.manifest(day))
+            self._outlines[day] = (stamp, outline)
+        return self._outlines[day][1]
 
     def _stamp(self, day: int) -> tuple[int, ...]:
         with suppress(FileNotFoundError):

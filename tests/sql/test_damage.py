@@ -228,3 +228,10 @@ def test_damage_in_a_bucket_is_named_until_it_is_repaired(tmp_path):
                 connection.execute(total).fetchall()
             path.write_bytes(content)
             assert connection.execute(total).fetchall() == [(120, True)]
+
+
+def test_damaged_metadata_fails_only_its_view(directory):
+    (directory / "state/metadata.json").write_text("{")
+    with pytest.raises(duckdb.Error, match=r"metadata\.json"):
+        answer(directory, "FROM metadata")
+    assert answer(directory, OTHER_HOURS[0]) == [(60, "c")]
