@@ -8,7 +8,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ...storage.arrays import arrow_of, numpy_of
-from ...storage.digests import label_digests
 from ...storage.parquet import value_column
 from ...storage.records import PointsRecord
 from ...storage.tables import TIMESTAMP, Table, schema_of
@@ -57,9 +56,6 @@ def logged_hours(table: Table, records: Sequence[PointsRecord]) -> Iterator[tupl
             record.payload[rows] if isinstance(rows, slice) else record.payload.take(rows)
             for record, rows in pieces
         ]
-        rest_of_key = []
-        if table is Table.EXEMPLARS:
-            rest_of_key.append(label_digests(pa.concat_batches(payloads)))
         if table is Table.SAMPLES:
             payload = [value_column(np.concatenate(payloads).view(np.int64))]
         else:
@@ -67,7 +63,11 @@ def logged_hours(table: Table, records: Sequence[PointsRecord]) -> Iterator[tupl
         found = pa.table(
             [arrow_of(ids), arrow_of(ts_ms).view(TIMESTAMP), *payload], schema_of(table).names[1:]
         )
-        firsts = _firsts(ids, ts_ms, *rest_of_key)
+        firsts = _firsts(ids, ts_ms)
+        if firsts is not None and table is Table.EXEMPLARS:
+            from ...storage.digests import label_digests  # It loads numba, which SQL otherwise does without.
+
+            firsts = _firsts(ids, ts_ms, label_digests(pa.concat_batches(payloads)))
         yield hour, found if firsts is None else found.take(firsts)
 
 

@@ -32,7 +32,11 @@ def server(tmp_path_factory):
     with Server(root / "data", *flags, env={"SOME_TOKEN": SECRET}) as running:
         write(running.url, [({"__name__": "m", "text": text}, [(1000, 1)]) for text in TEXTS])
         running.flush()
-        write(running.url, [({"__name__": "m", "text": text}, [(1000, 5), (2500, 2)]) for text in TEXTS])
+        write(
+            running.url,
+            [({"__name__": "m", "text": text}, [(1000, 5), (2500, 2)]) for text in TEXTS],
+            check=False,
+        )
         write(running.url, [({"__name__": "h", "value": "v"}, [(1000, 7), (2000, Histogram(count=0))])])
         yield running
 

@@ -65,7 +65,12 @@ def directories(tmp_path_factory):
         shutil.copytree(root / "both", root / "logged")
         server.flush()
         shutil.copytree(root / "both", root / "sealed")
-        write(server.url, [({"__name__": "requests_total", "job": "api"}, [(T0, 999)]), *SERIES], version=2)
+        write(
+            server.url,
+            [({"__name__": "requests_total", "job": "api"}, [(T0, 999)]), *SERIES],
+            version=2,
+            check=False,
+        )
         yield root
 
 
