@@ -10,10 +10,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 from prometheus_client import CollectorRegistry
 
 from ..storage.batch import WriteBatch, WriteResult
 from ..storage.errors import BadInputError, PromlakeError, RetryLaterError, UnsupportedMediaError
+from ..storage.lake.bucket import BucketError
 from ..storage.refusals import RefusalLog
 from ..storage.tables import Table
 from ..storage.units import format_bytes, now_ms
@@ -26,6 +28,8 @@ from .replica_label import take_replicas
 from .replicas import Deduplicator
 from .request import WriteRequest
 from .settings import IngestSettings
+from .stored_twins import find_stored_twins
+from .timeline import Timeline
 
 if TYPE_CHECKING:
     from ..storage.lake.admission import Admission
@@ -178,7 +182,8 @@ class Receiver:
         except Exception as error:
             self._deduplicator.undo()
             left = [member for member in group if not member[0].future.done()]
-            if len(group) == 1 or isinstance(error, RetryLaterError):
+            is_shared = isinstance(error, RetryLaterError) and not isinstance(error, BucketError)
+            if len(group) == 1 or is_shared:
                 self._fail([submission for submission, _ in left], error)
             else:  # The fault may be one request's. Storing a sample twice does no harm.
                 for member in left:
@@ -197,7 +202,10 @@ class Receiver:
             return True
         try:
             request, uplink = self._decode(submission), self._store.uplink
-            if uplink is not None and uplink.admission.must_wait_for(request.to_batch()):
+            if uplink is not None and (
+                uplink.admission.must_wait_for(request.to_batch())
+                or _has_twins_in_bucket(request, uplink.admission)
+            ):
                 self._late_lane.submit(self._add_after_waiting, submission, request, uplink.admission)
                 return True
         except Exception as error:
@@ -216,6 +224,9 @@ class Receiver:
                     "too many late writes are waiting for the bucket. Send the request again"
                 )
             admission.wait_for(request.to_batch(), submission.arrived_at)
+            if _has_twins_in_bucket(request, admission):  # The storing thread then finds them in the caches.
+                timeline = Timeline.of_request(request)
+                find_stored_twins(self._store, request, timeline, np.ones(len(timeline.ts_ms), np.bool_), 0)
         except Exception as error:
             self._fail([submission], error)
         else:
@@ -306,6 +317,11 @@ class Receiver:
     def _release(self, submission: _Submission) -> None:
         with self._changed:
             self.queued_bytes -= len(submission.body)
+
+
+def _has_twins_in_bucket(request: WriteRequest, admission: "Admission") -> bool:
+    is_compared = request.gaps_ms is not None or (request.replicas is not None and request.replicas.any())
+    return bool(is_compared) and admission.has_evicted_neighbours(request.to_batch())
 
 
 def _encoding_of(content_encoding: str) -> str:

@@ -156,7 +156,7 @@ class Catalog:
             names = [
                 part.name
                 for part in manifest.parts_of(table, hour)
-                if part.place.is_sealed and not self._is_evicted(part)
+                if part.place.is_sealed and not self.is_evicted(part)
             ]
             staged = staged or self._staging_path(hour // 24, f"{table}_{hour % 24:02d}")
             self._swap(staged, live, names, manifest, self._recent_paths(removed))
@@ -204,7 +204,7 @@ class Catalog:
     def collect(self, *, final: bool = False) -> None:
         self.retirement.collect(lambda day: day not in self._unsaved, final=final)
 
-    def _is_evicted(self, part: Part) -> bool:
+    def is_evicted(self, part: Part) -> bool:
         path = self.layout.folder_of(part.place) / part.name
         return self.tier is not None and self.tier.holds(part) and not path.exists()
 

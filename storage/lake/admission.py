@@ -13,6 +13,7 @@ import numpy as np
 
 from ..batch import WriteBatch
 from ..catalog import Catalog
+from ..ha_rule import LONGEST_SPACING_MS
 from ..tables import Table
 from ..units import HOUR_MS, MAX_TIME_MS, MINUTE_MS, now_ms
 from .claim import Claim
@@ -56,6 +57,22 @@ class Admission:
             self.first_write_ms = min(self.first_write_ms, now_ms())
             self._shorten_absence(batch)
         return any(is_fetching) or self._lacks_announcement(hours)
+
+    def has_evicted_neighbours(self, batch: WriteBatch) -> bool:
+        """Whether stored rows close to its late samples may be only in the bucket."""
+        late_ms, hours = now_ms() - _HORIZON_MARGIN_MS, set()
+        for table, points in batch.points.items():
+            if table is not Table.EXEMPLARS and len(points) and points.ts_ms.min() < late_ms:
+                ts_ms = points.ts_ms[points.ts_ms < late_ms]
+                for shift_ms in (-LONGEST_SPACING_MS, LONGEST_SPACING_MS):
+                    hours.update(np.unique((ts_ms + shift_ms) // HOUR_MS).tolist())
+        return any(
+            self._tier.is_evicted(hour // 24)
+            or any(map(self._catalog.is_evicted, self._catalog.manifest(hour // 24).parts_of(table, hour)))
+            for hour in hours
+            if hour // 24 in self._catalog.days
+            for table in (Table.SAMPLES, Table.HISTOGRAMS)
+        )
 
     def wait_for(self, batch: WriteBatch, arrived_at: float) -> None:
         """A write that cannot be announced is taken all the same: a bucket's outage must not stop senders."""

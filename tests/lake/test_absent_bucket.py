@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from promlake.ingest.receiver import Receiver
+from promlake.ingest.settings import IngestSettings
 from promlake.storage.errors import DataDirectoryError, RetryLaterError
 from promlake.storage.lake import admission
 from promlake.storage.lake.bucket import Bucket
@@ -50,8 +51,8 @@ def hang(monkeypatch):
     start.over.set()
 
 
-def submit(receiver, metric, time_ms):
-    body = remote_write.body([remote_write.Series({"__name__": metric}, [(time_ms, 1.0)])])
+def submit(receiver, metric, time_ms, **labels):
+    body = remote_write.body([remote_write.Series({"__name__": metric, **labels}, [(time_ms, 1.0)])])
     return receiver.submit(body, "", "snappy")
 
 
@@ -81,6 +82,17 @@ def test_while_it_hangs_only_the_backfill_waits(store, hang, monkeypatch):
         assert not late.done()
         hang.over.set()
         assert_stored([late])
+
+
+def test_only_a_late_replica_waits_for_its_twins_in_the_bucket(store, hang):
+    with closing(Receiver(store, IngestSettings(ha_replica_label="replica"))) as receiver:
+        assert_stored([submit(receiver, "live", now_ms(), replica="a")])
+        hang("samples/")
+        late = submit(receiver, "up", MIDNIGHT_MS + 1000, node="0", replica="b")
+        assert hang.is_waited_for.wait(PATIENCE_SECONDS)
+        assert_stored([submit(receiver, f"live{n}", now_ms(), replica="a") for n in range(20)])
+        hang.over.set()
+        assert late.result(PATIENCE_SECONDS).stored == 0
 
 
 def test_one_request_that_cannot_be_stored_fails_no_other_of_its_group(store, monkeypatch):
