@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from ..storage.errors import BadInputError
-from ..storage.matchers import check_regex
+from ..storage.regex import Regex
 
 VIEWS = ("samples", "series", "histograms", "exemplars")
 RANGE_MACROS = ("samples_between", "histograms_between", "exemplars_between")
@@ -153,7 +153,7 @@ def _comparison(tokens: Sequence[_Token], depth: int) -> list[MetricFilter] | No
 
 def _pattern(text: str) -> list[MetricFilter] | None:
     try:
-        check_regex(text)
+        Regex.whole(text)
     except BadInputError:
         return None
     return [MetricFilter("pattern", text)]
