@@ -72,6 +72,7 @@ class DirectorySnapshot:
         self._logged: dict[Table, dict[int, str]] = {}
         self._logged_series: dict[int, str] = {}
         self._held_sealed: dict[str, str] = {}
+        self._gaps: list[str] = []
         self._has_failed = False
 
     def close(self) -> None:
@@ -83,6 +84,7 @@ class DirectorySnapshot:
         if is_spent or _stamp_of(self._layout) != self._stamp:
             return False
         self._hours.clear()
+        self._gaps.clear()
         self._stored = StoredFiles(self._layout)
         if self._tier:
             self._tier("forget")
@@ -92,8 +94,8 @@ class DirectorySnapshot:
         return [self]
 
     def warnings(self) -> list[str]:
-        """Damage is an error instead."""
-        return []
+        """Of known gaps. A damaged file is an error instead."""
+        return list(dict.fromkeys(self._gaps))
 
     def metadata(self) -> list[tuple[str, ...]]:
         if self._view.metadata_damage:
@@ -113,7 +115,7 @@ class DirectorySnapshot:
                 )
                 self._hours[table, hour] = Partition(sealed, self._unsealed_files(table, hour))
         found = {hour: self._hours[table, hour] for hour in hours}
-        for finding in self._findings(table):
+        for finding in self._damage_within(table, wanted.start * HOUR_MS, wanted.stop * HOUR_MS - 1):
             first, last = finding.start_ms // HOUR_MS, finding.end_ms // HOUR_MS
             touched = range(max(first, wanted.start), min(last + 1, wanted.stop))
             if len(touched) > _MOST_STAND_INS:
@@ -134,9 +136,8 @@ class DirectorySnapshot:
             days = self._tier("days")
         else:
             days = [*stored_days(str(self._layout.root / SERIES), wanted), *self._stored.days(wanted)]
-        for finding in self._findings(SERIES):
-            if finding.start_ms < wanted.stop * DAY_MS and wanted.start * DAY_MS <= finding.end_ms:
-                raise IncompleteAnswerError(finding.warning())
+        if findings := self._damage_within(SERIES, wanted.start * DAY_MS, wanted.stop * DAY_MS - 1):
+            raise IncompleteAnswerError(findings[0].warning())
         return {day for day in (*self._view.logged_series_days(), *days) if day in wanted}
 
     def lists(self, path: str) -> bool:
@@ -163,18 +164,20 @@ class DirectorySnapshot:
         for day in self._view.logged_series_days():
             self._logged_series_files(day)
 
-    def _findings(self, table: str) -> list[Finding]:
-        """Call this after listing: a server notes a damaged file before it takes it away."""
+    def _damage_within(self, table: str, start_ms: int, end_ms: int) -> list[Finding]:
+        """Also notes the gaps. Call it after listing: a server notes a file before it takes it away."""
         self._damage_log.refresh()
         others = [other for other in Table if other != table]
-        return [
+        findings = [
             finding
             for finding in self._damage_log.findings.values()
-            if finding.loses_data
+            if max(finding.start_ms, start_ms) <= min(finding.end_ms, end_ms)
             and not any(
                 finding.file.startswith(f"{other}/") or f"/{other}-" in finding.file for other in others
             )
         ]
+        self._gaps += [finding.warning() for finding in findings if _is_gap(finding)]
+        return [finding for finding in findings if not _is_gap(finding)]
 
     def _sealed_files(self, folder: str, look: Callable[[], Folder], listed: list[str]) -> list[str]:
         """`listed` are the tier's paths, which stand for the folder's names."""
@@ -295,6 +298,11 @@ def folders_read(directory: Path) -> list[Path]:
         directory / name
         for name in (*Table, SERIES, "recent", "manifests", "published", "staging", "quarantine")
     ]
+
+
+def _is_gap(finding: Finding) -> bool:
+    """What a writer lost with its disk is noted under a name in `log/` that no file ever had."""
+    return finding.file.startswith("log/") and not finding.file.endswith(".log")
 
 
 def _sized(expected: Expected, path: str) -> Expected:

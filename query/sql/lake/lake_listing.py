@@ -81,7 +81,8 @@ class LakeListing(Listing):
         if opened:
             for hour, *files in self._ask_writer(name, "hours", table, sorted(opened)):
                 found[hour] = self._at_writer(name, *files)
-            self._warnings += self._ask_writer(name, "warnings")
+            # The lake has told of the published gaps, leaving out those that a partner fills.
+            self._warnings += [text for text in self._ask_writer(name, "warnings") if text not in view.gaps]
         return [(hour, *files) for hour, files in sorted(found.items())]
 
     def series(self, name: str, day: int) -> _Files:
