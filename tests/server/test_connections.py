@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.server.test_access import make_certificate
+from tests.server.test_lifecycle import SLOW_QUERY
 from tests.support.peers import wait_until
 from tests.support.raw_http import connect, read_reply
 from tests.support.remote_write import body, headers
@@ -78,6 +79,16 @@ def test_more_connections_than_files(confined, opening):
         assert psutil.Process(confined.pid).num_fds() < 700
     assert "(ulimit -n) is 1024" in confined.log
     assert "disk" not in confined.log and "Traceback" not in confined.log
+
+
+def test_slow_reads_leave_connections_for_writes_and_probes(confined):
+    anew = {"Connection": "close"}
+    with crowd(confined, 600, f"GET /api/v1/query_range?{SLOW_QUERY} HTTP/1.1\r\n\r\n".encode()):
+        wait_until(lambda: "ulimit -n, 1024" in confined.get("/api/v1/labels", headers=anew).text, 20)
+        content = body([({"__name__": "beside_reads"}, [(int(time.time() * 1000), 1.0)])])
+        assert confined.post("/api/v1/write", content=content, headers=headers() | anew).status_code == 204
+        assert confined.get("/-/ready", headers=anew).status_code == 200
+    wait_until(lambda: confined.get("/api/v1/labels", headers=anew).is_success)
 
 
 def test_more_stalled_handshakes_than_files(tmp_path):
