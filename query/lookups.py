@@ -192,7 +192,7 @@ class MetadataLookup(Read):
             known = reader.metadata()
             names = ([self.text] if self.text in known else []) if self.text else sorted(known)
             kept = names[: self._limit] if self._limit >= 0 else names
-            return small_answer({name: [known[name]._asdict()] for name in kept})
+            return small_answer({name: [known[name]._asdict()] for name in kept}, reader.warnings)
 
         return Plan(Cost(), work)
 

@@ -24,6 +24,7 @@ WARNING_ROUTES = [
     "series",
     "labels",
     "label/job/values",
+    "metadata",
     "status/tsdb",
     "status/usage",
 ]
