@@ -18,6 +18,11 @@ from .tables import STALE_BITS
 # A key of a footer that vouches for itself: the value is the footer's CRC-32 while it held these zeros.
 OWN_CHECKSUM = {"promlake.footer_crc32": "00000000"}
 _OWN_CHECKSUM_VALUE = re.compile(rb"promlake\.footer_crc32\x18\x08([0-9a-f]{8})")
+# Arrow, Thrift and zstd pass on some of the system's errors as text alone.
+_SHORTAGE = re.compile(
+    "(?i)too many open files|bad_alloc|not enough memory|out of memory|cannot allocate memory"
+    "|(m|re)alloc of size|resource temporarily unavailable|failed to launch"
+)
 
 
 @contextmanager
@@ -30,6 +35,8 @@ def reporting_damage(path: object) -> Iterator[None]:
     except (OSError, pa.ArrowException, ValueError, KeyError, IndexError, TypeError) as error:
         if isinstance(error, OSError) and error.errno is not None:
             raise
+        if _SHORTAGE.search(str(error).replace(str(path), "")):
+            raise OSError(f"{path} cannot be read just now: {error}") from error
         raise DamagedFileError(f"{path} cannot be read: {str(error).strip()[:200]}") from error
 
 

@@ -1,14 +1,17 @@
 """A long history keeps no files open, and running out of them is not damage."""
 
+import errno
 import os
 import resource
 from contextlib import contextmanager
 
+import pyarrow as pa
 import pytest
 
 from promlake.storage import series_files
 from promlake.storage.check import check
 from promlake.storage.errors import DamagedFileError, RetryLaterError
+from promlake.storage.parquet import reporting_damage
 from promlake.storage.units import DAY_MS, MAX_TIME_MS, MIN_TIME_MS
 from tests.storage.helpers import MIDNIGHT_MS, keyed, open_store, read, series, write
 
@@ -62,6 +65,21 @@ def test_running_out_of_descriptors_sets_nothing_aside(history, has_indexes):
             read(store)
         assert read(store) == keyed(SAMPLES)
     assert check(history).quarantined == []
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError(errno.EMFILE, "Too many open files"),
+        OSError("ZSTD decompression failed: Allocation error : not enough memory"),
+        OSError("Couldn't deserialize thrift: std::bad_alloc"),
+        pa.ArrowException("Unknown error: Failed to launch worker thread: Resource temporarily unavailable"),
+        pa.ArrowMemoryError("malloc of size 64 failed"),
+    ],
+)
+def test_a_shortage_is_not_damage(error):
+    with pytest.raises((OSError, MemoryError)), reporting_damage("file"):
+        raise error
 
 
 def test_a_mapped_index_is_verified(history, tmp_path, monkeypatch):
