@@ -30,10 +30,10 @@ _REMEDY = "Grow it, or set a lower retention or retention_size."
 
 def reserve_bytes(catalog: Catalog) -> int:
     """Room to rewrite the largest hour and a day's series, which are on disk twice for a while."""
-    latest_days = sorted(catalog.days)[-2:]
     unsealed = {part.place.hour for part in catalog.recent_parts()}
     sizes: Counter[int] = Counter()
-    for day in {*latest_days, *(hour // 24 for hour in unsealed)}:
+    days = sorted({*sorted(catalog.days)[-1:], *(hour // 24 for hour in unsealed)})
+    for day in days:
         for part in catalog.manifest(day).all_parts():
             sizes[part.place.hour] += part.size_bytes
     layout = catalog.layout
@@ -41,7 +41,7 @@ def reserve_bytes(catalog: Catalog) -> int:
     most_bytes = shutil.disk_usage(layout.root).total // 4
     hours = [size if hour in unsealed else min(size, most_bytes) for hour, size in sizes.items()]
     series = [
-        durable.folder_bytes(layout.series(d)) + durable.folder_bytes(layout.index(d)) for d in latest_days
+        durable.folder_bytes(layout.series(d)) + durable.folder_bytes(layout.index(d)) for d in days[-2:]
     ]
     margin_bytes = 4 * _FILE_BYTES + min(sizes.total() // 16, _MOST_MARGIN_BYTES)
     return max(hours, default=0) + max(series, default=0) + margin_bytes
