@@ -58,6 +58,7 @@ class Space:
         self._policy = policy
         self._most_bytes = most_bytes
         self._reserve_bytes = 0
+        self._unchecked_rows = 0  # So many may be written before the disk is asked again.
         self._full_at = -math.inf
         self._warned_at = -math.inf
         self._full_in_days = math.inf
@@ -80,9 +81,14 @@ class Space:
     def require_room(self, batches: Sequence[WriteBatch]) -> None:
         """For the log with these rows in it, and again as much for its flush."""
         rows = sum(len(points) for batch in batches for points in batch.points.values())
+        self._unchecked_rows -= rows
+        if self._unchecked_rows > 0:
+            return
         hours = sum(len(head.hours) for view in self._writer.views() for head in view.heads.values())
         log_bytes = self._log_bytes()
-        if self._room_bytes() >= 2 * (log_bytes + rows * _LOG_BYTES_A_ROW) + hours * _FILE_BYTES:
+        left_bytes = self._room_bytes() - 2 * (log_bytes + rows * _LOG_BYTES_A_ROW) - hours * _FILE_BYTES
+        if left_bytes >= 0:
+            self._unchecked_rows = left_bytes // _FILE_BYTES  # Even if each row needs a file of its own.
             return
         if log_bytes:
             self._writer.cut()
@@ -96,6 +102,7 @@ class Space:
 
     def measure(self) -> None:
         self._reserve_bytes = reserve_bytes(self._catalog)
+        self._unchecked_rows = 0
 
     def forecast(self) -> None:
         room_bytes = self._room_bytes()

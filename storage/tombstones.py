@@ -46,9 +46,8 @@ def write_tombstones(path: Path, tombstones: Sequence[Tombstone]) -> None:
 
 
 def tombstones_of(entries: Sequence[dict[str, Any]]) -> tuple[Tombstone, ...]:
-    return tuple(
-        Tombstone(**entry | {"selectors": tuple(selectors_of(entry["selectors"]))}) for entry in entries
-    )
+    fields: list[dict[str, Any]] = [e | {"selectors": tuple(selectors_of(e["selectors"]))} for e in entries]
+    return tuple(Tombstone(**entry) for entry in fields)
 
 
 def tombstone_entries(tombstones: Sequence[Tombstone]) -> list[dict[str, Any]]:

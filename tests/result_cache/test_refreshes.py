@@ -118,6 +118,7 @@ def test_random_writes_late_samples_and_deletes_never_change_an_answer(server):
             write(server.url, scrape(chance, now))
         past = now - chance.randrange(900)
         if turn % 3 == 1:
+            server.post("/api/v1/admin/tsdb/clean_tombstones").raise_for_status()  # Or it may be refused.
             newcomer = steady("load", past, past + 30, node="late", turn=str(turn))
             write(server.url, chance.choice([scrape(chance, past), [newcomer]]))
         elif turn % 8 == 3:
