@@ -9,7 +9,6 @@ from ..storage.arrays import offsets_of
 from ..storage.ha_rule import LONGEST_SPACING_MS, SHARE_OF_ESTIMATED_SPACING
 from ..storage.jit import I32, I64, Bools, MutBools, kernel
 from ..storage.keys import group_fingerprints
-from ..storage.lookup import rows_of_series
 from ..storage.rows import first_at_least
 from ..storage.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from .request import WriteRequest
@@ -48,7 +47,7 @@ def find_stored_twins(
         wanted, numbers = np.unique(positions[series[part]], return_inverse=True)
         span_ms = first_ms - LONGEST_SPACING_MS, last_ms + LONGEST_SPACING_MS
         with store.reader() as reader:
-            tables = rows_of_series(reader, request.fingerprints[wanted], request.labels_of(wanted), *span_ms)
+            tables = reader.rows_of_series(request.fingerprints[wanted], request.labels_of(wanted), *span_ms)
         stored = Timeline.of_stored(tables)
         order = np.argsort(numbers, kind="stable")
         part, found = part[order], np.zeros(len(part), np.bool_)

@@ -1,5 +1,7 @@
 """Reads the rows of series that are known by their fingerprints, as those of a write are."""
 
+from collections.abc import Callable, Iterable, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,15 +10,18 @@ from .labels import METRIC_NAME, LabelRows
 from .policy import deleted_series
 from .rows import Assembled, Piece, assemble, erase
 from .scan import Scan
-from .stored_reader import StoredReader
+from .segment import Segment
 from .tables import Table
+from .tombstones import Tombstone
 from .units import DAY_MS, MIN_TIME_MS
 
 _TABLES = (Table.SAMPLES, Table.HISTOGRAMS)
 
 
 def rows_of_series(
-    reader: StoredReader,
+    scan: Scan,
+    segments_of: Callable[[int], Iterable[Segment]],
+    tombstones: Sequence[Tombstone],
     fingerprints: NDArray[np.uint64],
     labels: LabelRows,
     start_ms: int,
@@ -24,11 +29,10 @@ def rows_of_series(
 ) -> dict[Table, Assembled]:
     """The samples and histograms. The fingerprints must differ from each other."""
     pieces: dict[Table, list[Piece]] = {table: [] for table in _TABLES}
-    scan = reader.scan
     metrics = labels.column(METRIC_NAME)
     for day in filter(scan.has_series, scan.days(start_ms, end_ms)):
         ids = np.full(len(fingerprints), -1, np.int64)
-        for segment in reader._segments(day):
+        for segment in segments_of(day):
             segment.look_up(fingerprints, ids)
         if len(known := np.flatnonzero(ids >= 0)):
             known = known[np.lexsort((ids[known], metrics.codes[known]))]
@@ -36,7 +40,7 @@ def rows_of_series(
             for table, found in pieces.items():
                 found += scan.pieces(table, Keys(metrics.take(known), ids[known]), known, *span_ms)
     rows = {table: assemble(found, len(fingerprints))[0] for table, found in pieces.items()}
-    for tombstone in reader._sources.tombstones:
+    for tombstone in tombstones:
         if tombstone.overlaps(start_ms, end_ms):
             erased, span_ms = (
                 deleted_series(tombstone, labels.to_table()),

@@ -16,14 +16,17 @@ from .batch import MetricMetadata
 from .cardinality import Cardinality, count_cardinality
 from .changes import Changes
 from .head import hour_bits
-from .labels import ONLY_EMPTY, sorted_dictionary
+from .labels import ONLY_EMPTY, LabelRows, sorted_dictionary
+from .lookup import rows_of_series
 from .manifest import Manifest
 from .matchers import Selector
 from .reader import Reader
 from .remembered_members import RememberedMembers
+from .rows import Assembled
 from .scan import Scan
 from .segment import Segment
 from .selection import Match, Members, StoredSelection
+from .tables import Table
 from .tombstones import Tombstone
 from .units import DAY_MS, MIB
 
@@ -106,6 +109,12 @@ class StoredReader(Reader):
         if waiting:
             members.add(waiting)
         return members
+
+    def rows_of_series(
+        self, fingerprints: NDArray[np.uint64], labels: LabelRows, start_ms: int, end_ms: int
+    ) -> dict[Table, Assembled]:
+        tombstones = self._sources.tombstones
+        return rows_of_series(self.scan, self._segments, tombstones, fingerprints, labels, start_ms, end_ms)
 
     def count_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None

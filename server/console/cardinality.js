@@ -6,16 +6,38 @@ import { formatBytes, formatCount, formatElapsed, formatTime, plural, selectorOf
 import { linkTo } from "./links.js";
 
 const TOP = 10;
+const NOTABLE_SHARE_OF_LIMIT = 0.5;
 const MAX_UNUSED = 1000;
 const UNUSED_TITLE = "Metrics that nobody has queried";
 // A weekly report has not run before then.
 const ENOUGH_WATCHING_SECONDS = 7 * 86400;
 
 export function cardinalityPage(state, signal) {
-  const [costs, usage] = [new Panel(signal), new Panel(signal)];
+  const [limits, costs, usage] = [new Panel(signal), new Panel(signal), new Panel(signal)];
+  limits.load(async (loading) => nearLimits(await get("status/limits", {}, loading)));
   costs.load(async (loading) => costliest(await get("status/tsdb", { limit: TOP }, loading)));
   usage.load(async (loading) => unused(await get("status/usage", { limit: MAX_UNUSED, start: state.start ?? 0 }, loading)));
-  return [costs.node, usage.node];
+  return [limits.node, costs.node, usage.node];
+}
+
+function nearLimits({ data }) {
+  const near = data.filter((item) => item.series >= NOTABLE_SHARE_OF_LIMIT * item.limit);
+  const whose = (item) => (item.label ? `${item.label}=${JSON.stringify(item.value)}` : "The server");
+  const columns = [
+    { title: "Of", value: whose, show: (item) => element("code", {}, whose(item)) },
+    countColumn("Active series", (item) => item.series),
+    countColumn("Limit", (item) => item.limit),
+    { title: "Setting", value: (item) => item.setting, show: (item) => element("code", {}, item.setting) },
+  ];
+  const full = near.filter((item) => item.series >= item.limit);
+  return (
+    near.length > 0 &&
+    card(
+      "Near a limit on active series",
+      full.map((item) => notice("warning", `${whose(item)} has reached ${item.setting}, so its new series are refused.`)),
+      table(columns, near),
+    )
+  );
 }
 
 function costliest(reply) {
