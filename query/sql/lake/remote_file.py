@@ -1,6 +1,7 @@
 """A file that is read by range, through a listing."""
 
 import io
+from threading import get_ident
 
 import pyarrow.parquet as pq
 
@@ -14,7 +15,8 @@ class RemoteFile(io.RawIOBase):
         self._ask = ask
         self._path = path
         self._size_bytes = size_bytes
-        self._position = 0
+        # DuckDB's threads share a file, and another may run between one's seek and its read.
+        self._positions: dict[int, int] = {}
 
     def readable(self) -> bool:
         return True
@@ -23,17 +25,18 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def tell(self) -> int:
-        return self._position
+        return self._positions.get(get_ident(), 0)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size_bytes)[whence]
-        return self._position
+        self._positions[get_ident()] = offset + (0, self.tell(), self._size_bytes)[whence]
+        return self.tell()
 
     def read(self, size: int = -1) -> bytes:
-        end = self._size_bytes if size < 0 else min(self._position + size, self._size_bytes)
-        starts = range(self._position, end, MAX_READ_BYTES)
+        start = self.tell()
+        end = self._size_bytes if size < 0 else min(start + size, self._size_bytes)
+        starts = range(start, end, MAX_READ_BYTES)
         content = b"".join(self._ask("read", self._path, at, min(at + MAX_READ_BYTES, end)) for at in starts)
-        self._position += len(content)
+        self.seek(start + len(content))
         return content
 
 
