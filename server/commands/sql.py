@@ -142,6 +142,8 @@ class _Local:
                 raise KeyboardInterrupt from None
             raise
         except (duckdb.Error, pa.ArrowException, OSError) as error:
+            if str(error).rstrip().endswith("\nKeyboardInterrupt:"):  # It came while a file was being read.
+                raise KeyboardInterrupt from None
             if is_incomplete(error):
                 raise IncompleteAnswerError(printable_lines(message_of(error))) from None
             kind = BadInputError if isinstance(error, MISTAKES) else ExecutionError

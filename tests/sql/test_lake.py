@@ -397,6 +397,8 @@ def test_deletes_and_a_writer_that_is_down(tmp_path):
         reply = ask(query, count)
         assert reply.json()["data"]["rows"] == [["x", 18]]
         assert "the writer 'a'" in reply.json()["warnings"][0] == reply.headers["X-Promlake-Incomplete"]
+        reply = query.post("/api/v1/sql", {"query": count, "format": "csv"})
+        assert reply.status_code == 503 and "the writer 'a'" in reply.json()["error"]
         assert rows(query, "SELECT count(*) FROM samples_between('2024-03-09', '2024-03-10')") == [[12]]
         assert rows(query, "SELECT metric, type FROM metadata") == [["m", "counter"]]
         with (
