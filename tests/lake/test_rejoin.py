@@ -3,6 +3,7 @@
 import shutil
 import sys
 
+import duckdb
 import pyarrow as pa
 import pytest
 
@@ -105,6 +106,9 @@ def test_damage_in_a_log_that_is_rewritten_is_still_reported(old, bucket, tmp_pa
     damaged[50] ^= 1
     damaged[-1] ^= 1
     (old / "log" / f"{9 * 10**15}.log").write_bytes(damaged)
-    with pytest.warns(UserWarning, match="2 damaged record"):
+    with pytest.raises(duckdb.Error, match="2 damaged record"):
         assert_each_row_is_there_once(old, bucket)
+    for note in old.glob("quarantine/*.note.json"):
+        note.unlink()
+    assert_each_row_is_there_once(old, bucket)
     assert [path.read_bytes() for path in old.glob("quarantine/*.log")] == [damaged]
