@@ -12,6 +12,7 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+from duckdb.func import PythonUDFType
 
 from ...storage.errors import IncompleteAnswerError
 from ...storage.units import DAY_MS
@@ -109,7 +110,7 @@ def add_model(
         is_one_series,
         ["UBIGINT", "BIGINT[][]"],
         "BOOLEAN",
-        type="arrow",
+        type=PythonUDFType.ARROW,
         side_effects=True,
     )
     connection.create_function(

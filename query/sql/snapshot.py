@@ -223,7 +223,7 @@ class DirectorySnapshot:
         return {hour for hour in hours if hour in wanted}
 
     def _copy_logged(self, table: Table) -> dict[int, str]:
-        copies = {}
+        copies: dict[int, str] = {}
         hours = logged_hours(table, self._view.points[table])
         for day, of_day in itertools.groupby(hours, lambda found: found[0] // 24):
             try:
