@@ -49,6 +49,7 @@ class View:
         # The rows that are only in the log, in arrival order and with any repeats.
         self.points: dict[Table, list[PointsRecord]] = {table: [] for table in Table}
         self.damaged_spans_ms: list[tuple[int, int]] = []
+        self.damaged_log_files: set[str] = set()
         with suppress(FileNotFoundError):
             self.tombstones = list(read_tombstones(layout.tombstones, pending_only=True))
         with opened_log(layout.log) as files:
@@ -57,7 +58,7 @@ class View:
                     self.metadata = read_metadata(layout.metadata)
             except DamagedFileError as error:
                 self.metadata_damage = str(error)
-            for record in (record for file in files for record in read_log(file)):
+            for name, record in ((file.name, record) for file in files for record in read_log(file)):
                 if isinstance(record, PointsRecord):
                     self.points[record.table].append(record)
                 elif isinstance(record, SeriesRecord):
@@ -66,6 +67,7 @@ class View:
                     self.metadata.update(record.entries)
                 elif isinstance(record, DamagedRecord):
                     self.damaged_spans_ms.append(record.span_ms or (MIN_TIME_MS, MAX_TIME_MS))
+                    self.damaged_log_files.add(Path(name).name)
         self._recent = [
             found for day in sorted(layout.days_in("recent")) for found in _open_recent(layout, day, stack)
         ]

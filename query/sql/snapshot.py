@@ -66,7 +66,9 @@ class DirectorySnapshot:
         self._damage_log = DamageLog(self._layout, read_only=True)
         if spans_ms := [span for span in self._view.damaged_spans_ms if span[0] <= span[1]]:
             starts_ms, ends_ms = zip(*spans_ms, strict=True)  # No server has noted these yet.
-            self._damage_log.record(self._layout.log, "has a damaged record", (min(starts_ms), max(ends_ms)))
+            for name in sorted(self._view.damaged_log_files):
+                span_ms = (min(starts_ms), max(ends_ms))
+                self._damage_log.record(self._layout.log / name, "has a damaged or lost record", span_ms)
         self._hours: dict[tuple[Table, int], Partition] = {}
         self._recent: dict[tuple[Table, int], list[str]] = {}
         self._logged: dict[Table, dict[int, str]] = {}

@@ -167,7 +167,7 @@ def test_a_damaged_log_fails_the_query(directories, tmp_path):
     directory = shutil.copytree(directories / "logged", tmp_path / "data")
     (log,) = directory.glob("log/*")
     log.write_bytes(log.read_bytes().replace(struct.pack("<d", 120), struct.pack("<d", 121)))
-    with pytest.raises(duckdb.Error, match=r"may be incomplete.*log.* has a damaged record"):
+    with pytest.raises(duckdb.Error, match=f"may be incomplete.*log/{log.name} has a damaged"):
         rows(connect(directory), "FROM samples")
 
 
