@@ -9,15 +9,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..storage.arrays import arrow_of, numpy_of
+from ..storage.arrays import arrow_of, numpy_of, offsets_of, ranges_within
 from ..storage.labels import METRIC_NAME
 from ..storage.tables import PAYLOADS, STALE_BITS, Table
-from ..storage.units import MIN_TIME_MS
+from ..storage.units import MIB, MIN_TIME_MS
 from .external_labels import with_external_labels
 from .federate_families import CUSTOM_BUCKETS_SCHEMA, GAUGE_HINT, Families, SeriesType
 from .federate_protobuf import encode_protobuf
 from .federate_text import encode_text
 from .guard.read import Scan
+from .guard.refusals import check_reply_bytes
 from .meter import Meter
 from .promql.parser import parse_selector
 
@@ -28,7 +29,9 @@ _SAMPLES_PER_READ = 1_000_000
 _SERIES_PER_CHUNK = 4096
 _BYTES_PER_SAMPLE = 16
 _BYTES_PER_SERIES = 100
+# The quotes, the equals sign and the comma.
 _BYTES_PER_LABEL = 4
+_LABEL_BYTES_PER_CHUNK = MIB
 _NO_SAMPLE = -1
 
 
@@ -75,11 +78,13 @@ class Federation:
             return
         selection = reader.select([scan.selector for scan in self._scans], self._start_ms, self._end_ms)
         meter.add_series(len(selection))
-        meter.reserve(len(selection) * (_BYTES_PER_SERIES + _BYTES_PER_LABEL * len(selection.labels.names)))
+        meter.reserve(len(selection) * _BYTES_PER_SERIES)
         latest = self._latest(selection, meter)
         labels = with_external_labels(selection.labels, self._external_labels)
         metrics = labels.column(METRIC_NAME).codes
         is_wanted = (latest.types != _NO_SAMPLE) & (metrics != 0)
+        label_bytes = labels.text_bytes(_BYTES_PER_LABEL)
+        check_reply_bytes(int(label_bytes[is_wanted].sum()), meter.max_reply_bytes)
         if not self._as_protobuf:
             is_left_out = is_wanted & (latest.types >= SeriesType.NATIVE_HISTOGRAM)
             is_wanted &= ~is_left_out
@@ -91,9 +96,9 @@ class Federation:
             rows = np.flatnonzero(is_wanted & (latest.types == series_type))
             rows = rows[np.argsort(metrics[rows], kind="stable")]
             starts_metric = np.diff(metrics[rows], prepend=0) != 0
-            for first in range(0, len(rows), _SERIES_PER_CHUNK):
+            for first, end in ranges_within(offsets_of(label_bytes[rows]), _LABEL_BYTES_PER_CHUNK):
                 meter.checkpoint()
-                part = slice(first, first + _SERIES_PER_CHUNK)
+                part = slice(first, end)
                 chunk = rows[part]
                 histogram_rows = latest.histogram_rows[
                     chunk[:0] if series_type is SeriesType.FLOAT else chunk

@@ -49,7 +49,8 @@ class Worker:
         self._stopping = stopping
         self._metrics = metrics
         for task in tasks:
-            metrics.task_failures.labels(task.name)
+            for counter in (metrics.task_runs, metrics.task_failures, metrics.task_seconds):
+                counter.labels(task.name)
         self._thread = threading.Thread(target=self._loop, name=name, daemon=True)
         self._thread.start()
 

@@ -29,6 +29,7 @@ FEW_NAMES = 64
 # A pair's number, with the temporaries that gather, renumber and sort it.
 PAIR_BYTES = 48
 _SETS_PER_PASS = 4096
+_SAMPLED_SETS = 512
 # Less than this is not worth reserving.
 _SMALL_COLUMN_SETS, _SMALL_TEXT_BYTES = 1024, MIB // 4
 _LARGEST_KEPT_SETS, _LARGEST_KEPT_CELLS = 100_000, 100_000 * FEW_NAMES
@@ -319,6 +320,12 @@ class LabelColumn:
         return self.values.take(arrow_of(self.codes))
 
 
+def _longest_bytes(column: LabelColumn) -> int:
+    if len(column.values) > len(column.codes):
+        return int(column.value_bytes().max())
+    return int(np.diff(string_buffers(column.values)[0]).max())
+
+
 class LabelTable:
     """Label sets by column. A column is loaded when first used, so `sum by (mode)` reads only `mode`.
 
@@ -371,8 +378,8 @@ class LabelTable:
             if name in large:
                 return large[name]
             columns = [table.peek(name) for table in tables]
-            filled = {id(c.values): _text_size(c.values) for c in columns if len(c.values) > 1}
-            if len(filled) < 2 or sum(filled.values()) <= _SMALL_TEXT_BYTES:
+            filled = {id(column.values): column.values for column in columns if len(column.values) > 1}
+            if len(filled) < 2 or sum(map(_text_size, filled.values())) <= _SMALL_TEXT_BYTES:
                 return LabelColumn.concatenate(columns)
             work.checkpoint()
             with work.holding(3 * sum(column.used_bytes() for column in columns)):
@@ -502,9 +509,17 @@ class LabelTable:
             sizes += column.value_bytes() + (column.codes > 0) * (len(name.encode()) + pair_bytes)
         return sizes
 
-    def longest_text_bytes(self, pair_bytes: int = 0) -> int:
-        """A loose bound on any of `text_bytes`, from the size of the dictionaries."""
-        return sum(4 * len(name) + pair_bytes + _text_size(self.column(name).values) for name in self.names)
+    def generous_text_bytes(self, pair_bytes: int = 0) -> int:
+        """Quick, and far above the total of `text_bytes`: certainly so, unless the table is sparse."""
+        if self.is_sparse:
+            some = self.view(np.arange(0, self.size, self.size // _SAMPLED_SETS + 1))
+            return 16 * self.size * int(some.text_bytes(pair_bytes).max(initial=0))
+        set_bytes, is_small = 0, self.size <= _SMALL_COLUMN_SETS
+        for name in self.names:
+            column = self.column(name)
+            longest = column.values.get_total_buffer_size() if is_small else _longest_bytes(column)
+            set_bytes += 4 * len(name) + pair_bytes + longest
+        return self.size * set_bytes
 
     def to_dicts(self) -> list[dict[str, str]]:
         """For small tables: this runs Python for every label. Equal values share their memory."""

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from .tables import Table
+
 
 class StorageMetrics:
     def __init__(self, registry: CollectorRegistry | None) -> None:
@@ -30,6 +32,11 @@ class StorageMetrics:
             "storage_collisions", "Rows not kept because their series has another value then.", "table"
         )
         self.written_rows = self._counter("storage_written_rows", "Rows written to Parquet.", "stage")
+        for stage in ("flush", "merge", "seal"):
+            self.written_rows.labels(stage)
+        for table in Table:
+            for reason in ("repeat", "deleted", "retention_age", "retention_size"):
+                self.discarded.labels(table, reason)
         self.task_runs = self._counter("background_task_runs", "Runs of each background task.", "task")
         self.task_failures = self._counter(
             "background_task_failures", "Those that failed, to be retried.", "task"

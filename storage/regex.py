@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import marshal
+import os
 import re
 import select
 import signal
@@ -16,6 +17,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -171,6 +173,14 @@ def _own_buffers(values: pa.StringArray) -> tuple[NDArray[np.int32], NDArray[np.
     return offsets - offsets[0], data[offsets[0] : offsets[-1]]
 
 
+def _cpu_seconds(pid: int, started: float) -> float:
+    """Of a running child. Only Linux tells that, so elsewhere it is the time since it started."""
+    if sys.platform != "linux":
+        return time.monotonic() - started
+    user_ticks, system_ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
+    return (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
+
+
 def _in_process(data_bytes: int, operation: str, *arguments: Any) -> Any:
     """None if it ran out of memory."""
     command, pipe = [sys.executable, "-P", regex_process.__file__], subprocess.PIPE
@@ -180,23 +190,21 @@ def _in_process(data_bytes: int, operation: str, *arguments: Any) -> Any:
         try:
             marshal.dump((data_bytes, operation, arguments), child.stdin)
             child.stdin.flush()
-            output, waited_seconds = select.poll(), 0.0
+            output, started, counted_seconds = select.poll(), time.monotonic(), 0.0
             output.register(child.stdout)
-            is_ready = False
-            while not is_ready:
+            work.checkpoint()
+            while not output.poll(_POLL_MS):
+                seconds = _cpu_seconds(child.pid, started)
+                work.add_child_seconds(seconds - counted_seconds)
+                counted_seconds = seconds
                 work.checkpoint()
-                started = time.monotonic()
-                is_ready = bool(output.poll(_POLL_MS))
-                # Waiting stands in for its CPU time, until it tells that.
-                work.add_child_seconds(seconds := time.monotonic() - started)
-                waited_seconds += seconds
             reply, complaint = child.stdout.read(), child.stderr.read()
             child.wait()
         finally:
             child.kill()
     if child.returncode == 0:
         answer, seconds = marshal.loads(reply)
-        work.add_child_seconds(seconds - waited_seconds)
+        work.add_child_seconds(seconds - counted_seconds)
         return answer
     if child.returncode == -signal.SIGABRT or b"MemoryError" in complaint or b"allocate" in complaint:
         return None

@@ -109,7 +109,7 @@ def check_listing(labels: LabelTable, max_bytes: int, points: int = 0) -> None:
     """Refuse a reply of these series before it starts, if their text is too long even without escapes."""
     other_bytes = _LEAST_POINT_BYTES * points
     # Most replies are far from the limit, which shows without a look at each series.
-    if labels.is_sparse or other_bytes + labels.size * labels.longest_text_bytes(_PAIR_BYTES) > max_bytes:
+    if other_bytes + labels.generous_text_bytes(_PAIR_BYTES) > max_bytes:
         check_reply_bytes(other_bytes + int(labels.text_bytes(_PAIR_BYTES).sum()), max_bytes)
 
 

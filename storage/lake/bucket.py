@@ -96,6 +96,9 @@ class Bucket:
                 ("bytes", "Bytes that they carried."),
             )
         )
+        for operation in ("get", "get_range", "put", "move", "delete", "list", "verify"):
+            for counter in (self._requests, self._failures, self._bytes):
+                counter.labels(operation)
         Gauge(
             "promlake_object_store_up", "Whether the latest request worked.", registry=registry
         ).set_function(lambda: not self.is_failing)

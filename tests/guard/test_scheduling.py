@@ -314,3 +314,19 @@ def test_a_background_lane_starts_nothing_while_its_unsent_replies_are_large(mak
         await body_of(await second)
 
     asyncio.run(scenario())
+
+
+def test_one_clients_kinds_of_read_take_turns(make_reads, registry):
+    reads = make_reads(max_concurrent_reads=1)
+
+    async def scenario():
+        first, waiting = await HeldRead(reads, LARGE).started(), []
+        for length, kind in enumerate((Kind.REMOTE_READ, Kind.REMOTE_READ, Kind.QUERY), 1):
+            waiting.append(HeldRead(reads, LARGE, kind=kind))
+            await until(lambda length=length: queued(registry, "large") == length)
+        await finish(first, waiting[0])
+        await waiting[2].started()
+        assert waiting[1].starts == 0
+        await finish(waiting[2], waiting[1])
+
+    asyncio.run(scenario())
