@@ -83,6 +83,8 @@ class SqlRunner:
         self._queries = Counter(
             "promlake_sql_queries", "SQL queries, by how they ended.", ["outcome"], registry=registry
         )
+        for outcome in ("success", "truncated", "stopped", *_OUTCOMES.values()):
+            self._queries.labels(outcome)
         workers = Gauge("promlake_sql_workers", "SQL workers, busy or idle.", registry=registry)
         workers.set_function(lambda: len(self._workers))
 

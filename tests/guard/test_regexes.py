@@ -15,6 +15,7 @@ from tests.guard.support import ANYONE, END, START, data_of, until
 
 # Its automaton has too many states to remember, so RE2 takes every step that it can.
 COSTLY = "(.*[0-7].{20}|.*[a-f].{15}|.?){25}x"
+COSTLIER = "|".join(f"{COSTLY}{i}" for i in range(20))
 TIME_MS = (START - 86_400) * 1000
 _random = random.Random(0)
 UUIDS = [str(uuid.UUID(int=_random.getrandbits(128))) for _ in range(400)]
@@ -22,8 +23,8 @@ UUIDS = [str(uuid.UUID(int=_random.getrandbits(128))) for _ in range(400)]
 LONG = f'label_replace(vector(1), "a", "{"".join(UUIDS) * 30}", "", "")'
 QUERIES = {
     "many values": " or ".join(f'costly{{uuid=~"{COSTLY}{i}"}}' for i in range(300)),
-    "one long value": f'costly{{text=~"{COSTLY * 20}"}}',
-    "label_replace": f'label_replace({LONG}, "b", "$1", "a", "{COSTLY * 20}")',
+    "one long value": f'costly{{text=~"{COSTLIER}"}}',
+    "label_replace": f'label_replace({LONG}, "b", "$1", "a", "{COSTLIER}")',
 }
 
 
@@ -84,7 +85,7 @@ def test_thousands_of_selectors_stop_at_a_hang_up(make_reads, registry):
 
 def test_a_blocked_pattern_stops_too(make_reads, registry):
     async def scenario():
-        reads = make_reads(blocked_reads=[{"pattern": COSTLY * 20}])
+        reads = make_reads(blocked_reads=[{"pattern": COSTLIER}])
         with pytest.raises(QueryTimeoutError):
             await reads.query(ANYONE, "up # " + "".join(UUIDS) * 100, TIME_MS, timeout_ms=500)
         await stopped(reads, registry)
@@ -95,7 +96,7 @@ def test_a_blocked_pattern_stops_too(make_reads, registry):
 def test_costly_patterns_leave_the_quick_lane_to_a_panel(make_reads):
     async def scenario():
         reads = make_reads()
-        queries = [f'costly{{text=~"{COSTLY * 20}{i}"}}' for i in range(4)]
+        queries = [f'costly{{text=~"{COSTLIER}{i}"}}' for i in range(4)]
         tasks = [asyncio.create_task(reads.query(ANYONE, query, TIME_MS)) for query in queries]
         await until(lambda: has_worked(reads, 4))
         reply = await reads.query(ANYONE, 'count(gpu_util{instance="node-0001"})', END * 1000)

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from promlake.query.guard.refusals import OUTCOMES
 from promlake.query.remote_read_encoding import varint
-from tests.guard.test_regexes import COSTLY, UUIDS
+from tests.guard.test_regexes import COSTLIER, UUIDS
 from tests.support.peers import free_port
 from tests.support.remote_write import write
 from tests.support.server import Server
@@ -112,7 +112,7 @@ def test_a_reply_that_passes_the_limit_on_its_way_is_broken_off(server):
 
 @pytest.mark.parametrize("path", ["/api/v1/rules", "/api/v1/admin/tsdb/delete_series"])
 def test_a_costly_pattern_is_refused_outside_reads_too(server, path):
-    reply = server.post(path, {"match[]": [f'{{text=~"{COSTLY * 20}"}}', "own"]})
+    reply = server.post(path, {"match[]": [f'{{text=~"{COSTLIER}"}}', "own"]})
     assert reply.status_code == 422 and "5 s of CPU" in reply.text
     assert server.query("count(own)", NOW)["result"][0]["value"][1] == "3000"
 
