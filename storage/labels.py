@@ -394,7 +394,7 @@ class LabelTable:
             cuts = rising.searchsorted(firsts)
             parts = [
                 tables[i].rows(rising[cuts[i] : cuts[i + 1]] - firsts[i])
-                for i in np.flatnonzero(np.diff(cuts))
+                for i in np.flatnonzero(np.diff(cuts)).tolist()
             ]
             with work.holding(2 * sum(part.size_bytes for part in parts)):
                 return LabelRows.concatenate(parts).reordered(np.argsort(order))
