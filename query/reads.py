@@ -28,6 +28,7 @@ from .guard.settings import GuardSettings
 from .lookups import CardinalityLookup, LabelNamesLookup, LabelValuesLookup, MetadataLookup, SeriesLookup
 from .meter import Cost, Meter
 from .promql.nodes import Expr
+from .provisional import ProvisionalResults
 from .result_cache import ResultCache
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class Reads:
     ) -> None:
         """`is_remote`: the store's readers wait for other machines, as on a query node."""
         self._engine = engine
+        self.provisional = ProvisionalResults()
         self._results = ResultCache(engine, registry)
         self._guard = Guard(store, settings or GuardSettings(), registry, ingest_is_behind, is_remote)
 
@@ -200,27 +202,40 @@ class Reads:
         rule: str,
         timeout_ms: int | None = None,
         stopping: threading.Event | None = None,
-        can_warn: bool = True,
+        through: Callable[[Reader], Reader] = lambda reader: reader,
     ) -> AbstractContextManager[QueryResult]:
         """A rule's instant query, on the calling thread. The result is usable only inside the block.
 
-        Without `can_warn`, a warning of the store raises IncompleteAnswerError.
+        It reads `through` whatever is made of the store's reader, whose warnings are the caller's to judge.
         """
         grid = Grid.instant(time_ms)
 
         def work(reader: Reader, meter: GuardedMeter) -> QueryResult:
-            prepared = self._engine.prepare(reader, expr, grid, meter)
+            reader.accept_partial()
+            prepared = self._engine.prepare(through(reader), expr, grid, meter)
             check_scanned(prepared.estimate, self._guard.settings, is_estimate=True)
             meter.expect_memory(prepared.estimate.memory_bytes)
-            result = prepared.run()
-            if not can_warn:
-                require_complete(reader.warnings)
-            return result
+            return prepared.run()
 
         client = Client(identity="rules", rule=rule, is_alert=True)
-        return self._guard.run_rule(
-            client, text, scans_of(self._engine, expr, grid), work, timeout_ms, stopping
-        )
+        return self._guard.run_rule(client, text, self.scans_of(expr, time_ms), work, timeout_ms, stopping)
+
+    def scans_of(self, expr: Expr, time_ms: int) -> list[Scan]:
+        """What an instant query reads."""
+        return scans_of(self._engine, expr, Grid.instant(time_ms))
+
+    def inspect(
+        self, work: Callable[[Reader, Meter], None], *, text: str, rule: str, stopping: threading.Event
+    ) -> None:
+        """Any other read for a rule, on the calling thread. `work` may be abandoned and called again."""
+
+        def leniently(reader: Reader, meter: Meter) -> None:
+            reader.accept_partial()
+            work(reader, meter)
+
+        client = Client(identity="rules", rule=rule, is_alert=True)
+        with self._guard.run_rule(client, text, (), leniently, None, stopping):
+            pass
 
 
 def _complete_chunks(

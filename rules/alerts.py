@@ -1,10 +1,13 @@
 """The life of one alerting rule's alerts: pending, firing, resolved."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ..storage.errors import ExecutionError
-from ..storage.labels import METRIC_NAME
+from ..storage.labels import METRIC_NAME, LabelRows
+from .doubts import Doubt, Doubts, in_doubt
 from .files import AlertSpec
 from .output import Output
 from .templates.values import AlertData
@@ -22,7 +25,6 @@ class Alert(NamedTuple):
     fired_at_ms: int | None = None
     keep_firing_since_ms: int | None = None
     resolved_at_ms: int | None = None
-    sent_at_ms: int | None = None  # By the clock. None until its present state has been sent.
 
     @property
     def key(self) -> AlertKey:
@@ -34,6 +36,24 @@ class Alert(NamedTuple):
 
 
 Alerts = Mapping[AlertKey, Alert]
+NO_ALERTS: Alerts = MappingProxyType({})
+
+
+class Findings(NamedTuple):
+    """What one evaluation showed. An alert in doubt that is neither found nor cleared stays as it was."""
+
+    found: Alerts
+    # Found only on the strength of overdue series, which cannot show that they have lasted.
+    unproven: Collection[AlertKey] = ()
+    # In doubt, but false whatever the overdue series do.
+    cleared: Collection[AlertKey] = ()
+
+
+def keys_in_doubt(alerts: Alerts, doubts: Collection[Doubt]) -> set[AlertKey]:
+    if not alerts or not doubts:
+        return set()
+    labels = LabelRows.from_dicts(alert.labels for alert in alerts.values())
+    return set(itertools.compress(alerts, in_doubt(labels, doubts)))
 
 
 def alerts_of(rule: AlertSpec, results: Iterable[AlertData], time_ms: int) -> Alerts:
@@ -49,27 +69,37 @@ def alerts_of(rule: AlertSpec, results: Iterable[AlertData], time_ms: int) -> Al
     return found
 
 
-def advance(rule: AlertSpec, before: Alerts, found: Alerts, time_ms: int) -> tuple[Alerts, Alerts]:
+def advance(
+    rule: AlertSpec, before: Alerts, findings: Findings, doubts: Doubts, time_ms: int
+) -> tuple[Alerts, Alerts]:
     """The alerts that are pending or firing after this evaluation, and those that it resolves."""
+    found = findings.found
+    unfound = {key: old for key, old in before.items() if key not in found and key not in findings.cleared}
+    kept = keys_in_doubt(unfound, doubts)
     active, resolved = dict(found), {}
     for key, old in before.items():
         if key in found:
+            new = found[key]
             active[key] = old._replace(
-                annotations=found[key].annotations, value=found[key].value, keep_firing_since_ms=None
+                annotations=new.annotations, value=new.value, keep_firing_since_ms=None
             )
+        elif key in kept:
+            active[key] = old
         elif old.fired_at_ms is not None:
             since_ms = time_ms if old.keep_firing_since_ms is None else old.keep_firing_since_ms
             if time_ms - since_ms < rule.keep_firing_for_ms:
                 active[key] = old._replace(keep_firing_since_ms=since_ms)
             else:
-                resolved[key] = old._replace(resolved_at_ms=time_ms, sent_at_ms=None)
+                resolved[key] = old._replace(resolved_at_ms=time_ms)
     for key, alert in active.items():
+        if key in kept or (rule.for_ms and key in findings.unproven):
+            continue
         has_lasted = time_ms - alert.active_at_ms >= rule.for_ms
         if has_lasted and alert.fired_at_ms is None:
             active[key] = alert._replace(fired_at_ms=time_ms)
         elif not has_lasted and alert.fired_at_ms is not None:  # A reload has lengthened `for`.
-            active[key] = alert._replace(fired_at_ms=None, keep_firing_since_ms=None, sent_at_ms=None)
-            resolved[key] = alert._replace(resolved_at_ms=time_ms, sent_at_ms=None)
+            active[key] = alert._replace(fired_at_ms=None, keep_firing_since_ms=None)
+            resolved[key] = alert._replace(resolved_at_ms=time_ms)
     return active, resolved
 
 

@@ -1,138 +1,175 @@
-"""Runs one rule at one time: the query, the templates and the write."""
+"""Evaluates one rule at one time, and decides which of its alerts the missing samples could change."""
 
 import functools
 import logging
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
 import numpy as np
 
 from ..query.engine.result import QueryResult
 from ..query.promql.functions import ValueType
-from ..query.promql.nodes import Expr
+from ..query.promql.nodes import Call, Expr, walk
 from ..query.promql.parser import parse
+from ..query.provisional import with_layers
 from ..query.reads import Reads
-from ..storage.errors import ExecutionError, PromlakeError
-from .alerts import advance, alert_series, alerts_of
-from .files import AlertSpec, GroupSpec, RuleSpec
-from .output import Destination, Output, recorded_output
+from ..storage.errors import ExecutionError, PromlakeError, QueryTimeoutError, RetryLaterError
+from ..storage.reader import Reader
+from ..storage.units import MIN_TIME_MS
+from .alerts import NO_ALERTS, Alerts, Findings, alerts_of, keys_in_doubt
+from .doubts import UNREACHABLE, Doubts, any_blind
+from .files import AlertSpec
+from .influence import Bound
+from .inputs import Missing, Rule
+from .output import Output, recorded_output
 from .settings import RuleSettings
-from .state import Progress, RuleState
+from .state import Outcome
 from .templates.values import AlertData, Sample, TemplateError
+from .worlds import World, assuming
 
 MAX_TEMPLATE_QUERY_SERIES = 20_000
 _CACHED_TEMPLATE_QUERIES = 16
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Evaluator:
     def __init__(
-        self,
-        store: Destination,
-        reads: Reads,
-        settings: RuleSettings,
-        external_url: str,
-        stopping: threading.Event,
+        self, reads: Reads, settings: RuleSettings, external_url: str, stopping: threading.Event
     ) -> None:
-        self._store = store
-        self._reads = reads
-        self._settings = settings
-        self._external_url = external_url
-        self._stopping = stopping
+        self.reads = reads
+        self.settings = settings
+        self.external_url = external_url
+        self.stopping = stopping
 
-    def evaluate(self, group: GroupSpec, rule: RuleSpec, state: RuleState, time_ms: int) -> None:
-        """Move `state` on to `time_ms`. After a failure it has the error, and its alerts as they were."""
-        started = time.perf_counter()
-        error = ""
+    def evaluate(self, rule: Rule, missing: Missing, time_ms: int, read_ms: int, active: Alerts) -> Outcome:
+        """`active` are the rule's alerts before this time. It raises only when the server is stopping."""
         try:
-            if isinstance(rule, AlertSpec):
-                output = self._alert(group, rule, state, time_ms)
-            else:
-                output = self._record(group, rule, state, time_ms)
-            self.write(state, output, time_ms - group.query_offset_ms)
+            run = _Run(self, rule, missing, time_ms, read_ms)
+            return run.alert(rule.spec, active) if isinstance(rule.spec, AlertSpec) else run.record()
         except Exception as failure:
-            if self._stopping.is_set():
-                return  # The next start runs this interval again.
-            is_expected = isinstance(failure, PromlakeError)
-            error = str(failure) if is_expected else f"internal error: {failure!r}"
-            if error != state.error:
-                where = f"Rule {rule.name!r} in group {group.name!r} of {group.file}"
-                log.warning("%s failed: %s", where, error, exc_info=not is_expected)
-        if state.progress.evaluated_ms != time_ms:
-            state.progress = state.progress._replace(evaluated_ms=time_ms, is_confirmed=not error)
-        state.health, state.error = "err" if error else "ok", error
-        state.seconds = time.perf_counter() - started
+            if self.stopping.is_set():
+                raise
+            if isinstance(failure, RetryLaterError | QueryTimeoutError):
+                doubts = missing.doubts | {UNREACHABLE}
+                return Outcome(doubts, findings=Findings(NO_ALERTS), error=str(failure), is_partial=True)
+            if isinstance(failure, PromlakeError):
+                return Outcome(missing.doubts, error=str(failure))
+            if (error := f"internal error: {failure!r}") != rule.state.error:
+                log.exception("Rule %r failed", rule.spec.name)
+            return Outcome(missing.doubts, error=error)
 
-    def write(self, state: RuleState, output: Output, time_ms: int) -> None:
-        batches = output.batches(state.written, time_ms)
-        results = self._store.append(batches) if batches else []
-        state.written = output.series
-        for result in results:
-            if result.refusals:
-                raise ExecutionError(result.refusals[0].message)
 
-    def _record(self, group: GroupSpec, rule: RuleSpec, state: RuleState, time_ms: int) -> Output:
-        def output_at(evaluated_ms: int) -> Output:
-            with self._query(group, rule, rule.expr, rule.query, evaluated_ms) as result:
-                return recorded_output(rule, result, group.limit)
+class _Run:
+    def __init__(
+        self, evaluator: Evaluator, rule: Rule, missing: Missing, time_ms: int, read_ms: int
+    ) -> None:
+        self._evaluator, self._rule, self._missing = evaluator, rule, missing
+        self._time_ms, self._read_ms = time_ms, read_ms
+        self._warnings: list[str] = []
+        self._doubts: Doubts = missing.doubts
+        self._template_query = functools.lru_cache(_CACHED_TEMPLATE_QUERIES)(self._samples_for_template)
 
-        if state.health == "unknown" and state.progress.evaluated_ms is not None:
-            # The series recorded before a restart, which may need stale markers now, are not saved.
-            try:
-                state.written = output_at(state.progress.evaluated_ms).series
-            except ExecutionError:
-                state.written = None
-        return output_at(time_ms)
+    def record(self) -> Outcome:
+        outputs = {World.AT_HAND: self._in_world(World.AT_HAND, self._output_of)}
+        if self._rule.is_read_by_rules and any(not doubt.is_blind for doubt in self._doubts):
+            for world in (World.CARRIED, World.DROPPED):
+                outputs[world] = self._supposing(world, self._output_of) or Output.of_floats([], [])
+        return self._outcome(outputs=outputs)
 
-    def _alert(self, group: GroupSpec, rule: AlertSpec, state: RuleState, time_ms: int) -> Output:
-        before = state.progress
-        if state.written is None:
-            state.written = alert_series(before.active).series
-        found = alerts_of(rule, self._alert_data(group, rule, time_ms), time_ms)
-        active, resolved = advance(rule, before.active, found, time_ms)
-        if 0 < group.limit < len(active):
-            state.progress = before._replace(active={})
-            raise ExecutionError(f"exceeded limit of {group.limit} with {len(active)} alerts")
-        still_resolved = {
-            key: alert
-            for key, alert in before.resolved.items()
-            if key not in active or active[key].fired_at_ms is None
-        }
-        # Before the write, so that alerts fire even when the disk is full.
-        state.progress = Progress(time_ms, active, still_resolved | dict(resolved))
-        return alert_series(active)
+    def alert(self, spec: AlertSpec, active: Alerts) -> Outcome:
+        def alerts_in(result: QueryResult) -> list[Sample]:
+            return _samples_of(result, self._evaluator.settings.max_alerts_per_rule, "max_alerts_per_rule")
 
-    def _alert_data(self, group: GroupSpec, rule: AlertSpec, time_ms: int) -> Iterator[AlertData]:
-        @functools.lru_cache(_CACHED_TEMPLATE_QUERIES)
-        def template_query(text: str) -> list[Sample]:
-            try:
-                with self._query(group, rule, parse(text), text, time_ms) as result:
-                    return _samples_of(result, MAX_TEMPLATE_QUERY_SERIES, "the limit in a template")
-            except PromlakeError as error:
-                if self._stopping.is_set():
-                    raise
-                raise TemplateError(f"error calling query: {error}") from None
+        def supposing(world: World) -> Alerts | None:
+            samples = self._supposing(world, alerts_in)
+            return None if samples is None else alerts_of(spec, self._data_of(samples), self._time_ms)
 
-        with self._query(group, rule, rule.expr, rule.query, time_ms) as result:
-            samples = _samples_of(result, self._settings.max_alerts_per_rule, "max_alerts_per_rule")
-        for sample in samples:
-            yield AlertData(
-                sample.labels,
-                sample.value,
-                self._settings.external_labels,
-                self._external_url,
-                template_query,
-            )
+        at_hand = alerts_of(spec, self._data_of(self._in_world(World.AT_HAND, alerts_in)), self._time_ms)
+        if not self._doubts:
+            return self._outcome(findings=Findings(at_hand))
+        candidates = {**active, **at_hand}
+        unreadable = keys_in_doubt(candidates, [doubt for doubt in self._doubts if doubt.is_blind])
+        late = keys_in_doubt(candidates, [doubt for doubt in self._doubts if not doubt.is_blind])
+        refused = unreadable if self._rule.bound is Bound.UNKNOWN else set()
+        unproven, cleared = set(), set()
+        if late - refused:
+            carried = supposing(World.CARRIED)
+            refused = refused | (late - (carried or NO_ALERTS).keys())
+            if carried is not None:
+                cleared = late - unreadable - at_hand.keys() - carried.keys()
+            # The age of a value that is merely old says nothing.
+            reads_clock = any(isinstance(node, Call) and node.name == "time" for node in walk(spec.expr))
+            if (spec.for_ms or reads_clock) and (agreed := (late & at_hand.keys()) - refused):
+                unproven = agreed - (supposing(World.DROPPED) or NO_ALERTS).keys()
+                refused |= unproven if reads_clock else set()
+        found = {key: alert for key, alert in at_hand.items() if key not in refused}
+        return self._outcome(findings=Findings(found, unproven, cleared))
+
+    def _outcome(
+        self, outputs: dict[World, Output] | None = None, findings: Findings | None = None
+    ) -> Outcome:
+        error = f"The answer may be incomplete. {' '.join(self._warnings)}" if self._warnings else ""
+        return Outcome(self._doubts, outputs, findings, error, is_partial=bool(self._warnings))
+
+    def _output_of(self, result: QueryResult) -> Output:
+        return recorded_output(self._rule.spec, result, self._rule.group.limit)
+
+    def _in_world(self, world: World, convert: Callable[[QueryResult], T]) -> T:
+        readers, layers = [], self._missing.layers(world)
+
+        def through(reader: Reader) -> Reader:
+            readers.append(reader)
+            return with_layers(assuming(reader, world, self._missing.overdue), layers)
+
+        with self._query(self._rule.spec.expr, self._rule.spec.query, through) as result:
+            self._note_warnings(readers[-1])
+            return convert(result)
+
+    def _supposing(self, world: World, convert: Callable[[QueryResult], T]) -> T | None:
+        """None if the assumption leads to an error, as when a series and its successor then overlap."""
+        try:
+            return self._in_world(world, convert)
+        except ExecutionError:
+            return None
+
+    def _note_warnings(self, reader: Reader) -> None:
+        if warnings := reader.warnings:
+            self._warnings = warnings
+            # A writer may have gone since the watches last looked.
+            absent = reader.absent_writers(MIN_TIME_MS, self._read_ms)
+            if not any_blind(self._doubts) and any(
+                absent - each.absent for each in self._missing.overdue.values()
+            ):
+                self._doubts |= {UNREACHABLE}
+
+    def _data_of(self, samples: list[Sample]) -> Iterator[AlertData]:
+        external_labels, url = self._evaluator.settings.external_labels, self._evaluator.external_url
+        return (
+            AlertData(each.labels, each.value, external_labels, url, self._template_query) for each in samples
+        )
+
+    def _samples_for_template(self, text: str) -> list[Sample]:
+        try:
+            expr, reads = parse(text), self._evaluator.reads
+            layers = reads.provisional.layers_for(reads.scans_of(expr, self._read_ms))
+            with self._query(expr, text, lambda reader: with_layers(reader, layers)) as result:
+                return _samples_of(result, MAX_TEMPLATE_QUERY_SERIES, "the limit in a template")
+        except PromlakeError as error:
+            if self._evaluator.stopping.is_set():
+                raise
+            raise TemplateError(f"error calling query: {error}") from None
 
     def _query(
-        self, group: GroupSpec, rule: RuleSpec, expr: Expr, text: str, time_ms: int
+        self, expr: Expr, text: str, through: Callable[[Reader], Reader]
     ) -> AbstractContextManager[QueryResult]:
-        name = f"{group.name}/{rule.name}"
-        read_ms = time_ms - group.query_offset_ms
-        return self._reads.evaluate(expr, read_ms, text=text, rule=name, stopping=self._stopping)
+        name, stopping = f"{self._rule.group.name}/{self._rule.spec.name}", self._evaluator.stopping
+        return self._evaluator.reads.evaluate(
+            expr, self._read_ms, text=text, rule=name, stopping=stopping, through=through
+        )
 
 
 def _samples_of(result: QueryResult, limit: int, limit_name: str) -> list[Sample]:

@@ -55,7 +55,7 @@ def list_rules(
         groups = groups[tokens.index(first_token) :]
     listed: list[dict[str, Any]] = []
     for group in groups:
-        rules = [(rule, state) for rule, state in group.rules if wanted.accepts(group, rule)]
+        rules = [rule for rule in group.rules if wanted.accepts(group, rule.spec)]
         if rules and 0 < group_limit == len(listed):
             return {"groups": listed, "groupNextToken": _token_of(group)}
         if rules:
@@ -63,7 +63,7 @@ def list_rules(
                 {
                     "name": group.spec.name,
                     "file": group.spec.file,
-                    "rules": [_rule(rule, state, with_alerts) for rule, state in rules],
+                    "rules": [_rule(rule.spec, rule.state, with_alerts) for rule in rules],
                     "interval": _seconds(group.spec.interval_ms),
                     "limit": group.spec.limit,
                     "evaluationTime": group.seconds,
@@ -74,8 +74,8 @@ def list_rules(
 
 
 def list_alerts(groups: Sequence[Group]) -> dict[str, Any]:
-    states = (state for group in _in_order(groups) for _, state in group.rules)
-    return {"alerts": [_alert(alert) for state in states for alert in state.progress.active.values()]}
+    states = (rule.state for group in _in_order(groups) for rule in group.rules)
+    return {"alerts": [_alert(alert) for state in states for alert in state.active.values()]}
 
 
 def _in_order(groups: Sequence[Group]) -> list[Group]:
@@ -87,7 +87,6 @@ def _token_of(group: Group) -> str:
 
 
 def _rule(rule: RuleSpec, state: RuleState, with_alerts: bool) -> dict[str, Any]:
-    progress = state.progress
     listed = {
         "name": rule.name,
         "query": rule.query,
@@ -95,20 +94,21 @@ def _rule(rule: RuleSpec, state: RuleState, with_alerts: bool) -> dict[str, Any]
         "health": state.health,
         **({"lastError": state.error} if state.error else {}),
         "evaluationTime": state.seconds,
-        "lastEvaluation": _time(progress.evaluated_ms),
+        "lastEvaluation": _time(state.evaluated_ms),
         "type": "recording",
     }
     if not isinstance(rule, AlertSpec):
         return listed
-    states = {alert.state for alert in progress.active.values()}
+    states = {alert.state for alert in state.active.values()}
+    when_quiet = "unknown" if state.health == "unknown" else "inactive"
     return listed | {
         "type": "alerting",
         "labels": rule.labels,
-        "state": "firing" if "firing" in states else "pending" if states else "inactive",
+        "state": "firing" if "firing" in states else "pending" if states else when_quiet,
         "duration": _seconds(rule.for_ms),
         "keepFiringFor": _seconds(rule.keep_firing_for_ms),
         "annotations": {name: template.source for name, template in rule.annotation_templates.items()},
-        "alerts": [_alert(alert) for alert in progress.active.values()] if with_alerts else None,
+        "alerts": [_alert(alert) for alert in state.active.values()] if with_alerts else None,
     }
 
 

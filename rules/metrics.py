@@ -1,8 +1,23 @@
-"""Metrics about rule groups."""
+"""Metrics about rule groups, and about the senders that they wait for."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from ..storage.units import MINUTE_MS, SECOND_MS, format_time
+from .overdue import Overdue
+
+LAG_METRIC = "promlake_sender_lag_seconds"
+# A sample that is overdue by less is merely on its way.
+_LAGGING_MS = 30 * SECOND_MS
+# Some series always end without a stale marker, and they are no lag.
+_IGNORED_SHARE = 0.05
+_LOG_EVERY_MS = MINUTE_MS
+_NAMED_NODES = 5
+
+log = logging.getLogger(__name__)
 
 
 class GroupMetrics:
@@ -20,12 +35,49 @@ class GroupMetrics:
         self.missed = counter("group_missed_intervals", "Intervals that were never evaluated.")
         self.duration = gauge("group_last_duration_seconds", "How long the group's last evaluation took.")
         self.lag = gauge("group_lag_seconds", "How overdue the group's next evaluation is.")
+        self.unsettled = gauge(
+            "group_unsettled_seconds", "The age of its oldest result that is not stored yet."
+        )
         self._names: set[str] = set()
 
     def show_only(self, group_names: Iterable[str]) -> None:
         old_names, self._names = self._names, set(group_names)
-        for metric in (self.evaluations, self.failures, self.missed, self.duration, self.lag):
+        for metric in (self.evaluations, self.failures, self.missed, self.duration, self.lag, self.unsettled):
             for name in old_names - self._names:
                 metric.remove(name)
             for name in self._names:
                 metric.labels(name)
+
+
+class SenderReport:
+    """Tells the log and the metrics who is awaited."""
+
+    def __init__(self, registry: CollectorRegistry | None) -> None:
+        self._lag = Gauge(
+            LAG_METRIC, "How overdue over 5% of the series that rules read are.", registry=registry
+        )
+        self._lagging_nodes = Gauge(
+            "promlake_sender_lagging_nodes", "Nodes whose samples are over 30 s overdue.", registry=registry
+        )
+        self._logged: set[str] = set()
+        self._log_at_ms = 0
+
+    def update(self, found: Sequence[Overdue], now_ms: int) -> None:
+        late = [each for each in found if len(each.keys)]
+        due_ms = np.concatenate([np.empty(0, np.int64), *(each.due_ms for each in late)])
+        ignored = int(sum(each.live_count for each in found) * _IGNORED_SHARE)
+        lag_ms = now_ms - np.partition(due_ms, ignored)[ignored] if ignored < len(due_ms) else 0
+        self._lag.set(max(lag_ms, 0) / SECOND_MS)
+        nodes = {node: at for each in late for node, at in each.nodes.items() if at < now_ms - _LAGGING_MS}
+        self._lagging_nodes.set(len(nodes))
+        if nodes.keys() - self._logged and now_ms >= self._log_at_ms:
+            names = sorted(nodes, key=lambda node: (node in self._logged, nodes[node]))[:_NAMED_NODES]
+            log.warning(
+                "Samples are overdue from %s%s. Results of rules that they could change are provisional",
+                ", ".join(f"{name[:200]} since {format_time(nodes[name])}" for name in names),
+                f" and {len(nodes) - len(names)} more" if len(nodes) > len(names) else "",
+            )
+            self._logged, self._log_at_ms = set(nodes), now_ms + _LOG_EVERY_MS
+        elif self._logged and not nodes:
+            log.info("Rules no longer wait for any sender")
+            self._logged = set()

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 BATCH_ALERTS = 256
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
 DRAIN_SECONDS = 3.0
+_TOO_LARGE = 413
 # Alertmanager's answers to alerts that it will never accept.
-_LASTING_REFUSALS = (400, 413, 422)
+_LASTING_REFUSALS = (400, _TOO_LARGE, 422)
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,11 @@ class Notifier:
         for outbox in self._outboxes.values():
             outbox.add(alerts)
 
+    def is_stuck(self, key: Hashable) -> bool:
+        """Whether this alert has reached no Alertmanager, because they are all failing."""
+        outboxes = self._outboxes.values()
+        return bool(outboxes) and all(outbox.is_stuck(key) for outbox in outboxes)
+
     def close(self) -> None:
         """Try once more, briefly, to deliver what is queued."""
         deadline = time.monotonic() + DRAIN_SECONDS
@@ -91,6 +97,7 @@ class _Outbox:
         self._queue: OrderedDict[Hashable, Any] = OrderedDict()
         self._queued = metrics.queued.labels(self.endpoint)
         self._finishing = threading.Event()
+        self._is_failing = False
         self.thread = threading.Thread(target=self._run, name="alertmanager", daemon=True)
         self.thread.start()
 
@@ -102,6 +109,9 @@ class _Outbox:
                 self._dropped.inc()
             self._queued.set(len(self._queue))
             self._changed.notify()
+
+    def is_stuck(self, key: Hashable) -> bool:
+        return self._is_failing and key in self._queue
 
     def finish(self) -> None:
         with self._changed:
@@ -118,6 +128,7 @@ class _Outbox:
                     problem = self._post(client, list(batch.values()))
                 except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
                     problem = str(error) or type(error).__name__
+                self._is_failing = problem is not None
                 if problem is None:
                     self._remove(batch)
                     retry_seconds = FIRST_RETRY_SECONDS
@@ -155,6 +166,9 @@ class _Outbox:
             answer = f"HTTP {reply.status_code} {next(reply.iter_bytes(300), b'').decode(errors='replace')!r}"
         if reply.is_success:
             self._sent.inc(len(alerts))
+        elif reply.status_code == _TOO_LARGE and len(alerts) > 1:  # For a proxy in front of it.
+            half = len(alerts) // 2
+            return self._post(client, alerts[:half]) or self._post(client, alerts[half:])
         elif reply.status_code in _LASTING_REFUSALS:
             log.warning("%s refused some of %d alerts: %s", self.endpoint, len(alerts), answer)
             self._errors.inc()

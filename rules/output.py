@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -13,13 +13,20 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..query.engine.result import QueryResult
-from ..storage.arrays import numpy_of
+from ..storage.arrays import arrow_of, numpy_of
 from ..storage.batch import Points, WriteBatch, WriteResult
 from ..storage.errors import ExecutionError
 from ..storage.fingerprint import fingerprints_of
 from ..storage.labels import METRIC_NAME, LabelColumn, LabelRows, LabelTable
 from ..storage.tables import STALE_BITS, Table
 from .files import RuleSpec
+
+# Picks some of the series with these labels.
+Choice = Callable[[LabelRows], NDArray[np.bool_]]
+
+
+def _all(labels: LabelRows) -> NDArray[np.bool_]:
+    return np.ones(len(labels), np.bool_)
 
 
 class Destination(Protocol):
@@ -41,6 +48,9 @@ class SeriesSet:
 
     def __len__(self) -> int:
         return len(self.fingerprints)
+
+    def equals(self, other: SeriesSet) -> bool:
+        return self is other or np.array_equal(self.fingerprints, other.fingerprints)
 
     def keys(self) -> pa.Array:
         return pa.Array.from_buffers(
@@ -65,20 +75,27 @@ class Output:
         series = SeriesSet.of(LabelRows.from_dicts(label_sets))
         return cls(series, np.array(values, np.float64), np.zeros(len(values), np.bool_))
 
-    def batches(self, previous: SeriesSet | None, time_ms: int) -> list[WriteBatch]:
+    def batches(self, previous: SeriesSet | None, time_ms: int, wanted: Choice = _all) -> list[WriteBatch]:
         """These values, and the end of every series in `previous` that is not among them."""
-        floats = np.flatnonzero(~self.is_histogram)
+        return self.values_at(time_ms, wanted) + self.markers_at(previous, time_ms, wanted)
+
+    def values_at(self, time_ms: int, wanted: Choice) -> list[WriteBatch]:
+        is_wanted = wanted(self.series.labels)
+        floats = np.flatnonzero(~self.is_histogram & is_wanted)
         points = {Table.SAMPLES: _points(floats, time_ms, self.values[floats])}
-        if self.histograms is not None:
-            points[Table.HISTOGRAMS] = _points(np.flatnonzero(self.is_histogram), time_ms, self.histograms)
-        batches = [self.series.batch(points)] if len(self.series) else []
-        if previous is not None and not np.array_equal(previous.fingerprints, self.series.fingerprints):
-            remains = pc.is_in(previous.keys(), value_set=self.series.keys())
-            gone = numpy_of(pc.indices_nonzero(pc.invert(remains)), np.int64)
-            if len(gone):
-                markers = np.full(len(gone), STALE_BITS, np.uint64).view(np.float64)
-                batches.append(previous.batch({Table.SAMPLES: _points(gone, time_ms, markers)}))
-        return batches
+        if self.histograms is not None and len(rows := np.flatnonzero(self.is_histogram & is_wanted)):
+            payload = self.histograms.take(arrow_of(np.flatnonzero(is_wanted[self.is_histogram])))
+            points[Table.HISTOGRAMS] = _points(rows, time_ms, payload)
+        return [self.series.batch(points)] if is_wanted.any() else []
+
+    def markers_at(self, previous: SeriesSet | None, time_ms: int, wanted: Choice) -> list[WriteBatch]:
+        if previous is None or previous.equals(self.series):
+            return []
+        remains = pc.is_in(previous.keys(), value_set=self.series.keys())
+        gone = numpy_of(pc.indices_nonzero(pc.invert(remains)), np.int64)
+        gone = gone[wanted(previous.labels.take(gone))]
+        markers = np.full(len(gone), STALE_BITS, np.uint64).view(np.float64)
+        return [previous.batch({Table.SAMPLES: _points(gone, time_ms, markers)})] if len(gone) else []
 
 
 def recorded_output(rule: RuleSpec, result: QueryResult, limit: int) -> Output:

@@ -45,15 +45,8 @@ class RuleSettings(BaseModel):
     )
     rule_max_hold: Duration = Field(
         default=timedelta(minutes=20),
-        description="How long rules wait for lagging senders before running on the samples at hand. "
-        "0 never waits.",
-    )
-    rule_lagging_node_share: float = Field(
-        default=0.05,
-        ge=0,
-        lt=1,
-        description="The share of nodes that may be silent or late without rules waiting for them. "
-        "One node among several always may.",
+        description="How long an overdue series is awaited by the alerts and recorded values that it "
+        "could change. 0 never waits.",
     )
     rule_outage_tolerance: Duration = Field(
         default=timedelta(hours=1),

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from .alerts import Alert, AlertKey, Alerts
+from ..query.provisional import Layer
+from ..query.reads import Scan
+from .alerts import NO_ALERTS, Alert, AlertKey, Alerts, Findings
+from .doubts import NO_DOUBTS, Doubts
 from .files import AlertSpec, GroupSpec, RuleSpec
-from .output import SeriesSet
+from .output import Output, SeriesSet
+from .worlds import World
 
 
 class Identity(NamedTuple):
@@ -27,47 +30,127 @@ class Identity(NamedTuple):
         return cls(isinstance(rule, AlertSpec), rule.name, tuple(rule.labels.items()), group.name, rule.query)
 
 
-class Progress(NamedTuple):
-    """Replaced as a whole and never changed, so that any thread may read it."""
+class Outcome(NamedTuple):
+    """Of one evaluation, which had these `doubts`. One that failed has neither `outputs` nor `findings`."""
 
-    evaluated_ms: int | None = None
-    active: Alerts = MappingProxyType({})
-    resolved: Alerts = MappingProxyType({})
-    is_confirmed: bool = True  # False if the last evaluation failed before it could update the alerts.
+    doubts: Doubts = NO_DOUBTS
+    outputs: Mapping[World, Output] | None = None
+    findings: Findings | None = None
+    error: str = ""
+    is_partial: bool = False
 
 
-@dataclass(slots=True)
+class Provisional(NamedTuple):
+    """An open interval as other rules see it. A world without a layer is like the one at hand."""
+
+    time_ms: int
+    read_ms: int
+    doubts: Doubts
+    layers: Mapping[World, Layer]
+
+
+@dataclass(slots=True, eq=False)
+class Interval:
+    """An evaluation that is open: some of its results, or of those before it, are not stored for good."""
+
+    time_ms: int
+    read_ms: int
+    scans: Sequence[Scan] | None = None
+    outcome: Outcome | None = None  # None until it has run.
+    # The results that these fall on are kept from the store.
+    withheld: Doubts = NO_DOUBTS
+    active: Alerts = field(default_factory=dict)
+    outputs: Mapping[World, Output] | None = None
+    # Each world's series after it, which a failed evaluation leaves as they were.
+    series: Mapping[World, SeriesSet] = field(default_factory=dict)
+    # What was withheld when it was last stored, and whether that must be done again.
+    stored_despite: Doubts | None = None
+    needs_storing: bool = False
+    provisional: Provisional | None = None
+
+
+class Settled(NamedTuple):
+    """A rule after its last interval that is closed. `series` is unknown after a restart."""
+
+    time_ms: int | None = None
+    active: Alerts = NO_ALERTS
+    series: SeriesSet | None = None
+
+
+class Announced(NamedTuple):
+    """What Alertmanager was last told of an alert. A resolution waits until `firing_until_ms`."""
+
+    alert: Alert
+    sent_at_ms: int
+    firing_until_ms: int = 0
+    is_delivered: bool = True
+
+
+@dataclass(slots=True, eq=False)
 class RuleState:
-    """Only the thread that runs the rule's group changes it. `written` is unknown after a restart."""
+    """Only the thread that runs the rule's group changes it, or reads `open`.
+
+    The other fields are replaced as a whole and never changed, so that any thread may read them.
+    """
 
     identity: Identity
-    progress: Progress = field(default_factory=Progress)
-    written: SeriesSet | None = None
+    settled: Settled = field(default_factory=Settled)
+    open: list[Interval] = field(default_factory=list)
+    provisional: Sequence[Provisional] = ()
+    evaluated_ms: int | None = None
+    active: Alerts = field(default_factory=dict)
+    is_confirmed: bool = True  # False if the last evaluation failed before it could update the alerts.
+    # Resolutions that the announcer has not seen yet.
+    ended: Alerts = field(default_factory=dict)
+    announced: Mapping[AlertKey, Announced] = field(default_factory=dict)
+    needs_recovery: bool = False
     health: str = "unknown"
     error: str = ""
+    write_error: str = ""
     seconds: float = 0.0
 
     def saved(self) -> dict[str, Any]:
-        progress = self.progress
+        settled = self.settled
         return {
             "identity": self.identity._asdict(),
-            "evaluated_ms": progress.evaluated_ms,
-            # JSON has no NaN or infinity, so a value goes as text.
-            "alerts": [
-                {**alert._asdict(), "value": repr(alert.value)}
-                for alert in (*progress.active.values(), *progress.resolved.values())
-            ],
+            "evaluated_ms": settled.time_ms,
+            "alerts": [_saved(alert) for alert in (*settled.active.values(), *self.ended.values())],
+            "announced": [[_saved(alert), *rest] for alert, *rest in self.announced.values()],
         }
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> RuleState:
-        active: dict[AlertKey, Alert] = {}
-        resolved: dict[AlertKey, Alert] = {}
-        for fields in saved["alerts"]:
-            alert = Alert(**fields | {"value": float(fields["value"])})
-            (active if alert.resolved_at_ms is None else resolved)[alert.key] = alert
+        alerts = [_restored(fields) for fields in saved["alerts"]]
+        if "announced" in saved:
+            announced = [Announced(_restored(fields), *rest) for fields, *rest in saved["announced"]]
+        else:
+            announced = [
+                Announced(alert, fields.get("sent_at_ms") or 0)
+                for alert, fields in zip(alerts, saved["alerts"], strict=True)
+                if alert.fired_at_ms is not None
+            ]
+        firing = {each.alert.key: each.alert for each in announced if each.alert.resolved_at_ms is None}
+        active = {alert.key: alert for alert in alerts if alert.resolved_at_ms is None}
         identity = Identity(**saved["identity"] | {"labels": tuple(map(tuple, saved["identity"]["labels"]))})
-        return cls(identity, Progress(saved["evaluated_ms"], active, resolved))
+        return cls(
+            identity,
+            # An alert that fired in an open interval must stay, even if its samples cannot be read again.
+            Settled(saved["evaluated_ms"], firing | active),
+            evaluated_ms=saved["evaluated_ms"],
+            active=active | firing,
+            ended={alert.key: alert for alert in alerts if alert.resolved_at_ms is not None},
+            announced={each.alert.key: each for each in announced},
+        )
+
+
+def _saved(alert: Alert) -> dict[str, Any]:
+    # JSON has no NaN or infinity, so a value goes as text.
+    return {**alert._asdict(), "value": repr(alert.value)}
+
+
+def _restored(fields: Mapping[str, Any]) -> Alert:
+    known = {name: value for name, value in fields.items() if name in Alert._fields}
+    return Alert(**known | {"value": float(fields["value"])})
 
 
 def hand_over(old: Sequence[RuleState], identities: Sequence[Identity]) -> list[RuleState]:

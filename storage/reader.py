@@ -42,6 +42,9 @@ class Reader(ABC):
     def warnings(self) -> list[str]:
         """What may be missing from the ranges read so far."""
 
+    def accept_partial(self) -> None:  # noqa: B027
+        """From now on an unreachable writer is only a warning, whatever the settings say."""
+
     def absent_writers(self, start_ms: int, end_ms: int) -> frozenset[str]:
         """Those that could not be asked, and may have more for this range."""
         return frozenset()

@@ -12,6 +12,7 @@ from ...storage.lake.settings import LakeSettings
 from ..engine.context import Context
 from ..engine.planner import Planner
 from ..promql.nodes import Expr
+from ..provisional import AmendedReader
 from .cluster import Cluster
 from .dispatch import Dispatcher
 from .planner import RayPlanner
@@ -67,6 +68,8 @@ class Offload:
     def new_planner(self, context: Context, root: Expr) -> Planner:
         """For `Engine`."""
         threshold, grid = self.settings.ray_min_samples, context.timing.grid
+        if isinstance(context.reader, AmendedReader):
+            return Planner(context, root)
         if sum(map(context.estimate_samples, context.timing.selector_ranges(root, grid))) < threshold:
             return Planner(context, root)
         return RayPlanner(context, root, Dispatcher(self, context), int(threshold * _LEAST_SELECTOR_SHARE))

@@ -10,6 +10,7 @@ from promlake.query.engine.engine import Engine
 from promlake.query.engine.grid import Grid
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse
+from promlake.query.provisional import with_layers
 from promlake.query.reads import Reads
 from promlake.rules.files import load_rules
 from promlake.rules.listing import list_alerts
@@ -53,13 +54,12 @@ class Rig:
         self.store = parts.enter_context(Store(self.data_dir, self.settings))
         self._receiver = parts.enter_context(closing(Receiver(self.store, self.settings)))
         self._engine = parts.enter_context(closing(Engine(self.settings)))
-        reads = parts.enter_context(closing(Reads(self.store, self._engine, self.settings)))
+        self._reads = reads = parts.enter_context(closing(Reads(self.store, self._engine, self.settings)))
         groups = load_rules(self.settings)
         self.manager = RuleManager(
             self.store, reads, self.settings, groups, self.registry, clock=lambda: self.now_ms
         )
         parts.callback(self.manager.close)
-        self._receiver.on_written = self.manager.observe_write
 
     def stop(self):
         self._parts.close()
@@ -79,10 +79,13 @@ class Rig:
             each_step()
             self.manager.run_due()
 
-    def query(self, text, time_ms=None):
+    def query(self, text, time_ms=None, stored=False):
+        """With `stored`, provisional results are left out."""
         grid = Grid.instant(self.now_ms if time_ms is None else time_ms)
+        expr = parse(text)
+        layers = [] if stored else self._reads.provisional.layers_for(self._reads.scans_of(expr, grid.end_ms))
         with self.store.reader() as reader:
-            return self._engine.prepare(reader, parse(text), grid, Meter()).run().to_series()
+            return self._engine.prepare(with_layers(reader, layers), expr, grid, Meter()).run().to_series()
 
     def values(self, text, time_ms=None):
         return sorted(series.floats[0][1] for series in self.query(text, time_ms))

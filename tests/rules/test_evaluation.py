@@ -20,7 +20,7 @@ def load(rig, name, minutely_values, **labels):
 
 
 def errors(rig):
-    return [state.error for running in rig.manager.groups for _, state in running.rules]
+    return [rule.state.error for running in rig.manager.groups for rule in running.rules]
 
 
 def test_the_query_offset_shifts_what_is_read_and_written(tmp_path):

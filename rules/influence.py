@@ -1,0 +1,175 @@
+"""What an expression's shape says about the results that a missing series could change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..query.promql.nodes import (
+    COMPARISON_OPERATORS,
+    Aggregate,
+    Binary,
+    Call,
+    Cardinality,
+    Expr,
+    MatrixSelector,
+    NumberLiteral,
+    StringLiteral,
+    Subquery,
+    Unary,
+    VectorSelector,
+    children,
+    unwrap,
+)
+from ..storage.labels import METRIC_NAME
+
+# Series that share one of these come from one machine. The first that a series has names its node.
+NODE_LABELS = ("instance", "Hostname", "hostname", "node", "host", "pod", "UUID")
+
+_PICKING = frozenset({"topk", "bottomk", "limitk", "limit_ratio"})
+_READS_ALL_SERIES = frozenset({"absent", "absent_over_time", "scalar", "info"})
+_READS_BUCKETS = frozenset({"histogram_quantile", "histogram_fraction"})
+_KEEPS_ORDER = frozenset(
+    {f"{name}_over_time" for name in ("avg", "max", "min", "last")}
+    | {"label_replace", "label_join", "ceil", "floor", "round", "clamp", "clamp_max", "clamp_min"}
+)
+
+
+class Link(NamedTuple):
+    """The labels in which a series equals every result that it feeds: `names`, or all but those."""
+
+    names: frozenset[str]
+    is_all_but: bool
+
+    @classmethod
+    def only(cls, names: Iterable[str]) -> Link:
+        return cls(frozenset(names) - {METRIC_NAME}, False)
+
+    @classmethod
+    def all_but(cls, names: Iterable[str]) -> Link:
+        return cls(frozenset({*names, METRIC_NAME}), True)
+
+    def __and__(self, other: Link) -> Link:
+        if self.is_all_but and other.is_all_but:
+            return Link(self.names | other.names, True)
+        if self.is_all_but:
+            return Link(other.names - self.names, False)
+        return Link(self.names - other.names if other.is_all_but else self.names & other.names, False)
+
+    def keeps(self, name: str) -> bool:
+        return (name in self.names) != self.is_all_but
+
+
+NO_LINK, FULL_LINK = Link.only(()), Link.all_but(())
+
+
+class Use(NamedTuple):
+    """One place where an expression reads a selector."""
+
+    selector: VectorSelector
+    link: Link
+    is_range: bool
+
+
+def uses_of(expr: Expr, link: Link = FULL_LINK, is_range: bool = False) -> Iterator[Use]:
+    if isinstance(expr, VectorSelector):
+        yield Use(expr, link, is_range)
+    is_range = is_range or isinstance(expr, MatrixSelector | Subquery)
+    for child, narrowed in zip(children(expr), _links_to_children(expr), strict=True):
+        yield from uses_of(child, link & narrowed, is_range)
+
+
+def _links_to_children(expr: Expr) -> list[Link]:
+    link = FULL_LINK
+    match expr:
+        case Binary(matching=matching) if matching is not None:
+            matched = (Link.only if matching.on else Link.all_but)(matching.labels)
+            many = Link.all_but(matching.include)
+            if expr.op in ("and", "unless") or matching.cardinality is Cardinality.MANY_TO_ONE:
+                return [many, matched & many]
+            if expr.op == "or" or matching.cardinality is Cardinality.ONE_TO_MANY:
+                return [matched & many, many]
+            link = matched
+        case Aggregate():
+            link = _grouping_of(expr)
+            if expr.param is not None and isinstance(label := unwrap(expr.param), StringLiteral):
+                link &= Link.all_but([label.value])
+        case Call(name="label_replace" | "label_join"):
+            label = unwrap(expr.args[1])
+            assert isinstance(label, StringLiteral)
+            link = Link.all_but([label.value])
+        case Call() if expr.name in _READS_BUCKETS:
+            link = Link.all_but(["le"])
+        case Call() if expr.name in _READS_ALL_SERIES:
+            link = NO_LINK
+    return [link] * len(children(expr))
+
+
+def _grouping_of(expr: Aggregate) -> Link:
+    return (Link.all_but if expr.without else Link.only)(expr.grouping)
+
+
+class Bound(Enum):
+    """How an answer from some of the series compares with the answer from all of them."""
+
+    EXACT = auto()  # Each result is in the whole answer, with this value,
+    AT_LEAST = auto()  # or with this value or a higher one,
+    AT_MOST = auto()  # or a lower one,
+    PRESENT = auto()  # or with any value.
+    UNKNOWN = auto()  # It may not be in the whole answer at all.
+
+
+def bound_of(expr: Expr, of_selector: Callable[[VectorSelector], Bound]) -> Bound:
+    """A sum is taken to have no negative terms."""
+    if isinstance(expr, VectorSelector):
+        return of_selector(expr)
+    bounds = [bound_of(child, of_selector) for child in children(expr)]
+    if Bound.UNKNOWN in bounds:
+        return Bound.UNKNOWN
+    inexact = [bound for bound in bounds if bound is not Bound.EXACT]
+    match expr:
+        case Binary():
+            return _binary_bound(expr, *bounds)
+        case Aggregate():
+            return _aggregate_bound(expr, bounds[-1])
+        case Call() if expr.name in _READS_ALL_SERIES:
+            return Bound.UNKNOWN
+        case Call() | Unary() if inexact:
+            keeps_order = isinstance(expr, Call) and expr.name in _KEEPS_ORDER and len(inexact) == 1
+            return inexact[0] if keeps_order else Bound.PRESENT
+    return inexact[0] if inexact else Bound.EXACT
+
+
+def _aggregate_bound(expr: Aggregate, inner: Bound) -> Bound:
+    if expr.op in _PICKING or expr.op == "count_values":
+        return Bound.UNKNOWN
+    if expr.op == "group":
+        return Bound.EXACT
+    if expr.op == "count" or (expr.op in ("sum", "max") and inner in (Bound.EXACT, Bound.AT_LEAST)):
+        return Bound.AT_LEAST
+    return Bound.AT_MOST if expr.op == "min" and inner in (Bound.EXACT, Bound.AT_MOST) else Bound.PRESENT
+
+
+def _binary_bound(expr: Binary, left: Bound, right: Bound) -> Bound:
+    if expr.op == "unless":
+        return Bound.UNKNOWN
+    if expr.op == "and":
+        return left
+    if expr.op == "or":
+        return Bound.PRESENT
+    if left is right is Bound.EXACT:
+        return Bound.EXACT
+    if expr.op in COMPARISON_OPERATORS and not expr.return_bool:
+        larger, smaller = (left, right) if expr.op[0] == ">" else (right, left)
+        stays_true = larger in (Bound.EXACT, Bound.AT_LEAST) and smaller in (Bound.EXACT, Bound.AT_MOST)
+        if expr.op[0] not in "<>" or not stays_true:
+            return Bound.UNKNOWN
+        return right if expr.matching is None and left is Bound.EXACT else left
+    if _is_positive(expr.rhs) and expr.op in ("+", "-", "*", "/"):
+        return left
+    return right if _is_positive(expr.lhs) and expr.op in ("+", "*") else Bound.PRESENT
+
+
+def _is_positive(expr: Expr) -> bool:
+    return isinstance(number := unwrap(expr), NumberLiteral) and number.value > 0

@@ -1,0 +1,146 @@
+"""What each rule reads: series that senders deliver, and the results of other rules."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ..query.promql.nodes import VectorSelector
+from ..query.provisional import Layer, may_select
+from ..query.reads import Scan
+from ..storage.lazy import lazy
+from ..storage.matchers import Selector
+from .doubts import Doubt, Doubts, any_blind
+from .files import AlertSpec, GroupSpec, RuleSpec
+from .influence import Bound, Link, Use, bound_of, uses_of
+from .metrics import LAG_METRIC
+from .overdue import Overdue, Pause, SelectorWatch
+from .state import Provisional, RuleState
+from .worlds import World
+
+
+class Input(NamedTuple):
+    use: Use
+    watch: SelectorWatch | None
+    sources: Sequence[Rule]
+
+
+class Missing(NamedTuple):
+    """What one evaluation lacks, and what stands in for it."""
+
+    doubts: Doubts
+    overdue: Mapping[Selector, Overdue]
+    provisional: Sequence[Provisional]
+
+    def layers(self, world: World) -> list[Layer]:
+        found = (each.layers.get(world, each.layers.get(World.AT_HAND)) for each in self.provisional)
+        return [layer for layer in found if layer is not None and layer.batches]
+
+
+class Rule:
+    """Of two rules that run at one time, the one with the lower `position` is first."""
+
+    def __init__(self, group: GroupSpec, spec: RuleSpec, state: RuleState) -> None:
+        self.group, self.spec, self.state = group, spec, state
+        self.position = 0
+        self.inputs: list[Input] = []
+        self.is_read_by_rules = False
+        # Other alerting rules may have alerts that look the same.
+        self.has_namesake = False
+        is_alert = isinstance(spec, AlertSpec)
+        self.metrics = ("ALERTS", "ALERTS_FOR_STATE") if is_alert else (spec.name,)
+        self._link = Link.all_but([*spec.labels, *(("alertname", "alertstate") if is_alert else ())])
+
+    @lazy
+    def bound(self) -> Bound:
+        """How its results compare with the true ones while some series cannot be read."""
+        return self._bound(frozenset())
+
+    def _bound(self, readers: frozenset[Rule]) -> Bound:
+        def of_selector(selector: VectorSelector) -> Bound:
+            sources = [
+                source for each in self.inputs if each.use.selector is selector for source in each.sources
+            ]
+            bounds = {Bound.UNKNOWN if each in readers else each._bound(readers | {self}) for each in sources}
+            if len(bounds) > 1:
+                return Bound.UNKNOWN if Bound.UNKNOWN in bounds else Bound.PRESENT
+            return bounds.pop() if bounds else Bound.EXACT
+
+        bound = bound_of(self.spec.expr, of_selector)
+        # What an alerting rule records holds only the alerts that it is sure of.
+        return Bound.EXACT if readers and isinstance(self.spec, AlertSpec) else bound
+
+    def missing(self, scans: Sequence[Scan], time_ms: int) -> Missing:
+        doubts: set[Doubt] = set()
+        overdue, provisional = {}, {}
+        for (selector, link, is_range), watch, sources in self.inputs:
+            for scan in scans:
+                if scan.selector is not selector.matchers:
+                    continue
+                found: set[Doubt | None] = set()
+                is_replaced = False
+                for source in sources:
+                    seen = source.provisional_for(scan, (time_ms, self.position))
+                    provisional |= {id(each): each for each in seen}
+                    found.update(*(each.doubts for each in (seen if is_range else seen[-1:])))
+                    is_replaced |= bool(seen) and not is_range and any_blind(seen[-1].doubts)
+                if watch is not None:
+                    late = overdue[selector.matchers] = watch.overdue
+                    found |= {late.doubt_at(scan.end_ms), None if is_replaced else late.blind}
+                doubts.update(doubt.through(link & self._link) for doubt in found if doubt is not None)
+        return Missing(frozenset(doubts), overdue, list(provisional.values()))
+
+    def provisional_for(self, scan: Scan, reader: tuple[int, int]) -> Sequence[Provisional]:
+        """Its open intervals within the scan, of those that ran before the reader's time and position."""
+        known = self.state.provisional
+        if not known:
+            return ()
+        first = bisect.bisect_left(known, scan.start_ms, key=lambda each: each.read_ms)
+        end = bisect.bisect_right(known, scan.end_ms, key=lambda each: each.read_ms)
+        return known[first : min(end, bisect.bisect_left(known, reader, key=self._order_of))]
+
+    def _order_of(self, provisional: Provisional) -> tuple[int, int]:
+        return provisional.time_ms, self.position
+
+
+def link_rules(
+    rules: Sequence[Rule], old_watches: Mapping[Selector, SelectorWatch], pause: Pause | None
+) -> dict[Selector, SelectorWatch]:
+    """Give each rule its inputs, and return their watches. Without a `pause`, nothing is watched."""
+    writers: dict[str, list[Rule]] = {}
+    by_name: dict[str, list[Rule]] = {}
+    for position, rule in enumerate(rules):
+        rule.position = position
+        by_name.setdefault(rule.spec.name, []).append(rule)
+        for name in rule.metrics:
+            writers.setdefault(name, []).append(rule)
+    watches: dict[Selector, SelectorWatch] = {}
+    for rule in rules:
+        rule.has_namesake = len(by_name[rule.spec.name]) > 1
+        for use in uses_of(rule.spec.expr):
+            matchers, metric = use.selector.matchers, use.selector.metric_name
+            names = [metric] if metric else [name for name in writers if may_select(matchers, name)]
+            own = {name for name in names if name in writers}
+            sources = list(dict.fromkeys(_sources_of(use.selector, own, writers)))
+            for source in sources:
+                source.is_read_by_rules = True
+            watch = None
+            # An alert about lagging senders must not wait for them.
+            if pause is not None and metric != LAG_METRIC:
+                watch = watches.get(matchers) or old_watches.get(matchers) or SelectorWatch(matchers, pause)
+                watch.own_metrics, watches[matchers] = own, watch
+            rule.inputs.append(Input(use, watch, sources))
+    return watches
+
+
+def _sources_of(
+    selector: VectorSelector, names: set[str], writers: Mapping[str, list[Rule]]
+) -> Iterator[Rule]:
+    alert_names = [matcher for matcher in selector.matchers if matcher.name == "alertname"]
+    for name in names:
+        for rule in writers[name]:
+            if not isinstance(rule.spec, AlertSpec) or all(
+                each.matches(rule.spec.name) for each in alert_names
+            ):
+                yield rule

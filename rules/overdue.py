@@ -1,0 +1,235 @@
+"""Works out which of the series that a selector reads are overdue.
+
+A series is live once it has been seen to grow. It is then due again one scrape interval after its newest
+sample, unless that is a stale marker. An import or a backfill appears all at once, and so is never live.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..query.meter import Meter
+from ..storage.labels import METRIC_NAME, LabelRows
+from ..storage.matchers import Selector
+from ..storage.reader import Reader
+from ..storage.selection import Selection
+from ..storage.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, SECOND_MS
+from . import newest
+from .doubts import Doubt, LinkedSeries
+from .influence import FULL_LINK, NODE_LABELS
+
+# A series with longer gaps is sparse: nobody can say when it is due.
+LONGEST_SPACING_MS = 5 * MINUTE_MS
+# Three scrapes, even a minute apart. Only series with fewer in this time are read further back.
+_RECENT_MS = 200 * SECOND_MS
+# How often series that have ended are checked for samples that are too late to be recent.
+_SWEEP_EVERY_MS = 5 * MINUTE_MS
+# A series is awaited for at most this many times as long as it was live, which a script's never are for long.
+_PATIENCE_PER_TIME_LIVE = 20
+_SERIES_BYTES = 160
+
+_KNOWN = np.dtype(
+    [("key", np.uint64), ("newest_ms", np.int64), ("since_ms", np.int64), ("is_live", np.bool_)]
+)
+
+
+class Overdue(NamedTuple):
+    """What one look found, never changed. The series are in the order in which they fell due."""
+
+    keys: NDArray[np.uint64] = np.empty(0, np.uint64)
+    due_ms: NDArray[np.int64] = np.empty(0, np.int64)
+    spacing_ms: NDArray[np.int64] = np.empty(0, np.int64)
+    # Of the keys so far, to tell at a glance whether a leading part has changed.
+    checksums: NDArray[np.uint64] = np.empty(0, np.uint64)
+    series: LinkedSeries | None = None
+    # When each node fell due.
+    nodes: dict[str, int] = {}  # noqa: RUF012
+    live_count: int = 0
+    blind: Doubt | None = None
+    absent: frozenset[str] = frozenset()  # The writers that did not answer.
+
+    def count_at(self, time_ms: int) -> int:
+        return int(self.due_ms.searchsorted(time_ms, "right")) if len(self.due_ms) else 0
+
+    def doubt_at(self, time_ms: int) -> Doubt | None:
+        if not (count := self.count_at(time_ms)):
+            return None
+        return Doubt(int(self.checksums[count - 1]), FULL_LINK, False, self.series, count)
+
+
+class Pause(NamedTuple):
+    """A time in which senders could not deliver. It does not count against them."""
+
+    start_ms: int
+    end_ms: int
+
+
+class SelectorWatch:
+    """Thread-safe. `overdue` holds for reads up to `horizon_ms`."""
+
+    def __init__(self, selector: Selector, pause: Pause) -> None:
+        self.selector = selector
+        self.overdue = Overdue()
+        self.horizon_ms = self.looked_ms = MIN_TIME_MS
+        # Metrics that rules write here. Their rules say when they are late.
+        self.own_metrics: Collection[str] = ()
+        self._pause = pause
+        self._lock = threading.Lock()
+        self._known = np.empty(0, _KNOWN)  # Sorted by key.
+        self._swept_ms = MIN_TIME_MS
+        self._whole_ms: int | None = None  # The last look at which every writer answered.
+
+    def look(self, reader: Reader, meter: Meter, now_ms: int, horizon_ms: int, hold_ms: int) -> None:
+        with self._lock:
+            if now_ms >= self.looked_ms or now_ms < self.looked_ms - MINUTE_MS:
+                self._look(reader, meter, now_ms, max(horizon_ms, min(self.horizon_ms, now_ms)), hold_ms)
+
+    def _look(self, reader: Reader, meter: Meter, now_ms: int, horizon_ms: int, hold_ms: int) -> None:
+        pause = self._pause
+        silent_from_ms = min(pause.start_ms, now_ms) if now_ms - pause.end_ms < hold_ms else now_ms
+        # A sender's clock may be ahead.
+        span_ms = (silent_from_ms - hold_ms - 2 * LONGEST_SPACING_MS, now_ms + HOUR_MS)
+        selection = reader.select([self.selector], *span_ms)
+        with meter.holding(len(selection) * _SERIES_BYTES):
+            keys = selection.fingerprints[:, 0]
+            before, was_known = self._recall(keys)
+            found = self._read(selection, meter, before, was_known, span_ms, now_ms)
+            known = self._follow(keys, before, was_known, found, now_ms)
+            newest_ms, spacing_ms = found[:, newest.NEWEST_MS], found[:, newest.SPACING_MS]
+            due_ms = newest_ms + spacing_ms
+            is_live = known["is_live"] & (spacing_ms > 0) & ~self._is_own(selection)
+            rows = np.flatnonzero(is_live & (due_ms <= horizon_ms))
+            live_ms = known["newest_ms"][rows] - known["since_ms"][rows]
+            excused_ms = np.maximum(pause.end_ms - np.maximum(due_ms[rows], pause.start_ms), 0)
+            patience_ms = np.minimum(live_ms * _PATIENCE_PER_TIME_LIVE, hold_ms)
+            rows = rows[now_ms < due_ms[rows] + patience_ms + excused_ms]
+            rows = rows[np.lexsort((keys[rows], due_ms[rows]))]
+            overdue = self._describe(selection, rows, keys[rows], due_ms[rows], spacing_ms[rows])
+            blind, is_whole, absent = None, True, reader.absent_writers(*span_ms)
+            if reader.warnings:
+                has_receded = was_known & (newest_ms < before["newest_ms"])
+                lost = self._known[~np.isin(self._known["key"], keys[~has_receded])]
+                lost = lost[lost["since_ms"] != MAX_TIME_MS]
+                if absent:
+                    # A writer that had none of these series changes nothing.
+                    is_blind = self._whole_ms is None or len(lost) or len(rows) or self.overdue.blind
+                    is_whole = False
+                else:
+                    is_blind = self._whole_ms is not None and len(lost) and now_ms - self._whole_ms < hold_ms
+                    is_whole = not is_blind
+                if is_blind:
+                    blind = self._blind_doubt(selection, ~has_receded & (due_ms >= horizon_ms - _RECENT_MS))
+                    known = np.concatenate([known[~np.isin(keys, lost["key"])], lost])
+        self.overdue = overdue._replace(live_count=int(is_live.sum()), blind=blind, absent=absent)
+        self.horizon_ms, self.looked_ms = horizon_ms, now_ms
+        self._known = known[np.argsort(known["key"])]
+        if is_whole:
+            self._whole_ms = now_ms
+        elif blind is not None:
+            self._pause = Pause(pause.start_ms if self._whole_ms is None else self._whole_ms, now_ms)
+
+    def _recall(self, keys: NDArray[np.uint64]) -> tuple[NDArray[np.void], NDArray[np.bool_]]:
+        if not len(self._known):
+            return np.zeros(len(keys), _KNOWN), np.zeros(len(keys), np.bool_)
+        order, positions = np.argsort(keys), np.empty(len(keys), np.int64)
+        positions[order] = self._known["key"].searchsorted(keys[order])
+        before = self._known.take(positions, mode="clip")
+        was_known = before["key"] == keys
+        before["is_live"] &= was_known
+        return before, was_known
+
+    def _read(
+        self,
+        selection: Selection,
+        meter: Meter,
+        before: NDArray[np.void],
+        was_known: NDArray[np.bool_],
+        span_ms: tuple[int, int],
+        now_ms: int,
+    ) -> NDArray[np.int64]:
+        found = newest.no_samples(len(selection))
+        everyone = newest.runs_of(np.arange(len(selection)))
+        newest.read_newest(selection, everyone, (now_ms - _RECENT_MS, span_ms[1]), meter, found)
+        is_quiet = (found[:, newest.SAMPLE_COUNT] < 3) & ~newest.is_ended(found)
+        if now_ms - self._swept_ms < _SWEEP_EVERY_MS:
+            may_go_on = (before["since_ms"] != MAX_TIME_MS) & (before["newest_ms"] >= span_ms[0])
+            is_quiet &= may_go_on | ~was_known
+        else:
+            self._swept_ms = now_ms
+        if is_quiet.any():
+            newest.read_newest(selection, newest.runs_of(np.flatnonzero(is_quiet)), span_ms, meter, found)
+        return found
+
+    def _follow(
+        self,
+        keys: NDArray[np.uint64],
+        before: NDArray[np.void],
+        was_known: NDArray[np.bool_],
+        found: NDArray[np.int64],
+        now_ms: int,
+    ) -> NDArray[np.void]:
+        """`since_ms` is when a series was first seen to be current, and the end of time if it has ended."""
+        first_ms, newest_ms = found[:, newest.FIRST_MS], found[:, newest.NEWEST_MS]
+        has_samples = found[:, newest.SAMPLE_COUNT] > 0
+        is_running = has_samples & ~newest.is_ended(found)
+        was_running = was_known & (before["since_ms"] != MAX_TIME_MS)
+        # At the first look, as after a start, what is stored is all there is to go by.
+        is_first_look = self._whole_ms is None
+        has_begun = ~was_running & (is_first_look | (first_ms >= self.looked_ms - MINUTE_MS))
+        has_begun &= newest_ms <= now_ms + SECOND_MS
+        has_grown = was_running & (newest_ms > before["newest_ms"])
+        known = np.empty(len(keys), _KNOWN)
+        known["key"] = keys
+        known["newest_ms"] = np.where(was_known, np.maximum(before["newest_ms"], newest_ms), newest_ms)
+        since_ms = np.where(was_running, before["since_ms"], np.where(has_begun, first_ms, newest_ms))
+        known["since_ms"] = np.where(is_running, since_ms, MAX_TIME_MS)
+        is_regular = found[:, newest.LONGEST_GAP_MS] <= LONGEST_SPACING_MS
+        was_live = before["is_live"]
+        known["is_live"] = is_running & (was_live | ((has_grown | has_begun) & is_regular))
+        return known
+
+    def _is_own(self, selection: Selection) -> NDArray[np.bool_]:
+        if not self.own_metrics:
+            return np.zeros(len(selection), np.bool_)
+        column = selection.labels.peek(METRIC_NAME).compact()
+        return np.array([name in self.own_metrics for name in column.values.to_pylist()])[column.codes]
+
+    def _blind_doubt(self, selection: Selection, is_present: NDArray[np.bool_]) -> Doubt:
+        present = selection.labels.take(np.flatnonzero(is_present)).to_rows()
+        return Doubt(self.selector, FULL_LINK, True, LinkedSeries(present))
+
+    def _describe(
+        self,
+        selection: Selection,
+        rows: NDArray[np.int64],
+        keys: NDArray[np.uint64],
+        due_ms: NDArray[np.int64],
+        spacing_ms: NDArray[np.int64],
+    ) -> Overdue:
+        last = self.overdue
+        if not len(rows):
+            return Overdue()
+        if np.array_equal(keys, last.keys) and np.array_equal(due_ms, last.due_ms):
+            return last
+        labels = selection.labels.take(rows).to_rows()
+        return Overdue(
+            keys, due_ms, spacing_ms, np.cumsum(keys), LinkedSeries(labels), _nodes_of(labels, due_ms)
+        )
+
+
+def _nodes_of(labels: LabelRows, due_ms: NDArray[np.int64]) -> dict[str, int]:
+    nodes: dict[str, int] = {}
+    is_unnamed = np.ones(len(labels), np.bool_)
+    for name in (*NODE_LABELS, "job", METRIC_NAME):
+        column = labels.column(name)
+        rows = np.flatnonzero(is_unnamed & (column.codes > 0))
+        is_unnamed[rows] = False
+        codes, firsts = np.unique(column.codes[rows], return_index=True)
+        values = column.values.take(codes).to_pylist()
+        nodes |= zip((f"{name}={value!r}" for value in values), due_ms[rows[firsts]].tolist(), strict=True)
+    return nodes

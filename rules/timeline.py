@@ -1,0 +1,288 @@
+"""Runs a rule's intervals on time and again when late samples arrive, and stores what is settled.
+
+The store keeps the first value for a series and time. So a result is stored only once no missing sample
+can change it, and until then rules and queries read it from memory.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..query.provisional import Layer
+from ..storage.errors import PromlakeError
+from ..storage.labels import LabelRows
+from .alerts import Alerts, Findings, advance, alert_series, keys_in_doubt
+from .doubts import NO_DOUBTS, PARTIAL, UNREACHABLE, UNREAD, Doubts, any_blind, in_doubt
+from .evaluator import Evaluator
+from .files import AlertSpec
+from .inputs import Missing, Rule
+from .output import Destination, Output, SeriesSet
+from .state import Interval, Outcome, Provisional, Settled
+from .worlds import World
+
+log = logging.getLogger(__name__)
+
+
+class Timeline:
+    """Keeps nothing itself. Only the thread that runs a rule's group may pass it that rule."""
+
+    def __init__(self, store: Destination, evaluator: Evaluator) -> None:
+        self._store = store
+        self._evaluator = evaluator
+        self._reads = evaluator.reads
+
+    def run(self, rule: Rule, time_ms: int) -> None:
+        """Evaluate the rule at a time that is later than all before."""
+        state, started = rule.state, time.perf_counter()
+        if state.settled.series is None:
+            state.settled = state.settled._replace(series=self._series_before_restart(rule))
+        if state.settled.time_ms is None:  # So that a restart comes back to this interval.
+            state.settled = state.settled._replace(time_ms=time_ms - rule.group.interval_ms)
+        interval = Interval(time_ms, time_ms - rule.group.query_offset_ms)
+        outcome = self._evaluate(rule, interval, self._missing(rule, interval), len(state.open))
+        interval.outcome, state.evaluated_ms = outcome, time_ms
+        state.open.append(interval)
+        self._take_in(rule, len(state.open) - 1)
+        self._store_settled(rule, interval)
+        self._close_settled(rule)
+        state.seconds = time.perf_counter() - started
+
+    def postpone(self, rule: Rule, times_ms: range) -> None:
+        """Keep a place for intervals that there is no time for now."""
+        state = rule.state
+        known = {interval.time_ms for interval in state.open}
+        offset_ms, after_ms = rule.group.query_offset_ms, state.settled.time_ms or 0
+        state.open += [Interval(at, at - offset_ms) for at in times_ms if at > after_ms and at not in known]
+        state.open.sort(key=lambda interval: interval.time_ms)
+        self.rework(rule)
+
+    def own_alerts(self, rule: Rule, alerts: Alerts, time_ms: int) -> Alerts:
+        """Those of them that the rule finds at this time, or might if it had all its samples."""
+        interval = Interval(time_ms, time_ms - rule.group.query_offset_ms)
+        outcome = self._evaluator.evaluate(
+            rule, self._missing(rule, interval), time_ms, interval.read_ms, alerts
+        )
+        findings = outcome.findings or Findings({})
+        own = (keys_in_doubt(alerts, outcome.doubts) - set(findings.cleared)) | findings.found.keys()
+        return {key: alert for key, alert in alerts.items() if key in own}
+
+    def rework(self, rule: Rule) -> None:
+        """After a change to what precedes the open intervals."""
+        for index in range(len(rule.state.open)):
+            self._take_in(rule, index)
+        self._publish(rule)
+
+    def revisit(self, rule: Rule, may_run: Callable[[Interval], bool]) -> bool:
+        """Run again, in order, the intervals for which samples have come. False if `may_run` left some."""
+        state = rule.state
+        follows_a_change, is_done, may_retry, may_store = False, True, True, True
+        for index, interval in enumerate(state.open):
+            has_run = False
+            if is_done:
+                missing, old = self._missing(rule, interval), interval.outcome
+                is_retry = old is not None and old.is_partial and old.doubts - {UNREACHABLE} == missing.doubts
+                if self._is_outdated(old, missing.doubts) or (is_retry and may_retry):
+                    is_done = may_run(interval)
+                    if is_done:
+                        new = self._evaluate(rule, interval, missing, index)
+                        may_retry &= not new.is_partial
+                        # Less is known now than was then.
+                        is_worse = old is not None and any_blind(new.doubts) and not any_blind(old.doubts)
+                        if not is_worse and not (is_retry and new.is_partial and UNREACHABLE in new.doubts):
+                            interval.outcome, has_run = new, True
+            if has_run or follows_a_change:
+                follows_a_change = self._take_in(rule, index)
+            if interval.needs_storing:
+                may_store = may_store and self._store_settled(rule, interval)
+                self._publish(rule)
+        self._close_settled(rule)
+        return is_done
+
+    def abandon(self, rule: Rule, before_ms: int) -> int:
+        """Close the intervals before this time as they stand. Returns how many of them lack their results."""
+        state, lost = rule.state, 0
+        while state.open and state.open[0].time_ms < before_ms:
+            interval = state.open.pop(0)
+            is_whole = interval.outcome is not None and not interval.outcome.is_partial
+            if is_whole and not any_blind(interval.withheld):
+                interval.withheld = NO_DOUBTS
+                lost += not self._store_settled(rule, interval, self._series_before(rule, 0))
+            else:
+                lost += 1
+                interval.series = self._series_before(rule, 0)
+            state.settled = Settled(interval.time_ms, interval.active, interval.series.get(World.AT_HAND))
+            self._publish(rule)
+        return lost
+
+    def end(self, rule: Rule, read_ms: int) -> None:
+        """For a rule that has been removed."""
+        self.abandon(rule, (rule.state.evaluated_ms or 0) + 1)
+        self._reads.provisional.publish(rule.state, rule.metrics, ())
+        if batches := Output.of_floats([], []).batches(rule.state.settled.series, read_ms):
+            self._store.append(batches)
+
+    @staticmethod
+    def _is_outdated(outcome: Outcome | None, doubts: Doubts) -> bool:
+        if outcome is None:
+            return True
+        return outcome.doubts - {UNREACHABLE} != doubts and (
+            any_blind(outcome.doubts) or not any_blind(doubts)
+        )
+
+    def _missing(self, rule: Rule, interval: Interval) -> Missing:
+        if interval.scans is None:
+            interval.scans = self._reads.scans_of(rule.spec.expr, interval.read_ms)
+        return rule.missing(interval.scans, interval.time_ms)
+
+    def _evaluate(self, rule: Rule, interval: Interval, missing: Missing, index: int) -> Outcome:
+        active = self._active_before(rule, index)
+        return self._evaluator.evaluate(rule, missing, interval.time_ms, interval.read_ms, active)
+
+    def _series_before_restart(self, rule: Rule) -> SeriesSet:
+        """They are not saved, and some may need stale markers now."""
+        settled = rule.state.settled
+        if settled.time_ms is not None and not isinstance(rule.spec, AlertSpec):
+            last = Interval(settled.time_ms, settled.time_ms - rule.group.query_offset_ms)
+            if outputs := self._evaluate(rule, last, self._missing(rule, last), 0).outputs:
+                return outputs[World.AT_HAND].series
+        return alert_series(settled.active).series
+
+    def _active_before(self, rule: Rule, index: int) -> Alerts:
+        return rule.state.open[index - 1].active if index else rule.state.settled.active
+
+    def _series_before(self, rule: Rule, index: int) -> dict[World, SeriesSet]:
+        if index:
+            return dict(rule.state.open[index - 1].series)
+        return {} if (series := rule.state.settled.series) is None else {World.AT_HAND: series}
+
+    def _take_in(self, rule: Rule, index: int) -> bool:
+        """Work out an interval's results from its outcome. True if that matters to the next interval."""
+        interval, before = rule.state.open[index], self._series_before(rule, index)
+        outcome, old_series = interval.outcome, interval.series.get(World.AT_HAND)
+        old = (interval.active, interval.withheld, interval.series.keys())
+        if outcome is None:
+            interval.withheld, interval.outputs = frozenset({UNREAD}), None
+            interval.active = self._active_before(rule, index)
+        elif isinstance(rule.spec, AlertSpec):
+            self._advance_alerts(rule, rule.spec, index, outcome)
+        else:
+            interval.withheld = outcome.doubts | {PARTIAL} if outcome.is_partial else outcome.doubts
+            interval.outputs = outcome.outputs
+        if interval.outputs is None:
+            interval.series = before
+        else:
+            interval.outputs = {
+                world: _sharing_series(output, before.get(world, before.get(World.AT_HAND)))
+                for world, output in interval.outputs.items()
+            }
+            interval.series = {world: output.series for world, output in interval.outputs.items()}
+            if outcome is not None and outcome.outputs is not None:
+                interval.outcome = outcome._replace(outputs=interval.outputs)
+        interval.needs_storing, interval.provisional = True, None
+        series = interval.series.get(World.AT_HAND)
+        has_same_series = series is old_series or bool(series and old_series and series.equals(old_series))
+        return not has_same_series or old != (interval.active, interval.withheld, interval.series.keys())
+
+    def _advance_alerts(self, rule: Rule, spec: AlertSpec, index: int, outcome: Outcome) -> None:
+        state = rule.state
+        interval, active = state.open[index], self._active_before(rule, index)
+        interval.outputs, interval.withheld = None, outcome.doubts
+        if state.needs_recovery:
+            interval.withheld |= {PARTIAL}
+        # An alert's state depends on the intervals before, so it is no more settled than they are.
+        earlier = state.open[index - 1] if index else None
+        if earlier and earlier.outcome and earlier.withheld != self._missing(rule, earlier).doubts:
+            interval.withheld |= earlier.withheld
+        if outcome.findings is not None:
+            active, resolved = advance(spec, active, outcome.findings, outcome.doubts, interval.time_ms)
+            if 0 < rule.group.limit < len(active):
+                error = f"exceeded limit of {rule.group.limit} with {len(active)} alerts"
+                interval.outcome, active = outcome._replace(findings=None, error=error), {}
+            else:
+                interval.outputs = {World.AT_HAND: alert_series(active)}
+                state.ended = {**state.ended, **resolved} if resolved else state.ended
+        interval.active = active
+
+    def _store_settled(
+        self, rule: Rule, interval: Interval, before: dict[World, SeriesSet] | None = None
+    ) -> bool:
+        """Store the results that are no longer withheld. False if that must be tried again."""
+        state = rule.state
+        if interval.outputs is None:
+            interval.needs_storing = False
+            return True
+        withheld, stored_despite = interval.withheld, interval.stored_despite
+        if before is None:
+            before = self._series_before(rule, state.open.index(interval))
+
+        def is_settled(labels: LabelRows) -> NDArray[np.bool_]:
+            return ~in_doubt(labels, withheld)
+
+        def is_newly_settled(labels: LabelRows) -> NDArray[np.bool_]:
+            return is_settled(labels) & (stored_despite is None or in_doubt(labels, stored_despite))
+
+        output = interval.outputs[World.AT_HAND]
+        batches = output.values_at(interval.read_ms, is_newly_settled)
+        batches += output.markers_at(before.get(World.AT_HAND), interval.read_ms, is_settled)
+        try:
+            results = self._store.append(batches) if batches else []
+        except (PromlakeError, OSError) as error:
+            state.write_error = str(error)
+            return False
+        if batches:
+            state.write_error = next((each.refusals[0].message for each in results if each.refusals), "")
+        interval.needs_storing, interval.stored_despite, interval.provisional = False, withheld, None
+        return True
+
+    def _close_settled(self, rule: Rule) -> None:
+        state = rule.state
+        latest = next((each for each in reversed(state.open) if each.time_ms == state.evaluated_ms), None)
+        if latest is not None and (outcome := latest.outcome) is not None:
+            state.active = latest.active
+            state.is_confirmed = outcome.findings is not None
+            error = outcome.error or state.write_error
+            if error and error != state.error:
+                where = f"Rule {rule.spec.name!r} in group {rule.group.name!r} of {rule.group.file}"
+                log.warning("%s failed: %s", where, error)
+            state.health, state.error = "err" if error else "ok", error
+        while state.open and not (first := state.open[0]).withheld and not first.needs_storing:
+            state.settled = Settled(first.time_ms, first.active, first.series.get(World.AT_HAND))
+            del state.open[0]
+        if not state.open:
+            state.write_error = ""
+        self._publish(rule)
+
+    def _publish(self, rule: Rule) -> None:
+        state = rule.state
+        if not state.open and not state.provisional:
+            return
+        provisional = []
+        for index, interval in enumerate(state.open):
+            if interval.provisional is None:
+                interval.provisional = _provisional_of(interval, self._series_before(rule, index))
+            provisional.append(interval.provisional)
+        state.provisional = provisional
+        layers = (each.layers.get(World.AT_HAND) for each in provisional)
+        self._reads.provisional.publish(
+            state, rule.metrics, [each for each in layers if each and each.batches]
+        )
+
+
+def _sharing_series(output: Output, series: SeriesSet | None) -> Output:
+    """Open intervals mostly have the same series, whose labels are then kept once."""
+    return replace(output, series=series) if series is not None and series.equals(output.series) else output
+
+
+def _provisional_of(interval: Interval, before: dict[World, SeriesSet]) -> Provisional:
+    def is_unstored(labels: LabelRows) -> NDArray[np.bool_]:
+        return in_doubt(labels, interval.withheld) | interval.needs_storing
+
+    layers = {}
+    for world, output in (interval.outputs or {}).items():
+        previous = before.get(world, before.get(World.AT_HAND))
+        layers[world] = Layer(interval.read_ms, output.batches(previous, interval.read_ms, is_unstored))
+    return Provisional(interval.time_ms, interval.read_ms, interval.withheld, layers)

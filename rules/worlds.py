@@ -1,0 +1,76 @@
+"""Reads overdue series under an assumption about the samples that have not come."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..query.provisional import amended
+from ..storage.matchers import Selector
+from ..storage.reader import Reader
+from ..storage.rows import Assembled, assemble
+from ..storage.selection import Selection
+from ..storage.tables import Table
+from .newest import runs_of
+from .overdue import Overdue
+
+
+class World(Enum):
+    AT_HAND = auto()  # The samples as they are.
+    CARRIED = auto()  # Each overdue series is moved forward in time until it is current.
+    DROPPED = auto()  # Overdue series do not exist.
+
+
+def assuming(reader: Reader, world: World, overdue: Mapping[Selector, Overdue]) -> Reader:
+    def select(selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Selection:
+        late = overdue.get(selectors[0])
+        if late is None or not (count := late.count_at(end_ms)):
+            return reader.select(selectors, start_ms, end_ms)
+        spacing_ms = late.spacing_ms[:count]
+        shifts_ms = ((end_ms - late.due_ms[:count]) // spacing_ms + 1) * spacing_ms
+        stored = reader.select(selectors, start_ms - int(shifts_ms.max()), end_ms)
+        _, rows, positions = np.intersect1d(stored.fingerprints[:, 0], late.keys[:count], return_indices=True)
+        shift_of_row_ms = np.zeros(len(stored), np.int64)
+        shift_of_row_ms[rows] = shifts_ms[positions]
+        return _AssumedSelection(stored, shift_of_row_ms, world)
+
+    return reader if world is World.AT_HAND else amended(reader, select)
+
+
+class _AssumedSelection(Selection):
+    """A series that is not overdue has a shift of 0."""
+
+    def __init__(self, stored: Selection, shifts_ms: NDArray[np.int64], world: World) -> None:
+        super().__init__()
+        self.labels = stored.labels
+        self._stored, self._shifts_ms, self._world = stored, shifts_ms, world
+
+    @property
+    def fingerprints(self) -> NDArray[np.uint64]:
+        return self._stored.fingerprints
+
+    def has_rows(self, table: Table) -> bool:
+        return self._stored.has_rows(table)
+
+    def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
+        return self._stored.estimate_samples(start_ms, end_ms) if table is Table.SAMPLES else 0
+
+    def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
+        shifts_ms = self._shifts_ms[first:end]
+        rows = self._stored.assembled(table, first, end, start_ms, end_ms)
+        if not shifts_ms.any():
+            return rows
+        whole = rows.between(start_ms, end_ms)
+        pieces = [whole._replace(ends=np.where(shifts_ms > 0, whole.starts, whole.ends))]
+        for low, high in runs_of(np.flatnonzero(shifts_ms)) if self._world is World.CARRIED else ():
+            shifts = shifts_ms[low:high]
+            old = self._stored.assembled(
+                table, first + low, first + high, start_ms - int(shifts.max()), end_ms
+            )
+            moved = old._replace(ts_ms=old.ts_ms + shifts.repeat(np.diff(old.offsets)))
+            piece = moved.piece(0, high - low, np.arange(low, high)).between(start_ms, end_ms)
+            pieces.append(piece._replace(ends=np.where(shifts > 0, piece.ends, piece.starts)))
+        return assemble([piece for piece in pieces if len(piece.ts_ms)], end - first)[0]
