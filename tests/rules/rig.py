@@ -101,3 +101,6 @@ class Rig:
 
     def lag_seconds(self, group_name="test"):
         return self.metric("promlake_rule_group_lag_seconds", rule_group=group_name)
+
+    def unsettled_seconds(self, group_name="test"):
+        return self.metric("promlake_rule_group_unsettled_seconds", rule_group=group_name)

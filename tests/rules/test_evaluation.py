@@ -71,8 +71,8 @@ def test_a_restart_keeps_pending_time_and_ends_series_that_went_meanwhile(tmp_pa
         assert len(rig.values("copy")) == 1 and len(rig.values("ALERTS")) == 2
 
 
-@pytest.mark.parametrize("fault", ["too old", "damaged"])
-def test_state_that_cannot_be_trusted_is_dropped(tmp_path, fault):
+@pytest.mark.parametrize("fault", ["too old", "damaged", "missing"])
+def test_without_saved_state_alerts_are_restored_from_their_series_unless_those_are_too_old(tmp_path, fault):
     with Rig(tmp_path, group(HOT)) as rig:
         load(rig, "temperature", [90] * 130)
         rig.run(3)
@@ -80,11 +80,14 @@ def test_state_that_cannot_be_trusted_is_dropped(tmp_path, fault):
         rig.stop()
         if fault == "too old":
             rig.now_ms += 2 * HOUR_MS
+        elif fault == "missing":
+            (rig.data_dir / "state" / "rules.json").unlink()
         else:
             (rig.data_dir / "state" / "rules.json").write_text("{")
         rig.start()
         rig.run(0.5)
-        assert rig.states() == [("Hot", "pending")]
+        assert rig.states() == [("Hot", "pending" if fault == "too old" else "firing")]
+        assert len(rig.values("ALERTS")) == 1
 
 
 def test_a_reload_keeps_edited_and_moved_rules_and_ends_removed_ones(tmp_path):
@@ -157,7 +160,9 @@ def test_a_recording_rule_keeps_many_series_and_their_exact_values(tmp_path):
         assert rig.values("count(copy)") == [10_000]
 
 
-def test_a_group_slower_than_its_interval_skips_some_and_stays_near_the_present(tmp_path, monkeypatch):
+def test_a_group_slower_than_its_interval_stays_near_the_present_and_runs_the_rest_later(
+    tmp_path, monkeypatch
+):
     def slow_append(batches):
         if rig.now_ms < START_MS + 10 * MINUTE_MS:
             lags_ms.append(rig.now_ms - rig.manager.groups[0].next_ms)
@@ -169,4 +174,6 @@ def test_a_group_slower_than_its_interval_skips_some_and_stays_near_the_present(
         monkeypatch.setattr(rig.store, "append", slow_append)
         rig.manager.run_due()
         assert len(lags_ms) == 24 and max(lags_ms) < MINUTE_MS
-        assert rig.metric("promlake_rule_group_missed_intervals_total", rule_group="test") > 30
+        rig.run(0.5)
+        assert rig.values("count_over_time(one[9m])", START_MS + 9 * MINUTE_MS) == [54]
+        assert rig.metric("promlake_rule_group_missed_intervals_total", rule_group="test") == 0

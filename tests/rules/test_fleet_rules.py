@@ -167,5 +167,5 @@ def test_a_new_server_reports_a_remapped_row_and_then_the_loss_of_every_sender(t
         rig.run(9, scrape, step_seconds=30)
         assert firing() == {"GpuRowsRemapped", "Watchdog"}
         rig.run(5.5, step_seconds=30)
-        assert rig.lag_seconds("gpu-faults") > 200
+        assert rig.unsettled_seconds("gpu-faults") > 200
         assert firing() == {"GpuRowsRemapped", "PromlakeSendersSilent", "Watchdog"}

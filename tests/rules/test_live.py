@@ -31,10 +31,10 @@ def recorded(server, start, end):
     return {moment: float(value) for moment, value in result[0]["values"]}
 
 
-def has_saved_an_alert_and_a_sender(server):
+def has_saved_an_alert(server):
     saved = read_document(server.data_dir / "state" / "rules.json", "rules", 1)
     fired = [alert["fired_at_ms"] for rule in saved["rules"] for alert in rule["alerts"]]
-    return any(fired) and saved["senders"]["slots"]
+    return any(fired)
 
 
 def wait_for_evaluation(server, moment):
@@ -70,7 +70,7 @@ def test_killing_either_of_two_servers_gives_one_notification_and_loses_no_inter
 
         wait_until(lambda: webhook.bodies)
         wait_until(lambda: first.query("count_over_time(up[1m]) > 4")["result"])
-        wait_until(lambda: has_saved_an_alert_and_a_sender(first))
+        wait_until(lambda: has_saved_an_alert(first))
         first.kill()
         start = int(time.time()) + 1
         expiry = alertmanager.get("/api/v2/alerts").json()[0]["endsAt"]

@@ -87,7 +87,9 @@ class Fleet:
         """All that the rules have written by the end."""
         self.run((END_MS - self.rig.now_ms) / MINUTE_MS)
         assert self.rig.lag_seconds() == 0
-        written = self.rig.query('{__name__=~"nodes|work:rate|ALERTS.*"}[22m]', END_MS - MINUTE_MS)
+        written = self.rig.query(
+            '{__name__=~"nodes|work:rate|ALERTS.*"}[22m]', END_MS - MINUTE_MS, stored=True
+        )
         # Rounded, since the order of a sum follows the order in which series were stored.
         return {
             tuple(sorted(labels.items())): [(t, round(value, 9)) for t, value in points]
@@ -164,9 +166,9 @@ def test_a_crash_of_promlake_changes_nothing_and_no_alert_expires(tmp_path, undi
     broken = [alert for alert in sent if alert["labels"]["instance"] == "broken:9100"]
     assert broken and all(ends_ms(alert) > END_MS for alert in broken)
     assert len({alert["startsAt"] for alert in broken}) == 1
-    # What was over before promlake came back is history: it evicts nothing.
-    flaky = [alert for alert in sent if alert not in broken]
-    assert flaky and all(ends_ms(alert) < START_MS + 10 * MINUTE_MS for alert in flaky)
+    # What fired and ended while promlake was away is sent as firing, and then as resolved.
+    flaky = [ends_ms(alert) > END_MS for alert in sent if alert not in broken]
+    assert flaky[0] and not flaky[-1] and flaky == sorted(flaky, reverse=True)
 
 
 def test_one_fast_sender_does_not_hide_the_lagging_rest(tmp_path, undisturbed):
@@ -179,25 +181,6 @@ def test_one_fast_sender_does_not_hide_the_lagging_rest(tmp_path, undisturbed):
         assert fleet.outcome() == undisturbed
 
 
-@pytest.mark.parametrize("fault", ["dead", "always late", "turns late", "dies in an outage"])
-def test_one_bad_node_does_not_stall_the_rules(tmp_path, fault):
-    with Rig(tmp_path, *GROUPS) as rig:
-        fleet = Fleet(rig)
-        fleet.small.delay_ms = 3 * MINUTE_MS if fault == "always late" else 0
-        fleet.run(2)
-        if fault == "dies in an outage":
-            fleet.connect(False)
-            fleet.run(1)
-            fleet.first.is_connected = fleet.second.is_connected = True
-            fleet.run(1.5)
-        fleet.small.is_connected = "late" in fault
-        fleet.small.delay_ms = 3 * MINUTE_MS
-        for _ in range(16):
-            fleet.run(0.25)
-            assert rig.lag_seconds() <= 15
-        assert ("SmallSenderAbsent", "firing") in rig.states()
-
-
 def test_a_real_loss_of_every_sender_alerts_when_the_hold_ends(tmp_path):
     watchdog = {"alert": "Watchdog", "expr": "vector(1)"}
     lag = group({"alert": "Lag", "expr": "absent(promlake_sender_lag_seconds)"}, name="lag")
@@ -208,7 +191,7 @@ def test_a_real_loss_of_every_sender_alerts_when_the_hold_ends(tmp_path):
             fleet.run(2)
             fleet.connect(False)
             fleet.run(7.5)
-            assert rig.lag_seconds() > 400 and rig.lag_seconds("lag") == 0
+            assert rig.unsettled_seconds() > 400 and rig.unsettled_seconds("lag") == 0
             # Restarting must not prolong the hold.
             rig.stop()
             assert (
@@ -226,11 +209,12 @@ def test_a_real_loss_of_every_sender_alerts_when_the_hold_ends(tmp_path):
 
 def test_a_backfill_holds_nothing(tmp_path):
     with Rig(tmp_path, *GROUPS) as rig:
+        rig.run(0.25)
         for age_ms in range(10 * MINUTE_MS, -1, -SCRAPE_MS):
             rig.now_ms += 10
-            rig.write([({"__name__": "up", "instance": "a"}, [(START_MS - age_ms, 1)])])
-        rig.run(2)
-        assert rig.lag_seconds() == 0
+            rig.write([({"__name__": "up", "instance": "a"}, [(START_MS + SCRAPE_MS - age_ms, 1)])])
+        rig.run(5.5)
+        assert rig.unsettled_seconds() == 0 and ("AllAbsent", "firing") in rig.states()
 
 
 def test_a_script_that_writes_for_a_moment_holds_rules_only_briefly(tmp_path):
@@ -240,21 +224,6 @@ def test_a_script_that_writes_for_a_moment_holds_rules_only_briefly(tmp_path):
             rig.write([({"__name__": "temperature"}, [(rig.now_ms, 90)])])
         rig.run(1.25)
         assert rig.states() == [("Hot", "firing")]
-
-
-def test_nodes_that_leave_one_by_one_do_not_add_up_to_an_outage(tmp_path):
-    with Rig(tmp_path, group({"record": "nodes", "expr": "count(up)"})) as rig:
-        fleet = Fleet(rig)
-        fleet.run(1.5)
-        for node in "cde":
-            del fleet.second.due_ms[node]
-            for _ in range(6):
-                fleet.run(0.25)
-                assert rig.lag_seconds() <= 15
-        assert rig.metric("promlake_sender_lagging_nodes") == 3
-        fleet.connect(False)
-        fleet.run(2)
-        assert rig.lag_seconds() > 60
 
 
 def test_an_outage_is_noticed_when_relabelling_drops_most_series(tmp_path):
@@ -267,4 +236,4 @@ def test_an_outage_is_noticed_when_relabelling_drops_most_series(tmp_path):
     with Rig(tmp_path, group(rule), write_relabel_configs=drop) as rig:
         rig.run(1.5, scrape)
         rig.run(3)
-        assert rig.states() == [] and rig.lag_seconds() > 120
+        assert rig.states() == [] and rig.unsettled_seconds() > 120

@@ -1,0 +1,295 @@
+"""Some nodes are late or dead while the others go on, on a clock that the test moves."""
+
+import json
+from datetime import datetime
+
+import pytest
+
+from promlake.storage.durable import write_document
+from promlake.storage.errors import RetryLaterError
+from promlake.storage.units import MINUTE_MS, SECOND_MS
+from tests.rules.rig import START_MS, Rig, group
+from tests.rules.webhook import Webhook
+from tests.support.peers import wait_until
+from tests.support.remote_write import Histogram, Series
+
+HOT = {"alert": "Hot", "expr": "temperature > 80"}
+TOTAL = {"record": "total", "expr": "sum(temperature)"}
+
+
+class Nodes:
+    """Each has a sender of its own, and is scraped at each step. A `silent` one keeps its samples queued."""
+
+    def __init__(self, rig, names="abcd"):
+        self.rig = rig
+        self.temperatures = dict.fromkeys(names, 20)
+        self.queues = {name: [] for name in names}
+        self.silent = ""
+
+    def run(self, minutes, silent="", **temperatures):
+        self.silent = silent
+        self.temperatures |= temperatures
+        self.rig.run(minutes, self.step)
+
+    def step(self):
+        series = []
+        for name, queue in self.queues.items():
+            queue.append((self.rig.now_ms, self.temperatures[name]))
+            if name not in self.silent:
+                series.append(({"__name__": "temperature", "node": name}, queue[:]))
+                queue.clear()
+        if series:
+            self.rig.write(series)
+
+
+def firing(rig):
+    return sorted(
+        alert["labels"]["alertname"] + alert["labels"].get("node", "")
+        for alert in rig.alerts()
+        if alert["state"] == "firing"
+    )
+
+
+def stored(rig, selector):
+    return [value for series in rig.query(f"{selector}[1h]", stored=True) for _, value in series.floats]
+
+
+def is_firing(posted, rig):
+    return datetime.fromisoformat(posted["endsAt"]).timestamp() * 1000 > rig.now_ms
+
+
+def test_what_is_true_without_the_silent_nodes_fires_and_resolves_on_time(tmp_path, caplog):
+    prompt = {
+        "Filter": "temperature > 80",
+        "Max": "max(temperature) > 80",
+        "Sum": "sum(temperature) > 100",
+        "Average": "avg(temperature) > 30",
+        "ByNode": "avg by (node) (avg_over_time(temperature[20s])) > 80",
+        "Join": "temperature > 80 and on (node) temperature",
+        "Recorded": "hottest > 80",
+        "Chained": "max_over_time(doubled[20s]) > 160",
+    }
+    recordings = [
+        {"record": "hottest", "expr": "max(temperature)"},
+        {"record": "doubled", "expr": "hottest * 2"},
+    ]
+    alerts = [{"alert": name, "expr": expr, "for": "15s"} for name, expr in prompt.items()]
+    with Rig(tmp_path, group(*recordings, name="records"), group(*alerts)) as rig:
+        nodes = Nodes(rig)
+        nodes.run(1.5)
+        nodes.run(1, silent="ab")
+        nodes.run(1.25, silent="ab", c=99)
+        assert {alert["labels"]["alertname"] for alert in rig.alerts() if alert["state"] == "firing"} == {
+            *prompt
+        }
+        nodes.run(1.25, silent="ab", c=20)
+        assert rig.alerts() == []
+    assert "overdue from node='" in caplog.text and "node='c'" not in caplog.text
+
+
+def test_nothing_fires_or_resolves_only_because_one_small_sender_is_late(tmp_path):
+    patient = {
+        "Absent": 'absent_over_time(temperature{node="a"}[30s])',
+        "Low": "sum(last_over_time(temperature[30s])) < 100",
+        "Few": "count(temperature) < 4",
+        "Unless": "temperature offset 1m unless last_over_time(temperature[30s])",
+        "LowRecorded": "avg_over_time(fresh[30s]) < 100",
+        "AbsentRecorded": 'absent(copy{node="a"})',
+        "Old": "time() - timestamp(temperature) > 60",
+    }
+    rules = [
+        {"record": "fresh", "expr": "sum(last_over_time(temperature[30s]))"},
+        {"record": "copy", "expr": "temperature"},
+        HOT,
+        {"alert": "HotCopy", "expr": "copy > 80"},
+        *({"alert": name, "expr": expr} for name, expr in patient.items()),
+    ]
+    with Rig(tmp_path, group(*rules, interval="30s"), rule_max_hold="7m") as rig:
+        nodes = Nodes(rig)
+        nodes.run(2, a=90)
+        for _ in range(13):
+            nodes.run(0.5, silent="a")
+            assert firing(rig) == ["HotCopya", "Hota"]
+        nodes.run(1.5, silent="a")
+        assert {"Absenta", "AbsentRecordeda", "Few", "Low", "LowRecorded"} == set(firing(rig))
+        assert rig.unsettled_seconds() == 0
+
+
+def test_one_bad_sample_before_a_delay_does_not_count_as_lasting(tmp_path):
+    with Rig(tmp_path, group(HOT | {"for": "1m"})) as rig:
+        nodes = Nodes(rig)
+        nodes.run(1.5)
+        nodes.run(0.25, a=90)
+        nodes.run(2, silent="a", a=20)
+        assert rig.states() == [("Hot", "pending")]
+        nodes.run(0.5)
+        assert rig.states() == [] and stored(rig, 'ALERTS{alertstate="firing"}') == []
+
+
+def test_a_late_node_is_in_the_recorded_sum_and_the_others_are_stored_at_once(tmp_path):
+    rules = [TOTAL, {"record": "copy", "expr": "temperature"}, {"record": "half", "expr": "total / 2"}]
+    with Rig(tmp_path, group(*rules)) as rig:
+        nodes = Nodes(rig)
+        nodes.run(1.5)
+        nodes.run(6, silent="a", a=30)
+        assert rig.values("total") == [60] and rig.values("half") == [30]
+        assert len(stored(rig, 'copy{node="b"}')) > len(stored(rig, "total")) + 20
+        nodes.run(0.5)
+        [total] = rig.query("total[1h]", stored=True)
+        assert len(total.floats) == len(stored(rig, 'copy{node="b"}')) == len(stored(rig, 'copy{node="a"}'))
+        assert all(rig.values("sum(temperature)", time_ms) == [value] for time_ms, value in total.floats)
+        assert [2 * value for value in stored(rig, "half")] == stored(rig, "total")
+
+
+def test_provisional_histograms_are_served_and_then_stored(tmp_path):
+    def scrape():
+        for node, queue in queues.items():
+            queue.append((rig.now_ms, Histogram(2, 3, positive={1: 2})))
+            if node not in silent:
+                rig.write([Series({"__name__": "latency", "node": node}, queue[:])])
+                queue.clear()
+
+    rules = [{"record": "all", "expr": "sum(latency)"}, {"alert": "Few", "expr": "histogram_count(all) < 4"}]
+    with Rig(tmp_path, group(*rules, interval="1m")) as rig:
+        queues, silent = {"a": [], "b": []}, ""
+        rig.run(2, scrape)
+        silent = "a"
+        rig.run(7, scrape)
+        assert rig.values("histogram_count(all)") == [2] and rig.states() == []
+        silent = ""
+        rig.run(0.5, scrape)
+        assert {point["count"] for _, point in rig.query("all[1h]", stored=True)[0].histograms} == {4}
+
+
+def test_an_alert_in_late_samples_is_sent_as_firing_though_another_node_is_dead(tmp_path):
+    with Webhook() as alertmanager, Rig(tmp_path, group(HOT), alertmanager_url=[alertmanager.url]) as rig:
+        nodes = Nodes(rig)
+        nodes.run(1.5)
+        nodes.run(0.5, silent="ab")
+        nodes.run(0.5, silent="ab", b=90)
+        nodes.run(1, silent="ab", b=20)
+        nodes.run(0.5, silent="a")
+        assert all(is_firing(posted, rig) for posted in wait_until(alertmanager.posted_alerts))
+        nodes.run(1, silent="a")
+        wait_until(lambda: not is_firing(alertmanager.posted_alerts()[-1], rig))
+        sent = len(alertmanager.posted_alerts())
+        nodes.run(0.5)  # The same intervals run once more.
+        rig.stop()
+        assert not any(is_firing(posted, rig) for posted in alertmanager.posted_alerts()[sent:])
+        rig.start()
+
+
+def test_an_alert_that_ends_while_alertmanager_is_away_still_reaches_it_as_firing(tmp_path):
+    with Webhook() as alertmanager, Rig(tmp_path, group(HOT), alertmanager_url=[alertmanager.url]) as rig:
+        alertmanager.status = 503
+        nodes = Nodes(rig)
+        nodes.run(0.75, a=90)
+        wait_until(lambda: len(alertmanager.requests) > 1)
+        nodes.run(2, a=20)
+        alertmanager.status = 200
+        assert is_firing(wait_until(alertmanager.posted_alerts)[0], rig)
+
+
+def test_an_alert_that_has_fired_for_a_while_also_waits_for_alertmanager_to_resolve(tmp_path):
+    with Webhook() as alertmanager, Rig(tmp_path, group(HOT), alertmanager_url=[alertmanager.url]) as rig:
+        nodes = Nodes(rig)
+        nodes.run(1, a=90)
+        wait_until(alertmanager.posted_alerts)
+        alertmanager.status = 503
+        nodes.run(1, a=20)
+        alertmanager.status = 200
+        wait_until(lambda: not is_firing(alertmanager.posted_alerts()[-1], rig))
+
+
+def test_a_full_disk_leaves_no_hole_and_stops_no_alert(tmp_path, monkeypatch):
+    def refuse(batches):
+        raise RetryLaterError("the disk is full")
+
+    rules = [
+        {"record": "clock", "expr": "time()"},
+        {"alert": "Later", "expr": f"clock > {START_MS / 1000 + 5}"},
+    ]
+    with Rig(tmp_path, group(*rules, interval="1s", query_offset="0s")) as rig:
+        rig.run(0.05, step_seconds=1)
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.store, "append", refuse)
+            rig.run(8 / 60, step_seconds=1)
+            assert firing(rig) == ["Later"]
+        rig.run(0.05, step_seconds=1)
+        values = stored(rig, "clock")
+        assert len(values) == 15 and values[-1] - values[0] == pytest.approx(14)
+        assert [rule.state.error for rule in rig.manager.groups[0].rules] == ["", ""]
+
+
+def test_sparse_series_and_a_burst_of_new_ones_hold_nothing(tmp_path):
+    def step():
+        nodes.step()
+        if rig.now_ms % (6 * MINUTE_MS) == 0:
+            rig.write([({"__name__": "temperature", "node": "sparse"}, [(rig.now_ms, 1)])])
+
+    with Rig(tmp_path, group(TOTAL, interval="1m")) as rig:
+        nodes = Nodes(rig)
+        nodes.run(2)
+        rig.reload(group(TOTAL, HOT, interval="1m"))
+        rig.write([({"__name__": "temperature", "node": f"n{n}"}, [(rig.now_ms, 0)]) for n in range(2000)])
+        for _ in range(26):
+            rig.run(1, step)
+            assert rig.unsettled_seconds() == rig.metric("promlake_sender_lag_seconds") == 0
+
+
+def test_damage_is_shown_on_the_rules_and_nothing_partial_is_recorded(tmp_path):
+    with Rig(tmp_path, group(TOTAL, HOT)) as rig:
+        nodes = Nodes(rig)
+        nodes.run(1)
+        rig.store.flush()
+        rig.stop()
+        for path in (rig.data_dir / "samples").rglob("*.parquet"):
+            path.write_bytes(bytes(path.stat().st_size))
+        rig.start()
+        damaged_ms = rig.now_ms
+        nodes.run(1, a=90)
+        assert all("may be incomplete" in rule.state.error for rule in rig.manager.groups[0].rules)
+        assert firing(rig) == ["Hota"]
+        assert rig.query(f"total[{(rig.now_ms - damaged_ms) // SECOND_MS}s]", stored=True) == []
+
+
+def test_a_new_server_fills_what_the_old_one_left_unsettled_and_keeps_namesakes_apart(tmp_path):
+    twins = [{"alert": "Hot", "expr": f'temperature{{node="{node}"}} > 80', "for": "1m"} for node in "bc"]
+    with Rig(tmp_path, group(TOTAL, *twins)) as rig:
+        nodes = Nodes(rig)
+        nodes.run(1.5, b=90)
+        nodes.run(2, silent="a")
+        rig.stop()
+        (rig.data_dir / "state" / "rules.json").unlink()
+        rig.start()
+        nodes.run(0.5)
+        assert firing(rig) == ["Hotb"]
+        times_ms = [time_ms for time_ms, _ in rig.query("total[1h]", stored=True)[0].floats]
+        assert times_ms == list(range(times_ms[0], rig.now_ms - 15 * SECOND_MS, 15 * SECOND_MS))
+        assert rig.values('count_over_time(ALERTS{alertstate="pending"}[2m])') == []
+
+
+FORMAT_1_RULE = """{"identity": {"is_alert": true, "name": "Hot", "labels": [], "group": "test",
+"query": "temperature > 80"}, "evaluated_ms": %(at)d, "alerts": [{"labels": {"alertname": "Hot", "node": "a"},
+"annotations": {}, "value": "90.0", "active_at_ms": %(since)d, "fired_at_ms": %(at)d,
+"keep_firing_since_ms": null, "resolved_at_ms": null, "sent_at_ms": %(at)d}]}"""
+
+
+def test_state_that_the_first_release_saved_restores_its_alerts(tmp_path):
+    rig = Rig(tmp_path, group(HOT | {"for": "30m"}))
+    with rig:
+        Nodes(rig).run(1, a=90)
+    rule = json.loads(FORMAT_1_RULE % {"at": rig.now_ms, "since": rig.now_ms - 30 * MINUTE_MS})
+    senders = {"answer_ms": rig.now_ms, "slots": [], "keys": [], "rows": []}
+    body = {"saved_at_ms": rig.now_ms, "rules": [rule], "senders": senders}
+    write_document(rig.data_dir / "state" / "rules.json", "rules", 1, body)
+    with rig:
+        Nodes(rig).run(0.5, a=90)
+        assert firing(rig) == ["Hota"]
+
+
+def test_alerting_rules_without_an_alertmanager_are_warned_of(tmp_path, caplog):
+    with Rig(tmp_path, group(TOTAL)) as rig:
+        assert "alertmanager_url" not in caplog.text
+        rig.reload(group(HOT))
+        assert "no alertmanager_url" in caplog.text
