@@ -108,18 +108,8 @@ class Services:
             )
             self.reads.observe(self.usage.record)
             self.rules = owned(
-                RuleManager(
-                    destination,
-                    self.reads,
-                    settings,
-                    groups,
-                    registry,
-                    listen_url=url,
-                    writers_complete_ms=self.lake.complete_until_ms if self.lake else None,
-                )
+                RuleManager(destination, self.reads, settings, groups, registry, listen_url=url)
             )
-            if self._receiver is not None:
-                self._receiver.on_written = self.rules.observe_write
             self.rules.start()
             self._register_metrics()
             self._parts = stack.pop_all()

@@ -1,6 +1,6 @@
 # promlake's own health. An agent must scrape its /metrics.
 groups:
-  # This group reads nothing but the lag, so it runs while the others are held.
+  # Rules never wait for samples of the lag, so these fire when no sender gets through.
   - name: promlake-heartbeat
     interval: 30s
     rules:
@@ -19,7 +19,7 @@ groups:
           severity: critical
         annotations:
           summary: "Samples are {{ $value | humanizeDuration }} overdue at {{ $labels.instance }}."
-          description: Other alerts are held until the senders catch up, or for rule_max_hold.
+          description: Their alerts cannot change until they catch up, or for rule_max_hold. The log names them.
 
       # When no sender gets through, the lag above does not arrive either.
       - alert: PromlakeSendersSilent
@@ -31,7 +31,7 @@ groups:
           severity: critical
         annotations:
           summary: promlake's own metrics have stopped arriving.
-          description: If the senders cannot reach it, other alerts are held until they do, or for rule_max_hold.
+          description: If the senders cannot reach it, their alerts cannot change until they do, or for rule_max_hold.
 
   - name: promlake-health
     interval: 1m

@@ -41,7 +41,6 @@ async def status(request: Request) -> Response:
             "document": document.to_body(),
             "count": reader.change_count,
             "earliest_changed_ms": earliest_ms,
-            "complete_ms": services.rules.complete_ms,
         }
         yield Message(header).encode()
 

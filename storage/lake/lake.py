@@ -19,7 +19,7 @@ from ..matchers import Selector
 from ..prefetch import awaited
 from ..settings import StoreSettings
 from ..tombstones import selector_entries
-from ..units import MAX_TIME_MS, MIN_TIME_MS, now_ms
+from ..units import MIN_TIME_MS
 from . import claim, coverage, keys, retired
 from .bucket import Bucket, BucketError
 from .merged_reader import MergedReader
@@ -106,27 +106,18 @@ class Lake:
             )
         return views
 
-    def warnings_for(self, views: Sequence[WriterView], start_ms: int, end_ms: int) -> list[str]:
+    def warnings_for(
+        self, views: Sequence[WriterView], start_ms: int, end_ms: int, *, accepts_partial: bool = False
+    ) -> list[str]:
         """What an answer over this range may lack."""
         warnings = list(coverage.outage_warnings(views, start_ms, end_ms))
         if self._listing_fault:
             warnings.append(f"New writers may be missing, since they cannot be listed. {self._listing_fault}")
-        if warnings and self._settings.unreachable_writers == "error":
+        if warnings and self._settings.unreachable_writers == "error" and not accepts_partial:
             raise WriterError(f"{warnings[0]} With unreachable_writers set to warn, the rest is served.")
         if not views:
             warnings.append(f"{self._bucket.url} has no writers yet. Check object_store.")
         return [*warnings, *coverage.gap_warnings(views, start_ms, end_ms)]
-
-    def complete_until_ms(self, most_wait_ms: int) -> int:
-        """Every writer has had its samples up to this time, leaving out those down for longer than that."""
-        by_pair: dict[tuple[bool, str], list[int]] = {}
-        for view in self.survey():
-            document, fault = view.standing.document, view.standing.fault
-            if view.client is not None:
-                by_pair.setdefault(view.pairing, []).append(view.standing.complete_ms)
-            elif fault and now_ms() - document.written_ms < most_wait_ms:
-                by_pair.setdefault(view.pairing, []).append(min(document.newest_ts_ms, document.written_ms))
-        return min(map(max, by_pair.values()), default=MAX_TIME_MS)
 
     def flush(self) -> None:
         self._tell_all("flush", {})

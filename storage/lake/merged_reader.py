@@ -48,6 +48,7 @@ class MergedReader(Reader):
         self._lake = lake
         self._checkpoint = checkpoint
         self._warnings: set[str] = set()
+        self._accepts_partial = False
         self.change_count = lake.changes.count
 
     def close(self) -> None:
@@ -61,6 +62,9 @@ class MergedReader(Reader):
     @property
     def warnings(self) -> list[str]:
         return sorted(self._warnings)
+
+    def accept_partial(self) -> None:
+        self._accepts_partial = True
 
     def absent_writers(self, start_ms: int, end_ms: int) -> frozenset[str]:
         return frozenset(view.name for view in self._views if view.outage(start_ms, end_ms))
@@ -155,7 +159,9 @@ class MergedReader(Reader):
         return [pair for writer in writers for pair in writer.within(start_ms, end_ms)]
 
     def _groups_for(self, start_ms: int, end_ms: int) -> list[list[_Writer]]:
-        self._warnings.update(self._lake.warnings_for(self._views, start_ms, end_ms))
+        self._warnings.update(
+            self._lake.warnings_for(self._views, start_ms, end_ms, accepts_partial=self._accepts_partial)
+        )
         return self._groups
 
     @lazy

@@ -32,8 +32,6 @@ class Standing(NamedTuple):
     document: WriterDocument
     client: WriterClient | None
     fault: str | None = None
-    # Its senders have delivered up to this time.
-    complete_ms: int = MAX_TIME_MS
 
 
 @dataclass(frozen=True)
@@ -157,7 +155,7 @@ class Watch:
         session, count = self._seen
         status = client.call("status", Message({"session": session, "count": count}), _STATUS_SECONDS).header
         document = WriterDocument.from_body(status["document"])
-        standing = Standing(document, client, None, status["complete_ms"])
+        standing = Standing(document, client)
         return self._record(standing, (document.session, status["count"]), status["earliest_changed_ms"])
 
     def _record(self, standing: Standing, seen: tuple[str, int], earliest_changed_ms: int) -> Standing:

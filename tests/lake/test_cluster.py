@@ -224,14 +224,14 @@ def test_rules_on_a_query_node_see_all_writers_and_store_in_one(lake):
     assert a.query("all:requests")["result"][0]["value"][1] == "4" and not b.query("all:requests")["result"]
     assert wait_until(lambda: node.query("histogram_count(all:latency)")["result"])[0]["value"][1] == "4"
 
-    a.kill()  # Rules wait for it, rather than record a sum that lacks its part.
+    a.kill()  # A sum that lacks its part is not stored.
     time.sleep(2)
     a.start()
     resumed = time.time()
     stamp = "timestamp(all:requests)"
     wait_until(lambda: any(float(found["value"][1]) > resumed for found in node.query(stamp)["result"]))
+    wait_until(lambda: node.query("min_over_time(all:requests[5m])")["result"][0]["value"][1] == "4")
     assert not b.query("all:requests")["result"]
-    assert node.query("min_over_time(all:requests[5m])")["result"][0]["value"][1] == "4"
 
 
 def test_none_of_it_is_imported_unless_asked_for():

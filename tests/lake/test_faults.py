@@ -158,7 +158,7 @@ def test_a_query_node_leaves_a_writer_that_cannot_know_it_was_replaced(tmp_path,
         if operation == "replaced":
             return notices.put((client.url, message.header))
         document = stores[client.url].uplink.standing().to_body()
-        return Message({"document": document, "count": 0, "earliest_changed_ms": 0, "complete_ms": 0})
+        return Message({"document": document, "count": 0, "earliest_changed_ms": 0})
 
     def start(name):
         settings = lake_settings(bucket, advertise_url=f"http://{name}.invalid")
