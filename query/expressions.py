@@ -21,6 +21,7 @@ from .meter import Cost, Meter
 from .promql.nodes import Expr, VectorSelector, unwrap
 from .promql.parser import parse
 from .promql.printer import pretty
+from .provisional import PROVISIONAL_NOTE, Layer, ProvisionalResults, with_layers
 from .result_cache import CachedQuery, ResultCache
 
 if TYPE_CHECKING:
@@ -60,11 +61,20 @@ class _Expression(Read):
 
 class Query(_Expression):
     def __init__(
-        self, cache: ResultCache, text: str, grid: Grid, lookback_ms: int | None, limit: int, with_stats: bool
+        self,
+        cache: ResultCache,
+        provisional: ProvisionalResults,
+        text: str,
+        grid: Grid,
+        lookback_ms: int | None,
+        limit: int,
+        with_stats: bool,
     ) -> None:
         kind = Kind.QUERY if grid.is_instant else Kind.QUERY_RANGE
         super().__init__(kind, cache.engine, text, grid, lookback_ms, (limit, with_stats))
         self._cache = cache
+        self._provisional = provisional
+        self._layers: list[Layer] = []
         self._cached: CachedQuery | None = None
         self._limit = limit
         self._with_stats = with_stats
@@ -72,7 +82,9 @@ class Query(_Expression):
 
     def parse(self) -> Sequence[Scan]:
         scans = super().parse()
-        if not self._with_stats:  # Those describe the whole query.
+        self._layers = self._provisional.layers_for(scans)
+        # Stats describe the whole query, and provisional results change without a write.
+        if not self._with_stats and not self._layers:
             self._cached = self._cache.query(self.text, self._expr, self._grid, self._lookback_ms)
         return scans
 
@@ -90,7 +102,9 @@ class Query(_Expression):
     def plan(self, reader: Reader, meter: Meter, survey: Survey, settings: GuardSettings) -> Plan:
         planning = time.monotonic()
         prepared = (
-            self._engine.prepare(reader, self._expr, self._grid, meter, self._lookback_ms)
+            self._engine.prepare(
+                with_layers(reader, self._layers), self._expr, self._grid, meter, self._lookback_ms
+            )
             if self._cached is None
             else self._cached.prepare(reader, meter)
         )
@@ -106,7 +120,8 @@ class Query(_Expression):
                 queued_seconds = running - self._arrived - planning_seconds
                 stats = _stats(meter, queued_seconds, planning_seconds, time.monotonic() - running)
             warnings = [*result.warnings, *reader.warnings]
-            return lambda: enveloped(_data_chunks(result, stats), warnings, result.infos)
+            infos = [*result.infos, PROVISIONAL_NOTE] if self._layers else result.infos
+            return lambda: enveloped(_data_chunks(result, stats), warnings, infos)
 
         return Plan(prepared.estimate, work)
 

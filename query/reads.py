@@ -139,7 +139,7 @@ class Reads:
         lookback_ms: int | None = None,
         stats: bool = False,
     ) -> Reply:
-        read = Query(self._results, query, Grid.instant(time_ms), lookback_ms, limit, stats)
+        read = Query(self._results, self.provisional, query, Grid.instant(time_ms), lookback_ms, limit, stats)
         return await self._guard.serve(client, read, timeout_ms)
 
     async def query_range(
@@ -155,7 +155,15 @@ class Reads:
         lookback_ms: int | None = None,
         stats: bool = False,
     ) -> Reply:
-        read = Query(self._results, query, range_grid(start_ms, end_ms, step_ms), lookback_ms, limit, stats)
+        read = Query(
+            self._results,
+            self.provisional,
+            query,
+            range_grid(start_ms, end_ms, step_ms),
+            lookback_ms,
+            limit,
+            stats,
+        )
         return await self._guard.serve(client, read, timeout_ms)
 
     async def query_cost(

@@ -13,7 +13,7 @@ from ...storage.lake.answers import Question
 from ...storage.lake.messages import MEDIA_TYPE, PATH_PREFIX, Message
 from ...storage.reader import Reader
 from ...storage.stored_reader import StoredReader
-from ...storage.units import MIN_TIME_MS
+from ...storage.units import MAX_TIME_MS, MIN_TIME_MS
 from ..replies import ReplyResponse
 from ..requests import client_of, services_of
 from ..statuses import NotFoundError
@@ -41,6 +41,7 @@ async def status(request: Request) -> Response:
             "document": document.to_body(),
             "count": reader.change_count,
             "earliest_changed_ms": earliest_ms,
+            "complete_ms": MAX_TIME_MS,  # Version 1 of the messages requires it.
         }
         yield Message(header).encode()
 

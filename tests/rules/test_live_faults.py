@@ -80,7 +80,9 @@ def notified(webhook, status):
 
 def wait_until_sent(agent, server):
     """And until rules have seen it, so that they know its nodes."""
-    wait_until(lambda: server.query(f"count(temperature{{node=~'{'|'.join(agent.temperatures)}'}})")["result"])
+    wait_until(
+        lambda: server.query(f"count(temperature{{node=~'{'|'.join(agent.temperatures)}'}})")["result"]
+    )
     moment = now_ms() / 1000 + 3
     wait_until(lambda: server.query(f"timestamp(nodes) > {moment}")["result"])
 
@@ -118,7 +120,10 @@ def test_a_dead_writer_keeps_its_alerts_and_a_new_query_pod_takes_them_over(
     def own_metrics():
         lines = node.get("/metrics").text.splitlines()
         return [
-            ({"__name__": "promlake_writer_up", "writer": line.split('"')[1]}, [(now_ms(), float(line.split()[1]))])
+            (
+                {"__name__": "promlake_writer_up", "writer": line.split('"')[1]},
+                [(now_ms(), float(line.split()[1]))],
+            )
             for line in lines
             if line.startswith("promlake_writer_up{")
         ]
