@@ -32,7 +32,7 @@ class GroupMetrics:
 
         self.evaluations = counter("evaluations", "Rule evaluations.")
         self.failures = counter("evaluation_failures", "Rule evaluations that failed.")
-        self.missed = counter("group_missed_intervals", "Intervals that were never evaluated.")
+        self.missed = counter("group_missed_intervals", "Intervals whose results were never stored.")
         self.duration = gauge("group_last_duration_seconds", "How long the group's last evaluation took.")
         self.lag = gauge("group_lag_seconds", "How overdue the group's next evaluation is.")
         self.unsettled = gauge(
