@@ -98,9 +98,11 @@ class _Run:
         unproven, cleared = set(), set()
         if late - refused:
             carried = supposing(World.CARRIED)
-            refused = refused | (late - (carried or NO_ALERTS).keys())
             if carried is not None:
+                refused = refused | (late - carried.keys())
                 cleared = late - unreadable - at_hand.keys() - carried.keys()
+            elif self._rule.bound is Bound.UNKNOWN:
+                refused = refused | late
             # The age of a value that is merely old says nothing.
             reads_clock = any(isinstance(node, Call) and node.name == "time" for node in walk(spec.expr))
             if (spec.for_ms or reads_clock) and (agreed := (late & at_hand.keys()) - refused):

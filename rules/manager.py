@@ -109,7 +109,7 @@ class RuleManager:
     def _install(self, settings: RuleSettings, specs: Sequence[GroupSpec], old: Sequence[RuleState]) -> None:
         external_url = settings.external_url or self._listen_url
         evaluator = Evaluator(self._reads, settings, external_url, self._stopping)
-        self._timeline = Timeline(self._store, evaluator)
+        self._timeline = Timeline(self._store, evaluator, self._clock)
         self._announcer = Announcer(self.notifier, settings, external_url)
         self._runner = GroupRunner(
             self._timeline, evaluator, self._announcer, self._metrics, self._clock, self._started_ms

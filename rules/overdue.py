@@ -102,7 +102,8 @@ class SelectorWatch:
             known = self._follow(keys, before, was_known, found, now_ms)
             newest_ms, spacing_ms = found[:, newest.NEWEST_MS], found[:, newest.SPACING_MS]
             due_ms = newest_ms + spacing_ms
-            is_live = known["is_live"] & (spacing_ms > 0) & ~self._is_own(selection)
+            is_live = known["is_live"] & (spacing_ms > 0) & (spacing_ms <= LONGEST_SPACING_MS)
+            is_live &= ~self._is_own(selection)
             rows = np.flatnonzero(is_live & (due_ms <= horizon_ms))
             live_ms = known["newest_ms"][rows] - known["since_ms"][rows]
             excused_ms = np.maximum(pause.end_ms - np.maximum(due_ms[rows], pause.start_ms), 0)

@@ -9,6 +9,7 @@ from ..storage.errors import PromlakeError
 from ..storage.reader import Reader
 from ..storage.units import MAX_TIME_MS, MINUTE_MS, SECOND_MS, milliseconds
 from .announcer import Announcer
+from .doubts import UNREACHABLE
 from .evaluator import Evaluator
 from .group import Group
 from .inputs import Rule
@@ -23,7 +24,7 @@ _MOST_BEHIND_MS = 30 * SECOND_MS
 # Earlier intervals run for this long at a time, so that they hold up no alert.
 _REVISIT_SLICE_MS = SECOND_MS
 # A group spends about this share of its time finding that nothing has arrived.
-_POLLING_SHARE = 0.02
+_POLLING_SHARE = 0.05
 _POLLS_PER_INTERVAL = 12
 _WATCHES_PER_READ = 64
 
@@ -127,7 +128,8 @@ class GroupRunner:
             active = self._timeline.own_alerts(rule, active, first_ms)
         time_ms = min(recovered.time_ms, first_ms - 1)
         state.settled = Settled(time_ms, {**state.settled.active, **active})
-        told = {key: Announced(alert, 0) for key, alert in active.items() if alert.fired_at_ms is not None}
+        # The server before has sent them, and they are due again.
+        told = {key: Announced(alert, 1) for key, alert in active.items() if alert.fired_at_ms is not None}
         state.announced = {**told, **state.announced}
         self._timeline.postpone(rule, range(group.slot_at(time_ms), first_ms, group.spec.interval_ms))
 
@@ -163,7 +165,7 @@ class GroupRunner:
             nonlocal runs
             runs += 1
             # However slow the group is, each rule settles as many intervals as it opens.
-            if runs == 1 and interval.outcome is not None:
+            if runs == 1 and interval.outcome is not None and UNREACHABLE not in interval.outcome.doubts:
                 return True
             return not is_behind and self._clock() - started_ms < _REVISIT_SLICE_MS
 
@@ -180,8 +182,9 @@ class GroupRunner:
         if oldest_ms is None:
             group.revisit_ms = MAX_TIME_MS
         elif is_done or is_behind:
+            spent_ms = look_ms + now_ms - started_ms
             poll_ms = max(SECOND_MS, group.spec.interval_ms // _POLLS_PER_INTERVAL)
-            group.revisit_ms = now_ms + max(min(poll_ms, MINUTE_MS), int(look_ms / _POLLING_SHARE))
+            group.revisit_ms = now_ms + max(min(poll_ms, MINUTE_MS), int(spent_ms / _POLLING_SHARE))
         else:
             group.revisit_ms = now_ms
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ..query.provisional import Layer
 from ..storage.errors import PromlakeError
 from ..storage.labels import LabelRows
+from ..storage.units import MINUTE_MS
 from .alerts import Alerts, Findings, advance, alert_series, keys_in_doubt
 from .doubts import NO_DOUBTS, PARTIAL, UNREACHABLE, UNREAD, Doubts, any_blind, in_doubt
 from .evaluator import Evaluator
@@ -24,13 +25,17 @@ from .output import Destination, Output, SeriesSet
 from .state import Interval, Outcome, Provisional, Settled
 from .worlds import World
 
+_PAUSE_PER_FAILED_WRITE = 10
+
 log = logging.getLogger(__name__)
 
 
 class Timeline:
-    """Keeps nothing itself. Only the thread that runs a rule's group may pass it that rule."""
+    """Only the thread that runs a rule's group may pass it that rule."""
 
-    def __init__(self, store: Destination, evaluator: Evaluator) -> None:
+    def __init__(self, store: Destination, evaluator: Evaluator, clock: Callable[[], int]) -> None:
+        self._clock = clock
+        self._write_error, self._write_after_ms = "", 0
         self._store = store
         self._evaluator = evaluator
         self._reads = evaluator.reads
@@ -228,9 +233,16 @@ class Timeline:
         output = interval.outputs[World.AT_HAND]
         batches = output.values_at(interval.read_ms, is_newly_settled)
         batches += output.markers_at(before.get(World.AT_HAND), interval.read_ms, is_settled)
+        started_ms = self._clock()
+        if batches and started_ms < self._write_after_ms:
+            state.write_error = self._write_error
+            return False
         try:
             results = self._store.append(batches) if batches else []
         except (PromlakeError, OSError) as error:
+            # A write may wait long before it fails, and alerts must not wait so for every rule.
+            pause_ms = min((self._clock() - started_ms) * _PAUSE_PER_FAILED_WRITE, MINUTE_MS)
+            self._write_error, self._write_after_ms = str(error), self._clock() + pause_ms
             state.write_error = str(error)
             return False
         if batches:
