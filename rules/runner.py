@@ -20,7 +20,7 @@ from .state import Announced, Interval, Settled
 from .timeline import Timeline
 
 # A group that is slower than its interval, and this far behind, jumps to the present.
-_MOST_BEHIND_MS = 30 * SECOND_MS
+_MOST_BEHIND_MS = 10 * SECOND_MS
 # Earlier intervals run for this long at a time, so that they hold up no alert.
 _REVISIT_SLICE_MS = SECOND_MS
 # A group spends about this share of its time finding that nothing has arrived.
@@ -57,8 +57,8 @@ class GroupRunner:
             self._recover(group)
             if is_due:
                 self._evaluate(group)
-                self._shed_load(group, self._clock() - claimed_at_ms)
             self._revisit(group, look_ms)
+            self._shed_load(group, self._clock() - claimed_at_ms)
         self._announce(group)
         return is_new and is_due
 
@@ -150,8 +150,8 @@ class GroupRunner:
     def _shed_load(self, group: Group, took_ms: int) -> None:
         """A group that takes longer than its interval puts some off, rather than fall ever further behind."""
         interval_ms, backlog_ms = group.spec.interval_ms, self._clock() - group.next_ms
-        if took_ms > interval_ms and backlog_ms > _MOST_BEHIND_MS:
-            next_ms = group.next_ms + min(took_ms, backlog_ms + interval_ms) // interval_ms * interval_ms
+        if took_ms > interval_ms and backlog_ms > max(_MOST_BEHIND_MS, interval_ms):
+            next_ms = group.slot_at(self._clock())
             for rule in group.rules:
                 self._timeline.postpone(rule, range(group.next_ms, next_ms, interval_ms))
             group.next_ms = next_ms
@@ -163,10 +163,10 @@ class GroupRunner:
 
         def may_run(interval: Interval) -> bool:
             nonlocal runs
-            runs += 1
-            # However slow the group is, each rule settles as many intervals as it opens.
-            if runs == 1 and interval.outcome is not None and UNREACHABLE not in interval.outcome.doubts:
-                return True
+            if interval.outcome is not None and UNREACHABLE not in interval.outcome.doubts:
+                runs += 1
+                if runs == 1:  # However slow the group is, each rule settles as many intervals as it opens.
+                    return True
             return not is_behind and self._clock() - started_ms < _REVISIT_SLICE_MS
 
         is_done, lost = True, 0

@@ -61,9 +61,10 @@ class Timeline:
         state = rule.state
         known = {interval.time_ms for interval in state.open}
         offset_ms, after_ms = rule.group.query_offset_ms, state.settled.time_ms or 0
-        state.open += [Interval(at, at - offset_ms) for at in times_ms if at > after_ms and at not in known]
-        state.open.sort(key=lambda interval: interval.time_ms)
-        self.rework(rule)
+        new = [Interval(at, at - offset_ms) for at in times_ms if at > after_ms and at not in known]
+        unchanged = sum(interval.time_ms < times_ms.start for interval in state.open)
+        state.open = sorted(state.open + new, key=lambda interval: interval.time_ms)
+        self.rework(rule, unchanged)
 
     def own_alerts(self, rule: Rule, alerts: Alerts, time_ms: int) -> Alerts:
         """Those of them that the rule finds at this time, or might if it had all its samples."""
@@ -75,30 +76,35 @@ class Timeline:
         own = (keys_in_doubt(alerts, outcome.doubts) - set(findings.cleared)) | findings.found.keys()
         return {key: alert for key, alert in alerts.items() if key in own}
 
-    def rework(self, rule: Rule) -> None:
-        """After a change to what precedes the open intervals."""
-        for index in range(len(rule.state.open)):
+    def rework(self, rule: Rule, first: int = 0) -> None:
+        """After a change to what precedes the open intervals from `first` on."""
+        for index in range(first, len(rule.state.open)):
             self._take_in(rule, index)
         self._publish(rule)
 
     def revisit(self, rule: Rule, may_run: Callable[[Interval], bool]) -> bool:
         """Run again, in order, the intervals for which samples have come. False if `may_run` left some."""
         state = rule.state
-        follows_a_change, is_done, may_retry, may_store = False, True, True, True
+        follows_a_change, is_done, is_in_order, may_retry, may_store = False, True, True, True, True
         for index, interval in enumerate(state.open):
-            has_run = False
-            if is_done:
-                missing, old = self._missing(rule, interval), interval.outcome
+            old, has_run = interval.outcome, False
+            if old is None and not (is_done and may_run(interval)):
+                is_done = False  # Those after it may still be settled.
+            elif is_in_order and interval.withheld:
+                missing = self._missing(rule, interval)
                 is_retry = old is not None and old.is_partial and old.doubts - {UNREACHABLE} == missing.doubts
                 if self._is_outdated(old, missing.doubts) or (is_retry and may_retry):
-                    is_done = may_run(interval)
-                    if is_done:
+                    if old is None or may_run(interval):
                         new = self._evaluate(rule, interval, missing, index)
                         may_retry &= not new.is_partial
-                        # Less is known now than was then.
+                        # Less may be known now than was then.
                         is_worse = old is not None and any_blind(new.doubts) and not any_blind(old.doubts)
-                        if not is_worse and not (is_retry and new.is_partial and UNREACHABLE in new.doubts):
-                            interval.outcome, has_run = new, True
+                        has_run = not is_worse and not (is_retry and UNREACHABLE in new.doubts)
+                        interval.outcome = new if has_run else old
+                    else:
+                        is_done = is_in_order = False
+                elif old is not None and old.doubts != interval.withheld and not old.is_partial:
+                    follows_a_change = True  # It was withheld only because of earlier intervals.
             if has_run or follows_a_change:
                 follows_a_change = self._take_in(rule, index)
             if interval.needs_storing:

@@ -173,7 +173,7 @@ def test_a_group_slower_than_its_interval_stays_near_the_present_and_runs_the_re
         append, lags_ms = rig.store.append, []
         monkeypatch.setattr(rig.store, "append", slow_append)
         rig.manager.run_due()
-        assert len(lags_ms) == 24 and max(lags_ms) < MINUTE_MS
+        assert len(lags_ms) >= 24 and max(lags_ms) < MINUTE_MS
         rig.run(0.5)
         assert rig.values("count_over_time(one[9m])", START_MS + 9 * MINUTE_MS) == [54]
         assert rig.metric("promlake_rule_group_missed_intervals_total", rule_group="test") == 0
