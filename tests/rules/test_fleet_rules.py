@@ -43,7 +43,7 @@ def test_promtool_accepts_them():
 
 
 def test_every_rule_and_template_runs(rig):
-    assert {state.health for group in rig.manager.groups for _, state in group.rules} == {"ok"}
+    assert {rule.state.health for group in rig.manager.groups for rule in group.rules} == {"ok"}
     assert not [alert for alert in rig.alerts() if "<error" in str(alert)]
 
 
