@@ -73,7 +73,8 @@ class Rule:
 
     def missing(self, scans: Sequence[Scan], time_ms: int) -> Missing:
         doubts: set[Doubt] = set()
-        overdue, provisional = {}, {}
+        overdue: dict[Selector, Overdue] = {}
+        provisional: dict[int, Provisional] = {}
         for (selector, link, is_range), watch, sources in self.inputs:
             for scan in scans:
                 if scan.selector is not selector.matchers:
