@@ -150,7 +150,7 @@ def _saved(alert: Alert) -> dict[str, Any]:
 
 def _restored(fields: Mapping[str, Any]) -> Alert:
     known = {name: value for name, value in fields.items() if name in Alert._fields}
-    return Alert(**known | {"value": float(fields["value"])})
+    return Alert(**known)._replace(value=float(fields["value"]))
 
 
 def hand_over(old: Sequence[RuleState], identities: Sequence[Identity]) -> list[RuleState]:
