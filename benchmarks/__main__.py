@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from promlake.storage.units import GIB
+from promlake.common.units import GIB
 
 from .bench import SIZES, Bench, Options
 from .chart import chart_of

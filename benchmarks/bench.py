@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from promlake.storage.units import GIB
+from promlake.common.units import GIB
 
 from .answers import answer_of, share_that_agrees
 from .contenders import CONTENDERS, Contender, Prometheus, Promlake

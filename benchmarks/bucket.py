@@ -5,10 +5,10 @@ from contextlib import ExitStack
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from promlake.common.units import HOUR_MS, MINUTE_MS
 from promlake.server.demo.cluster import node_ip, node_name
 from promlake.server.demo.fleet import Fleet
 from promlake.server.demo.sender import Sender
-from promlake.storage.units import HOUR_MS, MINUTE_MS
 
 from .bench import Bench, WrongAnswerError
 from .clients import fetch, range_read

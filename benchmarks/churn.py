@@ -1,7 +1,7 @@
 """Memory over three simulated days in which a tenth of the series is replaced every hour."""
 
+from promlake.common.units import HOUR_MS, MINUTE_MS
 from promlake.server.demo.fleet import Fleet
-from promlake.storage.units import HOUR_MS, MINUTE_MS
 
 from .bench import Bench
 from .contenders import Contender, Promlake

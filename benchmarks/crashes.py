@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 
+from promlake.common.units import DAY_MS, now_ms
 from promlake.server.demo.fleet import Fleet
 from promlake.server.demo.sender import Sender
-from promlake.storage.units import DAY_MS, now_ms
 
 from .bench import Bench
 from .contenders import Contender, Promlake

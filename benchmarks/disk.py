@@ -1,7 +1,7 @@
 """Bytes a sample, on the simulated fleet."""
 
+from promlake.common.units import MINUTE_MS
 from promlake.server.demo.fleet import Fleet
-from promlake.storage.units import MINUTE_MS
 
 from .bench import Bench
 from .clients import check_reads, range_read

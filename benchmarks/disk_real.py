@@ -7,10 +7,10 @@ from typing import Any
 
 import orjson
 
+from promlake.common.units import MINUTE_MS
 from promlake.server.demo.fleet import Request
 from promlake.server.demo.sender import Sender
 from promlake.server.demo.wire import samples_body
-from promlake.storage.units import MINUTE_MS
 
 from . import peers
 from .bench import Bench

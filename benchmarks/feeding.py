@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from promlake.common.units import HOUR_MS, MINUTE_MS, now_ms
 from promlake.server.demo.fleet import Fleet
 from promlake.server.demo.sender import Sender
-from promlake.storage.units import HOUR_MS, MINUTE_MS, now_ms
 
 from .bench import Bench
 from .contenders import Contender

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import duckdb
 
+from promlake.common.units import GIB, HOUR_MS, MINUTE_MS, now_ms
 from promlake.server.demo.fleet import SCRAPE_INTERVAL_MS, Fleet
 from promlake.server.demo.sender import Sender
-from promlake.storage.units import GIB, HOUR_MS, MINUTE_MS, now_ms
 
 from . import ingest
 from .bench import Bench

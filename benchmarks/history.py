@@ -3,9 +3,9 @@
 import shutil
 import statistics
 
+from promlake.common.units import HOUR_MS, MINUTE_MS
 from promlake.server.demo.fleet import Fleet
 from promlake.server.demo.sender import Sender
-from promlake.storage.units import HOUR_MS, MINUTE_MS
 
 from .bench import Bench
 from .contenders import Contender, Promlake

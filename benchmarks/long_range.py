@@ -2,10 +2,10 @@
 
 import statistics
 
+from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.server.demo.cluster import node_name
 from promlake.server.demo.fleet import Fleet
 from promlake.server.demo.sender import Sender
-from promlake.storage.units import DAY_MS, HOUR_MS
 
 from .bench import Bench
 from .clients import Read, fetch, median_of, range_read, seconds_for

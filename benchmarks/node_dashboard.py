@@ -3,8 +3,8 @@
 import itertools
 import time
 
+from promlake.common.units import MINUTE_MS
 from promlake.server.demo.fleet import Fleet
-from promlake.storage.units import MINUTE_MS
 
 from .bench import Bench
 from .clients import check_reads, median_of, node_dashboard, seconds_for

@@ -2,9 +2,9 @@
 
 import statistics
 
+from promlake.common.units import MINUTE_MS
 from promlake.server.demo.fleet import Fleet
 from promlake.server.demo.sender import Sender
-from promlake.storage.units import MINUTE_MS
 
 from .bench import Bench
 from .clients import Read, check_reads, fetch, median_of, range_read, seconds_for, variable_read

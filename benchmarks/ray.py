@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from promlake.common.units import HOUR_MS, MINUTE_MS
 from promlake.server.demo.fleet import Fleet
-from promlake.storage.units import HOUR_MS, MINUTE_MS
 
 from .answers import Answer, answer_of, share_that_agrees
 from .bench import Bench, WrongAnswerError

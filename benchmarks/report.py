@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from promlake.storage.units import MIB
+from promlake.common.units import MIB
 
 from .results import Figure, ScenarioResult, Target
 

@@ -7,11 +7,11 @@ import time
 
 import duckdb
 
+from promlake.common.units import HOUR_MS, format_time
 from promlake.query import connect
 from promlake.query.sql.partitions import hour_folder
 from promlake.query.sql.quoting import literal
 from promlake.server.demo.fleet import Fleet
-from promlake.storage.units import HOUR_MS, format_time
 
 from .bench import Bench, WrongAnswerError
 from .contenders import Contender, Promlake

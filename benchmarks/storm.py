@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from promlake.common.units import MIB, MINUTE_MS
 from promlake.server.demo.fleet import SCRAPE_INTERVAL_MS, Fleet
-from promlake.storage.units import MIB, MINUTE_MS
 
 from .bench import Bench
 from .clients import (

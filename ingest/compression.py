@@ -4,9 +4,9 @@ import cramjam
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.errors import BadInputError
-from ..storage.units import MIB, format_bytes
-from ..storage.words import PADDING_BYTES
+from promlake.common.errors import BadInputError
+from promlake.common.units import MIB, format_bytes
+from promlake.common.words import PADDING_BYTES
 
 ENCODINGS = ("snappy", "zstd")
 

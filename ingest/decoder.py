@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.arrays import arrow_of, expand_ranges, offsets_of, strings_of
-from ..storage.batch import Points
-from ..storage.labels import LabelRows
-from ..storage.tables import STALE_BITS, Table
-from ..storage.words import PADDING_BYTES
+from promlake.common.arrays import arrow_of, expand_ranges, offsets_of, strings_of
+from promlake.common.words import PADDING_BYTES
+from promlake.model.batch import Points
+from promlake.model.labels import LabelRows
+from promlake.model.tables import STALE_BITS, Table
+
 from . import scan
 from .compression import Decompressor
 from .exemplars import DecodedExemplars

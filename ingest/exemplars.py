@@ -4,10 +4,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..storage.arrays import arrow_of, strings_of
-from ..storage.jit import U8, I32x2D, MutI32, MutI64x2D, MutU8, kernel
-from ..storage.tables import LABEL_MAP, PAYLOADS, Table
-from ..storage.words import PADDING_BYTES, as_int, copy_bytes, same_bytes, word_at
+from promlake.common.arrays import arrow_of, strings_of
+from promlake.common.jit import U8, I32x2D, MutI32, MutI64x2D, MutU8, kernel
+from promlake.common.words import PADDING_BYTES, as_int, copy_bytes, same_bytes, word_at
+from promlake.model.tables import LABEL_MAP, PAYLOADS, Table
+
 from .problems import (
     BAD_EXEMPLAR_LABELS,
     EXEMPLAR_TOO_LONG,

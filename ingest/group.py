@@ -3,7 +3,7 @@
 import threading
 from typing import Generic, TypeVar
 
-from ..storage.units import KIB, MIB
+from promlake.common.units import KIB, MIB
 
 _Item = TypeVar("_Item")
 

@@ -4,10 +4,22 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..storage.arrays import arrow_of
-from ..storage.jit import U8, I32x2D, MutF64, MutF64x2D, MutI32, MutI32x2D, MutI64x2D, MutU8, helper, kernel
-from ..storage.tables import PAYLOADS, STALE_BITS, Table
-from ..storage.words import as_int, word_at
+from promlake.common.arrays import arrow_of
+from promlake.common.jit import (
+    U8,
+    I32x2D,
+    MutF64,
+    MutF64x2D,
+    MutI32,
+    MutI32x2D,
+    MutI64x2D,
+    MutU8,
+    helper,
+    kernel,
+)
+from promlake.common.words import as_int, word_at
+from promlake.model.tables import PAYLOADS, STALE_BITS, Table
+
 from .problems import (
     BAD_CUSTOM_BUCKETS,
     BAD_SCHEMA,

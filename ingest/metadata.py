@@ -5,7 +5,7 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.batch import MetricMetadata
+from promlake.model.batch import MetricMetadata
 
 _TYPES = dict(
     enumerate(["unknown", "counter", "gauge", "histogram", "gaugehistogram", "summary", "info", "stateset"])

@@ -2,8 +2,9 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from ..storage.errors import BadInputError, RetryLaterError, UnsupportedMediaError
-from ..storage.tables import Table
+from promlake.common.errors import BadInputError, RetryLaterError, UnsupportedMediaError
+from promlake.model.tables import Table
+
 from .problems import REASONS
 
 _OUTCOMES = ("stored", "partly_refused", "invalid", "unsupported", "retry_later", "failed")

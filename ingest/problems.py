@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from ..storage.batch import Refusal
-from ..storage.errors import BadInputError
-from ..storage.labels import LabelRows
-from ..storage.refusals import name_and_metric
-from ..storage.units import format_bytes
+from promlake.common.errors import BadInputError
+from promlake.common.units import format_bytes
+from promlake.model.batch import Refusal
+from promlake.model.labels import LabelRows
+from promlake.model.refusals import name_and_metric
+
 from .settings import IngestSettings
 
 # Kernels report these codes; 0 means no problem.

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from ..storage.batch import WriteBatch, WriteResult
-from ..storage.errors import BadInputError, PromlakeError, RetryLaterError, UnsupportedMediaError
-from ..storage.lake.bucket import BucketError
-from ..storage.refusals import RefusalLog
-from ..storage.tables import Table
-from ..storage.units import format_bytes, now_ms
+from promlake.common.errors import BadInputError, PromlakeError, RetryLaterError, UnsupportedMediaError
+from promlake.common.units import format_bytes, now_ms
+from promlake.model.batch import WriteBatch, WriteResult
+from promlake.model.refusals import RefusalLog
+from promlake.model.tables import Table
+from promlake.storage.bucket.bucket import BucketError
+
 from .compression import ENCODINGS
 from .decoder import Decoder
 from .group import NextGroup
@@ -32,8 +33,8 @@ from .stored_twins import find_stored_twins
 from .timeline import Timeline
 
 if TYPE_CHECKING:
-    from ..storage.lake.admission import Admission
-    from ..storage.store import Store
+    from promlake.storage.bucket.admission import Admission
+    from promlake.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

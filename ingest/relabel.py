@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..storage.arrays import arrow_of, numpy_of, offsets_of, string_buffers, text_scalar
-from ..storage.labels import LabelRows
-from ..storage.regex import anchored
+from promlake.common.arrays import arrow_of, numpy_of, offsets_of, string_buffers, text_scalar
+from promlake.common.regex import anchored
+from promlake.model.labels import LabelRows
+
 from .settings import RelabelAction, RelabelRule
 
 # Quoted text, an escape or a class, which may all hold a bracket; or the opening of a capturing group.

@@ -3,11 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.fingerprint import fingerprints_of
-from ..storage.jit import MutU64x2D, U64x2D, helper, kernel
-from ..storage.labels import METRIC_NAME, LabelRows
-from ..storage.units import MINUTE_MS
-from ..storage.words import as_int
+from promlake.common.jit import MutU64x2D, U64x2D, helper, kernel
+from promlake.common.units import MINUTE_MS
+from promlake.common.words import as_int
+from promlake.model.fingerprint import fingerprints_of
+from promlake.model.labels import METRIC_NAME, LabelRows
+
 from .problems import NAME_RELABELLED_AWAY
 from .relabel import relabel
 from .request import WriteRequest

@@ -1,15 +1,27 @@
-"""The rule of storage/ha_rule.py for a stream, over a table with one row of state for each series."""
+"""The rule of model/ha_rule.py for a stream, over a table with one row of state for each series."""
 
 import numpy as np
 
-from ..storage.ha_rule import (
+from promlake.common.jit import (
+    I32,
+    I64,
+    Bools,
+    I64x2D,
+    MutI8,
+    MutI32,
+    MutI32x2D,
+    MutI64,
+    MutI64x2D,
+    helper,
+    kernel,
+)
+from promlake.common.units import MIN_TIME_MS
+from promlake.model.ha_rule import (
     LONGEST_SPACING_MS,
     SHARE_IF_REPLICA_UNKNOWN,
     SHARE_OF_ESTIMATED_SPACING,
     SPACINGS_OF_A_LIVE_REPLICA,
 )
-from ..storage.jit import I32, I64, Bools, I64x2D, MutI8, MutI32, MutI32x2D, MutI64, MutI64x2D, helper, kernel
-from ..storage.units import MIN_TIME_MS
 
 # Fields of `times`, after the fingerprint's halves. NEWEST is the newest kept value's. From COVERED_FROM
 # to there, the kept values leave no gap that another would fit in; from FOLLOWED_FROM, all are FOLLOWED's.

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.jit import U8, I32x2D, MutBools, MutI32, MutI64, MutU64x2D, U64x2D, kernel
-from ..storage.words import PADDING_BYTES, as_int, same_bytes
+from promlake.common.jit import U8, I32x2D, MutBools, MutI32, MutI64, MutU64x2D, U64x2D, kernel
+from promlake.common.words import PADDING_BYTES, as_int, same_bytes
+
 from .decoder import ScannedLabels
 from .request import WriteRequest
 from .scan import NAME_LENGTH, TEXT_START

@@ -1,4 +1,4 @@
-"""HA pairs: drops the samples whose twins are kept, series by series. storage/ha_rule.py has the rule.
+"""HA pairs: drops the samples whose twins are kept, series by series. model/ha_rule.py has the rule.
 
 Live samples are judged by a little state for each series. That state only sums up what the store holds,
 so it is rebuilt from there after a restart, and what it cannot judge is looked up there.
@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.batch import WriteResult
-from ..storage.changes import Changes
-from ..storage.ha_rule import LONGEST_SPACING_MS
-from ..storage.keys import table_size
-from ..storage.lookup import newest_ts_ms
-from ..storage.screening import MOST_AHEAD_MS
-from ..storage.units import MIN_TIME_MS, MINUTE_MS, milliseconds, now_ms
+from promlake.common.units import MIN_TIME_MS, MINUTE_MS, milliseconds, now_ms
+from promlake.model.batch import WriteResult
+from promlake.model.ha_rule import LONGEST_SPACING_MS
+from promlake.model.keys import table_size
+from promlake.storage.head.changes import Changes
+from promlake.storage.read.lookup import newest_ts_ms
+from promlake.storage.write.screening import MOST_AHEAD_MS
+
 from . import replica_kernels as kernels
 from .metrics import IngestMetrics
 from .request import WriteRequest
@@ -24,7 +25,7 @@ from .stored_twins import find_stored_twins
 from .timeline import TIMED_TABLES, Timeline, discard_marked
 
 if TYPE_CHECKING:
-    from ..storage.store import Store
+    from promlake.storage.store import Store
 
 _LEAST_ROWS = 4096
 _SAMPLES_READ_AT_ONCE = 1_000_000

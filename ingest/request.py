@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..storage.arrays import arrow_of
-from ..storage.batch import MetricMetadata, Points, Refusal, WriteBatch
-from ..storage.labels import LabelRows
-from ..storage.tables import Table
+from promlake.common.arrays import arrow_of
+from promlake.model.batch import MetricMetadata, Points, Refusal, WriteBatch
+from promlake.model.labels import LabelRows
+from promlake.model.tables import Table
+
 from .problems import refusal
 from .settings import IngestSettings
 

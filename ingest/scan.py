@@ -7,9 +7,29 @@ Histograms and exemplars are only located here, so that they cost floats nothing
 
 import numpy as np
 
-from ..storage.fingerprint import SEPARATOR, murmur3
-from ..storage.jit import U8, U64, MutI32, MutI32x2D, MutI64, MutI64x2D, MutU8, MutU64x2D, helper, kernel
-from ..storage.words import PADDING_BYTES, as_int, borrowed, copy_bytes, leading_word, same_bytes, word_at
+from promlake.common.jit import (
+    U8,
+    U64,
+    MutI32,
+    MutI32x2D,
+    MutI64,
+    MutI64x2D,
+    MutU8,
+    MutU64x2D,
+    helper,
+    kernel,
+)
+from promlake.common.words import (
+    PADDING_BYTES,
+    as_int,
+    borrowed,
+    copy_bytes,
+    leading_word,
+    same_bytes,
+    word_at,
+)
+from promlake.model.fingerprint import SEPARATOR, murmur3
+
 from .problems import (
     BAD_REFERENCE,
     DUPLICATE_LABEL,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 import re2
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from ..storage.units import GIB, MIB, ByteSize, Duration
+from promlake.common.units import GIB, MIB, ByteSize, Duration
 
 
 class RelabelAction(StrEnum):

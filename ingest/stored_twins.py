@@ -1,21 +1,22 @@
-"""The rule of storage/ha_rule.py for late and imported samples: their twins are looked for in the store."""
+"""The rule of model/ha_rule.py for late and imported samples: their twins are looked for in the store."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.arrays import offsets_of
-from ..storage.ha_rule import LONGEST_SPACING_MS, SHARE_OF_ESTIMATED_SPACING
-from ..storage.jit import I32, I64, Bools, MutBools, kernel
-from ..storage.keys import group_fingerprints
-from ..storage.rows import first_at_least
-from ..storage.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.common.arrays import offsets_of
+from promlake.common.jit import I32, I64, Bools, MutBools, kernel
+from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.model.ha_rule import LONGEST_SPACING_MS, SHARE_OF_ESTIMATED_SPACING
+from promlake.model.keys import group_fingerprints
+from promlake.model.rows import first_at_least
+
 from .request import WriteRequest
 from .timeline import Timeline
 
 if TYPE_CHECKING:
-    from ..storage.store import Store
+    from promlake.storage.store import Store
 
 # Each reads the store once. A request that spreads over more has few samples in any one.
 _MOST_READS = 64

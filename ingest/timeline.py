@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.rows import Assembled
-from ..storage.tables import STALE_BITS, Table
+from promlake.model.rows import Assembled
+from promlake.model.tables import STALE_BITS, Table
+
 from .request import WriteRequest
 
 TIMED_TABLES = (Table.SAMPLES, Table.HISTOGRAMS)

@@ -1,9 +1,9 @@
-"""Protobuf's wire format, for kernels. The bytes are untrusted, and padded as storage/words.py requires."""
+"""Protobuf's wire format, for kernels. The bytes are untrusted, and padded as common/words.py requires."""
 
 import numpy as np
 
-from ..storage.jit import U8, helper
-from ..storage.words import as_int, word_at
+from promlake.common.jit import U8, helper
+from promlake.common.words import as_int, word_at
 
 # A tag is a field's number times eight, plus one of these.
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5

@@ -6,7 +6,7 @@ For use from Python: `connect` opens a data directory in DuckDB, and `Client` ta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .client import Client
+    from .client.client import Client
     from .sql.connection import connect
 
 __all__ = ["Client", "connect"]
@@ -19,7 +19,7 @@ def __getattr__(name: str) -> object:
 
         return connect
     if name == "Client":
-        from .client import Client
+        from .client.client import Client
 
         return Client
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from ..storage.errors import ExecutionError
-from ..storage.labels import METRIC_NAME, LabelRows
+from promlake.common.errors import ExecutionError
+from promlake.model.labels import METRIC_NAME, LabelRows
+
 from .doubts import Doubt, Doubts, in_doubt
 from .files import AlertSpec
 from .output import Output

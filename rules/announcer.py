@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from urllib.parse import quote_plus
 
-from ..storage.units import MINUTE_MS, format_time, milliseconds
+from promlake.common.units import MINUTE_MS, format_time, milliseconds
+
 from .alerts import Alert, AlertKey
 from .files import GroupSpec, RuleSpec
 from .notifier import Notifier

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.arrays import offsets_of
-from ..storage.fingerprint import fingerprints_of
-from ..storage.labels import LabelRows
+from promlake.common.arrays import offsets_of
+from promlake.model.fingerprint import fingerprints_of
+from promlake.model.labels import LabelRows
+
 from .influence import NO_LINK, NODE_LABELS, Link
 
 

@@ -9,15 +9,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..query.engine.result import QueryResult
-from ..query.promql.functions import ValueType
-from ..query.promql.nodes import Call, Expr, walk
-from ..query.promql.parser import parse
-from ..query.provisional import with_layers
-from ..query.reads import Reads
-from ..storage.errors import ExecutionError, PromlakeError, QueryTimeoutError, RetryLaterError
-from ..storage.reader import Reader
-from ..storage.units import MIN_TIME_MS
+from promlake.common.errors import ExecutionError, PromlakeError, QueryTimeoutError, RetryLaterError
+from promlake.common.units import MIN_TIME_MS
+from promlake.query.api.provisional import with_layers
+from promlake.query.api.reads import Reads
+from promlake.query.engine.result import QueryResult
+from promlake.query.promql.functions import ValueType
+from promlake.query.promql.nodes import Call, Expr, walk
+from promlake.query.promql.parser import parse
+from promlake.storage.read.reader import Reader
+
 from .alerts import NO_ALERTS, Alerts, Findings, alerts_of, keys_in_doubt
 from .doubts import UNREACHABLE, Doubts, any_blind
 from .files import AlertSpec

@@ -8,17 +8,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..query.promql.functions import ValueType
-from ..query.promql.nodes import Expr, VectorSelector, walk
-from ..query.promql.parser import parse
-from ..query.promql.printer import to_text
-from ..storage.errors import BadInputError
-from ..storage.labels import METRIC_NAME
-from ..storage.units import DAY_MS, milliseconds, parse_duration_ms
+from promlake.common.errors import BadInputError
+from promlake.common.units import DAY_MS, milliseconds, parse_duration_ms
+from promlake.common.yaml_source import ConfigError, Node, load_yaml
+from promlake.model.labels import METRIC_NAME
+from promlake.query.promql.functions import ValueType
+from promlake.query.promql.nodes import Expr, VectorSelector, walk
+from promlake.query.promql.parser import parse
+from promlake.query.promql.printer import to_text
+
 from .settings import RuleSettings
 from .templates.template import Template
 from .templates.values import TemplateError
-from .yaml_source import ConfigError, Node, load_yaml
 
 FLEET_FOLDER = Path(__file__).parent / "fleet"
 MAX_DURATION_MS = 100 * 365 * DAY_MS

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 import cramjam
 import numpy as np
 
-from ..query.remote_read_encoding import encode_series
-from ..storage.arrays import arrow_of, offsets_of
-from ..storage.batch import Refusal, WriteBatch, WriteResult
-from ..storage.errors import RetryLaterError
-from ..storage.lake.messages import PATH_PREFIX, Message
-from ..storage.rows import Rows, Samples
-from ..storage.tables import Table
+from promlake.common.arrays import arrow_of, offsets_of
+from promlake.common.errors import RetryLaterError
+from promlake.model.batch import Refusal, WriteBatch, WriteResult
+from promlake.model.rows import Rows, Samples
+from promlake.model.tables import Table
+from promlake.query.api.remote_read_encoding import encode_series
+from promlake.storage.bucket.messages import PATH_PREFIX, Message
 
 if TYPE_CHECKING:
-    from ..storage.lake.lake import Lake
-    from ..storage.lake.writer_client import WriterClient
+    from promlake.storage.bucket.lake import Lake
+    from promlake.storage.bucket.writer_client import WriterClient
 
 _SERIES_A_REQUEST = 5000
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 
-from ..storage.units import MAX_TIME_MS
+from promlake.common.units import MAX_TIME_MS
+
 from .files import GroupSpec
 from .inputs import Rule
 from .overdue import SelectorWatch

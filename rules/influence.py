@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..query.promql.nodes import (
+from promlake.model.labels import METRIC_NAME
+from promlake.query.promql.nodes import (
     COMPARISON_OPERATORS,
     Aggregate,
     Binary,
@@ -22,7 +23,6 @@ from ..query.promql.nodes import (
     children,
     unwrap,
 )
-from ..storage.labels import METRIC_NAME
 
 # Series that share one of these come from one machine. The first that a series has names its node.
 NODE_LABELS = ("instance", "Hostname", "hostname", "node", "host", "pod", "UUID")

@@ -6,11 +6,12 @@ import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..query.promql.nodes import VectorSelector
-from ..query.provisional import Layer, may_select
-from ..query.reads import Scan
-from ..storage.lazy import lazy
-from ..storage.matchers import Selector
+from promlake.common.lazy import lazy
+from promlake.model.matchers import Selector
+from promlake.query.api.provisional import Layer, may_select
+from promlake.query.api.reads import Scan
+from promlake.query.promql.nodes import VectorSelector
+
 from .doubts import Doubt, Doubts, any_blind
 from .files import AlertSpec, GroupSpec, RuleSpec
 from .influence import Bound, Link, Use, bound_of, uses_of

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from ..query.engine.numbers import format_plain
-from ..storage.errors import BadInputError
-from ..storage.matchers import Selector
-from ..storage.units import format_time
+from promlake.common.errors import BadInputError
+from promlake.common.units import format_time
+from promlake.model.matchers import Selector
+from promlake.query.engine.numbers import format_plain
+
 from .alerts import Alert
 from .files import AlertSpec, RuleSpec
 from .group import Group

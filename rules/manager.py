@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client import CollectorRegistry
 
-from ..query.reads import Reads
-from ..storage import units
-from ..storage.durable import read_document, write_document
-from ..storage.errors import DamagedFileError, PromlakeError
-from ..storage.matchers import Selector
-from ..storage.units import MINUTE_MS, SECOND_MS, milliseconds
+from promlake.common import units
+from promlake.common.durable import read_document, write_document
+from promlake.common.errors import DamagedFileError, PromlakeError
+from promlake.common.units import MINUTE_MS, SECOND_MS, milliseconds
+from promlake.model.matchers import Selector
+from promlake.query.api.reads import Reads
+
 from .announcer import Announcer
 from .evaluator import Evaluator
 from .files import AlertSpec, GroupSpec

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from ..storage.units import MINUTE_MS, SECOND_MS, format_time
+from promlake.common.units import MINUTE_MS, SECOND_MS, format_time
+
 from .overdue import Overdue
 
 LAG_METRIC = "promlake_sender_lag_seconds"

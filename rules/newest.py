@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..query.meter import Meter
-from ..storage.rows import assemble
-from ..storage.selection import Selection
-from ..storage.tables import STALE_BITS, Table
-from ..storage.units import MIN_TIME_MS
+from promlake.common.units import MIN_TIME_MS
+from promlake.model.rows import assemble
+from promlake.model.tables import STALE_BITS, Table
+from promlake.query.meter import Meter
+from promlake.storage.read.selection import Selection
 
 _MOST_RUNS = 32
 _BLOCK_SERIES = 8192

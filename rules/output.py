@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..query.engine.result import QueryResult
-from ..storage.arrays import arrow_of, numpy_of
-from ..storage.batch import Points, WriteBatch, WriteResult
-from ..storage.errors import ExecutionError
-from ..storage.fingerprint import fingerprints_of
-from ..storage.labels import METRIC_NAME, LabelColumn, LabelRows, LabelTable
-from ..storage.tables import STALE_BITS, Table
+from promlake.common.arrays import arrow_of, numpy_of
+from promlake.common.errors import ExecutionError
+from promlake.model.batch import Points, WriteBatch, WriteResult
+from promlake.model.fingerprint import fingerprints_of
+from promlake.model.labels import METRIC_NAME, LabelColumn, LabelRows, LabelTable
+from promlake.model.tables import STALE_BITS, Table
+from promlake.query.engine.result import QueryResult
+
 from .files import RuleSpec
 
 # Picks some of the series with these labels.

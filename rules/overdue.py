@@ -13,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..query.meter import Meter
-from ..storage.labels import METRIC_NAME, LabelRows
-from ..storage.matchers import Selector
-from ..storage.reader import Reader
-from ..storage.selection import Selection
-from ..storage.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, SECOND_MS
+from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, SECOND_MS
+from promlake.model.labels import METRIC_NAME, LabelRows
+from promlake.model.matchers import Selector
+from promlake.query.meter import Meter
+from promlake.storage.read.reader import Reader
+from promlake.storage.read.selection import Selection
+
 from . import newest
 from .doubts import Doubt, LinkedSeries
 from .influence import FULL_LINK, NODE_LABELS

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..query.meter import Meter
-from ..storage.labels import METRIC_NAME
-from ..storage.matchers import Matcher, MatchOp
-from ..storage.reader import Reader
-from ..storage.units import SECOND_MS
+from promlake.common.units import SECOND_MS
+from promlake.model.labels import METRIC_NAME
+from promlake.model.matchers import Matcher, MatchOp
+from promlake.query.meter import Meter
+from promlake.storage.read.reader import Reader
+
 from . import newest
 from .alerts import Alert, Alerts
 from .evaluator import Evaluator

@@ -4,10 +4,11 @@ import logging
 import time
 from collections.abc import Callable
 
-from ..query.meter import Meter
-from ..storage.errors import PromlakeError
-from ..storage.reader import Reader
-from ..storage.units import MAX_TIME_MS, MINUTE_MS, SECOND_MS, milliseconds
+from promlake.common.errors import PromlakeError
+from promlake.common.units import MAX_TIME_MS, MINUTE_MS, SECOND_MS, milliseconds
+from promlake.query.meter import Meter
+from promlake.storage.read.reader import Reader
+
 from .announcer import Announcer
 from .doubts import UNREACHABLE
 from .evaluator import Evaluator

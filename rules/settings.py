@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from ..storage.units import Duration
+from promlake.common.units import Duration
 
 
 def _check_http_url(url: str) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..query.provisional import Layer
-from ..query.reads import Scan
+from promlake.query.api.provisional import Layer
+from promlake.query.api.reads import Scan
+
 from .alerts import NO_ALERTS, Alert, AlertKey, Alerts, Findings
 from .doubts import NO_DOUBTS, Doubts
 from .files import AlertSpec, GroupSpec, RuleSpec

@@ -12,10 +12,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ..query.provisional import Layer
-from ..storage.errors import PromlakeError
-from ..storage.labels import LabelRows
-from ..storage.units import MINUTE_MS
+from promlake.common.errors import PromlakeError
+from promlake.common.units import MINUTE_MS
+from promlake.model.labels import LabelRows
+from promlake.query.api.provisional import Layer
+
 from .alerts import Alerts, Findings, advance, alert_series, keys_in_doubt
 from .doubts import NO_DOUBTS, PARTIAL, UNREACHABLE, UNREAD, Doubts, any_blind, in_doubt
 from .evaluator import Evaluator

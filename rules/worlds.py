@@ -8,12 +8,13 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from ..query.provisional import amended
-from ..storage.matchers import Selector
-from ..storage.reader import Reader
-from ..storage.rows import Assembled, assemble
-from ..storage.selection import Selection
-from ..storage.tables import Table
+from promlake.model.matchers import Selector
+from promlake.model.rows import Assembled, assemble
+from promlake.model.tables import Table
+from promlake.query.api.provisional import amended
+from promlake.storage.read.reader import Reader
+from promlake.storage.read.selection import Selection
+
 from .newest import runs_of
 from .overdue import Overdue
 

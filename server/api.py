@@ -9,8 +9,9 @@ from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..storage.errors import BadInputError, PromlakeError, QueryCancelledError, RetryLaterError
-from ..storage.units import format_bytes
+from promlake.common.errors import BadInputError, PromlakeError, QueryCancelledError, RetryLaterError
+from promlake.common.units import format_bytes
+
 from .asgi import BufferBudget, ClientLeftError, send_reply
 from .connections import max_connections, open_file_limit
 from .front import Headers

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from starlette.types import Receive, Send
 
-from ..storage.errors import RetryLaterError
-from ..storage.units import MIB
+from promlake.common.errors import RetryLaterError
+from promlake.common.units import MIB
+
 from .statuses import SmallReply
 
 BODY_TIMEOUT_SECONDS = 60

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ..storage.errors import BadInputError, IncompleteAnswerError, PromlakeError
+from promlake.common.errors import BadInputError, IncompleteAnswerError, PromlakeError
+
 from .version import promlake_version
 
 EXIT_FAILED = 1

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ..rules.yaml_source import ConfigError, Node, load_yaml, parse_yaml, suggestion
-from ..storage.masking import MASK, masked
+from promlake.common.masking import MASK, masked
+from promlake.common.yaml_source import ConfigError, Node, load_yaml, parse_yaml, suggestion
+
 from .setting_forms import VARIABLE_PREFIX, Shape, flag_of, item_type, nested_model, shape_of, variable_of
 from .settings import Settings
 

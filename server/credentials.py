@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from ..rules.yaml_source import ConfigError, Node, decode_text, load_yaml, suggestion
+from promlake.common.yaml_source import ConfigError, Node, decode_text, load_yaml, suggestion
 
 MAX_SECRET_BYTES = 4096
 

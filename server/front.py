@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.types import Receive, Scope, Send
 
-from ..storage.errors import PromlakeError, RetryLaterError
+from promlake.common.errors import PromlakeError, RetryLaterError
+
 from .access import WRITE_PATH, Access
 from .asgi import send_reply
 from .statuses import SmallReply, error_reply, text_reply

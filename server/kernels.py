@@ -9,11 +9,11 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..storage.errors import PromlakeError
-from ..storage.jit import KERNELS, Kernel
+from promlake.common.errors import PromlakeError
+from promlake.common.jit import KERNELS, Kernel
 
 _NAMESPACE = "promlake"
-_PACKAGES = ("storage", "ingest", "query", "rules")
+_PACKAGES = ("common", "model", "storage", "ingest", "query", "rules")
 # Each holds some 300 MiB, and there are too few modules to keep more of them busy.
 _MAX_COMPILERS = 8
 

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 import uvicorn
 import uvloop
 
-from ..rules.yaml_source import ConfigError
+from promlake.common.yaml_source import ConfigError
+
 from . import runtime
 from .access import Access
 from .configuration import SettingsSource

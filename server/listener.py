@@ -5,8 +5,9 @@ import ipaddress
 import socket
 import ssl
 
-from ..rules.yaml_source import ConfigError
-from ..storage.errors import PromlakeError
+from promlake.common.errors import PromlakeError
+from promlake.common.yaml_source import ConfigError
+
 from .settings import Settings, split_address
 
 _BACKLOG = 2048

@@ -8,8 +8,8 @@ from typing import TypeVar, overload
 
 import orjson
 
-from ..storage.errors import BadInputError
-from ..storage.units import MAX_TIME_MS, MIN_TIME_MS, parse_duration_ms
+from promlake.common.errors import BadInputError
+from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS, parse_duration_ms
 
 MAX_PARAMETERS = 10_000
 

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from ..storage.units import MIB, format_bytes
+from promlake.common.units import MIB, format_bytes
+
 from .connections import STALL_SECONDS, Connections
 
 # Grafana puts a variable with every node of a fleet into a GET URL: 300 KB for 7,500 nodes.

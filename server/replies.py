@@ -8,8 +8,9 @@ import orjson
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from ..query.guard.reply import Reply
-from ..storage.units import KIB
+from promlake.common.units import KIB
+from promlake.query.guard.reply import Reply
+
 from .requests import accepts_gzip, services_of
 from .statuses import JSON
 

@@ -5,9 +5,10 @@ import re
 
 from fastapi import Request
 
-from ..query.guard.client import Client
-from ..storage.errors import UnsupportedMediaError
-from ..storage.units import KIB
+from promlake.common.errors import UnsupportedMediaError
+from promlake.common.units import KIB
+from promlake.query.guard.client import Client
+
 from .parameters import Parameters
 from .services import Services
 

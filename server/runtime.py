@@ -10,8 +10,8 @@ import threading
 import time
 from contextlib import suppress
 
-from ..storage.allocator import keep_freed_memory
-from ..storage.no_pandas import hide_pandas
+from promlake.common.allocator import keep_freed_memory
+from promlake.common.no_pandas import hide_pandas
 
 _TRIM_INTERVAL_SECONDS = 2.0
 

@@ -13,23 +13,24 @@ from typing import TYPE_CHECKING, TypeVar
 
 from prometheus_client import Gauge, Info
 
-from ..ingest.receiver import Receiver
-from ..query.engine.engine import Engine
-from ..query.engine.planner import NewPlanner, Planner
-from ..query.promql.parser import parse_selector
-from ..query.reads import Reads
-from ..query.sql.runner import SqlRunner
-from ..query.usage import MetricUsage
-from ..rules.files import load_rules
-from ..rules.manager import RuleManager
-from ..rules.output import Destination
-from ..rules.yaml_source import ConfigError
-from ..storage.errors import RetryLaterError
-from ..storage.layout import Layout
-from ..storage.registrar import LimitUse
-from ..storage.remembered_retention import REMEMBERED_SETTINGS
-from ..storage.store import Store
-from ..storage.units import now_ms
+from promlake.common.errors import RetryLaterError
+from promlake.common.units import now_ms
+from promlake.common.yaml_source import ConfigError
+from promlake.ingest.receiver import Receiver
+from promlake.query.api.reads import Reads
+from promlake.query.api.usage import MetricUsage
+from promlake.query.engine.engine import Engine
+from promlake.query.engine.planner import NewPlanner, Planner
+from promlake.query.promql.parser import parse_selector
+from promlake.query.sql.runner import SqlRunner
+from promlake.rules.files import load_rules
+from promlake.rules.manager import RuleManager
+from promlake.rules.output import Destination
+from promlake.storage.catalog.remembered_retention import REMEMBERED_SETTINGS
+from promlake.storage.layout import Layout
+from promlake.storage.store import Store
+from promlake.storage.write.registrar import LimitUse
+
 from .access import Access
 from .configuration import SettingsSource
 from .front import Front
@@ -40,8 +41,8 @@ from .settings import FIXED_AT_START, Settings
 from .version import promlake_version
 
 if TYPE_CHECKING:
-    from ..storage.lake.documents import WriterDocument
-    from ..storage.lake.lake import Lake
+    from promlake.storage.bucket.documents import WriterDocument
+    from promlake.storage.bucket.lake import Lake
 
 logger = logging.getLogger(__name__)
 
@@ -76,8 +77,8 @@ class Services:
             self._store: Store | Lake
             destination: Destination
             if settings.role == "query":
-                from ..rules.forwarding import Forwarder
-                from ..storage.lake.lake import Lake
+                from promlake.rules.forwarding import Forwarder
+                from promlake.storage.bucket.lake import Lake
 
                 stack.callback(os.close, Layout(settings.data_dir).claim())
                 self._store = self.lake = owned(Lake(settings, settings.data_dir, registry))
@@ -95,7 +96,7 @@ class Services:
             self.usage = owned(MetricUsage(settings.data_dir))
             new_planner: NewPlanner = Planner
             if settings.ray_address:
-                from ..query.distributed.offload import Offload
+                from promlake.query.cluster.offload import Offload
 
                 new_planner = owned(Offload(settings, settings, registry)).new_planner
             engine = owned(Engine(settings, registry, new_planner))

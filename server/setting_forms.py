@@ -11,8 +11,9 @@ import orjson
 from pydantic import BaseModel, PlainSerializer
 from pydantic.fields import FieldInfo
 
-from ..storage.masking import MASK, masked
-from ..storage.units import format_bytes, format_duration, milliseconds, parse_bytes
+from promlake.common.masking import MASK, masked
+from promlake.common.units import format_bytes, format_duration, milliseconds, parse_bytes
+
 from .settings import Settings
 
 VARIABLE_PREFIX = "PROMLAKE_"

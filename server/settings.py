@@ -15,16 +15,16 @@ from pydantic import (
     model_validator,
 )
 
-from ..ingest.settings import IngestSettings
-from ..query.distributed.settings import RaySettings
-from ..query.engine.settings import EngineSettings
-from ..query.guard.settings import GuardSettings
-from ..query.sql.settings import SqlSettings
-from ..rules.settings import RuleSettings
-from ..storage.errors import BadInputError
-from ..storage.lake.settings import LakeSettings
-from ..storage.settings import RetentionOverride, StoreSettings
-from ..storage.units import KIB, MIB, ByteSize, Duration
+from promlake.common.errors import BadInputError
+from promlake.common.units import KIB, MIB, ByteSize, Duration
+from promlake.ingest.settings import IngestSettings
+from promlake.query.cluster.settings import RaySettings
+from promlake.query.engine.settings import EngineSettings
+from promlake.query.guard.settings import GuardSettings
+from promlake.query.sql.settings import SqlSettings
+from promlake.rules.settings import RuleSettings
+from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.settings import RetentionOverride, StoreSettings
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|((?:[\w-]{1,63}\.?)*+)):([0-9]{1,5})", re.ASCII)
 
@@ -150,7 +150,7 @@ class Settings(
     def _check_selectors(cls, overrides: tuple[RetentionOverride, ...]) -> tuple[RetentionOverride, ...]:
         """Here, because storage knows no PromQL. The parser is slow to import, so only if there are any."""
         for override in overrides:
-            from ..query.promql.parser import parse_selector
+            from promlake.query.promql.parser import parse_selector
 
             try:
                 parse_selector(override.selector)

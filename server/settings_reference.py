@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from ..ingest.settings import IngestSettings
-from ..query.distributed.settings import RaySettings
-from ..query.engine.settings import EngineSettings
-from ..query.guard.settings import GuardSettings
-from ..query.sql.settings import SqlSettings
-from ..rules.settings import RuleSettings
-from ..storage.lake.settings import LakeSettings
-from ..storage.settings import StoreSettings
+from promlake.ingest.settings import IngestSettings
+from promlake.query.cluster.settings import RaySettings
+from promlake.query.engine.settings import EngineSettings
+from promlake.query.guard.settings import GuardSettings
+from promlake.query.sql.settings import SqlSettings
+from promlake.rules.settings import RuleSettings
+from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.settings import StoreSettings
+
 from .setting_forms import Shape, default_text, nested_model, shape_of, value_hint
 from .settings import FIXED_AT_START, ServerSettings, Settings
 

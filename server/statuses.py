@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import orjson
 
-from ..storage.errors import (
+from promlake.common.errors import (
     BadInputError,
     ExecutionError,
     IncompleteAnswerError,

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import orjson
 
-from . import durable
-from .errors import DataDirectoryError
+from promlake.common import durable
+from promlake.common.errors import DataDirectoryError
+from promlake.common.units import date_of, day_of
+from promlake.model.tables import Table
+
 from .receipts import RECEIPTS
 from .spares import SPARE
-from .tables import Table
-from .units import date_of, day_of
 
 FORMAT_VERSION = 1
 SERIES = "series"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from .tables import Table
+from promlake.model.tables import Table
 
 
 class StorageMetrics:

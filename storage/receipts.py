@@ -9,8 +9,8 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from . import durable
-from .units import MAX_TIME_MS, MIN_TIME_MS
+from promlake.common import durable
+from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 
 RECEIPTS = "receipts"
 

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from .units import MIB, ByteSize, Duration
+from promlake.common.units import MIB, ByteSize, Duration
 
 
 class RetentionOverride(BaseModel):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from . import durable
-from .errors import DamagedFileError
+from promlake.common import durable
+from promlake.common.errors import DamagedFileError
 
 SPARE = "spare"
 

@@ -14,38 +14,39 @@ from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry
 
-from .background import StoppingError, Task, Worker
-from .batch import WriteBatch, WriteResult
-from .cache import Cache
-from .catalog import Catalog
-from .compaction import Compactor
-from .damage import DamageLog
-from .deletion import Deleter
-from .errors import BadInputError, DataDirectoryError, RetryLaterError
-from .flush import Flusher
-from .index import SeriesIndex
-from .lake.settings import LakeSettings
+from promlake.common.background import StoppingError, Task, Worker
+from promlake.common.cache import Cache
+from promlake.common.errors import BadInputError, DataDirectoryError, RetryLaterError
+from promlake.model.batch import WriteBatch, WriteResult
+from promlake.model.matchers import Selector
+
+from .bucket.settings import LakeSettings
+from .catalog.catalog import Catalog
+from .catalog.damage import DamageLog
+from .catalog.policy import Policy
+from .catalog.state import State
+from .index.index import SeriesIndex
 from .layout import Layout
-from .log import opened_log
-from .matchers import Selector
+from .maintenance.compaction import Compactor
+from .maintenance.deletion import Deleter
+from .maintenance.removal import Remover
+from .maintenance.retention import Retention
+from .maintenance.scrub import Scrubber
+from .maintenance.snapshot import take_snapshot
 from .metrics import StorageMetrics
-from .policy import Policy
-from .recovery import replay_log
-from .registrar import LimitUse, Registrar
-from .removal import Remover
-from .retention import Retention
-from .scan import Scan
-from .scrub import Scrubber
+from .read.scan import Scan
+from .read.stored_reader import Sources, StoredReader
 from .settings import StoreSettings
-from .snapshot import take_snapshot
-from .space import Space
-from .state import State
-from .stored_reader import Sources, StoredReader
-from .writer import Writer
+from .wal.log import opened_log
+from .write.flush import Flusher
+from .write.recovery import replay_log
+from .write.registrar import LimitUse, Registrar
+from .write.space import Space
+from .write.writer import Writer
 
 if TYPE_CHECKING:
-    from .lake.tier import Tier
-    from .lake.uplink import Uplink
+    from .bucket.tier import Tier
+    from .bucket.uplink import Uplink
 
 logger = logging.getLogger(__name__)
 
@@ -226,12 +227,12 @@ class Store:
         self, layout: Layout, lake: LakeSettings | None, registry: CollectorRegistry | None
     ) -> None:
         if lake is not None and lake.object_store is not None and not self._read_only:
-            from .lake.uplink import Uplink
+            from .bucket.uplink import Uplink
 
             self.uplink = Uplink(layout, lake, registry)
             self.tier = self.uplink.tier
         elif layout.attachment.exists():
-            from .lake.uplink import read_only_tier
+            from .bucket.uplink import read_only_tier
 
             self.tier = read_only_tier(layout, is_read_only=self._read_only)
 

@@ -25,9 +25,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Started last, one of these would run on alone at the end.
 _SLOW_FOLDERS = (
     "differential",
-    "distributed",
+    "cluster",
     "benchmarks",
-    "lake",
+    "bucket",
     "sql",
     "rules",
     "ingest",

@@ -11,9 +11,9 @@ import httpx
 import orjson
 from google.protobuf import empty_pb2, message, unknown_fields, wrappers_pb2
 
-from ...storage.errors import BadInputError, PromlakeError
-from ...storage.matchers import MatchOp, Selector
-from ...storage.units import MIB, SECOND_MS, parse_duration_ms
+from promlake.common.errors import BadInputError, PromlakeError
+from promlake.common.units import MIB, SECOND_MS, parse_duration_ms
+from promlake.model.matchers import MatchOp, Selector
 
 _RETRY_PAUSES_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60)
 _TIMEOUT_SECONDS = 120

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ...storage.durable import read_document, write_document
-from ...storage.errors import BadInputError, PromlakeError
-from ...storage.ha_rule import LONGEST_SPACING_MS
-from ...storage.matchers import Selector
-from ...storage.units import HOUR_MS, MIB, format_duration, format_time
+from promlake.common.durable import read_document, write_document
+from promlake.common.errors import BadInputError, PromlakeError
+from promlake.common.units import HOUR_MS, MIB, format_duration, format_time
+from promlake.model.ha_rule import LONGEST_SPACING_MS
+from promlake.model.matchers import Selector
+
 from .endpoints import Source, Span, Target
 from .slices import SeriesGroup, series_groups
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...storage.labels import METRIC_NAME
-from ...storage.matchers import Matcher, MatchOp, Selector
+from promlake.model.labels import METRIC_NAME
+from promlake.model.matchers import Matcher, MatchOp, Selector
+
 from .endpoints import Source, Span
 
 # By instance first, so that one node's series arrive together and get neighbouring ids.

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage.arrays import expand_ranges, offsets_of
+from promlake.common.arrays import expand_ranges, offsets_of
+
 from .cells import ABSENT, Cells, histogram_cells, holds_histogram, present
 from .histograms.table import Histograms
 from .kernels.moves import keep_present, pick_latest

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage.jit import helper
-from ...storage.tables import STALE_BITS
+from promlake.common.jit import helper
+from promlake.model.tables import STALE_BITS
 
 Cells = NDArray[np.float64]
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...storage.labels import LabelTable
-from ...storage.units import MIB
-from ..meter import Meter
+from promlake.common.units import MIB
+from promlake.model.labels import LabelTable
+from promlake.query.meter import Meter
+
 from .notes import Notes
 from .scheduler import Scheduler
 from .timing import SelectorRange, Timing
 
 if TYPE_CHECKING:
-    from ...storage.reader import Reader
-    from ...storage.selection import Selection
+    from promlake.storage.read.reader import Reader
+    from promlake.storage.read.selection import Selection
 
 # What a selected series costs in the index's answer and in the plan's row numbers.
 SERIES_BYTES = 80

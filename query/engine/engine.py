@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Gauge
 
-from ...storage import work
-from ...storage.units import milliseconds
-from ..meter import Meter
-from ..promql.nodes import Expr
+from promlake.common import work
+from promlake.common.units import milliseconds
+from promlake.query.meter import Meter
+from promlake.query.promql.nodes import Expr
+
 from .context import Context
 from .grid import Grid
 from .planner import NewPlanner, Planner
@@ -22,7 +23,7 @@ from .settings import EngineSettings
 from .timing import SelectorRange, Timing, selector_ranges
 
 if TYPE_CHECKING:
-    from ...storage.reader import Reader
+    from promlake.storage.read.reader import Reader
 
 __all__ = ["Engine", "Grid", "PreparedQuery", "QueryResult", "SelectorRange", "selector_ranges"]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage.errors import BadInputError
+from promlake.common.errors import BadInputError
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ...storage import work
-from ...storage.arrays import numpy_of, offsets_of
-from ...storage.fingerprint import fingerprints_of
-from ...storage.labels import (
+from promlake.common import work
+from promlake.common.arrays import numpy_of, offsets_of
+from promlake.model.fingerprint import fingerprints_of
+from promlake.model.labels import (
     FEW_NAMES,
     METRIC_NAME,
     PAIR_BYTES,
@@ -22,6 +22,7 @@ from ...storage.labels import (
     LabelTable,
     sorted_dictionary,
 )
+
 from .kernels.hashing import number_keys
 
 # What an operation that changes a value's meaning drops.

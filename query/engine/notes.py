@@ -7,11 +7,12 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage import work
-from ...storage.arrays import arrow_of
-from ...storage.labels import METRIC_NAME, LabelTable
-from ..promql.literals import quote
-from ..promql.nodes import Expr, Subquery, unwrap
+from promlake.common import work
+from promlake.common.arrays import arrow_of
+from promlake.model.labels import METRIC_NAME, LabelTable
+from promlake.query.promql.literals import quote
+from promlake.query.promql.nodes import Expr, Subquery, unwrap
+
 from .numbers import format_general
 
 _WARNING = "PromQL warning: "

@@ -3,7 +3,7 @@
 import math
 from decimal import Decimal
 
-from ..promql.literals import format_number
+from promlake.query.promql.literals import format_number
 
 
 def format_plain(value: float) -> str:

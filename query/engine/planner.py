@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ...storage.labels import METRIC_NAME, LabelTable
-from ...storage.matchers import MatchOp
-from ..promql.functions import ValueType
-from ..promql.literals import valid_utf8
-from ..promql.nodes import (
+from promlake.model.labels import METRIC_NAME, LabelTable
+from promlake.model.matchers import MatchOp
+from promlake.query.promql.functions import ValueType
+from promlake.query.promql.literals import valid_utf8
+from promlake.query.promql.nodes import (
     Aggregate,
     Binary,
     Call,
@@ -24,6 +24,7 @@ from ..promql.nodes import (
     unwrap,
     walk,
 )
+
 from .context import Context, Overwrite
 from .grid import Grid
 from .labelsets import METADATA

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...storage import work
-from ...storage.errors import BadInputError
-from ...storage.lazy import lazy
-from ..meter import Cost
-from ..promql.functions import ValueType
-from ..promql.literals import valid_utf8
-from ..promql.nodes import Expr, StringLiteral, unwrap
+from promlake.common import work
+from promlake.common.errors import BadInputError
+from promlake.common.lazy import lazy
+from promlake.query.meter import Cost
+from promlake.query.promql.functions import ValueType
+from promlake.query.promql.literals import valid_utf8
+from promlake.query.promql.nodes import Expr, StringLiteral, unwrap
+
 from . import labelsets
 from .blocks import Rows
 from .context import BYTES_PER_BLOCK_CELL, HISTOGRAM_WEIGHT, SERIES_BYTES, Context, Overwrite

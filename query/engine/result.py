@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ...storage.labels import LabelTable
-from ...storage.tables import PAYLOADS, Table
-from ..promql.functions import ValueType
+from promlake.model.labels import LabelTable
+from promlake.model.tables import PAYLOADS, Table
+from promlake.query.promql.functions import ValueType
+
 from .cells import holds_histogram
 from .histograms.table import Histograms
 

@@ -10,9 +10,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ...storage import work
-from ...storage.errors import QueryCancelledError
-from ..meter import Meter
+from promlake.common import work
+from promlake.common.errors import QueryCancelledError
+from promlake.query.meter import Meter
 
 _Result = TypeVar("_Result")
 _WAIT_SECONDS = 0.02

@@ -9,10 +9,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage.labels import METRIC_NAME
-from ...storage.matchers import Matcher, MatchOp
-from ...storage.units import MINUTE_MS
-from ..promql.nodes import Call, Expr, MatrixSelector, Subquery, VectorSelector, children, unwrap, walk
+from promlake.common.units import MINUTE_MS
+from promlake.model.labels import METRIC_NAME
+from promlake.model.matchers import Matcher, MatchOp
+from promlake.query.promql.nodes import (
+    Call,
+    Expr,
+    MatrixSelector,
+    Subquery,
+    VectorSelector,
+    children,
+    unwrap,
+    walk,
+)
+
 from .grid import Grid
 
 

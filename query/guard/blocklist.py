@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from ...storage import work
-from ...storage.regex import Regex
-from ..promql.printer import selector_text
+from promlake.common import work
+from promlake.common.regex import Regex
+from promlake.query.promql.printer import selector_text
+
 from .read import Scan
 from .refusals import BlockedError
 from .settings import BlockedRead

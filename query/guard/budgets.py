@@ -5,7 +5,8 @@ import math
 import time
 from enum import StrEnum
 
-from ...storage.errors import RateLimitedError
+from promlake.common.errors import RateLimitedError
+
 from .buckets import Allowance, RecentTable, TokenBucket
 from .client import Client, ClientKey
 from .prices import Price

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, TypeVar
 import orjson
 from prometheus_client import CollectorRegistry
 
-from ...storage.errors import OverLimitError, PromlakeError, QueryCancelledError
-from ...storage.units import milliseconds
+from promlake.common.errors import OverLimitError, PromlakeError, QueryCancelledError
+from promlake.common.units import milliseconds
+
 from .blocklist import Blocklist
 from .budgets import Budget, Budgets
 from .client import Client
@@ -35,7 +36,7 @@ from .settings import GuardSettings
 from .ticket import Ticket, Timeouts, shown
 
 if TYPE_CHECKING:
-    from ...storage.reader import Readable, Reader
+    from promlake.storage.read.reader import Readable, Reader
 
 T = TypeVar("T")
 

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from ...storage.units import MIB
+from promlake.common.units import MIB
+
 from .pacing import Pacer
 from .prices import Price
 from .read import Kind

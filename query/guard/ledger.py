@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ...storage.units import DAY_MS, format_time
+from promlake.common.units import DAY_MS, format_time
+
 from .client import Client
 from .read import Kind
 from .ticket import Ticket

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ...storage import work
-from ...storage.errors import QueryCancelledError, RetryLaterError
-from ..meter import Cost, Meter
+from promlake.common import work
+from promlake.common.errors import QueryCancelledError, RetryLaterError
+from promlake.query.meter import Cost, Meter
+
 from .lanes import Lane, Lanes
 from .memory import MemoryPool
 from .prices import work_seconds

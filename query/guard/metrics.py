@@ -7,8 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ...storage.units import now_ms
-from ..meter import Cost
+from promlake.common.units import now_ms
+from promlake.query.meter import Cost
+
 from .budgets import Budget
 from .lanes import Lanes
 from .ledger import Ledger

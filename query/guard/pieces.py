@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 # Three times as fast as zlib at the same size, on a reply of 400,000 points.
 from isal import isal_zlib
 
-from ...storage.units import KIB
+from promlake.common.units import KIB
+
 from .refusals import check_reply_bytes
 
 PIECE_BYTES = 256 * KIB

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ..meter import Cost
+from promlake.query.meter import Cost
+
 from .read import Kind
 
 _SAMPLE_SECONDS = 10e-9

@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...storage.matchers import MatchOp, Selector
-from ..meter import Cost, Meter
+from promlake.model.matchers import MatchOp, Selector
+from promlake.query.meter import Cost, Meter
+
 from .settings import GuardSettings
 
 if TYPE_CHECKING:
-    from ...storage.reader import Reader
+    from promlake.storage.read.reader import Reader
 
 # A value that no real filter asks for: a matcher that accepts it accepts nearly anything.
 _ARBITRARY_VALUE = "zq7_arbitrary"

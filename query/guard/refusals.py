@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ...storage.errors import (
+from promlake.common.errors import (
     BadInputError,
     ExecutionError,
     OverLimitError,
@@ -11,9 +11,10 @@ from ...storage.errors import (
     RateLimitedError,
     RetryLaterError,
 )
-from ...storage.labels import LabelTable
-from ...storage.units import HOUR_MS, format_bytes, format_duration
-from ..meter import Cost
+from promlake.common.units import HOUR_MS, format_bytes, format_duration
+from promlake.model.labels import LabelTable
+from promlake.query.meter import Cost
+
 from .read import Scan
 from .settings import GuardSettings
 

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from ...storage.errors import OverLimitError
+from promlake.common.errors import OverLimitError
+
 from .buckets import Allowance, RecentTable, TokenBucket
 from .client import Client
 from .prices import Price

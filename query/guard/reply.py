@@ -7,8 +7,9 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from ...storage.errors import QueryCancelledError
-from ...storage.units import KIB, MIB, format_duration, milliseconds
+from promlake.common.errors import QueryCancelledError
+from promlake.common.units import KIB, MIB, format_duration, milliseconds
+
 from .memory import MemoryPool
 from .pieces import PIECE_BYTES, Pieces
 from .refusals import SlowReaderError

@@ -10,8 +10,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ...storage.errors import PromlakeError, QueryCancelledError
-from ..meter import Cost
+from promlake.common.errors import PromlakeError, QueryCancelledError
+from promlake.query.meter import Cost
+
 from .blocklist import Blocklist
 from .client import Client
 from .lanes import QUICK_LOOKUP_SECONDS, Lane, Lanes
@@ -25,7 +26,7 @@ from .refusals import check_scanned
 from .settings import GuardSettings
 
 if TYPE_CHECKING:
-    from ...storage.reader import Readable, Reader
+    from promlake.storage.read.reader import Readable, Reader
 
 Observer = Callable[[Kind, str, Sequence[Scan]], None]
 

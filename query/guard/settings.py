@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from ...storage.units import MIB, ByteSize, Duration
+from promlake.common.units import MIB, ByteSize, Duration
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 

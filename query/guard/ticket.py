@@ -11,15 +11,16 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ...storage.errors import PromlakeError, QueryCancelledError
-from ...storage.units import format_time, now_ms
+from promlake.common.errors import PromlakeError, QueryCancelledError
+from promlake.common.units import format_time, now_ms
+
 from .client import Client
 from .prices import Price, reply_seconds
 from .read import Kind
 from .refusals import timed_out, waited_too_long
 
 if TYPE_CHECKING:
-    from ..meter import Cost
+    from promlake.query.meter import Cost
 
 MAX_SHOWN_CHARACTERS = 2000
 _TIMER_SECONDS = 0.005

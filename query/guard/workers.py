@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from ...storage.errors import RetryLaterError
+from promlake.common.errors import RetryLaterError
 
 T = TypeVar("T")
 _Task = tuple[Future[Any], Callable[[], Any]]

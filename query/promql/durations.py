@@ -5,7 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...storage.units import format_duration
+from promlake.common.units import format_duration
+
 from .lexer import Kind, Lexer, ParseError, Token, check_depth
 from .literals import MAX_DURATION_SECONDS, format_number
 from .nodes import Position

@@ -4,7 +4,8 @@ import re
 from enum import StrEnum
 from typing import NamedTuple, NoReturn
 
-from ...storage.errors import BadInputError
+from promlake.common.errors import BadInputError
+
 from .functions import AGGREGATIONS
 from .literals import from_bytes, quote, read_duration_seconds, read_number
 from .nodes import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS, MAX_DEPTH, SET_OPERATORS, Position

@@ -4,7 +4,7 @@ import math
 import re
 from decimal import Decimal
 
-from ...storage.units import parse_duration_ms
+from promlake.common.units import parse_duration_ms
 
 # Prometheus holds durations as 64-bit nanoseconds: about 292 years.
 MAX_DURATION_SECONDS = 2**63 / 1e9

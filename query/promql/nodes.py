@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-from ...storage.labels import METRIC_NAME
-from ...storage.matchers import Matcher, MatchOp
+from promlake.model.labels import METRIC_NAME
+from promlake.model.matchers import Matcher, MatchOp
+
 from .functions import FUNCTIONS, ValueType
 
 MAX_DEPTH = 256

@@ -4,12 +4,13 @@ import math
 import sys
 from dataclasses import replace
 
-from ...storage import work
-from ...storage.cache import Cache
-from ...storage.errors import BadInputError
-from ...storage.labels import METRIC_NAME
-from ...storage.matchers import Matcher, MatchOp
-from ...storage.units import MAX_TIME_MS, MIB
+from promlake.common import work
+from promlake.common.cache import Cache
+from promlake.common.errors import BadInputError
+from promlake.common.units import MAX_TIME_MS, MIB
+from promlake.model.labels import METRIC_NAME
+from promlake.model.matchers import Matcher, MatchOp
+
 from .durations import Duration, parse_offset, parse_range
 from .functions import AGGREGATIONS, FUNCTIONS, ValueType
 from .lexer import KEYWORDS, Kind, Lexer, ParseError, Token, check_depth

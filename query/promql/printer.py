@@ -3,9 +3,10 @@
 import re
 from typing import NamedTuple
 
-from ...storage.labels import METRIC_NAME
-from ...storage.matchers import Matcher, Selector
-from ...storage.units import format_duration
+from promlake.common.units import format_duration
+from promlake.model.labels import METRIC_NAME
+from promlake.model.matchers import Matcher, Selector
+
 from .literals import format_number, quote
 from .nodes import (
     Aggregate,

@@ -1,6 +1,7 @@
 """Refuses trees that are well-formed but mean nothing, in Prometheus's words."""
 
-from ...storage.labels import METRIC_NAME
+from promlake.model.labels import METRIC_NAME
+
 from .functions import AGGREGATIONS, FUNCTIONS, ValueType
 from .lexer import ParseError
 from .literals import quote

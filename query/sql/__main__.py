@@ -2,7 +2,7 @@
 
 import sys
 
-from ...storage.no_pandas import hide_pandas
+from promlake.common.no_pandas import hide_pandas
 
 if __name__ == "__main__":
     hide_pandas()  # Before anything uses Arrow.

@@ -14,12 +14,13 @@ import duckdb
 import pyarrow as pa
 from duckdb.func import PythonUDFType
 
-from ...storage.errors import IncompleteAnswerError
-from ...storage.units import DAY_MS
+from promlake.common.errors import IncompleteAnswerError
+from promlake.common.units import DAY_MS
+
+from .bucket.filesystem import add_listed_files
 from .cursors import CursorSnapshots
 from .database import open_database
 from .identity import are_one_series
-from .lake.filesystem import add_listed_files
 from .messages import IncompleteAnswerWarning, Summary
 from .quoting import FIRST_TIME_US, LAST_TIME_US, literal
 from .relations import Scope, relation_sql

@@ -12,19 +12,21 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...storage.errors import BadInputError
-from ...storage.lake.query_directory import refuse_query_directory
-from ...storage.layout import Layout
-from ...storage.units import MIB
-from .lake.channel import missing_file
-from .lake.lake_snapshot import LakeSnapshot
+from promlake.common.errors import BadInputError
+from promlake.common.units import MIB
+from promlake.storage.bucket.query_directory import refuse_query_directory
+from promlake.storage.layout import Layout
+
+from .bucket.channel import missing_file
+from .bucket.lake_snapshot import LakeSnapshot
 from .snapshot import DirectorySnapshot
 from .sources import Snapshot
 
 if TYPE_CHECKING:
-    from ...storage.lake.objects import Objects
-    from ...storage.lake.settings import LakeSettings
-    from .lake.listing import Listing
+    from promlake.storage.bucket.objects import Objects
+    from promlake.storage.bucket.settings import LakeSettings
+
+    from .bucket.listing import Listing
 
 # A snapshot lasts until its cursor's next query. Nothing tells of a closed cursor, so the oldest go.
 _MAX_SNAPSHOTS = 16
@@ -112,8 +114,9 @@ def _lake_listings(
     url: str, given: Mapping[str, Any], scratch: str, resources: ExitStack
 ) -> Callable[[], Listing]:
     settings = _lake_settings(url, {**given, "role": "query"})
-    from ...storage.lake.lake import Lake
-    from .lake.lake_listing import LakeListing
+    from promlake.storage.bucket.lake import Lake
+
+    from .bucket.lake_listing import LakeListing
 
     lake = resources.enter_context(closing(Lake(settings, Path(scratch, "lake"))))
     return functools.partial(LakeListing, lake)
@@ -122,10 +125,11 @@ def _lake_listings(
 def _tier_listings(
     layout: Layout, given: Mapping[str, Any], scratch: str, resources: ExitStack
 ) -> Callable[[], Listing]:
-    from ...storage.lake.bucket import Bucket
-    from ...storage.lake.documents import Attachment
-    from ...storage.lake.objects import Objects
-    from .lake.tier_listing import TierListing
+    from promlake.storage.bucket.bucket import Bucket
+    from promlake.storage.bucket.documents import Attachment
+    from promlake.storage.bucket.objects import Objects
+
+    from .bucket.tier_listing import TierListing
 
     attachment = Attachment.read(layout)
     assert attachment is not None
@@ -142,7 +146,7 @@ def _tier_listings(
 def _lake_settings(url: str, given: Mapping[str, Any]) -> LakeSettings:
     from pydantic import ValidationError
 
-    from ...storage.lake.settings import LakeSettings
+    from promlake.storage.bucket.settings import LakeSettings
 
     try:
         return LakeSettings.model_validate(

@@ -4,7 +4,7 @@ import re
 
 import duckdb
 
-from ...storage.errors import IncompleteAnswerError
+from promlake.common.errors import IncompleteAnswerError
 
 # Errors in a query's text, as against those met while it runs.
 MISTAKES = (duckdb.ParserException, duckdb.SyntaxException, duckdb.BinderException, duckdb.CatalogException)

@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ...storage.arrays import arrow_of, numpy_of
-from ...storage.parquet import value_column
-from ...storage.records import PointsRecord
-from ...storage.tables import TIMESTAMP, Table, schema_of
-from ...storage.units import HOUR_MS
+from promlake.common.arrays import arrow_of, numpy_of
+from promlake.common.units import HOUR_MS
+from promlake.model.tables import TIMESTAMP, Table, schema_of
+from promlake.storage.parquet.columns import value_column
+from promlake.storage.wal.records import PointsRecord
 
 _ROWS_A_GROUP = 2**17
 
@@ -65,7 +65,9 @@ def logged_hours(table: Table, records: Sequence[PointsRecord]) -> Iterator[tupl
         )
         firsts = _firsts(ids, ts_ms)
         if firsts is not None and table is Table.EXEMPLARS:
-            from ...storage.digests import label_digests  # It loads numba, which SQL otherwise does without.
+            from promlake.model.digests import (
+                label_digests,  # It loads numba, which SQL otherwise does without.
+            )
 
             firsts = _firsts(ids, ts_ms, label_digests(pa.concat_batches(payloads)))
         yield hour, found if firsts is None else found.take(firsts)

@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...storage.ha_rule import LONGEST_SPACING_MS
-from ...storage.tables import Table
-from ...storage.units import HOUR_MS
+from promlake.common.units import HOUR_MS
+from promlake.model.ha_rule import LONGEST_SPACING_MS
+from promlake.model.tables import Table
+
 from .scans import ROW_KEY, SERIES_COLUMNS, first_by, payload_columns, rest_of_key
 
 _BY_SERIES = "USING (date, metric, series_id)"

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from ...storage.units import date_of, day_of
+from promlake.common.units import date_of, day_of
 
 # Up to this many days are tried by name, so that a short range never lists the history.
 DAYS_TRIED_BY_NAME = 8

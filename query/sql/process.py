@@ -16,9 +16,10 @@ from pathlib import Path
 
 import orjson
 
-from ...storage.errors import ExecutionError, QueryTimeoutError
-from ...storage.units import format_duration
-from ..meter import Meter
+from promlake.common.errors import ExecutionError, QueryTimeoutError
+from promlake.common.units import format_duration
+from promlake.query.meter import Meter
+
 from .messages import FRAME_HEADER, Frame, Origin, Request
 
 _POLL_MS = 40

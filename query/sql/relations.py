@@ -7,9 +7,10 @@ import orjson
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ...storage.tables import PAYLOADS, Table
-from ...storage.units import DAY_MS, HOUR_MS
-from ..flat_labels import column_names
+from promlake.common.units import DAY_MS, HOUR_MS
+from promlake.model.tables import PAYLOADS, Table
+from promlake.query.flat_labels import column_names
+
 from .merging import Share, margin_ms, merged_rows, merged_series
 from .partitions import days_of
 from .quoting import FIRST_TIME_US, LAST_TIME_US, identifier, literal, timestamp

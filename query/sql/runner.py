@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import orjson
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from ...storage.errors import (
+from promlake.common.errors import (
     BadInputError,
     ExecutionError,
     IncompleteAnswerError,
@@ -24,17 +24,19 @@ from ...storage.errors import (
     QueryTimeoutError,
     RetryLaterError,
 )
-from ...storage.units import MIB, format_bytes, milliseconds
-from ..meter import Meter
+from promlake.common.units import MIB, format_bytes, milliseconds
+from promlake.query.meter import Meter
+
 from .messages import Failure, Format, Frame, Origin, Request, Summary
 from .process import Watch, Worker
 from .settings import SqlSettings
 
 if TYPE_CHECKING:
-    from ...storage.lake.lake import Lake
-    from ...storage.lake.tier import Tier
-    from .lake.leases import Leases
-    from .lake.listing import Listing
+    from promlake.storage.bucket.lake import Lake
+    from promlake.storage.bucket.tier import Tier
+
+    from .bucket.leases import Leases
+    from .bucket.listing import Listing
 
 MAX_QUERY_BYTES = MIB
 # What the guard sets aside for a query. The rest is counted as the process grows.
@@ -65,12 +67,12 @@ class SqlRunner:
         self._new_listing: Callable[[], Listing] | None = None
         self.leases: Leases | None = None
         if lake is not None:
-            from .lake.lake_listing import LakeListing
+            from .bucket.lake_listing import LakeListing
 
             self._origin, self._new_listing = Origin.LAKE, partial(LakeListing, lake)
         elif tier is not None:
-            from .lake.leases import Leases
-            from .lake.tier_listing import TierListing
+            from .bucket.leases import Leases
+            from .bucket.tier_listing import TierListing
 
             new_tier = partial(TierListing, self._directory, tier.writer_id, lambda: tier.objects)
             self._origin, self._new_listing = Origin.TIERED, new_tier
@@ -158,7 +160,7 @@ class SqlRunner:
         with ExitStack() as stack:
             broker = None
             if self._new_listing is not None:
-                from .lake.broker import Broker
+                from .bucket.broker import Broker
 
                 broker = stack.enter_context(closing(Broker(self._new_listing(), worker.control)))
             worker.send(request)

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 
 import pyarrow.parquet as pq
 
-from ...storage.tables import PAYLOADS, Table
-from ...storage.units import MAX_TIME_MS, MIN_TIME_MS
+from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
+from promlake.model.tables import PAYLOADS, Table
+
 from .quoting import identifier, literal, literal_list, timestamp
 from .sources import Partition, Source
 
 if TYPE_CHECKING:
-    from ...storage.matchers import Matcher
-    from ...storage.tombstones import Tombstone
+    from promlake.model.matchers import Matcher
+    from promlake.storage.catalog.tombstones import Tombstone
 
 # First and last millisecond.
 Span = tuple[int, int]

@@ -17,23 +17,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...storage.checked_file import Expected
-from ...storage.damage import DamageLog, Finding
-from ...storage.durable import list_names
-from ...storage.errors import DataDirectoryError, IncompleteAnswerError
-from ...storage.external import open_view
-from ...storage.layout import SERIES, Layout
-from ...storage.tables import Table
-from ...storage.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, date_of
-from .lake.disk_listing import DiskListing
-from .lake.remote_file import open_parquet
+from promlake.common.durable import list_names
+from promlake.common.errors import DataDirectoryError, IncompleteAnswerError
+from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, date_of
+from promlake.model.tables import Table
+from promlake.storage.catalog.damage import DamageLog, Finding
+from promlake.storage.layout import SERIES, Layout
+from promlake.storage.parquet.checked_file import Expected
+from promlake.storage.read.external import open_view
+
+from .bucket.disk_listing import DiskListing
+from .bucket.remote_file import open_parquet
 from .logged import MetricsById, logged_hours, positions_by_key, with_metrics, write_copy
 from .partitions import date_folder, hour_folder, stored_days
 from .sources import Ask, Partition, Source
 from .stored_files import Folder, StoredFiles
 
 if TYPE_CHECKING:
-    from ...storage.tombstones import Tombstone
+    from promlake.storage.catalog.tombstones import Tombstone
 
 _ATTEMPTS = 4
 # Damage to more hours of a range than this fails every query of that range, whatever its filters.

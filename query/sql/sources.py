@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     import pyarrow.parquet as pq
 
-    from ...storage.tables import Table
-    from ...storage.tombstones import Tombstone
+    from promlake.model.tables import Table
+    from promlake.storage.catalog.tombstones import Tombstone
 
 # How the path of a file starts for DuckDB. A writer's name and the file's key follow.
 REMOTE = "promlake://"

@@ -5,7 +5,8 @@ import re
 import duckdb
 import orjson
 
-from ...storage.errors import BadInputError
+from promlake.common.errors import BadInputError
+
 from .connection import PLAN_FUNCTION, TABLE_MACROS
 
 # Other table functions read files, run further SQL or change DuckDB's state.

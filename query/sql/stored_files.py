@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ...storage.checked_file import Expected
-from ...storage.durable import DISPLACED_SUFFIX, list_names
-from ...storage.errors import DamagedFileError
-from ...storage.layout import SERIES, Layout
-from ...storage.manifest_outline import SERIES_FILES, FileSet, Outline, read_outline
-from ...storage.tables import Table
-from ...storage.units import date_of
+from promlake.common.durable import DISPLACED_SUFFIX, list_names
+from promlake.common.errors import DamagedFileError
+from promlake.common.units import date_of
+from promlake.model.tables import Table
+from promlake.storage.catalog.manifest_outline import SERIES_FILES, FileSet, Outline, read_outline
+from promlake.storage.layout import SERIES, Layout
+from promlake.storage.parquet.checked_file import Expected
+
 from .partitions import DAYS_TRIED_BY_NAME, days_of, parquet_names, stored_hours
 
 

@@ -22,14 +22,15 @@ import duckdb
 import orjson
 import pyarrow as pa
 
-from ...storage.errors import BadInputError, IncompleteAnswerError, OverLimitError, PromlakeError
+from promlake.common.errors import BadInputError, IncompleteAnswerError, OverLimitError, PromlakeError
+
+from .bucket.channel import CHANNELS, Channels
+from .bucket.filesystem import add_listed_files
+from .bucket.lake_snapshot import LakeSnapshot
 from .confinement import confine, limit_memory
 from .connection import add_model
 from .database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of, open_database
 from .formats import BATCH_ROWS, encode
-from .lake.channel import CHANNELS, Channels
-from .lake.filesystem import add_listed_files
-from .lake.lake_snapshot import LakeSnapshot
 from .messages import FRAME_HEADER, MAX_FRAME_BYTES, Failure, Format, Frame, Origin, Request, Summary
 from .snapshot import DirectorySnapshot, copies_folder, folders_read
 from .sources import REMOTE, Ask, Snapshot

@@ -12,7 +12,8 @@ from urllib.parse import quote_plus, urlsplit
 
 import re2
 
-from ...storage.units import parse_duration_ms
+from promlake.common.units import parse_duration_ms
+
 from .values import (
     AlertData,
     Sample,

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..yaml_source import suggestion
+from promlake.common.yaml_source import suggestion
+
 from .functions import DATA_FUNCTIONS, FUNCTIONS
 from .tokens import Token, number_of, string_of, tokens_of
 from .values import (

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...query.engine.numbers import format_general
+from promlake.query.engine.numbers import format_general
 
 MAX_TEXT_CHARACTERS = 256 * 1024
 

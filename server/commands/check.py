@@ -19,7 +19,7 @@ def command(
 
     Without --repair it changes nothing, and may run beside a server. It never deletes a damaged file.
     """
-    from ...storage.check import check
+    from promlake.storage.maintenance.check import check
 
     report = check(choose_directory(data_dir), repair=repair)
     for problem in report.repaired:

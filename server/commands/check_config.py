@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from ...rules.yaml_source import ConfigError, load_yaml
-from ...storage.errors import BadInputError
-from ..configuration import SettingsSource
-from ..setting_forms import default_text, shown_settings
+from promlake.common.errors import BadInputError
+from promlake.common.yaml_source import ConfigError, load_yaml
+from promlake.server.configuration import SettingsSource
+from promlake.server.setting_forms import default_text, shown_settings
+
 from .options import with_settings
 
 
@@ -25,8 +26,8 @@ def command(
 
     It lists each mistake with its file and line, and then exits with status 2. It opens no port and no data.
     """
-    from ...rules.files import load_rules
-    from ..access import Access
+    from promlake.rules.files import load_rules
+    from promlake.server.access import Access
 
     rule_files = [path for path in files or () if _holds_rules(path)]
     settings_files = [path for path in files or () if path not in rule_files]

@@ -7,7 +7,7 @@ def command() -> None:
     The cache is beside the package, or in NUMBA_CACHE_DIR if that is set. It is specific to the processor
     model, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES name the same target here and when serving.
     """
-    from ..kernels import compile_kernels, missing_kernels
+    from promlake.server.kernels import compile_kernels, missing_kernels
 
     missing = missing_kernels()
     if not missing:

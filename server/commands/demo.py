@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ...storage.errors import BadInputError
-from ..configuration import SettingsSource
-from ..settings import ServerSettings
+from promlake.common.errors import BadInputError
+from promlake.server.configuration import SettingsSource
+from promlake.server.settings import ServerSettings
 
 
 def command(
@@ -30,7 +30,7 @@ def command(
     PROMLAKE_* variables and settings files are ignored, so that no simulated sample or alert can reach
     your real data directory or Alertmanager.
     """
-    from ..lifecycle import serve
+    from promlake.server.lifecycle import serve
 
     with contextlib.ExitStack() as stack:
         if data_dir is None:
@@ -54,6 +54,6 @@ def _require_empty(directory: Path) -> None:
 
 def _feed(nodes: int, hours: int, data_dir: Path, url: str, stopping: threading.Event) -> None:
     # Imported once the port is open, since NumPy and numba take a while.
-    from ..demo.show import run_demo
+    from promlake.server.demo.show import run_demo
 
     run_demo(nodes, hours, data_dir, url, stopping)

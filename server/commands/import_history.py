@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ...storage.errors import BadInputError, PromlakeError
-from ...storage.units import format_time, now_ms
+from promlake.common.errors import BadInputError, PromlakeError
+from promlake.common.units import format_time, now_ms
+
 from .output import TokenOption, note, printable_lines
 from .query import flag_time_ms
 
@@ -41,9 +42,9 @@ def command(
     from rich import progress as bars
     from rich.console import Console
 
-    from ...ingest.history.endpoints import Source, Span, Target
-    from ...ingest.history.importer import Importer
-    from ...query.promql.parser import parse_selector
+    from promlake.ingest.history.endpoints import Source, Span, Target
+    from promlake.ingest.history.importer import Importer
+    from promlake.query.promql.parser import parse_selector
 
     present_ms = now_ms()
     span = Span(flag_time_ms("--start", start, present_ms), flag_time_ms("--end", end, present_ms))

@@ -6,11 +6,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from ...storage.units import format_bytes
+from promlake.common.units import format_bytes
+
 from .output import DataDirOption, choose_directory, printable
 
 if TYPE_CHECKING:
-    from ...storage.info import DayInfo
+    from promlake.storage.maintenance.info import DayInfo
 
 _HOURS_LISTED_UP_TO_DAYS = 2
 _HEADINGS = ("Series", "Rows", "Sealed files", "Recent files", "Size", "Bytes a sample")
@@ -24,7 +25,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print every partition as JSON.")] = False,
 ) -> None:
     """Show a data directory's partitions, sizes, retention and room on its disk. A server may be running."""
-    from ...storage.info import describe
+    from promlake.storage.maintenance.info import describe
 
     info = describe(choose_directory(data_dir))
     if as_json:

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
-from ..configuration import SettingsSource
-from ..setting_forms import Shape, default_text, flag_of, shape_of, value_hint
-from ..settings import Settings
+from promlake.server.configuration import SettingsSource
+from promlake.server.setting_forms import Shape, default_text, flag_of, shape_of, value_hint
+from promlake.server.settings import Settings
 
 _CONFIG = Annotated[
     Path | None,

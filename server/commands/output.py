@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...query.sql.messages import Format, Summary
-from ...storage.errors import BadInputError, IncompleteAnswerError, PromlakeError
+from promlake.common.errors import BadInputError, IncompleteAnswerError, PromlakeError
+from promlake.query.sql.messages import Format, Summary
 
 if TYPE_CHECKING:
     import duckdb
@@ -81,7 +81,7 @@ def choose_source(data_dir: Path | None, url: str | None) -> Path | str:
 
 
 def choose_directory(data_dir: Path | None) -> Path:
-    from ...storage.lake.query_directory import refuse_query_directory
+    from promlake.storage.bucket.query_directory import refuse_query_directory
 
     directory = data_dir or Path(os.environ.get("PROMLAKE_DATA_DIR") or "promlake-data")
     refuse_query_directory(directory)
@@ -116,8 +116,8 @@ class Output:
             raise IncompleteAnswerError(summary.refusal)
 
     def write_rows(self, rows: pa.RecordBatchReader, summary: Summary | None = None) -> None:
-        from ...query.sql.database import open_database
-        from ...query.sql.formats import delimited, encode
+        from promlake.query.sql.database import open_database
+        from promlake.query.sql.formats import delimited, encode
 
         summary = summary or Summary()
         self.admit(summary)
@@ -203,7 +203,7 @@ def _table(renderer: duckdb.DuckDBPyConnection, rows: pa.RecordBatchReader) -> I
     import pyarrow as pa
     from rich.cells import cell_len
 
-    from ...query.sql.formats import text_rows
+    from promlake.query.sql.formats import text_rows
 
     header = [printable(name) for name in rows.schema.names]
     number_tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)

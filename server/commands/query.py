@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import orjson
 import typer
 
-from ...query.result_table import is_annotation, result_table, summary_of
-from ...storage.errors import BadInputError, PromlakeError
-from ...storage.units import SECOND_MS, now_ms, parse_duration_ms
-from ..parameters import parse_step_ms, parse_time_ms
+from promlake.common.errors import BadInputError, PromlakeError
+from promlake.common.units import SECOND_MS, now_ms, parse_duration_ms
+from promlake.query.client.result_table import is_annotation, result_table, summary_of
+from promlake.server.parameters import parse_step_ms, parse_time_ms
+
 from .output import (
     DataDirOption,
     FormatOption,
@@ -111,7 +112,7 @@ def flag_time_ms(flag: str, text: str | None, present_ms: int) -> int:
 
 
 def _ask_server(url: str, token: str | None, query: str, times_ms: dict[str, int]) -> dict[str, Any]:
-    from ...query.http_api import HttpApi
+    from promlake.query.client.http_api import HttpApi
 
     times = {name: f"{ms}ms" if name == "step" else str(ms / 1000) for name, ms in times_ms.items()}
     with closing(HttpApi(url, token)) as api:
@@ -120,12 +121,12 @@ def _ask_server(url: str, token: str | None, query: str, times_ms: dict[str, int
 
 def _ask_directory(directory: Path, query: str, times_ms: dict[str, int]) -> dict[str, Any]:
     """The reply that a server on this directory would give, without its limits."""
-    from ...query.engine.encoding import result_chunks
-    from ...query.engine.engine import Engine, Grid
-    from ...query.meter import Meter
-    from ...query.promql.parser import parse
-    from ...query.reads import range_grid
-    from ...storage.store import Store
+    from promlake.query.api.reads import range_grid
+    from promlake.query.engine.encoding import result_chunks
+    from promlake.query.engine.engine import Engine, Grid
+    from promlake.query.meter import Meter
+    from promlake.query.promql.parser import parse
+    from promlake.storage.store import Store
 
     expression = parse(query)
     grid = Grid.instant(times_ms["time"]) if "time" in times_ms else range_grid(*times_ms.values())

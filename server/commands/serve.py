@@ -2,8 +2,9 @@ import functools
 import threading
 from contextlib import suppress
 
-from ...rules.yaml_source import ConfigError
-from ..configuration import SettingsSource
+from promlake.common.yaml_source import ConfigError
+from promlake.server.configuration import SettingsSource
+
 from .options import with_settings
 
 
@@ -14,13 +15,13 @@ def command(source: SettingsSource) -> None:
     Every flag is also a PROMLAKE_* variable and a key of the --config file. SIGHUP reloads, and SIGTERM
     finishes the requests in hand before it stops.
     """
-    from ..lifecycle import serve
+    from promlake.server.lifecycle import serve
 
     serve(source, functools.partial(_mark_directory, source))
 
 
 def _mark_directory(source: SettingsSource, url: str, stopping: threading.Event) -> None:
-    from ...storage.lake.query_directory import mark_query_directory
+    from promlake.storage.bucket.query_directory import mark_query_directory
 
     with suppress(ConfigError, OSError):  # The mark only improves a message.
         if (settings := source.load()).role == "query":

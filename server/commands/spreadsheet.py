@@ -11,9 +11,9 @@ import pyarrow as pa
 import xlsxwriter
 from xlsxwriter.worksheet import Worksheet
 
-from ...query.sql.formats import text_rows
-from ...storage.errors import OverLimitError
-from ...storage.units import MIB
+from promlake.common.errors import OverLimitError
+from promlake.common.units import MIB
+from promlake.query.sql.formats import text_rows
 
 # Excel's limits. The rows include the heading.
 MAX_ROWS, MAX_COLUMNS, MAX_CHARACTERS = 1_048_576, 16_384, 32_767

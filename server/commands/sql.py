@@ -13,11 +13,12 @@ import duckdb
 import pyarrow as pa
 import typer
 
-from ...query.sql.database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of
-from ...query.sql.formats import BATCH_ROWS
-from ...query.sql.messages import IncompleteAnswerWarning, Summary
-from ...storage.errors import BadInputError, ExecutionError, IncompleteAnswerError, PromlakeError
-from ...storage.layout import Layout
+from promlake.common.errors import BadInputError, ExecutionError, IncompleteAnswerError, PromlakeError
+from promlake.query.sql.database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of
+from promlake.query.sql.formats import BATCH_ROWS
+from promlake.query.sql.messages import IncompleteAnswerWarning, Summary
+from promlake.storage.layout import Layout
+
 from .output import (
     DataDirOption,
     FormatOption,
@@ -91,7 +92,7 @@ def command(
 
 class _Local:
     def __init__(self, location: Path | str) -> None:
-        from ...query.sql.connection import connect
+        from promlake.query.sql.connection import connect
 
         self._connection = connect(location, allow_partial=True, **_bucket_settings(location))
         # Python cannot raise Ctrl-C while Arrow waits for a batch, so another thread stops the query.
@@ -166,7 +167,7 @@ class _Local:
 
 class _Server:
     def __init__(self, url: str, token: str | None) -> None:
-        from ...query.http_api import HttpApi
+        from promlake.query.client.http_api import HttpApi
 
         self._api = HttpApi(url, token)
 
@@ -184,8 +185,8 @@ def _bucket_settings(location: Path | str) -> dict[str, Any]:
     """Those that are given as PROMLAKE_* variables, as for a server."""
     if isinstance(location, Path) and not Layout(location).attachment.exists():
         return {}
-    from ..configuration import SettingsSource
-    from ..setting_forms import variable_of
+    from promlake.server.configuration import SettingsSource
+    from promlake.server.setting_forms import variable_of
 
     given = {
         name: os.environ[variable_of(name)] for name in _BUCKET_SETTINGS if variable_of(name) in os.environ

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage.units import DAY_MS, MINUTE_MS
+from promlake.common.units import DAY_MS, MINUTE_MS
+
 from .dcgm_metrics import GPUS_PER_NODE
 
 CONTROL_PLANE_REPLICAS = 3

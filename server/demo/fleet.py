@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage.tables import STALE_BITS
-from ...storage.units import SECOND_MS
+from promlake.common.units import SECOND_MS
+from promlake.model.tables import STALE_BITS
+
 from .cluster import Cluster
 from .dcgm_metrics import dcgm_exporter
 from .exporter import Exporter

@@ -1,6 +1,7 @@
 """The kubelet, cAdvisor, kube-state-metrics, the API server and etcd."""
 
-from ...storage.units import GIB, MIB
+from promlake.common.units import GIB, MIB
+
 from .dcgm_metrics import GPUS_PER_NODE
 from .exporter import ONE, ZERO, Exporter, counter, follows, gauge
 from .node_metrics import MEMORY_BYTES, PROCESSORS

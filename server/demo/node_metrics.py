@@ -1,6 +1,7 @@
 """The Prometheus node exporter on a GPU node, with few enough processors to fit 1,000 series a node."""
 
-from ...storage.units import GIB, KIB, MIB
+from promlake.common.units import GIB, KIB, MIB
+
 from .exporter import ONE, ZERO, Exporter, counter, follows, gauge
 
 PROCESSORS = 16

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from ...storage.errors import PromlakeError
-from ...storage.units import now_ms
+from promlake.common.errors import PromlakeError
+from promlake.common.units import now_ms
+
 from .fleet import Fleet, Request, Round
 
 _HEAD = (

@@ -8,7 +8,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from ...storage.units import HOUR_MS, now_ms
+from promlake.common.units import HOUR_MS, now_ms
+
 from .cluster import INCIDENTS
 from .fleet import PERIOD_MS, SCRAPE_INTERVAL_MS, Fleet
 from .own_metrics import scrape_own_metrics

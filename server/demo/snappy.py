@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...storage.jit import Int, MutU8, helper
+from promlake.common.jit import Int, MutU8, helper
 
 _SHORT_LITERAL_BYTES, _LONGEST_COPY_BYTES = 60, 64
 _TWO_BYTE_LENGTH, _TWO_BYTE_DISTANCE, _FOUR_BYTE_DISTANCE = 61 << 2, 2, 3

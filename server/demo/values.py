@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage.jit import F64, I32, F64x2D, I32x2D, MutF64, MutF64x2D, MutI64x2D, helper, kernel
+from promlake.common.jit import F64, I32, F64x2D, I32x2D, MutF64, MutF64x2D, MutI64x2D, helper, kernel
+
 from .exporter import BUCKET, COUNTER, GAUGE, Exporter
 
 # The most that a sample's time can lie after its target's place in the scrape interval.

@@ -8,9 +8,10 @@ import cramjam
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage.arrays import offsets_of
-from ...storage.jit import I32, I64, U8, I64x2D, Int, MutI64x2D, MutU8, helper, kernel
-from ...storage.words import PADDING_BYTES, borrowed, copy_bytes
+from promlake.common.arrays import offsets_of
+from promlake.common.jit import I32, I64, U8, I64x2D, Int, MutI64x2D, MutU8, helper, kernel
+from promlake.common.words import PADDING_BYTES, borrowed, copy_bytes
+
 from .snappy import MOST_ELEMENT_BYTES, begin_literal, put_copy
 
 _METRIC_TYPES = {"counter": 1, "gauge": 2, "histogram": 3, "summary": 5}

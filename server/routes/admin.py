@@ -6,15 +6,15 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from ...query.lookups import matching_work, parse_matches
-from ...query.meter import Meter
-from ...query.reads import Kind
-from ...storage.errors import BadInputError
-from ...storage.reader import Reader
-from ...storage.units import DAY_MS, now_ms
-from ..replies import success
-from ..requests import client_of, read_params, services_of
-from ..statuses import DisabledError
+from promlake.common.errors import BadInputError
+from promlake.common.units import DAY_MS, now_ms
+from promlake.query.api.lookups import matching_work, parse_matches
+from promlake.query.api.reads import Kind
+from promlake.query.meter import Meter
+from promlake.server.replies import success
+from promlake.server.requests import client_of, read_params, services_of
+from promlake.server.statuses import DisabledError
+from promlake.storage.read.reader import Reader
 
 logger = logging.getLogger(__name__)
 

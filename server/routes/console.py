@@ -10,16 +10,16 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from ...query.envelope import enveloped
-from ...query.guard.read import Kind, Scan
-from ...query.meter import Meter
-from ...query.promql.functions import AGGREGATIONS, FUNCTIONS
-from ...query.usage import ACTIVE_MS
-from ...storage.reader import Reader
-from ...storage.units import now_ms
-from ..replies import CompressibleResponse, ReplyResponse
-from ..requests import GET_AND_POST, client_of, read_params, services_of
-from ..statuses import JSON, NotFoundError
+from promlake.common.units import now_ms
+from promlake.query.api.envelope import enveloped
+from promlake.query.api.usage import ACTIVE_MS
+from promlake.query.guard.read import Kind, Scan
+from promlake.query.meter import Meter
+from promlake.query.promql.functions import AGGREGATIONS, FUNCTIONS
+from promlake.server.replies import CompressibleResponse, ReplyResponse
+from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
+from promlake.server.statuses import JSON, NotFoundError
+from promlake.storage.read.reader import Reader
 
 router = APIRouter()
 

@@ -7,12 +7,12 @@ import re
 
 from fastapi import APIRouter, Request, Response
 
-from ...query.federate import Federation
-from ...query.guard.read import Kind
-from ...query.remote_read import RemoteRead
-from ...storage.units import HOUR_MS, milliseconds, now_ms
-from ..replies import ReplyResponse
-from ..requests import GET_AND_POST, client_of, read_params, services_of
+from promlake.common.units import HOUR_MS, milliseconds, now_ms
+from promlake.query.api.federate import Federation
+from promlake.query.api.remote_read import RemoteRead
+from promlake.query.guard.read import Kind
+from promlake.server.replies import ReplyResponse
+from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
 
 logger = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ...query.engine.grid import Grid
-from ...query.guard.ledger import MAX_ENTRIES
-from ...query.reads import Kind, range_grid
-from ...storage.units import now_ms
-from ..parameters import Parameters
-from ..replies import ReplyResponse, success
-from ..requests import GET_AND_POST, client_of, read_params, services_of
-from ..statuses import NotFoundError
+from promlake.common.units import now_ms
+from promlake.query.api.reads import Kind, range_grid
+from promlake.query.engine.grid import Grid
+from promlake.query.guard.ledger import MAX_ENTRIES
+from promlake.server.parameters import Parameters
+from promlake.server.replies import ReplyResponse, success
+from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
+from promlake.server.statuses import NotFoundError
 
 logger = logging.getLogger(__name__)
 

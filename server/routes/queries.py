@@ -6,14 +6,14 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ...query.envelope import enveloped
-from ...query.expressions import parse_query
-from ...query.guard.read import Kind
-from ...query.promql.json_tree import to_json_tree
-from ...storage.units import now_ms
-from ..parameters import Parameters
-from ..replies import ReplyResponse
-from ..requests import GET_AND_POST, client_of, read_params, services_of
+from promlake.common.units import now_ms
+from promlake.query.api.envelope import enveloped
+from promlake.query.api.expressions import parse_query
+from promlake.query.guard.read import Kind
+from promlake.query.promql.json_tree import to_json_tree
+from promlake.server.parameters import Parameters
+from promlake.server.replies import ReplyResponse
+from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
 
 router = APIRouter(prefix="/api/v1")
 

@@ -7,14 +7,14 @@ from urllib.parse import parse_qs
 
 from starlette.types import Receive, Scope, Send
 
-from ...storage.errors import BadInputError, PromlakeError
-from ...storage.tables import Table
-from ..access import WRITE_PATH
-from ..asgi import BufferBudget, ClientLeftError, send_reply
-from ..front import Headers
-from ..metrics import HttpMetrics
-from ..services import Services
-from ..statuses import SmallReply, WrongMethodError, error_reply, text_reply
+from promlake.common.errors import BadInputError, PromlakeError
+from promlake.model.tables import Table
+from promlake.server.access import WRITE_PATH
+from promlake.server.asgi import BufferBudget, ClientLeftError, send_reply
+from promlake.server.front import Headers
+from promlake.server.metrics import HttpMetrics
+from promlake.server.services import Services
+from promlake.server.statuses import SmallReply, WrongMethodError, error_reply, text_reply
 
 logger = logging.getLogger(__name__)
 

@@ -6,22 +6,23 @@ from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Request, Response
 
-from ...query.guard.read import Kind
-from ...query.meter import Meter
-from ...storage.errors import BadInputError
-from ...storage.lake.answers import Question
-from ...storage.lake.messages import MEDIA_TYPE, PATH_PREFIX, Message
-from ...storage.reader import Reader
-from ...storage.stored_reader import StoredReader
-from ...storage.units import MAX_TIME_MS, MIN_TIME_MS
-from ..replies import ReplyResponse
-from ..requests import client_of, services_of
-from ..statuses import NotFoundError
+from promlake.common.errors import BadInputError
+from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
+from promlake.query.guard.read import Kind
+from promlake.query.meter import Meter
+from promlake.server.replies import ReplyResponse
+from promlake.server.requests import client_of, services_of
+from promlake.server.statuses import NotFoundError
+from promlake.storage.bucket.answers import Question
+from promlake.storage.bucket.messages import MEDIA_TYPE, PATH_PREFIX, Message
+from promlake.storage.read.reader import Reader
+from promlake.storage.read.stored_reader import StoredReader
+
 from .admin import require_admin_api
 
 if TYPE_CHECKING:
-    from ...storage.lake.lake import Lake
-    from ...storage.store import Store
+    from promlake.storage.bucket.lake import Lake
+    from promlake.storage.store import Store
 
 router = APIRouter()
 

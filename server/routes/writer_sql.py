@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
-from ...query.guard.read import Kind
-from ...query.meter import Meter
-from ...storage.errors import BadInputError, IncompleteAnswerError
-from ...storage.lake.messages import MEDIA_TYPE, PATH_PREFIX, Message
-from ...storage.reader import Reader
-from ..replies import ReplyResponse
-from ..requests import client_of, services_of
+from promlake.common.errors import BadInputError, IncompleteAnswerError
+from promlake.query.guard.read import Kind
+from promlake.query.meter import Meter
+from promlake.server.replies import ReplyResponse
+from promlake.server.requests import client_of, services_of
+from promlake.storage.bucket.messages import MEDIA_TYPE, PATH_PREFIX, Message
+from promlake.storage.read.reader import Reader
+
 from .writer import require_writer
 
 if TYPE_CHECKING:
-    from ...query.sql.lake.leases import Leases
+    from promlake.query.sql.bucket.leases import Leases
 
 router = APIRouter()
 

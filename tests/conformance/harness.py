@@ -5,15 +5,15 @@ import shutil
 import numpy as np
 import pyarrow as pa
 
+from promlake.model.batch import Points, WriteBatch
+from promlake.model.fingerprint import fingerprints_of
+from promlake.model.labels import LabelRows
+from promlake.model.tables import PAYLOADS, Table
 from promlake.query.engine.engine import Engine
 from promlake.query.engine.settings import EngineSettings
 from promlake.query.meter import Meter
-from promlake.storage.batch import Points, WriteBatch
-from promlake.storage.fingerprint import fingerprints_of
-from promlake.storage.labels import LabelRows
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
-from promlake.storage.tables import PAYLOADS, Table
 from tests.conformance.series import custom_bucket_histograms, read_series
 from tests.support.remote_write import Histogram
 

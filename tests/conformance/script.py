@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from promlake.storage.units import parse_duration_ms
+from promlake.common.units import parse_duration_ms
 
 _LOAD = re.compile(r"load(_with_nhcb)?\s+(\S+)")
 _EVAL = re.compile(

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from promlake.common.errors import BadInputError, ExecutionError
+from promlake.common.units import MINUTE_MS
 from promlake.query.engine.grid import Grid
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.nodes import (
@@ -22,8 +24,6 @@ from promlake.query.promql.nodes import (
 )
 from promlake.query.promql.parser import parse
 from promlake.query.promql.printer import to_text
-from promlake.storage.errors import BadInputError, ExecutionError
-from promlake.storage.units import MINUTE_MS
 from tests.conformance.comparison import actual_answer, annotation_problems, expected_answer
 from tests.conformance.harness import Harness
 from tests.conformance.script import read_cases

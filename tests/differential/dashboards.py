@@ -9,10 +9,10 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+from promlake.common.units import SECOND_MS
+from promlake.model.matchers import MatchOp
 from promlake.query.promql.nodes import Aggregate, Binary, Call, StringLiteral, VectorSelector, walk
 from promlake.query.promql.parser import parse
-from promlake.storage.matchers import MatchOp
-from promlake.storage.units import SECOND_MS
 from tests.differential.untidy import counter, cumulative_buckets, sampled, scrapes
 from tests.support.remote_write import Series
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from promlake.storage.units import HOUR_MS
+from promlake.common.units import HOUR_MS
 from tests.differential.answers import difference, is_empty
 from tests.differential.known import is_known_false_error
 from tests.differential.untidy import PART_BOUNDS_MS, START_MS

@@ -11,7 +11,7 @@ from tests.differential.dashboards import filled_in, series_for
 from tests.differential.queries import QueryMaker
 from tests.differential.sides import Tally, sides_fed, sides_holding
 from tests.differential.untidy import END_MS, START_MS, fleet
-from tests.distributed.support import lake_server, metric, on_ray, ray_cluster, wait_for_cpus
+from tests.query.cluster.support import lake_server, metric, on_ray, ray_cluster, wait_for_cpus
 from tests.support.requirements import require_shared
 
 GENERATED_QUERIES = 750

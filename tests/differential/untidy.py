@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from itertools import accumulate, count, pairwise, product
 
-from promlake.storage.units import MINUTE_MS, SECOND_MS
+from promlake.common.units import MINUTE_MS, SECOND_MS
 from tests.support.remote_write import CUSTOM_BUCKETS, STALE, Histogram, Series
 
 # 2025-01-01T00:00:00Z, so that the data lies in two hours, two dates and two years.

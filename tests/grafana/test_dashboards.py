@@ -5,10 +5,10 @@ import yaml
 
 from benchmarks.dashboards import FOLDER, Dashboard
 from grafana.source.dashboards import files
+from promlake.common.units import HOUR_MS, now_ms
 from promlake.server.demo.fleet import PERIOD_MS, Fleet
 from promlake.server.demo.own_metrics import scrape_own_metrics
 from promlake.server.demo.sender import Sender
-from promlake.storage.units import HOUR_MS, now_ms
 from tests.support.server import Server
 
 FLEET_DASHBOARDS = ["fleet-gpus", "gpu-health", "node", "teams", "control-plane"]

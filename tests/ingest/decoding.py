@@ -6,8 +6,8 @@ import numpy as np
 
 from promlake.ingest.decoder import Decoder
 from promlake.ingest.settings import IngestSettings
-from promlake.storage.fingerprint import fingerprints_of
-from promlake.storage.tables import Table
+from promlake.model.fingerprint import fingerprints_of
+from promlake.model.tables import Table
 from tests.support import remote_write
 
 

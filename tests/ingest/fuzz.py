@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
+from promlake.common.errors import BadInputError
 from promlake.ingest import scan
 from promlake.ingest.decoder import Decoder
 from promlake.ingest.settings import IngestSettings
-from promlake.storage import fingerprint
-from promlake.storage.errors import BadInputError
-from promlake.storage.tables import Table
+from promlake.model import fingerprint
+from promlake.model.tables import Table
 from tests.ingest.decoding import bits, rows_of
 from tests.support.remote_write import (
     REQUEST_CLASSES,

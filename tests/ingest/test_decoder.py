@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from promlake.common.errors import BadInputError
 from promlake.ingest.decoder import Decoder
 from promlake.ingest.settings import IngestSettings
-from promlake.storage.errors import BadInputError
-from promlake.storage.tables import Table
+from promlake.model.tables import Table
 from tests.ingest.decoding import bits, decode, decode_message, rows_of
 from tests.support.remote_write import STALE, Exemplar, Histogram, Metadata, Series, body, compress, request
 

@@ -8,10 +8,10 @@ from contextlib import closing
 
 import pytest
 
+from promlake.common.errors import BadInputError
 from promlake.ingest.history.endpoints import Source, Span
 from promlake.ingest.history.slices import series_groups
 from promlake.query.promql.parser import parse_selector
-from promlake.storage.errors import BadInputError
 from tests.support.peers import Prometheus, wait_until
 from tests.support.remote_write import STALE, Histogram, write
 from tests.support.server import Server

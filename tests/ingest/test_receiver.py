@@ -5,13 +5,13 @@ import threading
 import pytest
 from prometheus_client import CollectorRegistry
 
+from promlake.common.errors import BadInputError, RetryLaterError, UnsupportedMediaError
+from promlake.common.units import DAY_MS, MAX_TIME_MS, MIN_TIME_MS, now_ms
 from promlake.ingest.receiver import Receiver
 from promlake.ingest.settings import IngestSettings
-from promlake.storage.errors import BadInputError, RetryLaterError, UnsupportedMediaError
+from promlake.model.tables import Table
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
-from promlake.storage.tables import Table
-from promlake.storage.units import DAY_MS, MAX_TIME_MS, MIN_TIME_MS, now_ms
 from tests.support.remote_write import CONTENT_TYPES, STALE, Exemplar, Histogram, Metadata, Series, body
 
 

@@ -3,10 +3,10 @@
 import pytest
 from prometheus_client import CollectorRegistry
 
+from promlake.common.units import DAY_MS, MAX_TIME_MS, MIN_TIME_MS, now_ms
 from promlake.ingest.receiver import Receiver
 from promlake.ingest.settings import IngestSettings
-from promlake.storage.tables import Table
-from promlake.storage.units import DAY_MS, MAX_TIME_MS, MIN_TIME_MS, now_ms
+from promlake.model.tables import Table
 from tests.storage.helpers import bits, metric_value, open_store, read, selectors
 from tests.support.remote_write import CONTENT_TYPES, STALE, Exemplar, Histogram, Series, body, write
 from tests.support.server import Server

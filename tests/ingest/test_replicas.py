@@ -6,13 +6,13 @@ import random
 import numpy as np
 import pytest
 
+from promlake.common.errors import RetryLaterError
+from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 from promlake.ingest.receiver import Receiver
 from promlake.ingest.settings import IngestSettings
-from promlake.storage.errors import RetryLaterError
-from promlake.storage.lake.following import filling_gaps
-from promlake.storage.rows import Assembled
-from promlake.storage.tables import STALE_BITS, Table
-from promlake.storage.units import MAX_TIME_MS, MIN_TIME_MS
+from promlake.model.rows import Assembled
+from promlake.model.tables import STALE_BITS, Table
+from promlake.storage.bucket.following import filling_gaps
 from tests.storage.helpers import MIDNIGHT_MS, open_store, read, selectors
 from tests.support.remote_write import CONTENT_TYPES, STALE, Histogram, body
 

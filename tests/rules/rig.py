@@ -5,19 +5,19 @@ from contextlib import ExitStack, closing
 import yaml
 from prometheus_client import CollectorRegistry
 
+from promlake.common.units import HOUR_MS, MINUTE_MS, SECOND_MS, now_ms
 from promlake.ingest.receiver import Receiver
+from promlake.query.api.provisional import with_layers
+from promlake.query.api.reads import Reads
 from promlake.query.engine.engine import Engine
 from promlake.query.engine.grid import Grid
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse
-from promlake.query.provisional import with_layers
-from promlake.query.reads import Reads
 from promlake.rules.files import load_rules
 from promlake.rules.listing import list_alerts
 from promlake.rules.manager import RuleManager
 from promlake.server.settings import Settings
 from promlake.storage.store import Store
-from promlake.storage.units import HOUR_MS, MINUTE_MS, SECOND_MS, now_ms
 from tests.support import remote_write
 
 # In the past, since the store refuses samples from the future.

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from promlake.storage.errors import RetryLaterError
-from promlake.storage.units import HOUR_MS, MINUTE_MS, format_time
+from promlake.common.errors import RetryLaterError
+from promlake.common.units import HOUR_MS, MINUTE_MS, format_time
 from tests.rules.rig import START_MS, Rig, group
 from tests.rules.webhook import Webhook
 from tests.support.remote_write import STALE

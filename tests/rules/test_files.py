@@ -2,9 +2,9 @@ import subprocess
 
 import pytest
 
+from promlake.common.yaml_source import ConfigError, load_yaml, parse_yaml
 from promlake.rules.files import load_rules
 from promlake.rules.settings import RuleSettings
-from promlake.rules.yaml_source import ConfigError, load_yaml, parse_yaml
 from tests.support.requirements import require_peer
 
 RULES = """\

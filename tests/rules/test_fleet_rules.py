@@ -5,11 +5,11 @@ from collections import defaultdict
 
 import pytest
 
+from promlake.common.units import MINUTE_MS
 from promlake.rules.files import FLEET_FOLDER, load_rules
 from promlake.rules.settings import RuleSettings
-from promlake.storage.units import MINUTE_MS
-from tests.lake.support import Cluster
 from tests.rules.rig import START_MS, Rig
+from tests.storage.bucket.support import Cluster
 from tests.support.requirements import require_peer
 
 

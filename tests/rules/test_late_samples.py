@@ -5,9 +5,9 @@ from datetime import datetime
 
 import pytest
 
-from promlake.storage.durable import write_document
-from promlake.storage.errors import RetryLaterError
-from promlake.storage.units import MINUTE_MS, SECOND_MS
+from promlake.common.durable import write_document
+from promlake.common.errors import RetryLaterError
+from promlake.common.units import MINUTE_MS, SECOND_MS
 from tests.rules.rig import START_MS, Rig, group
 from tests.rules.webhook import Webhook
 from tests.support.peers import wait_until

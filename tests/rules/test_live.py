@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
-from promlake.storage.durable import read_document
+from promlake.common.durable import read_document
 from tests.rules.rig import group, write_rules
 from tests.rules.webhook import Webhook
 from tests.support.peers import Alertmanager, PrometheusAgent, scrape_config, wait_until

@@ -6,10 +6,10 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from promlake.storage.units import now_ms
-from tests.lake.support import Cluster
+from promlake.common.units import now_ms
 from tests.rules.rig import group, write_rules
 from tests.rules.webhook import Webhook
+from tests.storage.bucket.support import Cluster
 from tests.support.peers import Alertmanager, wait_until
 from tests.support.remote_write import write
 from tests.support.server import Server

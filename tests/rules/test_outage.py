@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from promlake.storage.units import MINUTE_MS, SECOND_MS
+from promlake.common.units import MINUTE_MS, SECOND_MS
 from tests.rules.rig import START_MS, Rig, group
 from tests.rules.webhook import Webhook
 

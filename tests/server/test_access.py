@@ -9,7 +9,7 @@ import subprocess
 import httpx
 import pytest
 
-from promlake.rules.yaml_source import ConfigError
+from promlake.common.yaml_source import ConfigError
 from promlake.server.access import Access
 from promlake.server.api import ROUTERS
 from promlake.server.credentials import Credentials

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from promlake.rules.yaml_source import ConfigError
+from promlake.common.yaml_source import ConfigError
 from promlake.server.configuration import SettingsSource
 from promlake.server.setting_forms import shown_settings, variable_of
 from promlake.server.settings import Settings

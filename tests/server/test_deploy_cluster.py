@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from promlake.storage.units import now_ms
+from promlake.common.units import now_ms
 from tests.support.peers import Minio
 from tests.support.remote_write import write
 from tests.support.requirements import CHECKOUT, require_peer

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promlake.query.remote_read import RemoteRead
-from promlake.storage.errors import BadInputError
+from promlake.common.errors import BadInputError
+from promlake.query.api.remote_read import RemoteRead
 from tests.support.peers import Prometheus, wait_until
 from tests.support.remote_write import CUSTOM_BUCKETS, STALE, Histogram, compress, write
 from tests.support.server import Server

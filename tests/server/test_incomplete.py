@@ -5,11 +5,11 @@ from contextlib import closing
 
 import pytest
 
+from promlake.common.errors import IncompleteAnswerError
+from promlake.common.units import now_ms
+from promlake.query.api.reads import Client, Kind, Reads
 from promlake.query.engine.engine import Engine
 from promlake.query.engine.settings import EngineSettings
-from promlake.query.reads import Client, Kind, Reads
-from promlake.storage.errors import IncompleteAnswerError
-from promlake.storage.units import now_ms
 from tests.server.test_export import PROTOBUF, request_for_all_of_up
 from tests.storage.helpers import batch_of, open_store, series
 from tests.support.peers import wait_until

@@ -13,7 +13,7 @@ from tests.support.remote_write import write
 from tests.support.requirements import CHECKOUT, require_program
 from tests.support.server import Server
 
-FOLDERS = ("ingest", "query", "rules", "server", "storage")
+FOLDERS = {path.parent.name for path in CHECKOUT.glob("*/__init__.py")} - {"benchmarks"}
 
 
 def run(*command, **options):
@@ -23,7 +23,7 @@ def run(*command, **options):
 
 
 def files_under(root):
-    paths = (path for folder in FOLDERS for path in (root / folder).rglob("*"))
+    paths = (path for folder in (*FOLDERS, "added") for path in (root / folder).rglob("*"))
     return {path.relative_to(root) for path in paths if path.is_file() and "__pycache__" not in path.parts}
 
 
@@ -31,9 +31,12 @@ def files_under(root):
 def source(tmp_path):
     """A copy, since a build leaves files behind."""
     source = tmp_path / "source"
-    for name in [*files_under(CHECKOUT), "pyproject.toml", "README.md"]:
+    for name in [*files_under(CHECKOUT), "pyproject.toml", "setup.py", "README.md"]:
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(CHECKOUT / name, source / name)
+    for added in ("added", "storage/added"):
+        (source / added).mkdir()
+        (source / added / "__init__.py").touch()
     return source
 
 
@@ -63,6 +66,11 @@ def test_a_wheel_holds_every_file_and_serves(source, tmp_path, server):
         assert installed.data("/api/v1/sql", {"query": sql})["rows"] == [[1]]
         assert installed.get("/").status_code == 200
         assert installed.get("/api/v1/rules").json()["data"]["groups"]
+
+
+def test_the_image_is_built_from_every_package():
+    allowed = (CHECKOUT / "deploy/Dockerfile.dockerignore").read_text().split()
+    assert {f"!{name}" for name in (*FOLDERS, "setup.py")} <= set(allowed)
 
 
 def test_a_git_url_installs(source, tmp_path):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from promlake.common.errors import BadInputError
+from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS, format_time
 from promlake.server.parameters import Parameters, parse_step_ms, parse_time_ms, unescape_label_name
-from promlake.storage.errors import BadInputError
-from promlake.storage.units import MAX_TIME_MS, MIN_TIME_MS, format_time
 
 TEXTS = st.text() | st.text("\\%x+&=u0Né\n")
 

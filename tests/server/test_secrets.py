@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from promlake.common.errors import PromlakeError
+from promlake.common.yaml_source import ConfigError
 from promlake.query import Client
-from promlake.rules.yaml_source import ConfigError
 from promlake.server.configuration import SettingsSource
 from promlake.server.setting_forms import shown_settings, variable_of
-from promlake.storage.errors import PromlakeError
-from promlake.storage.lake.bucket import Bucket
-from promlake.storage.lake.settings import LakeSettings
+from promlake.storage.bucket.bucket import Bucket
+from promlake.storage.bucket.settings import LakeSettings
 from tests.support.peers import free_port, wait_until
 from tests.support.server import Server
 

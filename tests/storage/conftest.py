@@ -3,8 +3,11 @@ import subprocess
 
 import pytest
 
-from promlake.storage import part_writer, units
-from promlake.storage.tables import Table
+from promlake.common import units
+from promlake.model.tables import Table
+from promlake.storage.catalog import retirement, state
+from promlake.storage.maintenance import compaction, scrub
+from promlake.storage.parquet import part_writer
 from tests.support.requirements import missing
 
 
@@ -65,6 +68,6 @@ def clock(monkeypatch):
         def monotonic():
             return time.monotonic() + moved.elapsed_ms / 1000
 
-    for module in ("units", "state", "compaction", "retirement", "scrub"):
-        monkeypatch.setattr(f"promlake.storage.{module}.time", Moved)
+    for module in (units, state, compaction, retirement, scrub):
+        monkeypatch.setattr(module, "time", Moved)
     return moved

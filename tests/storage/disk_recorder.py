@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from promlake.storage import durable
+from promlake.common import durable
 
 _OPERATIONS = ["fsync", "fdatasync", "pwrite", "replace", "link", "unlink", "rmdir", "mkdir", "ftruncate"]
 

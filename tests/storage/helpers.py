@@ -6,16 +6,16 @@ import struct
 import duckdb
 import numpy as np
 
+from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, day_of
+from promlake.model.batch import Points, WriteBatch
+from promlake.model.fingerprint import fingerprints_of
+from promlake.model.labels import LabelRows
+from promlake.model.tables import STALE_BITS, Table
 from promlake.query.engine.engine import Engine, Grid
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse, parse_selector
-from promlake.storage.batch import Points, WriteBatch
-from promlake.storage.fingerprint import fingerprints_of
-from promlake.storage.labels import LabelRows
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
-from promlake.storage.tables import STALE_BITS, Table
-from promlake.storage.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, day_of
 
 MIDNIGHT_MS = day_of("2026-03-02") * DAY_MS
 STALE = struct.unpack("<d", struct.pack("<q", STALE_BITS))[0]

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from promlake.storage import durable
-from promlake.storage.batch import MetricMetadata
+from promlake.common import durable
+from promlake.common.units import HOUR_MS, MINUTE_MS
+from promlake.model.batch import MetricMetadata
+from promlake.model.tables import PAYLOADS, Table
 from promlake.storage.layout import FORMAT_VERSION
-from promlake.storage.tables import PAYLOADS, Table
-from promlake.storage.units import HOUR_MS, MINUTE_MS
 from tests.storage.helpers import MIDNIGHT_MS, STALE, batch_of, bits, open_store, selectors, series
 
 FIXTURES = Path(__file__).parent / "fixtures"

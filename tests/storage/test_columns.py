@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from promlake.storage.labels import LabelColumn, LabelTable
-from promlake.storage.parquet import value_cells, value_column
-from promlake.storage.remembered_members import RememberedMembers
-from promlake.storage.tables import STALE_BITS
-from promlake.storage.units import HOUR_MS
+from promlake.common.units import HOUR_MS
+from promlake.model.labels import LabelColumn, LabelTable
+from promlake.model.tables import STALE_BITS
+from promlake.storage.parquet.columns import value_cells, value_column
+from promlake.storage.read.remembered_members import RememberedMembers
 from tests.storage.helpers import MIDNIGHT_MS, keyed, open_store, read, read_glob, selectors, series, write
 
 texts = st.lists(st.text("ab\0é日", max_size=3), max_size=12)

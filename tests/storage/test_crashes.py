@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from promlake.storage import durable
-from promlake.storage.check import check
-from promlake.storage.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.common import durable
+from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.storage.maintenance.check import check
 from tests.storage.disk_recorder import DiskRecorder, lay_out
 from tests.storage.helpers import (
     MIDNIGHT_MS,

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry
 
+from promlake.common.errors import RetryLaterError
+from promlake.common.units import DAY_MS, HOUR_MS, MIB, MINUTE_MS
+from promlake.model.batch import Points
+from promlake.model.tables import Table
 from promlake.server.commands import info as info_command
-from promlake.storage.batch import Points
-from promlake.storage.check import check
-from promlake.storage.errors import RetryLaterError
-from promlake.storage.info import describe
-from promlake.storage.tables import Table
-from promlake.storage.units import DAY_MS, HOUR_MS, MIB, MINUTE_MS
+from promlake.storage.maintenance.check import check
+from promlake.storage.maintenance.info import describe
 from tests.storage.helpers import MIDNIGHT_MS, batch_of, metric_value, open_store, series
 from tests.support.peers import wait_until
 

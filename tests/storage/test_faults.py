@@ -10,11 +10,12 @@ import orjson
 import pytest
 from prometheus_client import CollectorRegistry
 
-from promlake.storage import durable, flush
-from promlake.storage.check import check
-from promlake.storage.errors import DataDirectoryError, RetryLaterError
+from promlake.common import durable
+from promlake.common.errors import DataDirectoryError, RetryLaterError
+from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.storage.maintenance.check import check
 from promlake.storage.receipts import Receipt, receipt_path
-from promlake.storage.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.storage.write import flush
 from tests.storage.helpers import (
     MIDNIGHT_MS,
     keyed,
@@ -157,7 +158,7 @@ def test_a_damaged_file_is_set_aside_and_the_rest_is_served(tmp_path, sealed, fa
 
 
 def test_a_flipped_bit_in_a_large_file_never_changes_an_answer_in_silence(tmp_path, monkeypatch):
-    monkeypatch.setattr("promlake.storage.parts._CHECKED_WHOLE_BYTES", 0)
+    monkeypatch.setattr("promlake.storage.parquet.parts._CHECKED_WHOLE_BYTES", 0)
     with open_store(tmp_path / "data") as store:
         write(store, samples := scrape(0, range(40)))
         store.flush()
@@ -268,7 +269,7 @@ def test_any_one_failure_in_a_flush_loses_nothing(tmp_path, monkeypatch, operati
 
 def test_a_failing_flush_is_reported_and_retried_while_the_log_stays_bounded(tmp_path, monkeypatch, caplog):
     registry = CollectorRegistry()
-    monkeypatch.setattr("promlake.storage.writer._MOST_WAIT_FOR_FLUSH_SECONDS", 0.1)
+    monkeypatch.setattr("promlake.storage.write.writer._MOST_WAIT_FOR_FLUSH_SECONDS", 0.1)
     with open_store(tmp_path, background=True, head_samples=4, registry=registry) as store:
         with monkeypatch.context() as patch:
             patch.setattr(flush, "assemble", lambda *arguments: 1 / 0)

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
+from promlake.common.units import DAY_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.model.tables import PAYLOADS, Table
 from promlake.query import connect
-from promlake.storage.check import check
 from promlake.storage.layout import FORMAT_VERSION
-from promlake.storage.tables import PAYLOADS, Table
-from promlake.storage.units import DAY_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.storage.maintenance.check import check
 from tests.storage.helpers import (
     MIDNIGHT_MS,
     listed,

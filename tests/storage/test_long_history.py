@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pytest
 
-from promlake.storage import series_files
-from promlake.storage.check import check
-from promlake.storage.errors import DamagedFileError, RetryLaterError
-from promlake.storage.parquet import reporting_damage
-from promlake.storage.units import DAY_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.common.errors import DamagedFileError, RetryLaterError
+from promlake.common.units import DAY_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.storage.index import series_files
+from promlake.storage.maintenance.check import check
+from promlake.storage.parquet.columns import reporting_damage
 from tests.storage.helpers import MIDNIGHT_MS, keyed, open_store, read, series, write
 
 SAMPLES = [(series("up", day=day), MIDNIGHT_MS + day * DAY_MS, 1.0) for day in range(30)]

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from promlake.common.units import HOUR_MS, MINUTE_MS
 from promlake.query import connect
-from promlake.storage.check import check
-from promlake.storage.units import HOUR_MS, MINUTE_MS
+from promlake.storage.maintenance.check import check
 from tests.storage.helpers import (
     MIDNIGHT_MS,
     STALE,

@@ -5,13 +5,14 @@ import shutil
 
 import pytest
 
+from promlake.common.errors import PromlakeError, RetryLaterError
+from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from promlake.query import connect
-from promlake.storage import flush, head
-from promlake.storage.check import check
-from promlake.storage.errors import PromlakeError, RetryLaterError
-from promlake.storage.external import open_view
-from promlake.storage.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
-from tests.lake.support import hours_of, open_writer
+from promlake.storage.head import head
+from promlake.storage.maintenance.check import check
+from promlake.storage.read.external import open_view
+from promlake.storage.write import flush
+from tests.storage.bucket.support import hours_of, open_writer
 from tests.storage.helpers import (
     MIDNIGHT_MS,
     keyed,

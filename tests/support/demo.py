@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from promlake.storage.units import HOUR_MS, now_ms
+from promlake.common.units import HOUR_MS, now_ms
 from tests.support.server import Server
 
 NODES = 16

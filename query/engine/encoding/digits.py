@@ -9,8 +9,9 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ....storage.jit import F64, I64, U8, MutI64, MutU8, helper, kernel
-from ..kernels.integers import signed, unsigned
+from promlake.common.jit import F64, I64, U8, MutI64, MutU8, helper, kernel
+from promlake.query.engine.kernels.integers import signed, unsigned
+
 from .texts import Texts, bytes_of, copy, room_for
 
 _COMMA, _MINUS, _POINT, _ZERO, _PLUS, _EXPONENT, _CLOSING = b",-.0+e]"

@@ -4,9 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ....storage.arrays import arrow_of, text_scalar
-from ..histograms.buckets import spell_out
-from ..histograms.table import COUNT, SUM, Histograms
+from promlake.common.arrays import arrow_of, text_scalar
+from promlake.query.engine.histograms.buckets import spell_out
+from promlake.query.engine.histograms.table import COUNT, SUM, Histograms
+
 from .digits import value_texts
 
 

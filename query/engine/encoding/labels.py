@@ -10,12 +10,13 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from ....storage import work
-from ....storage.arrays import offsets_of, ranges_within, string_buffers
-from ....storage.jit import I32, U8, MutI64, MutU8, kernel
-from ....storage.labels import LabelRows, LabelTable
-from ..kernels.hashing import xxh64
-from ..kernels.integers import signed, unsigned
+from promlake.common import work
+from promlake.common.arrays import offsets_of, ranges_within, string_buffers
+from promlake.common.jit import I32, U8, MutI64, MutU8, kernel
+from promlake.model.labels import LabelRows, LabelTable
+from promlake.query.engine.kernels.hashing import xxh64
+from promlake.query.engine.kernels.integers import signed, unsigned
+
 from .texts import Texts, bytes_of, copy, room_for
 
 _QUOTE, _BACKSLASH, _OPENING, _CLOSING = b'"\\{}'

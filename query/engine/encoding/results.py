@@ -9,17 +9,18 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from ....storage.arrays import offsets_of, string_buffers
-from ....storage.jit import I8, I64, U8, MutU8, helper, kernel
-from ....storage.labels import LabelTable
-from ....storage.words import PADDING_BYTES, copy_bytes
-from ...promql.functions import ValueType
-from ..cells import holds_histogram
-from ..histograms.table import Histograms
-from ..kernels.integers import signed, unsigned
-from ..labelsets import group_keys
-from ..numbers import format_plain
-from ..result import QueryResult
+from promlake.common.arrays import offsets_of, string_buffers
+from promlake.common.jit import I8, I64, U8, MutU8, helper, kernel
+from promlake.common.words import PADDING_BYTES, copy_bytes
+from promlake.model.labels import LabelTable
+from promlake.query.engine.cells import holds_histogram
+from promlake.query.engine.histograms.table import Histograms
+from promlake.query.engine.kernels.integers import signed, unsigned
+from promlake.query.engine.labelsets import group_keys
+from promlake.query.engine.numbers import format_plain
+from promlake.query.engine.result import QueryResult
+from promlake.query.promql.functions import ValueType
+
 from .digits import time_texts, value_texts
 from .histograms import histogram_strings
 from .labels import LabelWriter

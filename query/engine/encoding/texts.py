@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ....storage.arrays import strings_of
-from ....storage.jit import U8, MutU8, helper
-from ....storage.words import PADDING_BYTES
-from ..kernels.integers import unsigned
+from promlake.common.arrays import strings_of
+from promlake.common.jit import U8, MutU8, helper
+from promlake.common.words import PADDING_BYTES
+from promlake.query.engine.kernels.integers import unsigned
 
 
 class Texts(NamedTuple):

@@ -1,7 +1,8 @@
 """The kernel that adds histograms, one after another as Prometheus does."""
 
-from ....storage.jit import F64, I32, I64, F64x2D, MutF64, MutF64x2D, MutI32, MutI64, helper, kernel
-from ..kernels.integers import signed
+from promlake.common.jit import F64, I32, I64, F64x2D, MutF64, MutF64x2D, MutI32, MutI64, helper, kernel
+from promlake.query.engine.kernels.integers import signed
+
 from .buckets import FINEST_SCHEMA
 from .table import COUNT, CUSTOM_SCHEMA, KEY_BIAS, SUM, ZERO_COUNT, ZERO_THRESHOLD
 

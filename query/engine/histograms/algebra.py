@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....storage.arrays import expand_ranges, offsets_of
-from ..context import Context
+from promlake.common.arrays import expand_ranges, offsets_of
+from promlake.query.engine.context import Context
+
 from .adding import add_terms
 from .buckets import POWERS
 from .table import COUNT, CUSTOM_SCHEMA, ZERO_COUNT, ZERO_THRESHOLD, Histograms

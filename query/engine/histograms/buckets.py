@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....storage.arrays import offsets_of
+from promlake.common.arrays import offsets_of
+
 from .table import CUSTOM_SCHEMA, KEY_BIAS, ZERO_COUNT, ZERO_THRESHOLD, Histograms
 
 FINEST_SCHEMA = 8

@@ -7,9 +7,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from ....storage.arrays import offsets_of
-from ....storage.jit import F64, I8, I64, F64x2D, MutF64, MutI8, helper, kernel
-from ..kernels.integers import signed
+from promlake.common.arrays import offsets_of
+from promlake.common.jit import F64, I8, I64, F64x2D, MutF64, MutI8, helper, kernel
+from promlake.query.engine.kernels.integers import signed
+
 from .buckets import spell_out
 from .table import COUNT, CUSTOM_SCHEMA, SUM, Histograms
 

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...promql.nodes import Binary
-from ..blocks import Block, HistogramPool
-from ..cells import ABSENT, Cells, histogram_cells, histogram_numbers, holds_float, holds_histogram
-from ..context import Context
+from promlake.query.engine.blocks import Block, HistogramPool
+from promlake.query.engine.cells import (
+    ABSENT,
+    Cells,
+    histogram_cells,
+    histogram_numbers,
+    holds_float,
+    holds_histogram,
+)
+from promlake.query.engine.context import Context
+from promlake.query.promql.nodes import Binary
+
 from .algebra import add_pairs, are_equal, divide, multiply
 from .table import Histograms
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....storage.labels import LabelTable
-from ...promql.nodes import Aggregate
-from .. import notes
-from ..blocks import Block, Rows
-from ..cells import ABSENT, histogram_cells, holds_histogram, present
-from ..context import Context
+from promlake.model.labels import LabelTable
+from promlake.query.engine import notes
+from promlake.query.engine.blocks import Block, Rows
+from promlake.query.engine.cells import ABSENT, histogram_cells, holds_histogram, present
+from promlake.query.engine.context import Context
+from promlake.query.promql.nodes import Aggregate
+
 from .algebra import add_up, divide
 from .table import Histograms
 

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ....storage.arrays import arrow_of, expand_ranges, numpy_of, offsets_of
-from ....storage.tables import PAYLOADS, Table
-from ..cells import Cells, histogram_numbers, holds_histogram
+from promlake.common.arrays import arrow_of, expand_ranges, numpy_of, offsets_of
+from promlake.model.tables import PAYLOADS, Table
+from promlake.query.engine.cells import Cells, histogram_numbers, holds_histogram
 
 CUSTOM_SCHEMA = -53
 # The columns of `Histograms.totals`.

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ..numbers import format_general
+from promlake.query.engine.numbers import format_general
+
 from .buckets import spell_out
 from .table import COUNT, SUM, Histograms
 

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....storage.arrays import expand_ranges, offsets_of
-from ....storage.labels import LabelTable
-from ...promql.nodes import Expr
-from .. import notes
-from ..blocks import Block, SampleBlock
-from ..cells import ABSENT, Cells, histogram_cells, histogram_numbers, holds_histogram
-from ..context import Context
-from ..kernels.windows import find_bounds, find_extrapolations
+from promlake.common.arrays import expand_ranges, offsets_of
+from promlake.model.labels import LabelTable
+from promlake.query.engine import notes
+from promlake.query.engine.blocks import Block, SampleBlock
+from promlake.query.engine.cells import ABSENT, Cells, histogram_cells, histogram_numbers, holds_histogram
+from promlake.query.engine.context import Context
+from promlake.query.engine.kernels.windows import find_bounds, find_extrapolations
+from promlake.query.promql.nodes import Expr
+
 from .algebra import Numbers, Sums, add_up, are_equal, divide, find_resets, multiply
 from .table import CUSTOM_SCHEMA, Histograms
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ....storage.jit import I64, F64x2D, MutF64x2D, kernel
-from ..cells import absent, is_float
+from promlake.common.jit import I64, F64x2D, MutF64x2D, kernel
+from promlake.query.engine.cells import absent, is_float
 
 _SYMBOLS = ("+", "-", "*", "/", "%", "^", "atan2", "==", "!=", "<", "<=", ">", ">=")
 OPERATORS = {symbol: code for code, symbol in enumerate(_SYMBOLS)}

@@ -2,8 +2,8 @@
 
 import math
 
-from ....storage.jit import F64, I64, F64x2D, MutBools, MutF64, MutF64x2D, helper, kernel
-from ..cells import absent, is_float
+from promlake.common.jit import F64, I64, F64x2D, MutBools, MutF64, MutF64x2D, helper, kernel
+from promlake.query.engine.cells import absent, is_float
 
 # Neighbouring buckets this close, relatively, differ only by rounding.
 _TOLERANCE = 1e-12

@@ -2,8 +2,9 @@
 
 import math
 
-from ....storage.jit import F64, I64, F64x2D, MutF64, MutF64x2D, MutI64, MutI64x2D, helper, kernel
-from ..cells import absent, is_float, is_present
+from promlake.common.jit import F64, I64, F64x2D, MutF64, MutF64x2D, MutI64, MutI64x2D, helper, kernel
+from promlake.query.engine.cells import absent, is_float, is_present
+
 from .integers import unsigned
 from .statistics import kahan_add, mean_add, quantile_of
 

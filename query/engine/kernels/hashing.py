@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ....storage.jit import I64, U8, MutI32, MutI64, MutU64, helper, kernel
+from promlake.common.jit import I64, U8, MutI32, MutI64, MutU64, helper, kernel
+
 from .integers import signed
 
 # The primes of XXH64.

@@ -1,6 +1,6 @@
 """Kernels that move cells without looking inside them."""
 
-from ....storage.jit import (
+from promlake.common.jit import (
     F64,
     I64,
     F64x2D,
@@ -12,7 +12,8 @@ from ....storage.jit import (
     MutI64x2D,
     kernel,
 )
-from ..cells import absent, is_present
+from promlake.query.engine.cells import absent, is_present
+
 from .integers import unsigned
 from .windows import live_steps
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ....storage.jit import MutF64, helper
+from promlake.common.jit import MutF64, helper
 
 
 @helper

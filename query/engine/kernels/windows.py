@@ -5,9 +5,10 @@ Window `step` is `(ends_ms[step] - length_ms, ends_ms[step]]`, and the ends neve
 
 import math
 
-from ....storage.jit import F64, I64, MutF64, MutF64x2D, MutI64, MutI64x2D, helper, kernel
-from ....storage.rows import first_at_least
-from ..cells import absent
+from promlake.common.jit import F64, I64, MutF64, MutF64x2D, MutI64, MutI64x2D, helper, kernel
+from promlake.model.rows import first_at_least
+from promlake.query.engine.cells import absent
+
 from .integers import signed, unsigned
 from .statistics import kahan_add
 

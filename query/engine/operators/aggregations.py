@@ -6,15 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....storage.labels import METRIC_NAME
-from ...promql.nodes import Aggregate
-from .. import labelsets
-from ..blocks import Block, Rows
-from ..cells import ABSENT, Cells
-from ..grid import Grid
-from ..histograms.sums import GroupSums
-from ..kernels import folds
-from ..labelsets import Groups
+from promlake.model.labels import METRIC_NAME
+from promlake.query.engine import labelsets
+from promlake.query.engine.blocks import Block, Rows
+from promlake.query.engine.cells import ABSENT, Cells
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.histograms.sums import GroupSums
+from promlake.query.engine.kernels import folds
+from promlake.query.engine.labelsets import Groups
+from promlake.query.promql.nodes import Aggregate
+
 from .base import Operator, Scalar, Task, in_blocks, ready
 from .gather import CELL_BYTES, Holding, held_cell_bytes, materialised
 

@@ -16,12 +16,12 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ....storage.labels import LabelTable
-from ....storage.units import MAX_TIME_MS
-from ..blocks import Block, SampleBlock
-from ..context import Context
-from ..grid import Grid
-from ..timing import Window
+from promlake.common.units import MAX_TIME_MS
+from promlake.model.labels import LabelTable
+from promlake.query.engine.blocks import Block, SampleBlock
+from promlake.query.engine.context import Context
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.timing import Window
 
 Task = Callable[[], Block]
 SampleTask = Callable[[], SampleBlock]

@@ -9,17 +9,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ....storage import work
-from ....storage.arrays import offsets_of
-from ....storage.labels import METRIC_NAME, LabelTable
-from ...promql.nodes import Call, Expr
-from .. import labelsets, notes
-from ..blocks import Block, Rows
-from ..cells import ABSENT, Cells, holds_float, holds_histogram
-from ..context import HISTOGRAM_WEIGHT
-from ..grid import Grid
-from ..histograms import estimates
-from ..kernels.buckets import estimate_classic
+from promlake.common import work
+from promlake.common.arrays import offsets_of
+from promlake.model.labels import METRIC_NAME, LabelTable
+from promlake.query.engine import labelsets, notes
+from promlake.query.engine.blocks import Block, Rows
+from promlake.query.engine.cells import ABSENT, Cells, holds_float, holds_histogram
+from promlake.query.engine.context import HISTOGRAM_WEIGHT
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.histograms import estimates
+from promlake.query.engine.kernels.buckets import estimate_classic
+from promlake.query.promql.nodes import Call, Expr
+
 from .base import Operator, Scalar, Task, stack_values
 from .gather import held_cell_bytes, materialised
 

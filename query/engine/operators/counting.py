@@ -9,18 +9,19 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ....storage.arrays import offsets_of
-from ....storage.errors import ExecutionError
-from ....storage.labels import METRIC_NAME, LabelColumn
-from ...promql.literals import quote
-from ...promql.nodes import Aggregate
-from .. import labelsets
-from ..blocks import Block, Rows, SampleBlock
-from ..cells import histogram_cells, histogram_numbers, holds_histogram, present
-from ..context import Context
-from ..encoding.digits import plain_strings
-from ..grid import Grid
-from ..histograms.text import describe
+from promlake.common.arrays import offsets_of
+from promlake.common.errors import ExecutionError
+from promlake.model.labels import METRIC_NAME, LabelColumn
+from promlake.query.engine import labelsets
+from promlake.query.engine.blocks import Block, Rows, SampleBlock
+from promlake.query.engine.cells import histogram_cells, histogram_numbers, holds_histogram, present
+from promlake.query.engine.context import Context
+from promlake.query.engine.encoding.digits import plain_strings
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.histograms.text import describe
+from promlake.query.promql.literals import quote
+from promlake.query.promql.nodes import Aggregate
+
 from .aggregations import Folded, find_groups, grouping_names
 from .base import Operator
 from .gather import Holding

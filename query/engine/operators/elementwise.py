@@ -9,11 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..blocks import Block
-from ..cells import ABSENT, Cells, histogram_numbers, holds_float, holds_histogram, present
-from ..grid import Grid
-from ..histograms.estimates import variances
-from ..histograms.table import COUNT, SUM, Histograms
+from promlake.query.engine.blocks import Block
+from promlake.query.engine.cells import (
+    ABSENT,
+    Cells,
+    histogram_numbers,
+    holds_float,
+    holds_histogram,
+    present,
+)
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.histograms.estimates import variances
+from promlake.query.engine.histograms.table import COUNT, SUM, Histograms
+
 from .base import Operator, Scalar, Task, stack_values, then
 
 # It gets a block and one row of values for each scalar parameter.

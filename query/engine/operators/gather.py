@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..blocks import Block, HistogramPool, Rows, SampleBlock, join_samples
-from ..cells import Cells, absent_cells
-from ..context import HISTOGRAM_WEIGHT, Context
-from ..grid import Grid
-from ..histograms.table import Histograms
+from promlake.query.engine.blocks import Block, HistogramPool, Rows, SampleBlock, join_samples
+from promlake.query.engine.cells import Cells, absent_cells
+from promlake.query.engine.context import HISTOGRAM_WEIGHT, Context
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.histograms.table import Histograms
+
 from .base import Operator, SampleTask, Task, then
 
 CELL_BYTES = 8

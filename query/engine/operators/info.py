@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....storage import work
-from ....storage.arrays import offsets_of
-from ....storage.errors import ExecutionError
-from ....storage.labels import METRIC_NAME, PAIR_BYTES, LabelRows, LabelTable, sorted_dictionary
-from ....storage.matchers import Matcher
-from ...promql.nodes import VectorMatching
-from .. import labelsets
-from ..blocks import Rows, SampleBlock
-from ..grid import Grid
+from promlake.common import work
+from promlake.common.arrays import offsets_of
+from promlake.common.errors import ExecutionError
+from promlake.model.labels import METRIC_NAME, PAIR_BYTES, LabelRows, LabelTable, sorted_dictionary
+from promlake.model.matchers import Matcher
+from promlake.query.engine import labelsets
+from promlake.query.engine.blocks import Rows, SampleBlock
+from promlake.query.engine.grid import Grid
+from promlake.query.promql.nodes import VectorMatching
+
 from .base import Operator
 from .gather import collect
 from .joins import signatures

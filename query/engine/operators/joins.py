@@ -12,16 +12,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....storage.arrays import expand_ranges, offsets_of
-from ....storage.errors import ExecutionError
-from ....storage.labels import METRIC_NAME, LabelTable, format_labels
-from ...promql.nodes import COMPARISON_OPERATORS, Binary, Cardinality, VectorMatching
-from .. import labelsets
-from ..blocks import Block, Rows
-from ..cells import ABSENT, present
-from ..grid import Grid
-from ..kernels.moves import overlay
-from ..labelsets import DOOMED, METADATA, Groups
+from promlake.common.arrays import expand_ranges, offsets_of
+from promlake.common.errors import ExecutionError
+from promlake.model.labels import METRIC_NAME, LabelTable, format_labels
+from promlake.query.engine import labelsets
+from promlake.query.engine.blocks import Block, Rows
+from promlake.query.engine.cells import ABSENT, present
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.kernels.moves import overlay
+from promlake.query.engine.labelsets import DOOMED, METADATA, Groups
+from promlake.query.promql.nodes import COMPARISON_OPERATORS, Binary, Cardinality, VectorMatching
+
 from .base import Operator, Task, then
 from .gather import Holding, held_cell_bytes
 from .operations import apply

@@ -7,18 +7,19 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ....storage.arrays import expand_ranges, offsets_of
-from ....storage.errors import ExecutionError
-from ....storage.labels import LabelTable
-from ...promql.nodes import Aggregate
-from .. import labelsets
-from ..blocks import Block, SampleBlock
-from ..cells import ABSENT, Cells, present
-from ..encoding.labels import hash_labels
-from ..grid import Grid
-from ..kernels.folds import keep_best
-from ..kernels.moves import keep_first
-from ..numbers import format_general
+from promlake.common.arrays import expand_ranges, offsets_of
+from promlake.common.errors import ExecutionError
+from promlake.model.labels import LabelTable
+from promlake.query.engine import labelsets
+from promlake.query.engine.blocks import Block, SampleBlock
+from promlake.query.engine.cells import ABSENT, Cells, present
+from promlake.query.engine.encoding.labels import hash_labels
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.kernels.folds import keep_best
+from promlake.query.engine.kernels.moves import keep_first
+from promlake.query.engine.numbers import format_general
+from promlake.query.promql.nodes import Aggregate
+
 from .aggregations import find_groups, grouping_names
 from .base import Operator, Scalar, Task, in_blocks, ready, then
 from .gather import Holding, replay

@@ -11,15 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ....storage import work
-from ....storage.arrays import text_scalar
-from ....storage.errors import BadInputError, ExecutionError
-from ....storage.labels import METRIC_NAME, LabelColumn, LabelTable
-from ....storage.regex import Regex
-from ...promql.literals import valid_utf8
-from .. import labelsets
-from ..context import Context
-from ..labelsets import DOOMED
+from promlake.common import work
+from promlake.common.arrays import text_scalar
+from promlake.common.errors import BadInputError, ExecutionError
+from promlake.common.regex import Regex
+from promlake.model.labels import METRIC_NAME, LabelColumn, LabelTable
+from promlake.query.engine import labelsets
+from promlake.query.engine.context import Context
+from promlake.query.engine.labelsets import DOOMED
+from promlake.query.promql.literals import valid_utf8
+
 from .base import Operator
 from .renaming import Renamed, rename
 

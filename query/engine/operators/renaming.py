@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....storage.errors import ExecutionError
-from ....storage.labels import LabelColumn, LabelTable
-from .. import labelsets
-from ..blocks import Block, Rows
-from ..grid import Grid
-from ..kernels.moves import mark_present, overlay
-from ..labelsets import DOOMED, METADATA, Groups
+from promlake.common.errors import ExecutionError
+from promlake.model.labels import LabelColumn, LabelTable
+from promlake.query.engine import labelsets
+from promlake.query.engine.blocks import Block, Rows
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.kernels.moves import mark_present, overlay
+from promlake.query.engine.labelsets import DOOMED, METADATA, Groups
+
 from .base import Operator, Task, in_blocks, ready, then
 from .gather import Holding, held_cell_bytes
 

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....storage.labels import LabelTable
-from ..blocks import Block
-from ..cells import ABSENT, Cells
-from ..context import Context
-from ..grid import Grid
-from ..kernels import folds
-from ..kernels.arithmetic import GIVE_BOOL, OPERATORS, operate
-from ..kernels.moves import mark_present
-from ..labelsets import NO_LABELS
+from promlake.model.labels import LabelTable
+from promlake.query.engine.blocks import Block
+from promlake.query.engine.cells import ABSENT, Cells
+from promlake.query.engine.context import Context
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.kernels import folds
+from promlake.query.engine.kernels.arithmetic import GIVE_BOOL, OPERATORS, operate
+from promlake.query.engine.kernels.moves import mark_present
+from promlake.query.engine.labelsets import NO_LABELS
+
 from .base import Operator, Scalar, Task, ready
 
 _ONLY_ROW = np.zeros(1, np.int64)

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....storage.tables import Table
-from ....storage.units import HOUR_MS
-from ..blocks import POINT_BYTES, Block, SampleBlock
-from ..cells import ABSENT, histogram_cells, holds_histogram, present
-from ..context import HISTOGRAM_WEIGHT, Context
-from ..grid import Grid
-from ..histograms.table import SUM, Histograms
-from ..timing import SelectorRange, Window
+from promlake.common.units import HOUR_MS
+from promlake.model.tables import Table
+from promlake.query.engine.blocks import POINT_BYTES, Block, SampleBlock
+from promlake.query.engine.cells import ABSENT, histogram_cells, holds_histogram, present
+from promlake.query.engine.context import HISTOGRAM_WEIGHT, Context
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.histograms.table import SUM, Histograms
+from promlake.query.engine.timing import SelectorRange, Window
+
 from .base import Operator, SampleTask, Source, Task, then
 
 # Storage decodes about this many series together, so a block should not hold far fewer.

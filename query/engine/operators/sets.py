@@ -7,12 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ....storage.labels import LabelTable
-from ...promql.nodes import VectorMatching
-from ..blocks import Block, Rows
-from ..cells import ABSENT
-from ..grid import Grid
-from ..kernels.moves import mark_present
+from promlake.model.labels import LabelTable
+from promlake.query.engine.blocks import Block, Rows
+from promlake.query.engine.cells import ABSENT
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.kernels.moves import mark_present
+from promlake.query.promql.nodes import VectorMatching
+
 from .base import Operator, Task, ready, then
 from .gather import Holding
 from .joins import signatures

@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ....storage.arrays import ranges_within, string_buffers
-from ....storage.labels import LabelColumn, sorted_dictionary
-from .. import labelsets
-from ..blocks import Block, Rows
-from ..context import Context
-from ..grid import Grid
+from promlake.common.arrays import ranges_within, string_buffers
+from promlake.model.labels import LabelColumn, sorted_dictionary
+from promlake.query.engine import labelsets
+from promlake.query.engine.blocks import Block, Rows
+from promlake.query.engine.context import Context
+from promlake.query.engine.grid import Grid
+
 from .base import Operator, Task, in_blocks
 from .elementwise import Mapped
 from .gather import Holding, collect

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....storage.labels import LabelTable
-from ..blocks import POINT_BYTES, Block, SampleBlock
-from ..grid import Grid
-from ..timing import Window
+from promlake.model.labels import LabelTable
+from promlake.query.engine.blocks import POINT_BYTES, Block, SampleBlock
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.timing import Window
+
 from .base import Operator, SampleTask, Source, Task, ready, then
 from .gather import collect, replay
 

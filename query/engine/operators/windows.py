@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ....storage.errors import ExecutionError
-from ....storage.labels import METRIC_NAME
-from ...promql.nodes import Call
-from .. import notes
-from ..blocks import Block, SampleBlock
-from ..cells import Cells, holds_float, holds_histogram, present
-from ..grid import Grid
-from ..histograms.windows import HistogramWindows
-from ..kernels import scans, windows
+from promlake.common.errors import ExecutionError
+from promlake.model.labels import METRIC_NAME
+from promlake.query.engine import notes
+from promlake.query.engine.blocks import Block, SampleBlock
+from promlake.query.engine.cells import Cells, holds_float, holds_histogram, present
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.histograms.windows import HistogramWindows
+from promlake.query.engine.kernels import scans, windows
+from promlake.query.promql.nodes import Call
+
 from .base import Operator, Scalar, Source, Task, stack_values, then
 
 _EXTRAPOLATED = ("rate", "increase", "delta")

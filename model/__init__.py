@@ -1,0 +1,1 @@
+"""What a series and a sample are."""

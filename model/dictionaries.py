@@ -1,0 +1,97 @@
+"""Sorted dictionaries of strings, joined and trimmed in one kernel call.
+
+Arrow needs several calls for that, which costs more than the work itself for a dashboard's few series.
+"""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from promlake.common.arrays import string_buffers, strings_of
+from promlake.common.jit import I32, I64, U8, MutI32, MutU8, helper, kernel
+
+
+def unite_dictionaries(
+    codes: NDArray[np.int32], sizes: NDArray[np.int64], dictionaries: pa.StringArray
+) -> pa.StringArray:
+    """The values in use, and "", sorted and distinct. `codes` are renumbered in place.
+
+    Both inputs hold several columns, end to end. `sizes` has each one's count of codes, then of values.
+    """
+    offsets, data = string_buffers(dictionaries)
+    most = min(len(dictionaries), len(codes)) + 1
+    out_offsets, out = np.empty(most + 1, np.int32), np.empty(len(data), np.uint8)
+    scratch = np.zeros(len(dictionaries), np.int32), np.empty(2 * most, np.int32)
+    count = _unite(codes, sizes, offsets, data, *scratch, out_offsets, out)
+    return strings_of(out_offsets[: count + 1].copy(), out[: out_offsets[count]].copy())
+
+
+@helper
+def compare_strings(a_offsets: I32, a: U8, i: np.int32 | int, b_offsets: I32, b: U8, j: int) -> int:
+    """Negative if string `i` of the first sorts before string `j` of the second."""
+    a_start, b_start = np.uint64(a_offsets[i]), np.uint64(b_offsets[j])
+    a_length, b_length = a_offsets[i + 1] - a_offsets[i], b_offsets[j + 1] - b_offsets[j]
+    for k in range(np.uint64(min(a_length, b_length))):
+        if a[a_start + k] != b[b_start + k]:
+            return -1 if a[a_start + k] < b[b_start + k] else 1
+    return a_length - b_length
+
+
+@kernel
+def _unite(
+    codes: MutI32,
+    sizes: I64,
+    offsets: I32,
+    data: U8,
+    numbers: MutI32,
+    order: MutI32,
+    out_offsets: MutI32,
+    out: MutU8,
+) -> int:
+    """`numbers` is zeroed scratch, one for each value. The halves of `order` take turns in a merge sort."""
+    first_code = first_value = 0
+    for column in range(0, len(sizes), 2):
+        for i in range(np.uint64(first_code), np.uint64(first_code + sizes[column])):
+            codes[i] += first_value
+            numbers[np.uint64(codes[i])] = 1
+        first_code, first_value = first_code + sizes[column], first_value + sizes[column + 1]
+    used = 0
+    for value in range(len(numbers)):
+        if numbers[value]:
+            order[used] = value
+            used += 1
+    source, target, width = 0, len(order) // 2, 1 if len(sizes) > 2 else used
+    while width < used:
+        for low in range(source, source + used, 2 * width):
+            middle, high = min(low + width, source + used), min(low + 2 * width, source + used)
+            left, right = low, middle
+            is_mixed = (
+                middle < high
+                and compare_strings(offsets, data, order[middle - 1], offsets, data, order[middle]) > 0
+            )
+            for at in range(low - source + target, high - source + target):
+                if left == middle or (
+                    is_mixed
+                    and right < high
+                    and compare_strings(offsets, data, order[right], offsets, data, order[left]) < 0
+                ):
+                    order[at] = order[right]
+                    right += 1
+                else:
+                    order[at] = order[left]
+                    left += 1
+        source, target, width = target, source, 2 * width
+    count, previous = 1, np.int32(0)
+    out_offsets[0] = out_offsets[1] = 0
+    for at in range(source, source + used):
+        entry = order[at]
+        if compare_strings(offsets, data, previous, offsets, data, entry):
+            start, end = np.uint64(offsets[entry]), np.uint64(out_offsets[count])
+            for k in range(np.uint64(offsets[entry + 1] - offsets[entry])):
+                out[end + k] = data[start + k]
+            out_offsets[count + 1] = out_offsets[count] + offsets[entry + 1] - offsets[entry]
+            count, previous = count + 1, entry
+        numbers[entry] = count - 1
+    for row in range(len(codes)):
+        codes[row] = numbers[np.uint64(codes[row])]
+    return count

@@ -1,0 +1,25 @@
+"""The one rule by which two replicas' samples of a series become one series.
+
+**A sample is dropped only if it has a twin: a kept sample of the same series, from another replica, that
+is nearer to it than its spacing.** Its spacing is the distance to its nearest neighbour from its own
+replica, and at most LONGEST_SPACING_MS.
+
+So where both replicas are up, one is followed; where it has a gap, the other fills it; and samples of
+different replicas are always about a scrape apart, so they cannot look like a counter reset.
+
+Readers of a pair of writers see all samples at once, and follow the first writer. Ingest follows whichever
+replica's sample comes first, and cannot see a sample's next neighbour. It therefore estimates the spacing,
+and uses only a share of the estimate, so that when in doubt it keeps the sample.
+"""
+
+from promlake.common.units import MINUTE_MS
+
+# Samples further apart than this are never twins.
+LONGEST_SPACING_MS = 5 * MINUTE_MS
+# Scrapes are not evenly spaced to the millisecond.
+SHARE_OF_ESTIMATED_SPACING = 0.9
+# The store does not record a sample's replica, so after a restart a near one may be the same replica's.
+SHARE_IF_REPLICA_UNKNOWN = 2 / 3
+# A stale marker says that one replica has lost the series. It is dropped if another replica has sent a
+# value within this many spacings, and no marker since. A marker is never the twin of a value.
+SPACINGS_OF_A_LIVE_REPLICA = 1.5

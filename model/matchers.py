@@ -1,0 +1,131 @@
+"""Label matchers. A matcher runs once over a label's distinct values, never once per series."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from promlake.common import work
+from promlake.common.arrays import StringBuffers, string_buffers
+from promlake.common.jit import I32, U8, MutBools, kernel
+from promlake.common.lazy import lazy
+from promlake.common.regex import Regex
+
+from .dictionaries import compare_strings
+from .labels import ONLY_EMPTY, LabelTable
+
+# Grafana spells a multi-value variable as (a|b|...), with punctuation escaped. That is a set, not a pattern.
+_LITERALS = re.compile(r"(?:[^\\.+*?()\[\]{}^$]++|\\[!-/:-@\[-`{}~])*+")
+_ESCAPE = re.compile(r"\\(.)")
+
+
+class MatchOp(StrEnum):
+    EQUAL = "="
+    NOT_EQUAL = "!="
+    REGEX = "=~"
+    NOT_REGEX = "!~"
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """Raises BadInputError for an invalid regular expression. A missing label matches as ""."""
+
+    name: str
+    op: MatchOp
+    value: str
+
+    def __post_init__(self) -> None:
+        if self.is_pattern:
+            _ = self._regex
+
+    @lazy
+    def _regex(self) -> Regex:
+        return Regex.whole(self.value)
+
+    @lazy
+    def is_pattern(self) -> bool:
+        return self.op in (MatchOp.REGEX, MatchOp.NOT_REGEX) and self.literals is None
+
+    @lazy
+    def is_negated(self) -> bool:
+        return self.op in (MatchOp.NOT_EQUAL, MatchOp.NOT_REGEX)
+
+    @lazy
+    def literals(self) -> pa.StringArray | None:
+        """The values that it names, unless it is a real pattern."""
+        if self.op in (MatchOp.EQUAL, MatchOp.NOT_EQUAL):
+            return pa.array([self.value], pa.string())
+        text = self.value
+        if text.startswith("(") and text.endswith(")"):
+            text = text[1:-1].removeprefix("?:")
+        if not _LITERALS.fullmatch(text):
+            return None
+        unescaped = _ESCAPE.sub(r"\1", text) if "\\\\" in text else text.replace("\\", "")
+        return pc.split_pattern(pa.array([unescaped], pa.string()), "|").values
+
+    @lazy
+    def matches_empty(self) -> bool:
+        if self.op in (MatchOp.EQUAL, MatchOp.NOT_EQUAL):
+            return bool(self.value) == self.is_negated
+        return bool(self.accepts(ONLY_EMPTY)[0])
+
+    @lazy
+    def _literal_buffers(self) -> StringBuffers | None:
+        if self.op in (MatchOp.EQUAL, MatchOp.NOT_EQUAL):
+            text = self.value.encode()
+            return np.array([0, len(text)], np.int32), np.frombuffer(text, np.uint8)
+        return None if self.literals is None else string_buffers(self.literals)
+
+    def matches(self, value: str) -> bool:
+        return bool(self.accepts(pa.array([value], pa.string()))[0])
+
+    def accepts(
+        self, sorted_values: pa.StringArray, buffers: StringBuffers | None = None
+    ) -> NDArray[np.bool_]:
+        """Which of these sorted, distinct values match. A caller that keeps their buffers may pass them."""
+        work.checkpoint()
+        offsets, data = buffers or string_buffers(sorted_values)
+        found = np.zeros(len(offsets) - 1, np.bool_)
+        if self._literal_buffers is not None:
+            _mark_present(*self._literal_buffers, offsets, data, found)
+        elif self.value in (".*", ".+"):
+            found[:] = self.value == ".*" or np.diff(offsets) > 0
+        else:
+            found = self._regex.matches(sorted_values)
+        return ~found if self.is_negated else found
+
+
+Selector = Sequence[Matcher]
+
+
+def matching_rows(labels: LabelTable, selector: Selector) -> NDArray[np.bool_]:
+    matched = np.ones(labels.size, np.bool_)
+    for matcher in selector:
+        column = labels.column(matcher.name)
+        if matcher.is_pattern and len(column.values) > labels.size + 1:
+            column = column.compact()
+        matched &= matcher.accepts(column.values)[column.codes]
+    return matched
+
+
+@kernel
+def _mark_present(wanted_offsets: I32, wanted: U8, offsets: I32, data: U8, found: MutBools) -> None:
+    for i in range(len(wanted_offsets) - 1):
+        low, high = 0, len(found)
+        while low < high:
+            middle = (low + high) >> 1
+            order = compare_strings(offsets, data, middle, wanted_offsets, wanted, i)
+            if order == 0:
+                found[middle] = True
+                break
+            if order < 0:
+                low = middle + 1
+            else:
+                high = middle

@@ -1,0 +1,1 @@
+"""Each kind of read. All of them enter through reads.py."""

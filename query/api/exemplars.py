@@ -1,0 +1,100 @@
+"""The exemplars of the series that an expression selects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import orjson
+
+from promlake.common.errors import BadInputError
+from promlake.common.units import MINUTE_MS
+from promlake.model.tables import Table
+from promlake.query.engine.numbers import format_value
+from promlake.query.guard.read import Answer, Kind, Plan, Read, Scan, Survey
+from promlake.query.guard.refusals import check_reply, check_reply_bytes
+from promlake.query.guard.settings import GuardSettings
+from promlake.query.meter import Cost, Meter
+from promlake.query.promql.nodes import VectorSelector, walk
+
+from .envelope import enveloped, small_answer
+from .expressions import parse_query
+
+if TYPE_CHECKING:
+    from promlake.storage.read.reader import Reader, Selection
+
+_SELECTED_SERIES_BYTES = 50
+_SERIES_PER_READ = 2048
+_EXEMPLARS_PER_CHUNK = 2048
+
+
+class Exemplars(Read):
+    def __init__(self, text: str, start_ms: int, end_ms: int) -> None:
+        if end_ms < start_ms:
+            raise BadInputError("end timestamp must not be before start timestamp")
+        topic = (start_ms // MINUTE_MS, end_ms - start_ms)
+        super().__init__(Kind.EXEMPLARS, text, key=(start_ms, end_ms), topic=topic)
+        self._start_ms = start_ms
+        self._end_ms = end_ms
+        self._scans: list[Scan] = []
+
+    def parse(self) -> Sequence[Scan]:
+        selectors = (node for node in walk(parse_query(self.text)) if isinstance(node, VectorSelector))
+        self._scans = [Scan(selector.matchers, self._start_ms, self._end_ms) for selector in selectors]
+        return self._scans
+
+    def plan(self, reader: Reader, meter: Meter, survey: Survey, settings: GuardSettings) -> Plan:
+        def work() -> Answer:
+            if not self._scans:
+                return small_answer([])
+            meter.reserve(survey.series * _SELECTED_SERIES_BYTES)
+            selection = reader.select([scan.selector for scan in self._scans], self._start_ms, self._end_ms)
+            meter.add_series(len(selection))
+            chunks, size_bytes = [], 0
+            if selection.has_rows(Table.EXEMPLARS):
+                for chunk in self._series_chunks(selection, meter, settings):
+                    meter.checkpoint()
+                    meter.reserve(len(chunk))
+                    check_reply_bytes(size_bytes := size_bytes + len(chunk), settings.max_reply_size)
+                    chunks.append(chunk)
+            return lambda: enveloped([b"[", *chunks, b"]"], reader.warnings)
+
+        return Plan(Cost(series=survey.series), work)
+
+    def _series_chunks(self, selection: Selection, meter: Meter, settings: GuardSettings) -> Iterator[bytes]:
+        """Python runs for each exemplar and each series that has one: they are sparse."""
+        series_count = exemplar_count = 0
+        for first in range(0, len(selection), _SERIES_PER_READ):
+            end = min(first + _SERIES_PER_READ, len(selection))
+            rows = selection.read_rows(Table.EXEMPLARS, first, end, self._start_ms, self._end_ms)
+            meter.add_samples(len(rows.ts_ms))
+            exemplar_count += len(rows.ts_ms)
+            present = np.flatnonzero(np.diff(rows.offsets))
+            check_reply(series_count + len(present), exemplar_count, settings)
+            if not len(present):
+                continue
+            with meter.holding(rows.payload.nbytes + rows.ts_ms.nbytes):
+                for series, labels in zip(
+                    present, selection.labels.take(present + first).to_dicts(), strict=True
+                ):
+                    yield b'%b{"seriesLabels":%b,"exemplars":[' % (
+                        b"," * (series_count > 0),
+                        orjson.dumps(labels),
+                    )
+                    series_count += 1
+                    start, stop = rows.offsets[series : series + 2].tolist()
+                    for row in range(start, stop, _EXEMPLARS_PER_CHUNK):
+                        part = slice(row, min(row + _EXEMPLARS_PER_CHUNK, stop))
+                        exemplars = [
+                            {
+                                "labels": dict(exemplar["labels"]),
+                                "value": format_value(exemplar["value"]),
+                                "timestamp": time_ms / 1000 if time_ms % 1000 else time_ms // 1000,
+                            }
+                            for exemplar, time_ms in zip(
+                                rows.payload[part].to_pylist(), rows.ts_ms[part].tolist(), strict=True
+                            )
+                        ]
+                        yield b"," * (row > start) + orjson.dumps(exemplars)[1:-1]
+                    yield b"]}"

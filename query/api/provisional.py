@@ -1,0 +1,152 @@
+"""Results of rules that are not stored yet, and a reader that shows them beside what is."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.common.arrays import offsets_of
+from promlake.model.batch import WriteBatch
+from promlake.model.keys import group_fingerprints
+from promlake.model.labels import METRIC_NAME, LabelRows, LabelTable
+from promlake.model.matchers import Selector, matching_rows
+from promlake.model.rows import Assembled, Piece, assemble
+from promlake.model.tables import Table
+from promlake.storage.read.reader import Reader
+from promlake.storage.read.selection import Selection
+
+PROVISIONAL_NOTE = (
+    "Some results of rules are provisional: they were computed while samples were overdue, and may change."
+)
+
+
+class Layer(NamedTuple):
+    """What a rule would write at one time."""
+
+    time_ms: int
+    batches: Sequence[WriteBatch]
+
+
+def may_select(selector: Selector, metric: str) -> bool:
+    return all(matcher.matches(metric) for matcher in selector if matcher.name == METRIC_NAME)
+
+
+class ProvisionalResults:
+    """Thread-safe. A rule withdraws a layer only after storing it, so look here before opening a reader."""
+
+    def __init__(self) -> None:
+        self._by_rule: dict[Hashable, tuple[Sequence[str], Sequence[Layer]]] = {}
+
+    def publish(self, rule: Hashable, metrics: Sequence[str], layers: Sequence[Layer]) -> None:
+        if layers:
+            self._by_rule[rule] = (metrics, layers)
+        else:
+            self._by_rule.pop(rule, None)
+
+    def layers_for(self, scans: Sequence[tuple[Selector, int, int]]) -> list[Layer]:
+        if not self._by_rule:
+            return []
+        published = list(self._by_rule.values())
+        names = sorted({name for metrics, _ in published for name in metrics})
+        table = LabelTable.from_dicts([{METRIC_NAME: name} for name in names])
+        found: dict[int, Layer] = {}
+        for selector, start_ms, end_ms in scans:
+            is_read = matching_rows(table, tuple(each for each in selector if each.name == METRIC_NAME))
+            read = set(itertools.compress(names, is_read))
+            for metrics, layers in published:
+                if not read.isdisjoint(metrics):
+                    found |= {id(layer): layer for layer in layers if start_ms <= layer.time_ms <= end_ms}
+        return list(found.values())
+
+
+class AmendedReader:
+    """A reader whose selections are changed. Only this process knows how, so its queries must run here."""
+
+    def __init__(self, reader: Reader, select: Callable[[Sequence[Selector], int, int], Selection]) -> None:
+        self._reader = reader
+        self.select = select
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reader, name)
+
+
+def amended(reader: Reader, select: Callable[[Sequence[Selector], int, int], Selection]) -> Reader:
+    return AmendedReader(reader, select)  # type: ignore[return-value]
+
+
+def with_layers(reader: Reader, layers: Sequence[Layer]) -> Reader:
+    """Where a stored sample and a layer have the same series and time, the stored one wins."""
+
+    def select(selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Selection:
+        stored = reader.select(selectors, start_ms, end_ms)
+        batches = [batch for at_ms, written in layers if start_ms <= at_ms <= end_ms for batch in written]
+        return _LayeredSelection(stored, selectors, batches) if batches else stored
+
+    return amended(reader, select) if layers else reader
+
+
+class _LayeredSelection(Selection):
+    """The stored series, and then those that only the batches have."""
+
+    def __init__(self, stored: Selection, selectors: Sequence[Selector], batches: list[WriteBatch]) -> None:
+        super().__init__()
+        self._stored = stored
+        # From one interval to the next a rule's series are mostly the same, and then share their arrays.
+        distinct = list({id(batch.fingerprints): batch for batch in batches}.values())
+        parts = [stored.fingerprints, *(batch.fingerprints for batch in distinct)]
+        bounds = offsets_of(np.array([len(part) for part in parts]))
+        everyone = np.concatenate(parts)
+        groups, firsts = group_fingerprints(everyone)
+        new_rows = np.split(firsts, firsts.searchsorted(bounds[1:-1]))[1:]
+        new_labels = LabelRows.concatenate(
+            [
+                batch.labels_of(rows - at)
+                for batch, rows, at in zip(distinct, new_rows, bounds[1:], strict=False)
+            ]
+        ).to_table()
+        is_wanted = np.logical_or.reduce([matching_rows(new_labels, selector) for selector in selectors])
+        is_kept = np.concatenate([np.ones(len(stored), np.bool_), is_wanted])
+        numbers = np.split(np.where(is_kept, np.cumsum(is_kept) - 1, -1)[groups], bounds[1:-1])[1:]
+        numbers_of = {id(batch.fingerprints): each for batch, each in zip(distinct, numbers, strict=True)}
+        self._fingerprints = everyone[firsts[is_kept]]
+        self.labels = LabelTable.concatenate([stored.labels, new_labels.take(np.flatnonzero(is_wanted))])
+        pieces: dict[Table, list[Piece]] = {}
+        for batch in batches:
+            for table, points in batch.points.items():
+                targets = numbers_of[id(batch.fingerprints)][points.series]
+                rows = np.flatnonzero(targets >= 0)
+                if isinstance(points.payload, np.ndarray):
+                    cells, payload = points.payload.view(np.int64), None
+                else:
+                    cells, payload = np.arange(len(points)), points.payload
+                if len(rows):
+                    piece = Piece(targets[rows], rows, rows + 1, points.ts_ms, cells, payload)
+                    pieces.setdefault(table, []).append(piece)
+        self._rows = {table: assemble(each, len(self))[0] for table, each in pieces.items()}
+
+    @property
+    def fingerprints(self) -> NDArray[np.uint64]:
+        return self._fingerprints
+
+    def has_rows(self, table: Table) -> bool:
+        return table in self._rows or self._stored.has_rows(table)
+
+    def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
+        stored = self._stored.estimate_samples(start_ms, end_ms) if table is Table.SAMPLES else 0
+        return stored + (len(self._rows[table].ts_ms) if table in self._rows else 0)
+
+    def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
+        pieces = []
+        if (count := min(end, len(self._stored)) - first) > 0:
+            rows = self._stored.assembled(table, first, first + count, start_ms, end_ms)
+            if len(rows.ts_ms):
+                pieces.append(rows.piece(0, count, np.arange(count)))
+        if table in self._rows:
+            pieces.append(
+                self._rows[table].piece(first, end, np.arange(end - first)).between(start_ms, end_ms)
+            )
+        return assemble(pieces, end - first)[0]

@@ -1,0 +1,1 @@
+"""The result cache, which lets a refresh evaluate only its new steps."""

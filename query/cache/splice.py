@@ -1,0 +1,77 @@
+"""Joins the results of two parts of a range, and makes a result fit to keep."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from promlake.model.labels import PAIR_BYTES, LabelTable
+from promlake.query.engine import labelsets
+from promlake.query.engine.blocks import POINT_BYTES, SampleBlock, join_samples
+from promlake.query.engine.result import QueryResult
+from promlake.query.meter import Meter
+
+# A name as a Python string, in a tuple and a set.
+_NAME_BYTES = 150
+
+
+def points_bytes(result: QueryResult) -> int:
+    return _points(result).size_bytes
+
+
+def detached(labels: LabelTable, room_bytes: float) -> tuple[LabelTable, int] | None:
+    """A copy that keeps no selection or index file alive, and its size. None if it needs more room."""
+    if labels.is_sparse:
+        if labels.text_bytes(PAIR_BYTES).sum() > room_bytes:
+            return None
+        rows = labels.to_rows()
+        return rows.to_table(), rows.size_bytes + 16 * len(rows.pairs) + _NAME_BYTES * len(labels.names)
+    columns, size_bytes = {}, 0
+    for name in labels.names:
+        column = labels.column(name)
+        if size_bytes + column.codes.nbytes + column.used_bytes() > room_bytes:
+            return None
+        column = column.detached()
+        if len(column.values) > 1:
+            columns[name] = column
+            size_bytes += column.size_bytes
+    return LabelTable.from_columns(labels.size, columns), size_bytes
+
+
+def splice(old: QueryResult, start_ms: int, new: QueryResult, new_start_ms: int, meter: Meter) -> QueryResult:
+    """The old points from `start_ms` until `new_start_ms`, then all the new ones, with the new notes."""
+    size_bytes = points_bytes(old) + points_bytes(new)
+    meter.reserve(size_bytes)
+    with meter.holding(size_bytes + POINT_BYTES * old.point_count):
+        before = _points(old).where((old.ts_ms >= start_ms) & (old.ts_ms < new_start_ms)).trimmed()
+        after = _points(new)
+        if _are_equal(old.labels, new.labels):
+            labels, rows, row_count = old.labels, after.rows, len(new)
+        else:
+            both = LabelTable.concatenate([old.labels.take(before.rows), new.labels])
+            series = labelsets.group(both, both.names, meter.checkpoint)
+            before = before._replace(rows=series.ids[: len(before.rows)])
+            after = after._replace(rows=series.ids[len(before.rows) :])
+            labels, row_count = both.take(series.firsts), series.size
+            rows = labelsets.sorted_order(labels, meter.checkpoint)
+            labels = labels.take(rows)
+        _, offsets, ts_ms, values, histograms = join_samples(
+            [before, after], rows, row_count, meter.checkpoint
+        )
+    return replace(new, labels=labels, offsets=offsets, ts_ms=ts_ms, values=values, histograms=histograms)
+
+
+def _points(result: QueryResult) -> SampleBlock:
+    return SampleBlock(np.arange(len(result)), result.offsets, result.ts_ms, result.values, result.histograms)
+
+
+def _are_equal(kept: LabelTable, labels: LabelTable) -> bool:
+    """`kept` is detached."""
+    if kept.size != labels.size or kept.is_sparse or labels.is_sparse:
+        return False
+    for name in {*kept.names, *labels.names}:
+        first, second = kept.column(name), labels.compact_column(name)
+        if not (np.array_equal(first.codes, second.codes) and first.values.equals(second.values)):
+            return False
+    return True

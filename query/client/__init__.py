@@ -1,0 +1,1 @@
+"""Talks to a server from Python and from the command line."""

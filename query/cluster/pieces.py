@@ -1,0 +1,150 @@
+"""A piece of a query: some series at some steps. It gives the same result wherever it is evaluated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.model.rows import Assembled
+from promlake.model.tables import Table
+from promlake.query.engine import labelsets
+from promlake.query.engine.blocks import Block, Rows
+from promlake.query.engine.cells import Cells, absent_cells
+from promlake.query.engine.context import Context
+from promlake.query.engine.grid import Grid
+from promlake.query.engine.operators.aggregations import FOLDS, fold_into
+from promlake.query.engine.planner import Planner
+from promlake.query.engine.scheduler import Scheduler
+from promlake.query.engine.timing import SelectorRange, Timing
+from promlake.query.meter import Meter
+from promlake.query.promql.nodes import Expr
+from promlake.storage.bucket.following import LONGEST_SPACING_MS
+from promlake.storage.read.selection import Selection
+
+from .states import might_overflow
+
+if TYPE_CHECKING:
+    from promlake.storage.read.reader import Reader
+
+
+class Piece(NamedTuple):
+    """The per-series `expr`, for the selected series `first:end`.
+
+    With an `aggregation`, the result is a fold's state for `size` groups, and `targets` has each series'
+    group. Without, it is the cells of `size` series, and `targets` counts up. `whole_ms` is the time for
+    which the server selected the series.
+    """
+
+    expr: Expr
+    timing: Timing
+    delays_name_removal: bool
+    whole_ms: tuple[int, int]
+    grid: Grid
+    first: int
+    end: int
+    aggregation: str | None
+    targets: Rows
+    size: int
+    watches_overflow: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (1 if self.aggregation is None else FOLDS[self.aggregation][1]), self.size, self.grid.size
+
+    @property
+    def result_bytes(self) -> int:
+        parts, rows, steps = self.shape
+        return 8 * parts * rows * steps
+
+    @property
+    def wanted(self) -> SelectorRange | None:
+        """None if a subquery has no step here."""
+        return next(self.timing.selector_ranges(self.expr, self.grid), None)
+
+    @property
+    def selected_ms(self) -> tuple[int, int]:
+        """Wider than `wanted`: in an HA pair, samples just outside decide which are kept within."""
+        wanted, (first_ms, last_ms) = self.wanted, self.whole_ms
+        assert wanted is not None
+        return (
+            max(wanted.start_ms - LONGEST_SPACING_MS, first_ms),
+            min(wanted.end_ms + LONGEST_SPACING_MS, last_ms),
+        )
+
+
+class Partial(NamedTuple):
+    """`might_overflow` says that the order in which its values are added may matter beyond rounding."""
+
+    values: Cells
+    might_overflow: bool
+
+
+class SeriesRange(Selection):
+    """Consecutive series of a selection, with their floats alone."""
+
+    def __init__(self, selection: Selection, first: int, end: int) -> None:
+        super().__init__()
+        self._whole, self._first = selection, first
+        self.labels = labelsets.take(selection.labels, np.arange(first, end))
+
+    @property
+    def fingerprints(self) -> NDArray[np.uint64]:
+        return self._whole.fingerprints[self._first : self._first + len(self)]
+
+    def has_rows(self, table: Table) -> bool:
+        return table is Table.SAMPLES
+
+    def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
+        return self._whole.assembled(table, self._first + first, self._first + end, start_ms, end_ms)
+
+    def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
+        if table is not Table.SAMPLES:
+            return 0
+        return self._whole.estimate_samples(start_ms, end_ms) * len(self) / len(self._whole)
+
+
+class PieceContext(Context):
+    """Its one selector's series are given, and already paid for."""
+
+    def __init__(self, piece: Piece, series: SeriesRange, meter: Meter, scheduler: Scheduler) -> None:
+        super().__init__(cast("Reader", None), meter, scheduler, piece.timing, piece.delays_name_removal)
+        self._series = series
+
+    def select(self, wanted: SelectorRange) -> Selection:
+        return self._series
+
+
+def blocks_of(piece: Piece, context: PieceContext) -> Iterator[tuple[slice, Block]]:
+    """Each with its place among the piece's steps."""
+    vector, done = Planner(context, piece.expr).vector(piece.expr, piece.grid), 0
+    for grid in vector.slices(piece.grid):
+        for block in vector.blocks(grid):
+            yield slice(done, done + grid.size), block
+        done += grid.size
+
+
+def fold_steps(aggregation: str, state: Cells, steps: slice, cells: Cells, groups: NDArray[Any]) -> None:
+    """Into some of a state's steps. The kernel takes only whole arrays."""
+    if steps == slice(0, state.shape[2]):
+        fold_into(aggregation, state, cells, groups)
+        return
+    touched, groups = np.unique(groups, return_inverse=True)
+    part = np.ascontiguousarray(state[:, touched, steps])
+    fold_into(aggregation, part, cells, groups)
+    state[:, touched, steps] = part
+
+
+def evaluate(piece: Piece, context: PieceContext) -> Partial:
+    """The caller reserves the result's memory."""
+    values = absent_cells(*piece.shape) if piece.aggregation is None else np.zeros(piece.shape)
+    is_risky = False
+    for steps, block in blocks_of(piece, context):
+        if piece.aggregation is None:
+            values[0, piece.targets[block.rows], steps] = block.cells
+        else:
+            fold_steps(piece.aggregation, values, steps, block.cells, piece.targets[block.rows])
+            is_risky = is_risky or (piece.watches_overflow and might_overflow(block.cells))
+    return Partial(values, is_risky)

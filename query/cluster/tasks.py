@@ -1,0 +1,71 @@
+"""What a Ray task is given, and what it returns."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.common.errors import ExecutionError
+from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.settings import StoreSettings
+
+from .pieces import Partial, Piece
+
+if TYPE_CHECKING:
+    from promlake.storage.read.reader import Reader
+
+
+class WorkerSettings(LakeSettings, StoreSettings):
+    """No others leave the server."""
+
+
+class LakeAccess(NamedTuple):
+    """How a worker reads what the server does. A writer's queries see `only_writer`, its own name."""
+
+    settings: WorkerSettings
+    only_writer: str | None
+
+
+class Task(NamedTuple):
+    """`lake` is a pickled `LakeAccess`. Tasks with the same `query` may share a reader."""
+
+    lake: bytes
+    query: str
+    piece: Piece
+    fingerprints: NDArray[np.uint64]
+    max_samples: int
+    max_memory_bytes: int
+
+
+class Gaps(NamedTuple):
+    """What a reader could not see. One absent writer of an HA pair causes no warning."""
+
+    warnings: frozenset[str]
+    absent_writers: frozenset[str]
+
+    @classmethod
+    def of(cls, reader: Reader, piece: Piece) -> Gaps:
+        wanted = piece.wanted
+        assert wanted is not None
+        return cls(frozenset(reader.warnings), reader.absent_writers(wanted.start_ms, wanted.end_ms))
+
+    def beyond(self, known: Gaps) -> str | None:
+        """One that `known` lacks, in words."""
+        absent = [
+            f"it cannot reach the writer {name!r}" for name in self.absent_writers - known.absent_writers
+        ]
+        return min(self.warnings - known.warnings or absent, default=None)
+
+
+class Outcome(NamedTuple):
+    """Without a `partial`, either the query is at fault, or the cost shows which limit stopped the task."""
+
+    partial: Partial | None
+    error: ExecutionError | None
+    notes: dict[str, tuple[int, int]]
+    gaps: Gaps
+    samples: int
+    peak_memory_bytes: int
+    seconds: float

@@ -1,0 +1,100 @@
+"""A Ray worker's own view of the bucket, and what one query's tasks share of it."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import os
+import pickle
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from promlake.model.keys import group_fingerprints
+from promlake.query.engine.timing import SelectorRange
+from promlake.query.meter import Meter
+from promlake.storage.bucket.lake import Lake
+from promlake.storage.bucket.merged_reader import MergedReader
+from promlake.storage.bucket.merged_selection import MergedSelection
+
+from .pieces import Piece, SeriesRange
+from .tasks import Gaps, Task
+
+_FOLDER_PREFIX = "promlake-ray-"
+
+
+class WorkerLake:
+    """For one thread. A query's reader opens after the server's did, so it sees at least as much."""
+
+    def __init__(self, access: bytes) -> None:
+        self.access = access
+        settings, only_writer = pickle.loads(access)
+        self._lake = Lake(settings, _cache_folder(), only_writer=only_writer)
+        self._meter = Meter()
+        self._query = ""
+        self._reader: MergedReader | None = None
+        self._selected: tuple[SelectorRange, MergedSelection] | None = None
+
+    def close(self) -> None:
+        self.forget_query()
+        self._lake.close()
+
+    def series_of(self, task: Task, meter: Meter) -> tuple[Piece, SeriesRange]:
+        """Without the series that have no rows near the piece's steps, since their labels are not known."""
+        piece, wanted = task.piece, task.piece.wanted
+        assert wanted is not None
+        wanted = SelectorRange(wanted.selector, *piece.selected_ms)
+        self._meter = meter
+        if self._reader is None or task.query != self._query:
+            self.forget_query()
+            self._query, self._reader = task.query, self._lake.reader(lambda: self._meter.checkpoint())
+        if self._selected is None or self._selected[0] != wanted:
+            self._selected = None
+            self._selected = wanted, self._reader.select([wanted.selector.matchers], *wanted[1:])
+        selection = self._selected[1]
+        numbers, _ = group_fingerprints(np.concatenate([selection.fingerprints, task.fingerprints]))
+        is_here = numbers[len(selection) :] < len(selection)
+        own = selection.only(task.fingerprints[is_here])
+        return piece._replace(targets=piece.targets[is_here]), SeriesRange(own, 0, len(own))
+
+    @property
+    def selected_series(self) -> int:
+        return 0 if self._selected is None else len(self._selected[1])
+
+    def gaps(self, piece: Piece) -> Gaps:
+        assert self._reader is not None
+        return Gaps.of(self._reader, piece)
+
+    def forget_query(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        self._reader = self._selected = None
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    """This process's, locked until it ends. Ray kills its workers, so each removes what others left."""
+    parent = Path(tempfile.gettempdir())
+    for left in parent.glob(f"{_FOLDER_PREFIX}*"):
+        with suppress(OSError):
+            descriptor = _lock(left)
+            if os.fstat(descriptor).st_uid == os.getuid():
+                shutil.rmtree(left, ignore_errors=True)
+            os.close(descriptor)
+    # Under another name until it is locked.
+    fresh = Path(tempfile.mkdtemp(prefix=f".{_FOLDER_PREFIX}", dir=parent))
+    _lock(fresh)
+    return fresh.rename(parent / fresh.name.removeprefix("."))
+
+
+def _lock(folder: Path) -> int:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor

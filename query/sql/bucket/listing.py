@@ -1,0 +1,120 @@
+"""The files that one query may read: only those that it was told of, and only bytes that check out."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from promlake.common.cache import Cache
+from promlake.common.errors import BadInputError, DamagedFileError, IncompleteAnswerError, QueryCancelledError
+from promlake.common.units import MIB
+from promlake.query.sql.sources import REMOTE
+from promlake.storage.parquet.checked_file import CheckedFile, CheckedFooter, Expected, ReadRange
+
+from .channel import missing_file
+from .remote_file import MAX_READ_BYTES
+
+if TYPE_CHECKING:
+    from promlake.storage.bucket.objects import Objects
+
+_FOOTERS_BYTES = 16 * MIB
+
+
+class ListedFile(NamedTuple):
+    """`read` takes a start and an end."""
+
+    size_bytes: int
+    read: ReadRange
+
+
+def remote_path(writer_id: str, key: str) -> str:
+    return f"{REMOTE}{writer_id}/{key}"
+
+
+class Listing:
+    """Thread-safe through `ask`. Its arguments may come from a confined process. Answers suit JSON."""
+
+    QUESTIONS: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self) -> None:
+        self._files: dict[str, ListedFile] = {}
+        self._footers: Cache[CheckedFooter] = Cache(_FOOTERS_BYTES)
+        self._warnings: list[str] = []
+        self._lock = threading.Lock()
+        self._is_cancelled = False
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        if method == "read":
+            return self._read(*arguments)
+        if method == "size":
+            return self._file(*arguments).size_bytes
+        if method == "opens":
+            return self._opens(*arguments)
+        if method not in ("warnings", *self.QUESTIONS):
+            raise BadInputError(f"there is no question {str(method)[:100]!r} about files")
+        with self._lock:
+            self._checkpoint()
+            return getattr(self, method)(*arguments)
+
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(self._warnings))
+
+    def lists(self, path: str) -> bool:
+        return path in self._files
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+
+    def close(self) -> None:
+        """Give back whatever is held."""
+
+    def _checkpoint(self) -> None:
+        if self._is_cancelled:
+            raise QueryCancelledError("the query has ended")
+
+    def _list(self, writer_id: str, key: str, file: ListedFile) -> str:
+        path = remote_path(writer_id, key)
+        self._files[path] = file
+        return path
+
+    def _list_object(
+        self, objects: Callable[[], "Objects"], writer_id: str, key: str, expected: Expected
+    ) -> str:
+        checked = CheckedFile(f"The bucket's object {key}", expected, self._footers)
+
+        def read(start: int, end: int) -> bytes:
+            file = objects().file(writer_id, key)
+            try:
+                return checked.read(file.read_range, start, end)
+            except DamagedFileError as error:
+                objects().forget(file)  # Or the damage would outlast its repair.
+                raise IncompleteAnswerError(
+                    f"{error}. Restore it from the bucket's versions or a backup, or leave out its hour."
+                ) from None
+
+        return self._list(writer_id, key, ListedFile(checked.size_bytes, read))
+
+    def _opens(self, path: str) -> bool:
+        """False if it is lost or its footer is damaged. One that was merely replaced raises."""
+        try:
+            size_bytes = self._file(path).size_bytes
+            self._read(path, size_bytes - 1, size_bytes)
+        except IncompleteAnswerError:
+            return False
+        return True
+
+    def _file(self, path: str) -> ListedFile:
+        if path not in self._files:
+            raise missing_file(path)
+        return self._files[path]
+
+    def _read(self, path: str, start: int, end: int) -> bytes:
+        file = self._file(path)
+        if not 0 <= start < end <= min(file.size_bytes, start + MAX_READ_BYTES):
+            raise BadInputError(f"bytes {start} to {end} are not a range of {path} that can be read at once")
+        try:
+            content = file.read(start, end)
+        except FileNotFoundError:
+            raise missing_file(path) from None
+        if len(content) != end - start:
+            raise missing_file(path)
+        return content

@@ -1,0 +1,266 @@
+"""An object store, through obstore. A missing object raises FileNotFoundError, and any fault BucketError."""
+
+import fcntl
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from promlake.common import durable
+from promlake.common.errors import DataDirectoryError, RetryLaterError
+from promlake.common.masking import masked
+from promlake.common.units import MIB
+
+from .credentials import missing_credentials
+from .keys import MARKER
+from .settings import LakeSettings
+
+PIECE_BYTES = 8 * MIB
+_RETRY_AFTER_SECONDS = 5.0
+_RETRIES = {
+    "max_retries": 3,
+    "retry_timeout": timedelta(seconds=4),
+    "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=1), "base": 2},
+}
+# `read_timeout` is the longest silence. An upload hears nothing until it has sent a whole piece.
+_TIMEOUTS = {"connect_timeout": "3s", "read_timeout": "20s", "timeout": "60s"}
+# For ranges, which queries wait for. A slow answer keeps arriving, so only `timeout` bounds it.
+_RANGE_TIMEOUTS = _TIMEOUTS | {"read_timeout": "8s"}
+# For documents and listings, which a start, a stop and every query of a query node wait for.
+_SMALL_TIMEOUTS = _TIMEOUTS | {"read_timeout": "4s"}
+# A failure that took this long shows a bucket that hangs. Bulk requests then fail at once for a while, or
+# they would tie up the threads that also read local files. Any answer ends that.
+_HANG_SECONDS = 2.0
+_SHUN_SECONDS = 15.0
+_BULK_OPERATIONS = ("get_range", "verify", "move", "delete")
+_VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_"}
+
+
+class BucketError(RetryLaterError):
+    pass
+
+
+class LostRaceError(Exception):
+    """Someone else created or changed the object first."""
+
+
+class Version(NamedTuple):
+    e_tag: str | None
+    version: str | None
+
+
+class Bucket:
+    """Thread-safe. `is_failing` tells how the latest request went."""
+
+    def __init__(self, settings: LakeSettings, registry: CollectorRegistry | None = None) -> None:
+        assert settings.object_store is not None
+        self.url = settings.object_store
+        self.is_failing = False
+        self._shunned_until = 0.0
+        self._was_marked = False
+        parts = urlsplit(self.url)
+        self._folder = Path(unquote(parts.path)) if parts.scheme == "file" else None
+        try:
+            import obstore.exceptions
+            import obstore.store
+        except ImportError:
+            raise DataDirectoryError(
+                "object_store needs an extra: in the checkout, run pip install '.[object-store]'"
+            ) from None
+        self._errors: Any = obstore.exceptions
+        try:
+            stores: list[Any] = [
+                obstore.store.LocalStore(self._folder, mkdir=True, automatic_cleanup=False)
+                if self._folder
+                else obstore.store.from_url(self.url, **_options(parts.scheme, settings, timeouts))
+                for timeouts in (_TIMEOUTS, _RANGE_TIMEOUTS, _SMALL_TIMEOUTS)
+            ]
+            self._store, self._range_store, self._small_store = stores
+        except (self._errors.BaseError, ValueError, OSError) as error:
+            raise DataDirectoryError(
+                f"Cannot use the object store {self.url}: {_first_line(error)}. "
+                "Check object_store and object_store_options."
+            ) from None
+        self._requests, self._failures, self._bytes = (
+            Counter(f"promlake_object_store_{name}", description, ["operation"], registry=registry)
+            for name, description in (
+                ("requests", "Requests to the bucket."),
+                ("failures", "Those that failed, after their retries."),
+                ("bytes", "Bytes that they carried."),
+            )
+        )
+        for operation in ("get", "get_range", "put", "move", "delete", "list", "verify"):
+            for counter in (self._requests, self._failures, self._bytes):
+                counter.labels(operation)
+        Gauge(
+            "promlake_object_store_up", "Whether the latest request worked.", registry=registry
+        ).set_function(lambda: not self.is_failing)
+
+    def get(self, key: str) -> bytes:
+        return self.get_versioned(key)[0]
+
+    def get_versioned(self, key: str) -> tuple[bytes, Version]:
+        with self._request("get", key):
+            found = self._small_store.get(key)
+            version = Version(found.meta["e_tag"], found.meta["version"])
+            content = bytes(found.bytes())
+        self._bytes.labels("get").inc(len(content))
+        return content, version
+
+    def get_range(self, key: str, start: int, end: int, operation: str = "get_range") -> bytes:
+        with self._request(operation, key):
+            content = bytes(self._range_store.get_range(key, start=start, end=end))
+        self._bytes.labels(operation).inc(len(content))
+        return content
+
+    def put(self, key: str, content: bytes) -> None:
+        self._put(key, content, len(content), use_multipart=False)
+
+    def create(self, key: str, content: bytes) -> None:
+        self._put(key, content, len(content), mode="create")
+
+    def update(self, key: str, content: bytes, version: Version) -> None:
+        if self._folder is None:
+            condition = {name: value for name, value in version._asdict().items() if value}
+            self._put(key, content, len(content), mode=condition)
+            return
+        with _locked(self._folder / key):  # The library cannot compare versions in a folder.
+            with suppress(FileNotFoundError):
+                if self.get_versioned(key)[1] == version:
+                    self.put(key, content)
+                    return
+            raise LostRaceError
+
+    def upload(self, key: str, path: Path, checksum: int) -> None:
+        """Returns once the object has been read back whole, with this CRC-32."""
+        with path.open("rb") as file:
+            size_bytes = os.fstat(file.fileno()).st_size
+            if self._holds(key, size_bytes, checksum):  # From an attempt that was cut short.
+                return
+            self._put(key, file, size_bytes, chunk_size=PIECE_BYTES, max_concurrency=2)
+        if not self._holds(key, size_bytes, checksum):
+            raise BucketError(f"{self.url}/{key} differs from what was uploaded. Check the object store.")
+
+    def move(self, source: str, target: str) -> None:
+        with suppress(FileNotFoundError), self._request("move", source):
+            self._store.rename(source, target)
+
+    def delete(self, key: str) -> None:
+        with suppress(FileNotFoundError), self._request("delete", key):
+            self._store.delete(key)
+
+    def keys(self, folder: str) -> list[str]:
+        with self._request("list", folder):
+            return [
+                entry["path"] for page in self._small_store.list(folder, chunk_size=1000) for entry in page
+            ]
+
+    def folders(self, folder: str) -> list[str]:
+        with self._request("list", folder):
+            listed = self._small_store.list_with_delimiter(folder)["common_prefixes"]
+        return sorted(name.rpartition("/")[2] for name in listed)
+
+    def _holds(self, key: str, size_bytes: int, checksum: int) -> bool:
+        try:
+            with self._request("verify", key):
+                if self._store.head(key)["size"] != size_bytes:
+                    return False
+            found = 0
+            for start in range(0, size_bytes, PIECE_BYTES):
+                piece = self.get_range(key, start, min(start + PIECE_BYTES, size_bytes), "verify")
+                found = zlib.crc32(piece, found)
+            return found == checksum
+        except FileNotFoundError:
+            return False
+
+    def _put(self, key: str, content: Any, size_bytes: int, **options: Any) -> None:
+        try:
+            with self._request("put", key):
+                (self._small_store if "mode" in options else self._store).put(key, content, **options)
+                if self._folder:  # The library does not wait for the disk.
+                    for relative in (Path(key), *Path(key).parents):
+                        durable.sync(self._folder / relative)
+        except FileNotFoundError:
+            raise BucketError(f"Cannot write to {self.url}: there is no such bucket. Create it.") from None
+        self._bytes.labels("put").inc(size_bytes)
+
+    @contextmanager
+    def _request(self, operation: str, key: str) -> Iterator[None]:
+        self._requests.labels(operation).inc()
+        started = time.monotonic()
+        try:
+            if operation in _BULK_OPERATIONS and self.is_failing and started < self._shunned_until:
+                raise OSError("it has stopped answering")
+            self._require_folder()
+            try:
+                yield
+            finally:
+                self._require_folder()
+        except (FileNotFoundError, self._errors.NotFoundError):
+            self.is_failing, self._shunned_until = False, 0.0
+            raise FileNotFoundError(f"{self.url}/{key}") from None
+        except (self._errors.AlreadyExistsError, self._errors.PreconditionError):
+            raise LostRaceError from None
+        except (self._errors.BaseError, OSError) as error:
+            self.is_failing = True
+            if time.monotonic() - started >= _HANG_SECONDS:
+                self._shunned_until = time.monotonic() + _SHUN_SECONDS
+            self._failures.labels(operation).inc()
+            raise BucketError(
+                f"The object store failed on {self.url}/{key}: {_first_line(error)}", _RETRY_AFTER_SECONDS
+            ) from None
+        self.is_failing, self._shunned_until = False, 0.0
+
+    def _require_folder(self) -> None:
+        """Where a mount has gone, the library would make the folder anew, and upload into that."""
+        if self._folder is not None:
+            if (self._folder / MARKER).exists():
+                self._was_marked = True
+            elif self._was_marked:
+                raise OSError(f"the folder or its {MARKER} has gone. Check that it is mounted.")
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Never waits, since the holder may be paused. It does nothing where folders cannot be locked."""
+    with ExitStack() as stack:
+        try:
+            descriptor = os.open(path.parent, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BucketError(f"Another server is writing {path}. Give each its own --writer-id.") from None
+        except OSError:
+            pass
+        yield
+
+
+def _options(scheme: str, settings: LakeSettings, timeouts: dict[str, str]) -> dict[str, Any]:
+    prefix = _VARIABLE_PREFIXES.get(scheme, "AZURE_")
+    config = {name.lower(): value for name, value in settings.object_store_options.items()}
+    given = {name.lower(): value for name, value in os.environ.items() if name.startswith(prefix)} | config
+    example = missing_credentials(scheme, config)
+    if example and not settings.object_store_instance_credentials:
+        raise DataDirectoryError(
+            f"There are no credentials for {settings.object_store}. Set {example}, "
+            "or pass --object-store-instance-credentials to use those of this cloud machine."
+        )
+    is_plain = any("endpoint" in name and value.startswith("http://") for name, value in given.items())
+    client_options = timeouts | {"allow_http": is_plain}
+    for name in ("allow_http", "proxy_url", *_TIMEOUTS):
+        if name in config:
+            client_options[name] = config.pop(name)
+    return {"config": config, "client_options": client_options, "retry_config": _RETRIES}
+
+
+def _first_line(error: Exception) -> str:
+    """Without the passwords and the queries of URLs, where a signature could be."""
+    return re.sub(r"\?\S+", "", masked(str(error).strip().partition("\n")[0]))[:400]

@@ -1,0 +1,203 @@
+"""One request's view of all the writers of a bucket."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import pyarrow as pa
+
+from promlake.common.lazy import lazy
+from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, now_ms
+from promlake.model.batch import MetricMetadata
+from promlake.model.labels import ONLY_EMPTY, sorted_dictionary
+from promlake.model.matchers import Selector
+from promlake.storage.catalog.metadata import decode_metadata
+from promlake.storage.head.changes import Changes
+from promlake.storage.index.cardinality import Cardinality, cardinality_of_pairs
+from promlake.storage.read.reader import Reader
+from promlake.storage.read.scan import Scan
+from promlake.storage.read.stored_reader import Sources, StoredReader
+
+from . import keys
+from .merged_selection import MergedSelection, Share
+from .messages import Message
+from .stretches import BucketReader, Stretch, WriterReader
+from .survey import WriterView
+
+if TYPE_CHECKING:
+    from .lake import Lake
+
+# Late samples can open any number of hours. Beyond this many runs of them, the nearest are joined.
+_MOST_OPEN_RUNS = 4
+
+
+class _Writer(NamedTuple):
+    view: WriterView
+    stretches: list[Stretch]
+
+    def within(self, start_ms: int, end_ms: int) -> Iterator[tuple[Stretch, tuple[int, int]]]:
+        return ((each, span_ms) for each in self.stretches if (span_ms := each.clip(start_ms, end_ms)))
+
+
+class MergedReader(Reader):
+    """It asks nobody anything until it is used, and then sees all that was acknowledged before that."""
+
+    def __init__(self, lake: Lake, checkpoint: Callable[[], None]) -> None:
+        self._lake = lake
+        self._checkpoint = checkpoint
+        self._warnings: set[str] = set()
+        self._accepts_partial = False
+        self.change_count = lake.changes.count
+
+    def close(self) -> None:
+        """Replaced objects outlive their readers by time, so there is nothing to release."""
+
+    @property
+    def changes(self) -> Changes:
+        _ = self._views  # The survey brings them up to date.
+        return self._lake.changes
+
+    @property
+    def warnings(self) -> list[str]:
+        return sorted(self._warnings)
+
+    def accept_partial(self) -> None:
+        self._accepts_partial = True
+
+    def absent_writers(self, start_ms: int, end_ms: int) -> frozenset[str]:
+        return frozenset(view.name for view in self._views if view.outage(start_ms, end_ms))
+
+    def metadata(self) -> Mapping[str, MetricMetadata]:
+        self._warnings.update(self._lake.warnings_for(self._views, now_ms(), now_ms()))
+        merged: dict[str, MetricMetadata] = {}
+        for view in reversed(self._views):
+            if view.client is not None:
+                entries = view.client.ask("metadata", Message({"span_ms": [0, 0]}), self._checkpoint)
+                merged |= {name: MetricMetadata(*entry) for name, entry in entries.header["metadata"].items()}
+                continue
+            with suppress(FileNotFoundError):
+                key = keys.metadata_key(view.name)
+                merged |= decode_metadata(self._lake.objects.bucket.get(key), key)
+        return merged
+
+    def select(
+        self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
+    ) -> MergedSelection:
+        def share_of(writer: _Writer) -> Share:
+            found = [
+                (stretch, stretch.reader.find(selectors, *span_ms, limit))
+                for stretch, span_ms in writer.within(start_ms, end_ms)
+            ]
+            return Share([pair for pair in found if len(pair[1].keys)], writer.view.tombstones)
+
+        groups = [[share_of(writer) for writer in group] for group in self._groups_for(start_ms, end_ms)]
+        return MergedSelection(groups, (start_ms, end_ms), limit)
+
+    def count_series(
+        self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None
+    ) -> int:
+        """An estimate: a writer's stretches, and a pair's writers, are taken to have the same series."""
+        count = 0
+        for group in self._groups_for(start_ms, end_ms):
+            count += max(
+                (
+                    stretch.reader.count_series(selectors, *span_ms, stop_after)
+                    for writer in group
+                    for stretch, span_ms in writer.within(start_ms, end_ms)
+                ),
+                default=0,
+            )
+            if stop_after is not None and count > stop_after:
+                break
+        return count
+
+    def writers_with(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> list[WriterView]:
+        return [
+            writer.view
+            for group in self._groups
+            for writer in group
+            if any(
+                each.reader.count_series(selectors, *span, 0)
+                for each, span in writer.within(start_ms, end_ms)
+            )
+        ]
+
+    def count_index_rows(self, start_ms: int, end_ms: int) -> int:
+        """Of what is published."""
+        first, last = start_ms // DAY_MS, end_ms // DAY_MS
+        manifests = (view.manifest(day) for view in self._views for day in view.days if first <= day <= last)
+        return sum(file.series for manifest in manifests for file in manifest.series)
+
+    def label_names(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> list[str]:
+        found = (
+            each.reader.label_names(selectors, *span) for each, span in self._stretches(start_ms, end_ms)
+        )
+        return sorted(set().union(*found))
+
+    def label_values(
+        self, name: str, selectors: Sequence[Selector], start_ms: int, end_ms: int
+    ) -> pa.StringArray:
+        found = [
+            each.reader.label_values(name, selectors, *span)
+            for each, span in self._stretches(start_ms, end_ms)
+        ]
+        return sorted_dictionary(pa.concat_arrays([ONLY_EMPTY, *found]))[1][1:]
+
+    def cardinality(self, start_ms: int, end_ms: int) -> Cardinality:
+        """Each writer or pair counts with its stretch that has the most series."""
+        largest = []
+        for group in self._groups_for(start_ms, end_ms):
+            if stretches := [pair for writer in group for pair in writer.within(start_ms, end_ms)]:
+                stretch, span_ms = max(stretches, key=lambda pair: pair[0].reader.count_series([], *pair[1]))
+                largest.append(stretch.reader.cardinality(*span_ms))
+        return cardinality_of_pairs(sum(each.series for each in largest), [each.pairs for each in largest])
+
+    def _stretches(self, start_ms: int, end_ms: int) -> list[tuple[Stretch, tuple[int, int]]]:
+        writers = (writer for group in self._groups_for(start_ms, end_ms) for writer in group)
+        return [pair for writer in writers for pair in writer.within(start_ms, end_ms)]
+
+    def _groups_for(self, start_ms: int, end_ms: int) -> list[list[_Writer]]:
+        self._warnings.update(
+            self._lake.warnings_for(self._views, start_ms, end_ms, accepts_partial=self._accepts_partial)
+        )
+        return self._groups
+
+    @lazy
+    def _views(self) -> list[WriterView]:
+        return self._lake.survey(self._checkpoint)
+
+    @lazy
+    def _groups(self) -> list[list[_Writer]]:
+        groups: dict[tuple[bool, str], list[_Writer]] = {}
+        for view in self._views:
+            groups.setdefault(view.pairing, []).append(_Writer(view, self._stretches_of(view)))
+        return list(groups.values())
+
+    def _stretches_of(self, view: WriterView) -> list[Stretch]:
+        """Those in the bucket come first. A writer answers for the whole of an open hour."""
+        opened = _runs(view.open_hours) if view.client is not None else []
+        stretches = []
+        if view.days:
+            scan = Scan(view.files, self._lake.samples, (), self._checkpoint)
+            bucket = BucketReader(StoredReader(Sources(scan, view.files.segments), self._lake.changes, 0))
+            edges_ms = [MIN_TIME_MS, *(hour * HOUR_MS for run in opened for hour in run), MAX_TIME_MS]
+            first_ms, last_ms = min(view.days) * DAY_MS, (max(view.days) + 1) * DAY_MS - 1
+            for start_ms, end_ms in zip(edges_ms[::2], edges_ms[1::2], strict=True):
+                stretches.append(Stretch(bucket, max(start_ms, first_ms), min(end_ms - 1, last_ms)))
+        if view.client is not None:
+            writer = WriterReader(view.client, self._checkpoint, self._warnings, view.gaps)
+            stretches += [Stretch(writer, first * HOUR_MS, end * HOUR_MS - 1) for first, end in opened]
+        return stretches
+
+
+def _runs(hours: Sequence[int]) -> list[tuple[int, int]]:
+    """Ranges, without their ends, that cover the sorted hours."""
+    gaps = sorted(
+        (i for i in range(1, len(hours)) if hours[i] > hours[i - 1] + 1),
+        key=lambda i: hours[i - 1] - hours[i],
+    )
+    cuts = [0, *sorted(gaps[: _MOST_OPEN_RUNS - 1]), len(hours)]
+    return [(hours[first], hours[end - 1] + 1) for first, end in itertools.pairwise(cuts) if first < end]

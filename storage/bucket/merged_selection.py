@@ -1,0 +1,164 @@
+"""Series from several writers, each once, with their rows merged."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.model.keys import group_fingerprints
+from promlake.model.labels import LabelColumn, LabelTable
+from promlake.model.rows import Assembled, Piece, assemble, erase
+from promlake.model.tables import Table
+from promlake.storage.catalog.policy import deleted_series
+from promlake.storage.catalog.tombstones import Tombstone
+from promlake.storage.read.selection import Selection
+
+from .following import LONGEST_SPACING_MS, filling_gaps
+from .stretches import Found, Stretch
+
+
+class Share(NamedTuple):
+    """What one writer has for a selection."""
+
+    found: Sequence[tuple[Stretch, Found]]
+    tombstones: Sequence[Tombstone]
+
+
+class _Source:
+    def __init__(self, stretch: Stretch, found: Found, series_of_key: NDArray[np.int64]) -> None:
+        """A key that belongs to no selected series has -1."""
+        self.stretch, self.found = stretch, found
+        self._series_of_key = series_of_key
+        self._keys_by_series = np.argsort(series_of_key, kind="stable")
+        self._sorted_series = series_of_key[self._keys_by_series]
+        self.used_share = float(np.mean(series_of_key >= 0))
+
+    def pieces(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> list[Piece]:
+        low, high = self._sorted_series.searchsorted([first, end])
+        span_ms = self.stretch.clip(start_ms, end_ms)
+        if low == high or span_ms is None:
+            return []
+        positions = np.sort(self._keys_by_series[low:high])
+        keys, targets = self.found.keys.take(positions), self._series_of_key[positions] - first
+        return self.found.rows.pieces(table, keys, targets, *span_ms)
+
+
+class MergedSelection(Selection):
+    """`groups` holds each HA pair's shares, or a lone writer's. An earlier one wins a timestamp."""
+
+    def __init__(
+        self,
+        groups: Sequence[Sequence[Share]],
+        span_ms: tuple[int, int],
+        limit: int | None = None,
+        wanted: NDArray[np.uint64] | None = None,
+    ) -> None:
+        super().__init__()
+        self._groups, self._span_ms = groups, span_ms
+        found = [found for group in groups for share in group for _, found in share.found]
+        everyone = np.concatenate([np.empty((0, 2), np.uint64), *(each.fingerprints for each in found)])
+        if wanted is None:
+            series_of_key, origins = _number_series(everyone, found, limit)
+            self._fingerprints = everyone[origins]
+        else:
+            series_of_key, origins = _find_series(everyone, wanted)
+            self._fingerprints = wanted
+        # A wanted series that nobody has takes the last labels, which are none.
+        whole = LabelTable.concatenate([*(each.labels for each in found), LabelTable.from_columns(1, {})])
+        self.labels = whole.view(origins)
+        numbers = iter(np.split(series_of_key, np.cumsum([len(each.keys) for each in found], dtype=np.int64)))
+        self._sources = [
+            [[_Source(*pair, next(numbers)) for pair in share.found] for share in group] for group in groups
+        ]
+        self._deleted = functools.cache(self._deleted_series)
+
+    @property
+    def fingerprints(self) -> NDArray[np.uint64]:
+        return self._fingerprints
+
+    def only(self, fingerprints: NDArray[np.uint64]) -> MergedSelection:
+        """Exactly these series, which must differ, in this order. One that is not here has no rows."""
+        return MergedSelection(self._groups, self._span_ms, wanted=fingerprints)
+
+    def has_rows(self, table: Table) -> bool:
+        return any(
+            source.found.rows.might_hold(table, source.found.keys, *span_ms)
+            for group in self._sources
+            for sources in group
+            for source in sources
+            if (span_ms := source.stretch.clip(*self._span_ms))
+        )
+
+    def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
+        everyone = np.arange(end - first)
+        parts: list[Assembled] = []
+        for number, group in enumerate(self._groups if first < end and start_ms <= end_ms else ()):
+            # A pair is read beyond the range, so that its edges are judged like its middle.
+            margin_ms = LONGEST_SPACING_MS * (len(group) > 1)
+            wide_ms = (start_ms - margin_ms, end_ms + margin_ms)
+            rows, *others = (
+                self._of_writer((number, i), table, first, end, *wide_ms) for i in range(len(group))
+            )
+            for other in others:
+                rows = _merge([rows, filling_gaps(rows, other)], everyone)
+            parts.append(assemble([rows.between(start_ms, end_ms)], end - first)[0] if margin_ms else rows)
+        return _merge(parts, everyone)
+
+    def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
+        """Both writers of a pair are read, so both count."""
+        return sum(
+            source.found.rows.estimate_rows(table, source.found.keys, *span_ms) * source.used_share
+            for group in self._sources
+            for sources in group
+            for source in sources
+            if (span_ms := source.stretch.clip(start_ms, end_ms))
+        )
+
+    def _of_writer(
+        self, writer: tuple[int, int], table: Table, first: int, end: int, start_ms: int, end_ms: int
+    ) -> Assembled:
+        sources = self._sources[writer[0]][writer[1]]
+        pieces = [piece for source in sources for piece in source.pieces(table, first, end, start_ms, end_ms)]
+        rows, _ = assemble(pieces, end - first)
+        for tombstone, erased in self._deleted(*writer):
+            if erased[first:end].any():
+                rows = erase(rows, erased[first:end], tombstone.start_ms, tombstone.end_ms)
+        return rows
+
+    def _deleted_series(self, group: int, writer: int) -> list[tuple[Tombstone, NDArray[np.bool_]]]:
+        return [(t, deleted_series(t, self.labels)) for t in self._groups[group][writer].tombstones]
+
+
+def _number_series(
+    fingerprints: NDArray[np.uint64], found: Sequence[Found], limit: int | None
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each key's series, and each series' first key. Within a metric, series keep their writer's order."""
+    if not found:
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    groups, firsts = group_fingerprints(fingerprints)
+    metrics = LabelColumn.concatenate([each.keys.metrics for each in found]).codes
+    order = np.argsort(metrics[firsts], kind="stable")[:limit]
+    numbers = np.full(len(firsts), -1, np.int64)
+    numbers[order] = np.arange(len(order))
+    return numbers[groups], firsts[order]
+
+
+def _find_series(
+    fingerprints: NDArray[np.uint64], wanted: NDArray[np.uint64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    groups = group_fingerprints(np.concatenate([wanted, fingerprints]))[0][len(wanted) :]
+    keys = np.flatnonzero(groups < len(wanted))
+    origins = np.full(len(wanted), len(fingerprints), np.int64)
+    origins[groups[keys]] = keys
+    return np.where(groups < len(wanted), groups, -1), origins
+
+
+def _merge(parts: Sequence[Assembled], everyone: NDArray[np.int64]) -> Assembled:
+    filled = [rows for rows in parts if len(rows.ts_ms)]
+    if len(filled) == 1:
+        return filled[0]
+    return assemble([rows.piece(0, len(everyone), everyone) for rows in filled], len(everyone))[0]

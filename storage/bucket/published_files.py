@@ -1,0 +1,75 @@
+"""One writer's files in the bucket, as one version of its document lists them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+from promlake.common.cache import Cache
+from promlake.common.prefetch import awaited, read_ahead
+from promlake.storage.catalog.manifest import Manifest
+from promlake.storage.index.segment import Segment
+from promlake.storage.parquet.parts import Part, PartFile
+
+from . import keys
+from .documents import PublishedDay
+from .fetched_segment import FetchedSegment
+from .objects import Objects
+
+# In memory, a manifest takes about this many times its stored size.
+_PARSED_SIZE_FACTOR = 4
+_Result = TypeVar("_Result")
+
+
+class PublishedFiles:
+    """Everything that it loads is immutable, so `cache` can be shared by all versions and writers."""
+
+    def __init__(
+        self,
+        objects: Objects,
+        cache: Cache[Any],
+        writer_id: str,
+        manifests: Mapping[int, str],
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self.days = frozenset(manifests)
+        self.fetchers: Executor | None = objects.pool
+        self._objects = objects
+        self._cache = cache
+        self._writer_id = writer_id
+        self._manifests = manifests
+        self._checkpoint = checkpoint
+
+    def published(self, day: int) -> PublishedDay:
+        if day not in self._manifests:
+            return PublishedDay(Manifest(day))
+        found: PublishedDay | None = self._cache.get(self._manifests[day])
+        return found or awaited(self._objects.pool.submit(self._load_day, day), self._checkpoint)
+
+    def manifest(self, day: int) -> Manifest:
+        return self.published(day).manifest
+
+    def read_part(self, part: Part, read: Callable[[PartFile], _Result]) -> _Result:
+        with self._objects.opened(self._writer_id, keys.part_key(part)) as file:
+            return read(file)
+
+    def segments(self, manifest: Manifest) -> Iterator[Segment]:
+        indexes = self.published(manifest.day).indexes
+
+        def load(name: str) -> Segment:
+            segment = FetchedSegment(self._objects, self._writer_id, manifest.day, name, indexes[name])
+            self._cache.put((name, indexes[name].hours), segment, segment.size_bytes)
+            return segment
+
+        def cached(name: str) -> Segment | None:
+            return self._cache.get((name, indexes[name].hours))
+
+        for _, segment in read_ahead(indexes, cached, load, self.fetchers, self._checkpoint):
+            yield segment
+
+    def _load_day(self, day: int) -> PublishedDay:
+        key = keys.manifest_key(self._writer_id, self._manifests[day])
+        with self._objects.opened(self._writer_id, key):
+            content = self._objects.get(self._writer_id, key)
+            published = PublishedDay.decode(content, key, day)
+        self._cache.put(self._manifests[day], published, _PARSED_SIZE_FACTOR * len(content), protected=True)
+        return published

@@ -1,0 +1,278 @@
+"""Brings the bucket into line with a writer's sealed files.
+
+New objects are announced as loose, uploaded and read back. The writer's document then names a new
+manifest, and what that replaced is loose until it has been moved out of the public folders.
+"""
+
+import functools
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from promlake.common import durable
+from promlake.common.errors import DamagedFileError, PromlakeError
+from promlake.common.units import MAX_TIME_MS, date_of, now_ms
+from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.catalog.manifest import Manifest, SeriesFile
+from promlake.storage.catalog.metadata import encode_metadata
+from promlake.storage.catalog.policy import Policy
+from promlake.storage.catalog.state import State
+from promlake.storage.catalog.tombstones import Tombstone
+from promlake.storage.index import series_files
+from promlake.storage.index.index import SeriesIndex
+from promlake.storage.index.series_files import HOURS, INDEX
+from promlake.storage.layout import PARQUET
+from promlake.storage.parquet.parts import Part
+from promlake.storage.write.writer import Writer
+
+from . import keys
+from .admission import Admission
+from .claim import Claim
+from .documents import IN_FLIGHT_MS, INDEX_CHUNK_BYTES, PublishedDay, PublishedIndex, WriterDocument
+from .gaps import Gap, with_absence
+from .tier import Tier, chunk_checksums
+
+RETIRED_SECONDS = 900.0
+
+
+class Publisher:
+    def __init__(
+        self,
+        claim: Claim,
+        tier: Tier,
+        catalog: Catalog,
+        index: SeriesIndex,
+        writer: Writer,
+        policy: Policy,
+        state: State,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self._claim = claim
+        self._tier = tier
+        self._bucket = tier.objects.bucket
+        self._catalog = catalog
+        self._index = index
+        self._writer = writer
+        self._policy = policy
+        self._state = state
+        self._checkpoint = checkpoint
+        self._published_metadata: object = None
+        # Deletes whose rows are in no published file.
+        self._applied = [tombstone for tombstone in claim.document.tombstones if tombstone.applied]
+        self._published_tombstones: tuple[Tombstone, ...] | None = None
+        self._retired_since: dict[str, float] = {}
+        # Committed in the bucket, but not yet noted on the disk.
+        self._unrecorded: PublishedDay | None = None
+        self.lock = threading.RLock()
+        newest_ts_ms = max(state.clocks.newest_ts_ms, claim.document.newest_ts_ms)
+        self.admission = Admission(claim, tier, catalog, newest_ts_ms, self.heartbeat)
+        for day in catalog.days:
+            tier.note_change(day)
+
+    def waiting_parts(self) -> list[Part]:
+        """Those, sealed or recent, that the bucket lacks."""
+        manifests = map(self._catalog.manifest, self._tier.changed_days())
+        return [part for manifest in manifests for part in manifest.all_parts() if not self._tier.holds(part)]
+
+    def current(self, document: WriterDocument | None = None) -> WriterDocument:
+        """The writer's document as of now: its manifests hold every row outside its open hours.
+
+        That is so because this looks in the order in which rows move.
+        """
+        hours = {hour for view in self._writer.views() for head in view.heads.values() for hour in head.hours}
+        hours.update(part.place.hour for part in self.waiting_parts())
+        tombstones = tuple(replace(t, applied=t in self._applied) for t in self._policy.tombstones)
+        document, admission = document or self._claim.document, self.admission
+        losses = (finding for finding in self._catalog.damage.findings.values() if finding.loses_data)
+        return replace(
+            document,
+            horizon_ms=now_ms() - IN_FLIGHT_MS,
+            disk_id=self._claim.attachment.disk_id,
+            first_write_ms=min(document.first_write_ms, admission.first_write_ms),
+            gaps=tuple(Gap(each.file, each.reason, each.start_ms, each.end_ms) for each in losses),
+            absences=with_absence(document.absences, admission.absence),
+            next_id=self._writer.registrar.series.next_id,
+            newest_ts_ms=self._state.clocks.newest_ts_ms,
+            open_hours=tuple(sorted(hours | admission.expected_hours(hours))),
+            tombstones=tombstones,
+            retention=self._policy.retention.to_body(),
+        )
+
+    def heartbeat(self, *, is_running: bool = True) -> None:
+        stopped: dict[str, Any] = {} if is_running else {"is_running": False, "horizon_ms": MAX_TIME_MS}
+        self._claim.update(lambda document: replace(self.current(document), **stopped))
+
+    def publish(self, *, everything: bool = False) -> None:
+        """New series wait for their hour to be sealed, unless `everything` is asked for."""
+        with self.lock:
+            tombstones, failure = self._policy.tombstones, None
+            everything |= tombstones != self._published_tombstones
+            for day, count in sorted(self._tier.changed_days().items()):
+                try:
+                    if self._publish_day(day, everything):
+                        self._tier.settle(day, count)
+                except (PromlakeError, OSError) as error:
+                    if self._bucket.is_failing:
+                        raise
+                    failure = error  # One day's damage must not hold up the others.
+            if failure is not None:
+                raise failure
+            if (metadata := self._state.metadata) is not self._published_metadata:
+                self.heartbeat()  # It fails if the name is no longer ours.
+                self._bucket.put(keys.metadata_key(self._tier.writer_id), encode_metadata(metadata))
+                self._published_metadata = metadata
+            self._applied = [tombstone for tombstone in tombstones if tombstone.applied]
+            if everything or self._claim.document.loose:
+                self.heartbeat()
+                self._retire_loose()
+            self._published_tombstones = tombstones
+
+    def purge_retired(self, *, everything: bool = False) -> None:
+        self._claim.require_held()
+        now = time.monotonic()
+        listed = self._bucket.keys(keys.retired_folder(self._tier.writer_id))
+        self._retired_since = {key: self._retired_since.get(key, now) for key in listed}
+        for key, since in self._retired_since.items():
+            if everything or now - since >= RETIRED_SECONDS:
+                self._checkpoint()
+                self._bucket.delete(key)
+
+    def _publish_day(self, day: int, everything: bool) -> bool:
+        """True if the bucket now lacks nothing of the day."""
+        self._record()
+        before = self._tier.published(day)
+        ticket = self._catalog.retirement.enter()
+        try:
+            local = self._catalog.manifest(day)
+            if not everything and _sealed(local).parts == before.manifest.parts and local != _sealed(local):
+                return False
+            with self._index.change_lock:
+                local = self._catalog.manifest(day)
+                manifest = _sealed(local)
+                hours = {file.name: self._read_hours(day, file.name) for file in manifest.series}
+            is_same = manifest.parts == before.manifest.parts
+            if not is_same or hours != {name: index.hours for name, index in before.indexes.items()}:
+                self._commit(before, self._upload(manifest, hours, before))
+        finally:
+            self._catalog.retirement.leave(ticket)
+        self._catalog.forget_if_empty(day)
+        return local.parts == manifest.parts
+
+    def _upload(self, manifest: Manifest, hours: dict[str, bytes], before: PublishedDay) -> PublishedDay:
+        """Series first, so that a glob never finds samples without theirs."""
+        day, writer_id = manifest.day, self._tier.writer_id
+        parts = [part for part in manifest.all_parts() if not self._tier.holds(part)]
+        new = [file.name for file in manifest.series if file.name not in before.indexes]
+        self._announce(
+            *map(keys.part_key, parts),
+            *(keys.series_key(day, name) for name in new),
+            *(keys.index_key(writer_id, day, name) for name in new),
+        )
+        uploaded = {file.name: (file, before.indexes[file.name]) for file in before.manifest.series}
+        series = [uploaded.get(file.name) or self._upload_series(day, file) for file in manifest.series]
+        for part in parts:
+            self._checkpoint()
+            self._catalog.read_local_part(part, functools.partial(self._upload_part, part))
+        indexes = {file.name: index._replace(hours=hours[file.name]) for file, index in series}
+        return PublishedDay(replace(manifest, series=tuple(file for file, _ in series)), indexes)
+
+    def _upload_part(self, part: Part, path: Path) -> None:
+        checksum = durable.file_checksum(path)
+        if part.checksum not in (None, checksum):
+            raise DamagedFileError(f"{path} fails its checksum")
+        self._bucket.upload(keys.part_key(part), path, checksum)
+
+    def _upload_series(self, day: int, file: SeriesFile) -> tuple[SeriesFile, PublishedIndex]:
+        def upload_public(path: Path) -> tuple[int, int]:
+            checksum = durable.file_checksum(path)
+            if file.checksum not in (None, checksum):
+                raise DamagedFileError(f"{path} fails its checksum")
+            self._bucket.upload(keys.series_key(day, file.name), path, checksum)
+            return path.stat().st_size, checksum
+
+        def upload_index(path: Path) -> tuple[int, list[int]]:
+            series_files.read_index(path, day)
+            content = path.read_bytes()
+            self._bucket.upload(
+                keys.index_key(self._tier.writer_id, day, file.name), path, zlib.crc32(content)
+            )
+            return len(content), chunk_checksums(content, INDEX_CHUNK_BYTES)
+
+        self._checkpoint()
+        layout, read_file = self._catalog.layout, self._catalog.read_file
+        list(self._index.of_day(day))  # Loading mends either file from the other.
+        series_bytes, checksum = read_file(layout.series(day) / (file.name + PARQUET), upload_public)
+        index_bytes, checksums = read_file(layout.index(day) / (file.name + INDEX), upload_index)
+        index = PublishedIndex(series_bytes, index_bytes, checksums, b"", INDEX_CHUNK_BYTES)
+        return file._replace(checksum=checksum), index
+
+    def _read_hours(self, day: int, name: str) -> bytes:
+        path = self._catalog.layout.index(day) / (name + HOURS)
+        with suppress(FileNotFoundError, DamagedFileError):
+            series_files.decode_hours(content := path.read_bytes(), path)
+            return content
+        segment = next((segment for segment in self._index.of_day(day) if segment.name == name), None)
+        if segment is None:
+            raise DamagedFileError(f"{path} is damaged, and so is its index")
+        series_files.write_hours(path, segment.hours)
+        return path.read_bytes()
+
+    def _commit(self, before: PublishedDay, after: PublishedDay) -> None:
+        day, writer_id = after.manifest.day, self._tier.writer_id
+        manifests = dict(self._claim.document.manifests)
+        replaced, listed = before.object_keys(writer_id), after.object_keys(writer_id)
+        if day in manifests:
+            replaced.add(keys.manifest_key(writer_id, manifests.pop(day)))
+        if not after.manifest.is_empty:
+            manifests[day] = f"{date_of(day)}-{durable.unique_name()}.json"
+            key = keys.manifest_key(writer_id, manifests[day])
+            self._announce(key)
+            self._bucket.put(key, after.encode())
+            listed.add(key)
+        self._claim.update(
+            lambda document: replace(
+                self.current(document),
+                manifests=manifests,
+                commits=document.commits + 1,
+                loose=_in_order_of_removal({*document.loose, *replaced} - listed),
+            )
+        )
+        self._unrecorded = after
+        self._record()
+
+    def _record(self) -> None:
+        """Nothing else is published before this works, or objects in use could be announced as loose."""
+        if self._unrecorded is not None:
+            self._tier.set_published(self._unrecorded)
+            self._claim.remember(
+                manifests=self._claim.document.manifests, commits=self._claim.document.commits
+            )
+            self._unrecorded = None
+
+    def _announce(self, *new_keys: str) -> None:
+        if new_keys:
+            self._claim.update(
+                lambda document: replace(document, loose=_in_order_of_removal({*document.loose, *new_keys}))
+            )
+
+    def _retire_loose(self) -> None:
+        if loose := self._claim.document.loose:
+            for key in loose:
+                self._checkpoint()
+                self._bucket.move(key, keys.retired_key(self._tier.writer_id, key))
+            self._claim.update(lambda document: replace(document, loose=()))
+
+
+def _sealed(manifest: Manifest) -> Manifest:
+    sealed = manifest.changed(removed=[part for part in manifest.all_parts() if not part.place.is_sealed])
+    return sealed if sealed.parts else Manifest(manifest.day)
+
+
+def _in_order_of_removal(object_keys: Iterable[str]) -> tuple[str, ...]:
+    """That of their names, in which every table of rows comes before `series/`."""
+    return tuple(sorted(object_keys))

@@ -1,0 +1,188 @@
+"""A store's tie to its bucket: joining it at the start, and the work that then keeps the two alike."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from prometheus_client import CollectorRegistry
+
+from promlake.common.background import Task, Worker
+from promlake.common.errors import DamagedFileError, DataDirectoryError, PromlakeError
+from promlake.common.units import DAY_MS, now_ms
+from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.catalog.policy import Policy
+from promlake.storage.catalog.state import State
+from promlake.storage.index.index import SeriesIndex
+from promlake.storage.layout import Layout
+from promlake.storage.metrics import StorageMetrics
+from promlake.storage.write.writer import Writer
+
+from . import claim, losses, rejoin
+from .bucket import Bucket, BucketError
+from .documents import PublishedDay, WriterDocument
+from .eviction import Evictor
+from .objects import Objects
+from .publisher import Publisher
+from .settings import LakeSettings
+from .tier import Tier
+
+logger = logging.getLogger(__name__)
+
+
+class Uplink:
+    """Make it before the catalog is opened, and call `connect` once the store's parts exist."""
+
+    def __init__(self, layout: Layout, settings: LakeSettings, registry: CollectorRegistry | None) -> None:
+        self._layout = layout
+        # What the last run published, until it has been compared with this directory.
+        self._found: WriterDocument | None = None
+        # Half is for files that were uploaded, and half for ranges that were read back.
+        self._budget_bytes = settings.object_cache_size // 2
+        bucket = Bucket(settings, registry)
+        self.tier = Tier(Objects(bucket, layout.cache, self._budget_bytes), layout, settings.writer_id)
+        with _needing_bucket():
+            self.claim = claim.Claim(bucket, layout, settings)
+            self._is_original = self.claim.attachment.joined_inode == layout.state.stat().st_ino
+            self._join()
+
+    @property
+    def id_floor(self) -> tuple[int, int]:
+        """The writer's slot, and the first id that the bucket does not know to be used."""
+        return self.claim.document.slot, self.claim.document.next_id
+
+    def connect(
+        self,
+        catalog: Catalog,
+        index: SeriesIndex,
+        writer: Writer,
+        policy: Policy,
+        state: State,
+        metrics: StorageMetrics,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self.publisher = Publisher(self.claim, self.tier, catalog, index, writer, policy, state, checkpoint)
+        self.admission = self.publisher.admission
+        self._damage = catalog.damage
+        self._note_losses()
+        # Live writes need these, also if the bucket then goes away.
+        newest_ms = min(self.claim.document.newest_ts_ms, now_ms())
+        days = {time_ms // DAY_MS for time_ms in (newest_ms, state.clocks.data_now_ms(), now_ms())}
+        with _needing_bucket():
+            for day in (days | {day - 1 for day in days}) & set(self.claim.document.manifests):
+                if self.claim.has_joined:
+                    self.tier.restore_series(day)
+        if self.claim.attachment.joined_inode != (inode := self._layout.state.stat().st_ino):
+            self.claim.remember(joined_inode=inode)
+        with suppress(BucketError):  # From now on there may be rows that the bucket lacks.
+            self.publisher.heartbeat()
+        self.evictor = Evictor(self.tier, catalog, index, writer, state.clocks, self._budget_bytes)
+        metrics.watch(
+            "upload_backlog_bytes",
+            "Sealed files that the bucket does not have yet.",
+            lambda: sum(p.size_bytes for p in self.publisher.waiting_parts() if p.place.is_sealed),
+        )
+        metrics.watch(
+            "writer_id_lost", "1 if another server has taken this name.", lambda: bool(self.claim.refusal)
+        )
+
+    def start(self, stopping: threading.Event, metrics: StorageMetrics) -> list[Worker]:
+        uploading = [
+            Task("upload", self._unless_refused(self.publisher.publish), 1),
+            Task("evict", self.evictor.evict, 2),
+            Task("purge_retired", self._unless_refused(self.publisher.purge_retired), 60),
+        ]
+        # It is never put off, since others take a silent writer for dead.
+        every_seconds = claim.HEARTBEAT_SECONDS
+        beating = [Task("heartbeat", self._unless_refused(self._beat), every_seconds, every_seconds)]
+        return [
+            Worker("promlake-upload", uploading, threading.Event(), stopping, metrics),
+            Worker("promlake-heartbeat", beating, threading.Event(), stopping, metrics),
+        ]
+
+    def standing(self) -> WriterDocument:
+        self.claim.require_held()
+        return replace(self.publisher.current(), loose=())
+
+    def publish_everything(self) -> None:
+        if not self.claim.has_joined:
+            self._beat()
+        self.publisher.publish(everything=True)
+
+    def close(self) -> None:
+        if not self.tier.objects.bucket.is_failing:
+            with suppress(PromlakeError), self.publisher.lock:
+                self.publisher.heartbeat(is_running=False)
+        self.admission.close()
+        self.tier.objects.close()
+
+    def _join(self) -> None:
+        attachment = self.claim.attachment
+        known = {day: name for day, name in attachment.manifests.items() if self._has_copy(day)}
+        try:
+            found = self._found = self.claim.join()
+        except BucketError as error:
+            # Any other directory would answer from a part of its history, as if that were all.
+            if not self._is_original or known != attachment.manifests:
+                raise
+            logger.warning("Starting without the bucket, which will be tried again: %s", error)
+            return
+        behind = rejoin.days_behind(known, found)
+        rejoin.adopt_state(self._layout, self.tier, found, is_behind=bool(behind))
+        if behind:
+            self.claim.remember(joined_inode=None)
+            rejoin.adopt_days(self._layout, self.tier, found, behind, self.claim.attachment.manifests)
+            self.claim.remember(manifests=found.manifests, commits=found.commits)
+
+    def _note_losses(self) -> None:
+        if self._found is not None:
+            own = self.publisher.current()
+            losses.note_losses(self._layout, self._damage, self._found, own, is_original=self._is_original)
+            self._found = None
+
+    def _has_copy(self, day: int) -> bool:
+        """Only the latest days are read, so that a start takes no longer with more history."""
+        if day < max(self.claim.attachment.manifests) - 1:
+            return self._layout.published(day).exists()
+        with suppress(DamagedFileError):
+            return not PublishedDay.read(self._layout, day).manifest.is_empty
+        return False
+
+    def _beat(self) -> None:
+        if not self.claim.has_joined:
+            try:
+                found = self._found = self.claim.join(expected=self.claim.attachment.manifests)
+            except DataDirectoryError as error:
+                self.claim.give_up(str(error))
+            else:
+                logger.info("The bucket is back, with %d days of this writer", len(found.manifests))
+                self._note_losses()
+        self.publisher.heartbeat()
+
+    def _unless_refused(self, work: Callable[[], None]) -> Callable[[], None]:
+        return lambda: None if self.claim.refusal else work()
+
+
+@contextmanager
+def _needing_bucket() -> Iterator[None]:
+    try:
+        yield
+    except BucketError as error:
+        raise DataDirectoryError(
+            f"{error} A new or restored data directory cannot start without its bucket: "
+            "check object_store, its options and the credentials."
+        ) from None
+
+
+def read_only_tier(layout: Layout, *, is_read_only: bool) -> Tier:
+    """For a directory that is opened beside its server. The credentials come from the environment."""
+    attachment = claim.read_attachment(layout)
+    assert attachment is not None
+    if not is_read_only:
+        raise DataDirectoryError(
+            f"{layout.root} keeps its history in a bucket. "
+            f"Start it with --object-store {attachment.url} --writer-id {attachment.writer_id}."
+        )
+    bucket = Bucket(LakeSettings(object_store=attachment.url, object_store_options=dict(attachment.options)))
+    return Tier(Objects(bucket, layout.cache, 0), layout, attachment.writer_id)

@@ -1,0 +1,108 @@
+"""A query node's line to one writer."""
+
+import ssl
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from promlake.common.errors import BadInputError, DataDirectoryError, OverLimitError, RetryLaterError
+from promlake.common.prefetch import awaited
+
+from .messages import MEDIA_TYPE, PATH_PREFIX, Message
+from .settings import LakeSettings
+
+_CALLS_AT_ONCE = 64
+_CONNECT_SECONDS = 2.0
+_CALL_SECONDS = 120.0
+
+
+class WriterError(RetryLaterError):
+    pass
+
+
+class Connections:
+    """Shared by the clients of all writers."""
+
+    def __init__(self, settings: LakeSettings) -> None:
+        self._token_file = settings.writer_token_file
+        try:
+            self.headers()
+            verify = ssl.create_default_context(cafile=settings.writer_ca_file)
+        except (OSError, ValueError) as error:
+            raise DataDirectoryError(f"Cannot use writer_token_file or writer_ca_file: {error}") from None
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=_CALLS_AT_ONCE)
+        self.http = httpx.Client(verify=verify, trust_env=False, limits=limits)
+        self.pool = ThreadPoolExecutor(_CALLS_AT_ONCE, "promlake-writers")
+
+    def headers(self) -> dict[str, str]:
+        """The token is read each time, so that it can be rotated."""
+        # Compressing would cost the writer more than it saves within a cluster.
+        headers = {"accept-encoding": "identity", "content-type": MEDIA_TYPE}
+        if self._token_file is not None:
+            headers["authorization"] = f"Bearer {_read_token(self._token_file)}"
+        return headers
+
+    def close(self) -> None:
+        self.pool.shutdown(wait=False, cancel_futures=True)
+        self.http.close()
+
+
+class WriterClient:
+    def __init__(self, connections: Connections, name: str, url: str) -> None:
+        self.name = name
+        self.url = url
+        self._connections = connections
+
+    def request(
+        self, method: str, path: str, timeout: float = _CALL_SECONDS, **options: Any
+    ) -> httpx.Response:
+        """Anything but success raises."""
+        try:
+            reply = self._connections.http.request(
+                method,
+                self.url + path,
+                headers=self._connections.headers() | options.pop("headers", {}),
+                timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+                **options,
+            )
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, RuntimeError) as error:
+            raise WriterError(f"{self} is not answering ({error or type(error).__name__})") from None
+        if reply.is_success:
+            return reply
+        reason = reply.text.strip()
+        with suppress(ValueError, KeyError, TypeError):
+            reason = reply.json()["error"]
+        if reply.status_code in (401, 403):
+            reason += "; set writer_token_file to a token with the cluster scope"
+        if reply.status_code == 422:
+            raise OverLimitError(f"at {self}: {reason[:1000]}")
+        raise WriterError(f"{self} answered {reply.status_code} ({reason[:500]})")
+
+    def call(self, operation: str, message: Message, timeout: float = _CALL_SECONDS) -> Message:
+        reply = self.request(
+            "POST", PATH_PREFIX + operation, timeout, params={"writer": self.name}, content=message.encode()
+        )
+        try:
+            return Message.decode(reply.content)
+        except BadInputError as error:
+            raise WriterError(f"{self} gave a wrong answer ({error})") from None
+
+    def start(self, operation: str, message: Message) -> Future[Message]:
+        return self._connections.pool.submit(self.call, operation, message)
+
+    def ask(self, operation: str, message: Message, checkpoint: Callable[[], None]) -> Message:
+        return awaited(self.start(operation, message), checkpoint)
+
+    def __str__(self) -> str:
+        return f"the writer {self.name!r} at {self.url}"
+
+
+def _read_token(path: Path) -> str:
+    token = path.read_text("utf-8-sig").strip()
+    if not token or not token.isascii() or not token.isprintable():
+        raise ValueError(f"{path} must hold one token, on one line")
+    return token

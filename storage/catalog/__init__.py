@@ -1,0 +1,1 @@
+"""Which files exist, which rows are deleted or expired, and what is damaged."""

@@ -1,0 +1,64 @@
+"""When the disk will be full, if samples keep coming as in the last day and retention keeps removing them."""
+
+import itertools
+import math
+
+import numpy as np
+
+from promlake.common.units import DAY_MS, MINUTE_MS, now_ms
+
+from .catalog import Catalog
+from .remembered_retention import FOR_EVER, RetentionRules
+
+HORIZON_DAYS = 30
+WARNING_DAYS = 7
+
+_LEAST_OBSERVED_MS = 10 * MINUTE_MS
+
+
+def days_until_full(catalog: Catalog, retention: RetentionRules, room_bytes: int, most_bytes: float) -> float:
+    """Infinity if not within the horizon, or if the data stops at `most_bytes` first."""
+    present_ms = now_ms()
+    sizes = {day: catalog.day_bytes(day) for day in sorted(catalog.days) if day <= present_ms // DAY_MS}
+    if room_bytes <= 0:
+        return 0.0
+    if most_bytes - sum(sizes.values()) < room_bytes or not (daily := _daily_bytes(catalog, present_ms)):
+        return math.inf
+    # In days, how much was or will be written up to each time. The future is a straight line.
+    today, ahead = present_ms / DAY_MS, np.arange(HORIZON_DAYS * 24 + 1) / 24
+    times = [edge for day in sizes for edge in (day, min(day + 1, today))] + [today + HORIZON_DAYS]
+    totals = [*itertools.accumulate(step for size in sizes.values() for step in (0, size))]
+    totals.append(totals[-1] + round(daily * HORIZON_DAYS))
+    growth = daily * ahead
+    for kept_ms in set(retention.all_kept_ms) - {FOR_EVER}:
+        cutoff = today - kept_ms / DAY_MS
+        passed = np.interp(cutoff + ahead, times, totals) - np.interp(cutoff, times, totals)
+        growth -= passed * _share_expiring(retention, kept_ms, sizes, math.floor(cutoff))
+    full = np.flatnonzero(growth >= room_bytes)
+    return float(ahead[full[0]]) if len(full) else math.inf
+
+
+def _daily_bytes(catalog: Catalog, present_ms: int) -> float:
+    """0 if too little was written in the last day to tell."""
+    days = [day for day in (present_ms // DAY_MS - 1, present_ms // DAY_MS) if day in catalog.days]
+    stored = [catalog.manifest(day).all_parts() for day in days]
+    parts = [part for of_day in stored for part in of_day if part.max_ts_ms >= present_ms - DAY_MS]
+    span_ms = max(p.max_ts_ms for p in parts) - min(p.min_ts_ms for p in parts) if parts else 0
+    if span_ms < _LEAST_OBSERVED_MS:
+        return 0.0
+    # Series are stored once a day, however much of it has passed.
+    series_bytes = max(
+        catalog.day_bytes(day) - sum(part.size_bytes for part in of_day)
+        for day, of_day in zip(days, stored, strict=True)
+    )
+    return sum(part.size_bytes for part in parts) * DAY_MS / span_ms + max(series_bytes, 0)
+
+
+def _share_expiring(retention: RetentionRules, kept_ms: int, sizes: dict[int, int], cutoff_day: int) -> float:
+    """How much of a day goes at this age. With overrides, the days on either side of the cutoff show it."""
+    if FOR_EVER not in retention.all_kept_ms and kept_ms == max(retention.all_kept_ms):
+        return 1.0
+    older, younger = sizes.get(cutoff_day - 1), sizes.get(cutoff_day + 1)
+    if older is None or not younger:
+        return float(kept_ms == retention.kept_ms)  # Until then, overrides count as a small part.
+    return max(1 - older / younger, 0.0)

@@ -1,0 +1,27 @@
+"""The stored form of metric metadata."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from promlake.common import durable
+from promlake.model.batch import MetricMetadata
+from promlake.storage import spares
+
+_KIND, _VERSION = "metadata", 1
+
+
+def read_metadata(path: Path) -> dict[str, MetricMetadata]:
+    return spares.read_either(path, lambda copy: decode_metadata(copy.read_bytes(), copy))
+
+
+def write_metadata(path: Path, metadata: Mapping[str, MetricMetadata]) -> None:
+    spares.write_both(path, encode_metadata(metadata))
+
+
+def decode_metadata(encoded: bytes, origin: object) -> dict[str, MetricMetadata]:
+    body = durable.decode_document(encoded, origin, _KIND, _VERSION)
+    return {name: MetricMetadata(*entry) for name, entry in body.items()}
+
+
+def encode_metadata(metadata: Mapping[str, MetricMetadata]) -> bytes:
+    return durable.encode_document(_KIND, _VERSION, {name: [*entry] for name, entry in metadata.items()})

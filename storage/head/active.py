@@ -1,0 +1,166 @@
+"""The series in memory: fingerprint to id, and how many are active."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.model.batch import Points
+from promlake.model.digests import is_exemplars, value_digests
+from promlake.model.keys import table_size
+from promlake.model.labels import LabelColumn
+
+from . import active_kernels as kernels
+
+NO_LIMITS = np.full(3, np.iinfo(np.int64).max)
+_NO_CELLS = np.empty(0, np.int64)
+_INITIAL_ENTRIES = 1024
+
+
+class _Tally:
+    """Active series for each value of one label."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self.counts = np.zeros(64, np.int64)
+
+    def number(self, column: LabelColumn) -> NDArray[np.int32]:
+        column = column.compact()  # A segment's dictionary lists idle series' values too.
+        numbers = [self.numbers.setdefault(value, len(self.numbers)) for value in column.values.to_pylist()]
+        if len(self.numbers) > len(self.counts):
+            self.counts = np.append(self.counts, np.zeros(len(self.numbers), np.int64))
+        return np.array(numbers, np.int32)[column.codes]
+
+    def largest(self, count: int) -> list[tuple[str, int]]:
+        values = list(self.numbers)
+        order = np.argsort(-self.counts[: len(values)], kind="stable")[:count].tolist()
+        return [(values[number], int(self.counts[number])) for number in order if self.counts[number]]
+
+    def drop_unused(self, numbers: NDArray[np.int32]) -> None:
+        """Keep only these values, and renumber them in place."""
+        used = np.zeros(len(self.numbers), np.bool_)
+        used[numbers] = True
+        if 2 * np.count_nonzero(used) < len(used):
+            values = [value for value, is_used in zip(self.numbers, used.tolist(), strict=True) if is_used]
+            self.numbers = {value: number for number, value in enumerate(values)}
+            self.counts = np.append(self.counts[: len(used)][used], 0)
+            numbers[:] = (np.cumsum(used) - 1)[numbers]
+
+
+class ActiveSeries:
+    """A cache over the index, except for series not yet flushed. The writer's lock guards it."""
+
+    def __init__(self, next_id: int) -> None:
+        self.next_id = next_id
+        self.size = 0
+        self.active = 0
+        self._entries = np.empty((_INITIAL_ENTRIES, 4), np.int64)
+        self._notes = np.empty((_INITIAL_ENTRIES, 4), np.int32)
+        self._last_cells = np.empty(_INITIAL_ENTRIES, np.int64)
+        self._table = np.zeros(table_size(_INITIAL_ENTRIES), np.int32)
+        self._metrics, self._jobs = _Tally(), _Tally()
+
+    @property
+    def most_in_a_job(self) -> int:
+        return int(self._jobs.counts.max())
+
+    @property
+    def most_in_a_metric(self) -> int:
+        return int(self._metrics.counts.max())
+
+    def largest_jobs(self, count: int) -> list[tuple[str, int]]:
+        return self._jobs.largest(count)
+
+    def largest_metrics(self, count: int) -> list[tuple[str, int]]:
+        return self._metrics.largest(count)
+
+    def touch(self, fingerprints: NDArray[np.uint64], points: Points) -> tuple[NDArray[np.int64], int]:
+        """Each point's id, or a negative number that says why it has none; and how many have none."""
+        ids = np.empty(len(points), np.int64)
+        if isinstance(points.payload, np.ndarray):
+            cells = points.payload.view(np.int64)
+        else:
+            cells = _NO_CELLS if is_exemplars(points.payload) else value_digests(points.payload)
+        given = (fingerprints.view(np.int64), points.series, points.ts_ms, cells)
+        misses, late, change = kernels.touch(
+            self._table, *self._arrays, self._last_cells, *given, self.size, ids
+        )
+        self.active += change
+        if late and len(cells):
+            table = np.zeros(table_size(len(ids)), np.int32)
+            misses += kernels.mark_collisions(points.ts_ms, cells, table, ids)
+        return ids, misses
+
+    def forget_values(self) -> None:
+        """For when the newest values may not be in the store, and so must not keep others out."""
+        self._last_cells[: self.size] = kernels.UNKNOWN_CELL
+
+    def insert(
+        self,
+        fingerprints: NDArray[np.uint64],
+        metrics: LabelColumn,
+        jobs: LabelColumn,
+        ts_ms: NDArray[np.int64],
+        ids: NDArray[np.int64],
+        generation: int,
+        limits: NDArray[np.int64] = NO_LIMITS,
+    ) -> NDArray[np.int8]:
+        """Add series, filling in the ids that are negative, and return each one's outcome."""
+        self._reserve(self.size + len(ids))
+        numbers = self._metrics.number(metrics), self._jobs.number(jobs)
+        outcomes = np.empty(len(ids), np.int8)
+        self._last_cells[self.size : self.size + len(ids)] = kernels.UNKNOWN_CELL
+        self.size, self.active, self.next_id = kernels.insert(
+            self._table,
+            *self._arrays,
+            fingerprints.view(np.int64),
+            *numbers,
+            ts_ms,
+            limits,
+            generation,
+            self.size,
+            self.active,
+            self.next_id,
+            ids,
+            outcomes,
+        )
+        return outcomes
+
+    def forget(self, fingerprints: NDArray[np.uint64], day: int) -> None:
+        self.active += kernels.forget(self._table, *self._arrays, fingerprints.view(np.int64), day)
+
+    def expire(self, before_ms: int, spared_ms: tuple[int, int], flushed_generation: int) -> None:
+        kept = np.empty(self.size, np.int8)
+        self.active += kernels.expire(*self._arrays, before_ms, *spared_ms, flushed_generation, kept)
+        count = int(np.count_nonzero(kept))
+        # Rebuilding visits every entry, so it waits until that frees a fair share.
+        if count < 0.9 * self.size:
+            self._rebuild(kept, count)
+            if 4 * count < len(self._entries):
+                self._resize(max(2 * count, _INITIAL_ENTRIES))
+        self._metrics.drop_unused(self._notes[: self.size, kernels.METRIC])
+        self._jobs.drop_unused(self._notes[: self.size, kernels.JOB])
+
+    @property
+    def _arrays(self) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
+        return self._entries, self._notes, self._metrics.counts, self._jobs.counts
+
+    def _reserve(self, entries: int) -> None:
+        if entries > len(self._entries):
+            self._resize(2 * entries)
+        if table_size(entries) > len(self._table):
+            self._rebuild(np.ones(self.size, np.int8), entries)
+
+    def _resize(self, capacity: int) -> None:
+        entries = np.empty((capacity, 4), np.int64)
+        entries[: self.size] = self._entries[: self.size]
+        self._entries = entries
+        notes = np.empty((capacity, 4), np.int32)
+        notes[: self.size] = self._notes[: self.size]
+        self._notes = notes
+        last_cells = np.empty(capacity, np.int64)
+        last_cells[: self.size] = self._last_cells[: self.size]
+        self._last_cells = last_cells
+
+    def _rebuild(self, kept: NDArray[np.int8], room_for: int) -> None:
+        table = np.zeros(table_size(max(room_for, _INITIAL_ENTRIES)), np.int32)
+        self.size = kernels.rebuild(self._entries, self._notes, self._last_cells, kept, table)
+        self._table = table

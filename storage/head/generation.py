@@ -1,0 +1,134 @@
+"""A generation: all that was written between two flushes, held in memory and in its own log files."""
+
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from promlake.common.units import MIB
+from promlake.model.tables import Table
+from promlake.storage.index.segment import TARGET_SERIES, Segment, merge_segments, worth_merging
+from promlake.storage.wal.records import PointsRecord, SeriesRecord
+
+from .head import Head, HeadView
+
+# Together with the number of rows, these bound the work of a restart.
+_MOST_NEW_SERIES = 4 * TARGET_SERIES
+_LOG_BYTES_A_SAMPLE = 24  # Its id, time and value.
+_LOG_BYTES_A_ROW = 32
+_LEAST_LOG_BYTES = 16 * MIB
+_SMALL_SEGMENTS_IN_MEMORY = 4
+
+
+class NewSeries:
+    """One day's series that are not yet on disk. They are indexed when a query or a flush needs them."""
+
+    def __init__(self) -> None:
+        self._records: list[SeriesRecord] = []
+        self._waiting = 0
+        self._segments: list[Segment] = []
+        self._records_lock = threading.Lock()
+        self._build_lock = threading.Lock()
+
+    def add(self, record: SeriesRecord) -> None:
+        count = len(record.ids)
+        if count > TARGET_SERIES:
+            for rows in np.array_split(np.arange(count), count // TARGET_SERIES + 1):
+                self.add(record.take(rows))
+            return
+        with self._records_lock:
+            self._records.append(record)
+            self._waiting += count
+        if self._waiting >= TARGET_SERIES:
+            self.segments()
+
+    def segments(self, allowed_small: int = _SMALL_SEGMENTS_IN_MEMORY) -> list[Segment]:
+        with self._build_lock:
+            if records := self._records[:]:
+                segment = Segment.build(records)
+                self._segments = [*self._segments, segment]
+                with self._records_lock:
+                    del self._records[: len(records)]
+                    self._waiting -= len(segment)
+            while chosen := worth_merging([len(segment) for segment in self._segments], allowed_small):
+                merged = merge_segments([(self._segments[i], None) for i in chosen])
+                self._segments = [*(s for i, s in enumerate(self._segments) if i not in chosen), merged]
+            return self._segments
+
+
+class GenerationView(NamedTuple):
+    heads: Mapping[Table, HeadView]
+    new_series: Mapping[int, NewSeries]
+
+
+class Generation:
+    """The writer's lock guards changes. Its mappings are replaced whole, so `view` needs no lock."""
+
+    def __init__(self, number: int, capacity_rows: int) -> None:
+        self.number = number
+        self.capacity_rows = capacity_rows
+        self._replayed_rows = 0
+        self.heads: dict[Table, Head] = {}
+        self.new_series: dict[int, NewSeries] = {}
+        # Series that are in memory although the write that brought them failed.
+        self.unlogged: list[SeriesRecord] = []
+        self.log_paths: set[Path] = set()
+        self.log_bytes = 0
+        self.rows = 0
+        self.flushed_days: set[int] = set()
+        self._new_series_count = 0
+        self._first_write: float | None = None
+
+    @property
+    def fullness(self) -> float:
+        """It is due for a flush at 1."""
+        most_log_bytes = max(_LOG_BYTES_A_ROW * self.capacity_rows, _LEAST_LOG_BYTES)
+        return max(
+            self.rows / self.capacity_rows,
+            self.log_bytes / most_log_bytes,
+            self._new_series_count / _MOST_NEW_SERIES,
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        return self._first_write is None
+
+    @property
+    def age_seconds(self) -> float:
+        return 0.0 if self._first_write is None else time.monotonic() - self._first_write
+
+    def view(self) -> GenerationView:
+        heads = {table: head.view for table, head in self.heads.items()}
+        return GenerationView(heads, self.new_series)  # Series second: every row in the heads has its own.
+
+    def days(self) -> list[int]:
+        return sorted(
+            {*self.new_series, *(hour // 24 for head in self.heads.values() for hour in head.view.hours)}
+        )
+
+    def expect_replay(self, log_bytes: int) -> None:
+        """Make room for a whole log at once. Growing the head by copies took half of a large restart."""
+        self._replayed_rows = log_bytes // _LOG_BYTES_A_SAMPLE
+
+    def add_log(self, path: Path, size_bytes: int) -> None:
+        self._first_write = self._first_write or time.monotonic()
+        self.log_paths.add(path)
+        self.log_bytes += size_bytes
+
+    def add_series(self, record: SeriesRecord) -> None:
+        self._first_write = self._first_write or time.monotonic()
+        if record.day not in self.new_series:
+            self.new_series = {**self.new_series, record.day: NewSeries()}
+        self.new_series[record.day].add(record)
+        self._new_series_count += len(record.ids)
+
+    def add_points(self, record: PointsRecord) -> None:
+        if record.table not in self.heads:
+            share = 1 if record.table == Table.SAMPLES else 8
+            expected_rows = max(self.capacity_rows, self._replayed_rows) // share + 1
+            self.heads = {**self.heads, record.table: Head(expected_rows)}
+        self.heads[record.table].append(record)
+        self.rows += len(record.ids)

@@ -1,0 +1,219 @@
+"""The rows of one table that are in the log and not yet in Parquet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from promlake.common.arrays import arrow_of
+from promlake.common.cache_hints import will_read
+from promlake.common.jit import I32, I64, I64x2D, MutI32, MutI64, MutI64x2D, MutU32, kernel, store_fence
+from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.model.rows import Piece
+from promlake.model.tables import STALE_BITS
+from promlake.storage.wal.records import PointsRecord
+
+# Beside the 24 hours of a day: the series' newest row was not a stale marker.
+LIVE_BIT = 1 << 24
+ALL_HOURS = LIVE_BIT - 1
+
+_ID, _TS, _CELL, _PREVIOUS = range(4)
+_CHAINS_AHEAD, _ROWS_AHEAD = 32, 128
+
+
+def hour_bits(day: int, start_ms: int, end_ms: int) -> int:
+    """The hours of the day that a time range touches."""
+    first = max(start_ms // HOUR_MS - day * 24, 0)
+    last = min(end_ms // HOUR_MS - day * 24, 23)
+    return (2 << last) - (1 << first) if first <= last else 0
+
+
+class Head:
+    """Append-only rows, each linked to the previous one in its id's bucket, so reads need no sorting.
+
+    One thread appends. Any thread may read a `view`, which later rows do not change.
+    """
+
+    def __init__(self, expected_rows: int) -> None:
+        # Pages cost memory only once touched, so there is room to spare. Row 0 ends every chain.
+        self._rows = np.empty((2 * expected_rows + 1, 4), np.int64)
+        self._buckets = np.zeros(1 << expected_rows.bit_length(), np.int32)
+        self._payloads: list[pa.RecordBatch] = []
+        self.view = HeadView(self._rows, self._buckets, 0, (), frozenset(), MAX_TIME_MS, MIN_TIME_MS)
+
+    def append(self, record: PointsRecord) -> None:
+        view, added = self.view, len(record.ids)
+        if view.size + added >= len(self._rows):
+            grown = np.empty((2 * (view.size + added) + 1, 4), np.int64)
+            grown[: view.size + 1] = self._rows[: view.size + 1]
+            # Earlier views keep the old rows, so they need buckets that never point past them.
+            self._rows, self._buckets = grown, self._buckets.copy()
+        if isinstance(record.payload, np.ndarray):
+            cells = record.payload.view(np.int64)
+        else:
+            cells = np.arange(view.size, view.size + added)
+            self._add_payload(record.payload)
+        _link_rows(self._rows, self._buckets, view.size + 1, record.ids, record.ts_ms, cells)
+        first_hour, last_hour = record.min_ts_ms // HOUR_MS, record.max_ts_ms // HOUR_MS
+        hours = {first_hour, last_hour}
+        if last_hour - first_hour > 1:
+            hours.update(np.unique(record.ts_ms // HOUR_MS).tolist())
+        self.view = HeadView(
+            self._rows,
+            self._buckets,
+            view.size + added,
+            tuple(self._payloads),
+            view.hours if hours <= view.hours else view.hours | hours,
+            min(view.min_ts_ms, record.min_ts_ms),
+            max(view.max_ts_ms, record.max_ts_ms),
+        )
+
+    def _add_payload(self, payload: pa.RecordBatch) -> None:
+        # Joining equal sizes keeps the batches few, at a logarithmic cost in copying.
+        while self._payloads and len(self._payloads[-1]) <= len(payload):
+            payload = pa.concat_batches([self._payloads.pop(), payload])
+        self._payloads.append(payload)
+
+
+@dataclass(slots=True)
+class HeadView:
+    rows: NDArray[np.int64]
+    buckets: NDArray[np.int32]
+    size: int
+    payloads: tuple[pa.RecordBatch, ...]
+    hours: frozenset[int]
+    min_ts_ms: int
+    max_ts_ms: int
+
+    def might_contain(self, start_ms: int, end_ms: int) -> bool:
+        return self.min_ts_ms <= end_ms and start_ms <= self.max_ts_ms
+
+    def hours_in(self, day: int) -> int:
+        return sum(1 << hour for hour in range(24) if day * 24 + hour in self.hours)
+
+    def activity(
+        self, ids: NDArray[np.int64], day: int, wanted_hours: int, *, first_only: bool
+    ) -> NDArray[np.uint32]:
+        """For each id, which of the wanted hours have rows (or just one that has), and LIVE_BIT."""
+        found = np.zeros(len(ids), np.uint32)
+        if wanted_hours := wanted_hours & self.hours_in(day):
+            _find_hours(
+                self.rows, self.buckets, self.size, ids, day * DAY_MS, wanted_hours, first_only, found
+            )
+        return found
+
+    def read(self, ids: NDArray[np.int64], targets: NDArray[np.int64], start_ms: int, end_ms: int) -> Piece:
+        """The rows of these ids, each series in arrival order."""
+        offsets = np.zeros(len(ids) + 1, np.int64)
+        ts_ms = cells = np.empty(0, np.int64)
+        done, ahead = 0, np.empty(_CHAINS_AHEAD, np.int64)
+        while done < len(ids):
+            filled = offsets[done]
+            room = min(self.size, max(4 * len(ts_ms), 16 * len(ids), 4096))
+            ts_ms, cells = _grown(ts_ms[:filled], room), _grown(cells[:filled], room)
+            done = _gather(
+                self.rows, self.buckets, self.size, ids, start_ms, end_ms, done, ahead, offsets, ts_ms, cells
+            )
+        ts_ms, cells, payload = ts_ms[: offsets[-1]], cells[: offsets[-1]], None
+        if self.payloads:
+            payload, cells = self._take_payload(cells)
+        return Piece(targets, offsets[:-1], offsets[1:], ts_ms, cells, payload)
+
+    def _take_payload(self, numbers: NDArray[np.int64]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        taken, cells, first, count = [], np.empty_like(numbers), 0, 0
+        for batch in self.payloads:
+            inside = np.flatnonzero((numbers >= first) & (numbers < first + len(batch)))
+            taken.append(batch.take(arrow_of(numbers[inside] - first)))
+            cells[inside] = np.arange(count, count + len(inside))
+            first, count = first + len(batch), count + len(inside)
+        return pa.concat_batches(taken), cells
+
+
+def _grown(values: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+    grown = np.empty(size, np.int64)
+    grown[: len(values)] = values
+    return grown
+
+
+@kernel
+def _link_rows(rows: MutI64x2D, buckets: MutI32, first: int, ids: I64, ts_ms: I64, cells: I64) -> None:
+    mask = len(buckets) - 1
+    for i in range(len(ids)):
+        row, bucket = first + i, ids[i] & mask
+        rows[row, _ID], rows[row, _TS], rows[row, _CELL] = ids[i], ts_ms[i], cells[i]
+        rows[row, _PREVIOUS] = buckets[bucket]
+        # A reader on another core must see the row before the bucket that leads to it.
+        store_fence()
+        buckets[bucket] = row
+
+
+@kernel
+def _find_hours(
+    rows: I64x2D, buckets: I32, size: int, ids: I64, day_ms: int, wanted: int, first_only: bool, found: MutU32
+) -> None:
+    mask = len(buckets) - 1
+    for i in range(len(ids)):
+        row, bits = buckets[ids[i] & mask], 0
+        while row:
+            elapsed_ms = rows[row, _TS] - day_ms
+            if row <= size and rows[row, _ID] == ids[i] and 0 <= elapsed_ms < DAY_MS:
+                bit = (1 << (elapsed_ms // HOUR_MS)) & wanted
+                if bit and not bits and rows[row, _CELL] != STALE_BITS:
+                    bits = LIVE_BIT
+                bits |= bit
+                if bits & ALL_HOURS == wanted or (bits and first_only):
+                    break
+            row = rows[row, _PREVIOUS]
+        found[i] = bits
+
+
+@kernel
+def _gather(
+    rows: I64x2D,
+    buckets: I32,
+    size: int,
+    ids: I64,
+    start_ms: int,
+    end_ms: int,
+    first: int,
+    ahead: MutI64,
+    offsets: MutI64,
+    ts_ms: MutI64,
+    cells: MutI64,
+) -> int:
+    """Fill the output from `ids[first]` on, and return how many ids are done when it is full."""
+    mask = len(buckets) - 1
+    for i in range(first, len(ids)):
+        if (i - first) % len(ahead) == 0:
+            # Walk the next chains side by side first, so that their cache misses overlap.
+            count = min(len(ahead), len(ids) - i)
+            for k in range(count):
+                ahead[k] = buckets[ids[i + k] & mask]
+                will_read(buckets, ids[min(i + count + k, len(ids) - 1)] & mask)
+            for _ in range(_ROWS_AHEAD):
+                unfinished = 0
+                for k in range(count):
+                    if ahead[k]:
+                        ahead[k] = rows[ahead[k], _PREVIOUS]
+                        will_read(rows, ahead[k] * rows.shape[1])
+                        unfinished += 1
+                if not unfinished:
+                    break
+        row, low, high = buckets[ids[i] & mask], offsets[i], offsets[i]
+        while row:
+            if row <= size and rows[row, _ID] == ids[i] and start_ms <= rows[row, _TS] <= end_ms:
+                if high == len(ts_ms):
+                    return i
+                ts_ms[high], cells[high] = rows[row, _TS], rows[row, _CELL]
+                high += 1
+            row = rows[row, _PREVIOUS]
+        offsets[i + 1] = high
+        while low < high - 1:
+            high -= 1
+            ts_ms[low], ts_ms[high] = ts_ms[high], ts_ms[low]
+            cells[low], cells[high] = cells[high], cells[low]
+            low += 1
+    return len(ids)

@@ -1,0 +1,1 @@
+"""From labels to series ids, for each day."""

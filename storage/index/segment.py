@@ -1,0 +1,300 @@
+"""An index segment: the ids, fingerprints and labels of a fixed set of series of one day."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from promlake.common import durable, work
+from promlake.common.arrays import StringBuffers, arrow_of, offsets_of, ranges_within, string_buffers
+from promlake.common.lazy import lazy
+from promlake.model.keys import Keys, table_size
+from promlake.model.labels import (
+    FEW_NAMES,
+    METRIC_NAME,
+    ONLY_EMPTY,
+    PAIR_BYTES,
+    LabelColumn,
+    LabelRows,
+    LabelTable,
+    sorted_dictionary,
+)
+from promlake.model.matchers import Matcher, Selector
+from promlake.storage.wal.records import SeriesRecord
+
+from . import segment_kernels as kernels
+
+# Large enough that a query visits few segments, small enough that building one takes under 100 MB.
+TARGET_SERIES = 256 * 1024
+_PAIRS_PER_PASS = 1 << 20
+_NO_ROWS = np.empty(0, np.int64)
+
+
+class Segment:
+    """Rows are sorted by metric and id, as in the sample files. Row numbers given to it must rise.
+
+    `hours` says for each row which hours of the day have flushed data, and holds head.LIVE_BIT. It is
+    replaced whole, never changed in place; all else is immutable.
+    """
+
+    def __init__(self, name: str, day: int, fields: Mapping[str, Any]) -> None:
+        self.name = name
+        self.day = day
+        self.fields = fields
+        self.ids: NDArray[np.int64] = fields["ids"]
+        self.fingerprints: NDArray[np.uint64] = fields["fingerprints"]
+        self.names: list[str] = fields["names"].to_pylist()
+        self._name_numbers = dict(zip(self.names, range(len(self.names)), strict=True))
+        self._columns = (fields["blocks"], fields["columns"], fields["words"])
+        self._block_metrics = np.ascontiguousarray(fields["blocks"][:-1, kernels.METRIC])
+        self._block_sizes = np.diff(fields["blocks"][:, kernels.FIRST_ROW])
+        self._values: dict[str, pa.StringArray] = {}
+        self._buffers: dict[str, StringBuffers] = {}
+        self.set_hours(np.zeros(len(self.ids), np.uint32))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @classmethod
+    def build(cls, records: Sequence[SeriesRecord], name: str | None = None) -> Segment:
+        return cls(name or durable.unique_name(), records[0].day, _encode(records))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(field.nbytes for field in self.fields.values()) + 12 * len(self)
+
+    def set_hours(self, hours: NDArray[np.uint32]) -> None:
+        # In this order, a reader never pairs a summary that is too narrow with the new hours.
+        self.any_hours = int(np.bitwise_or.reduce(hours))
+        self.hours = hours
+        self.common_hours = int(np.bitwise_and.reduce(hours))
+
+    def values(self, name: str) -> pa.StringArray:
+        """The dictionary of one label."""
+        number = self._name_numbers.get(name)
+        if number is None:
+            return ONLY_EMPTY
+        if name not in self._values:
+            first, end = self.fields["first_pairs"][number : number + 2].tolist()
+            self._values[name] = self.fields["values"].slice(first, end - first)
+        return self._values[name]
+
+    def match(self, selectors: Sequence[Selector]) -> NDArray[np.int64]:
+        """The rows that match any of the selectors; with none, every row."""
+        if len(selectors) <= 1:
+            return self._match_one(selectors[0] if selectors else ())
+        matched = np.zeros(len(self), np.bool_)
+        for selector in selectors:
+            work.checkpoint()
+            matched[self._match_one(selector)] = True
+        return np.flatnonzero(matched)
+
+    def column(self, name: str, rows: NDArray[np.int64]) -> LabelColumn:
+        return LabelColumn(self._codes(name, rows), self.values(name))
+
+    def names_used(self, rows: NDArray[np.int64]) -> list[str]:
+        used = np.zeros(len(self.names), np.bool_)
+        kernels.mark_names(*self._columns, rows, used)
+        return [self.names[number] for number in used.nonzero()[0].tolist()]
+
+    def labels(self, rows: NDArray[np.int64]) -> LabelTable:
+        names = self.names_used(rows)
+        width = float(self._widths(rows)[1].mean()) if len(names) > FEW_NAMES else None
+        return LabelTable(
+            len(rows), names, lambda name: self.column(name, rows), lambda some: self._rows(rows[some]), width
+        )
+
+    def keys(self, rows: NDArray[np.int64]) -> Keys:
+        return Keys(self.column(METRIC_NAME, rows), self.ids[rows])
+
+    def label_rows(self, *, with_metric: bool = True) -> LabelRows:
+        skipped = -1 if with_metric else self._name_numbers.get(METRIC_NAME, -1)
+        return LabelRows(
+            *self._pairs(np.arange(len(self)), skipped), self.pair_names(), self.fields["values"]
+        )
+
+    def pair_names(self) -> pa.StringArray:
+        """The label to which each entry of the joined dictionaries belongs."""
+        numbers = np.repeat(np.arange(len(self.names)), np.diff(self.fields["first_pairs"]))
+        return self.fields["names"].take(arrow_of(numbers))
+
+    def count_pairs(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each entry of the joined dictionaries, how many of the rows have it."""
+        counts = np.zeros(len(self.fields["values"]), np.int64)
+        for first, end in ranges_within(offsets_of(self._widths(rows)[1]), _PAIRS_PER_PASS):
+            work.checkpoint()
+            counts += np.bincount(self._pairs(rows[first:end])[1], minlength=len(counts))
+        return counts
+
+    def pairs(self, numbers: NDArray[Any]) -> tuple[pa.StringArray, NDArray[np.int64]]:
+        """The names, and which of them each of these entries of the joined dictionaries belongs to.
+
+        Their values can then be read.
+        """
+        return self.fields["names"], self.fields["first_pairs"].searchsorted(numbers, "right") - 1
+
+    def to_record(self) -> SeriesRecord:
+        return SeriesRecord(self.day, self.ids, self.fingerprints, self.label_rows())
+
+    def look_up(self, fingerprints: NDArray[np.uint64], found_ids: NDArray[np.int64]) -> None:
+        """Fill in the ids, still negative, of the fingerprints that this segment has."""
+        kernels.look_up_ids(self.fingerprints, self.ids, self._lookup_table, fingerprints, found_ids)
+
+    @lazy
+    def _lookup_table(self) -> NDArray[np.uint32]:
+        table = np.zeros(table_size(len(self)), np.uint32)
+        kernels.fill_lookup(self.fingerprints, table)
+        return table
+
+    def _widths(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each row's block, and how many labels that block has."""
+        blocks = self.fields["blocks"]
+        numbers = blocks[:, kernels.FIRST_ROW].searchsorted(rows, "right") - 1
+        return numbers, np.diff(blocks[:, kernels.FIRST_COLUMN])[numbers]
+
+    def _pairs(
+        self, rows: NDArray[np.int64], skipped: int = -1
+    ) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        blocks, widths = self._widths(rows)
+        offsets, pairs = np.zeros(len(rows) + 1, np.int64), np.empty(widths.sum(), np.int32)
+        kernels.list_pairs(*self._columns, self.fields["first_pairs"], skipped, rows, blocks, offsets, pairs)
+        return offsets, pairs[: offsets[-1]]
+
+    def _rows(self, rows: NDArray[np.int64]) -> LabelRows:
+        """These may come in any order."""
+        with work.holding(4 * int(self._widths(rows)[1].sum())):
+            offsets, pairs = self._pairs(rows)
+        with work.holding(PAIR_BYTES * len(pairs)):
+            return LabelRows.of_used(offsets, pairs, self.pairs, self.fields["values"])
+
+    def _codes(self, name: str, rows: NDArray[np.int64]) -> NDArray[np.int32]:
+        codes = np.zeros(len(rows), np.int32)
+        if name in self._name_numbers:
+            kernels.read_column(*self._columns, self._name_numbers[name], rows, codes)
+        return codes
+
+    def _need_columns(self, blocks: NDArray[np.int64], names: Sequence[int]) -> None:
+        """Called before these labels are matched in these blocks, for a segment that is not all in memory."""
+
+    def _accepted(self, matcher: Matcher) -> NDArray[np.bool_]:
+        """Which entries of its label's dictionary match."""
+        if matcher.name not in self._name_numbers:
+            return np.array([matcher.matches_empty])
+        values = self.values(matcher.name)
+        if matcher.name not in self._buffers:
+            self._buffers[matcher.name] = string_buffers(values)
+        return matcher.accepts(values, self._buffers[matcher.name])
+
+    def _match_one(self, selector: Selector) -> NDArray[np.int64]:
+        metrics = None
+        tests: dict[int, NDArray[np.bool_]] = {}
+        shares: dict[int, float] = {}
+        for matcher in sorted(selector, key=_cost_rank):
+            accepted = self._accepted(matcher)
+            count = int(np.count_nonzero(accepted))
+            if count == 0:
+                return _NO_ROWS
+            if matcher.name == METRIC_NAME:
+                metrics = accepted if metrics is None else metrics & accepted
+            elif count < len(accepted):
+                number = self._name_numbers[matcher.name]
+                tests[number] = accepted & tests[number] if number in tests else accepted
+                shares[number] = min(count / len(accepted), shares.get(number, 1))
+        blocks = (
+            np.arange(len(self._block_sizes))
+            if metrics is None
+            else metrics[self._block_metrics].nonzero()[0]
+        )
+        self._need_columns(blocks, list(tests))
+        # The most selective label first, so that the others see few rows.
+        order = sorted(tests, key=shares.__getitem__)
+        accepts = [tests[number] for number in order]
+        sizes = self._block_sizes[blocks]
+        rows = np.empty(sizes[0] if len(sizes) == 1 else sizes.sum(), np.int64)
+        count = kernels.match_rows(
+            *self._columns,
+            blocks,
+            np.array(order, np.int64),
+            np.array([0, *itertools.accumulate(map(len, accepts))]),
+            accepts[0] if len(accepts) == 1 else np.concatenate(accepts or [np.empty(0, np.bool_)]),
+            rows,
+        )
+        return rows if count == len(rows) else rows[:count].copy()
+
+
+def merge_segments(parts: Sequence[tuple[Segment, NDArray[np.int64] | None]]) -> Segment:
+    """One segment of the given rows (None for all) of each, with their hours."""
+    records = [part.to_record() if rows is None else part.to_record().take(rows) for part, rows in parts]
+    hours = np.concatenate([part.hours if rows is None else part.hours[rows] for part, rows in parts])
+    merged = Segment.build(records)
+    carried = np.empty_like(hours)
+    carried[np.argsort(merged.ids)] = hours[np.argsort(np.concatenate([record.ids for record in records]))]
+    merged.set_hours(carried)
+    return merged
+
+
+def worth_merging(sizes: Sequence[int], allowed_small: int) -> list[int]:
+    """Which segments to merge, once more than `allowed_small` are small.
+
+    A segment joins only if the smaller ones add up to half its size, so that each series is rewritten
+    a logarithmic number of times.
+    """
+    small = sorted((size, i) for i, size in enumerate(sizes) if size < TARGET_SERIES // 2)
+    if len(small) <= allowed_small:
+        return []
+    chosen: list[int] = []
+    total = 0
+    for size, i in small:
+        out_of_proportion = allowed_small > 1 and len(chosen) >= 2 and size > max(2 * total, 1024)
+        if total >= TARGET_SERIES or out_of_proportion:
+            break
+        chosen.append(i)
+        total += size
+    return chosen
+
+
+def _cost_rank(matcher: Matcher) -> tuple[bool, bool]:
+    return matcher.is_pattern, matcher.name != METRIC_NAME
+
+
+def _encode(records: Sequence[SeriesRecord]) -> dict[str, Any]:
+    labels = LabelRows.concatenate([record.labels for record in records])
+    ids = np.concatenate([record.ids for record in records])
+    if len(ids) >= 1 << kernels.ROW_BITS:
+        raise ValueError(f"a segment cannot hold {len(ids)} series")
+    pair_names, names = sorted_dictionary(labels.names)
+    # One dictionary for each name, end to end, each sorted and starting with "".
+    values = LabelColumn.from_strings(labels.values)
+    stride = len(values.values)
+    empties = np.arange(len(names) + 1) * stride
+    pair_keys = pair_names.astype(np.int64) * stride + values.codes
+    distinct, numbers = np.unique(np.concatenate([pair_keys, empties[:-1]]), return_inverse=True)
+    first_pairs = distinct.searchsorted(empties)
+    pair_codes = (numbers[: len(pair_keys)] - first_pairs[pair_names]).astype(np.int32)
+
+    metrics = labels.column(METRIC_NAME).codes
+    order = np.lexsort((ids, metrics))
+    source = (labels.offsets, labels.pairs, pair_names, pair_codes)
+    blocks, columns = np.empty((len(ids) + 1, 3), np.int64), np.empty((len(labels.pairs), 4), np.int64)
+    seen = np.zeros((len(names), 3), np.int64)
+    block_count, bit_count = kernels.plan_columns(order, metrics, *source, seen, blocks, columns)
+    blocks = blocks[: block_count + 1].copy()
+    columns = columns[: blocks[-1, kernels.FIRST_COLUMN]].copy()
+    words = np.zeros(bit_count // 32 + 2, np.uint32)
+    kernels.pack_columns(order, *source, blocks, columns, np.empty(len(names), np.int64), words)
+    # What every reader needs comes first, so that one request to a bucket gets it.
+    return {
+        "names": names,
+        "first_pairs": first_pairs,
+        "blocks": blocks,
+        "values": values.values.take(arrow_of(distinct % stride)),
+        "columns": columns,
+        "words": words,
+        "ids": ids[order],
+        "fingerprints": np.concatenate([record.fingerprints for record in records])[order],
+    }

@@ -1,0 +1,1 @@
+"""Work on stored files: merges, retention, deletes, checks and snapshots."""

@@ -1,0 +1,196 @@
+"""Verifies every file of a data directory, and repairs what can be repaired."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.common import durable
+from promlake.common.errors import DamagedFileError, DataDirectoryError
+from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.catalog.damage import NOTHING_LOST, DamageLog, Finding
+from promlake.storage.catalog.manifest import Manifest, SeriesFile
+from promlake.storage.catalog.reconcile import is_being_changed, peek_manifest, read_published
+from promlake.storage.index import series_files
+from promlake.storage.index.index import SeriesIndex
+from promlake.storage.index.segment import Segment
+from promlake.storage.index.series_files import HOURS, INDEX
+from promlake.storage.layout import PARQUET, Layout
+from promlake.storage.parquet.parts import Footer, RowGroup
+from promlake.storage.spares import spare_of
+from promlake.storage.store import Store
+from promlake.storage.wal.log import DamagedRecord, LostTail, opened_log, read_log
+
+from .scrub import verify_part
+
+
+@dataclass(frozen=True)
+class Report:
+    """`problems` are still there. `quarantined` lists all that was ever set aside and not yet removed."""
+
+    files_checked: int
+    problems: list[str]
+    repaired: list[str]
+    quarantined: list[Finding]
+
+
+def check(directory: Path, *, repair: bool = False) -> Report:
+    """Without `repair` this changes nothing, and may run beside a server."""
+    layout = Layout(Path(directory).absolute())
+    layout.require_readable()
+    inspection = _Inspection(layout)
+    repaired = []
+    if repair:
+        _repair(layout)
+        before, inspection = inspection, _Inspection(layout)
+        repaired = [problem for problem in before.problems if problem not in inspection.problems]
+    quarantined = list(DamageLog(layout, read_only=True).findings.values())
+    return Report(inspection.files_checked, inspection.problems, repaired, quarantined)
+
+
+class _Inspection:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.files_checked = 0
+        self.problems = [*self._state_problems(), *self._log_problems()]
+        for day in sorted(layout.stored_days()):
+            self.problems += self._day_problems(day)
+
+    def _state_problems(self) -> Iterator[str]:
+        spared = [path for path in self._layout.kept_twice if spare_of(path).exists()]
+        for path in sorted({*self._layout.state.glob("*.json"), *spared, *map(spare_of, spared)}):
+            yield from self._verify(path, durable.verified_document)
+
+    def _log_problems(self) -> Iterator[str]:
+        with opened_log(self._layout.log) as files:
+            for file in files:
+                self.files_checked += 1
+                for item in read_log(file):  # A torn tail is what a crash, or a write under way, leaves.
+                    if isinstance(item, LostTail):
+                        yield f"{self._named(Path(file.name))} {item.reason}"
+                    elif isinstance(item, DamagedRecord):
+                        yield f"{self._named(Path(file.name))} has a damaged record at byte {item.offset}"
+
+    def _day_problems(self, day: int) -> list[str]:
+        layout = self._layout
+        manifest, problems = self._listing(day)
+        published = read_published(layout, day)
+        uploaded = {part.name for part in published.all_parts()} | {file.name for file in published.series}
+
+        def verify(name: str, path: Path, read: Callable[[Path], object]) -> list[str]:
+            return [] if name in uploaded and not path.exists() else list(self._verify(path, read))
+
+        for part in manifest.all_parts():
+            path = layout.folder_of(part.place) / part.name
+            problems += verify(part.name, path, functools.partial(verify_part, part))
+        for file in manifest.series:
+            index = layout.index(day)
+            path = layout.series(day) / (file.name + PARQUET)
+            problems += verify(file.name, path, functools.partial(_verify_series, day, file))
+            path = index / (file.name + INDEX)
+            problems += verify(file.name, path, lambda path: series_files.read_index(path, day))
+            problems += self._verify(index / (file.name + HOURS), series_files.read_hours)
+        if not problems:
+            return []
+        # A server may have replaced files meanwhile; what is wrong with those no longer matters.
+        current, still_wrong = self._listing(day)
+        names = [part.name for part in current.all_parts()] + [file.name for file in current.series]
+        return [
+            problem
+            for problem in problems
+            if problem in still_wrong or any(name in problem for name in names)
+        ]
+
+    def _listing(self, day: int) -> tuple[Manifest, list[str]]:
+        layout = self._layout
+        damage = DamageLog(layout, read_only=True)
+        damage.findings = {}
+        manifest = peek_manifest(layout, day, damage)
+        self.files_checked += 1
+        problems = [f"{finding.file} {finding.reason}" for finding in damage.findings.values()]
+        if not (manifest.is_empty or is_being_changed(layout, day) or layout.manifest(day).exists()):
+            problems.append(f"{self._named(layout.manifest(day))} is missing")
+        return manifest, problems
+
+    def _verify(self, path: Path, read: Callable[[Path], object]) -> Iterator[str]:
+        self.files_checked += 1
+        try:
+            read(path)
+        except FileNotFoundError:
+            yield f"{self._named(path)} is missing"
+        except OSError as error:
+            yield f"{self._named(path)} cannot be read: {error.strerror}"
+        except DamagedFileError as error:
+            yield str(error).replace(str(path), self._named(path))
+
+    def _named(self, path: Path) -> str:
+        return str(path.relative_to(self._layout.root))
+
+
+def _verify_series(day: int, file: SeriesFile, path: Path) -> None:
+    if file.checksum is None:
+        series_files.read_series_parquet(path, day)
+    elif durable.file_checksum(path) != file.checksum:
+        raise DamagedFileError(f"{path} fails its checksum")
+
+
+def _repair(layout: Layout) -> None:
+    if layout.attachment.exists():
+        raise DataDirectoryError(
+            f"{layout.root} keeps its history in a bucket. To repair it, call admin/flush if its server "
+            "still runs, then start that writer on an empty directory."
+        )
+    lock = layout.claim()
+    try:
+        damage = DamageLog(layout, read_only=False)
+        damage.mend_state()
+        for path in layout.state.glob("*.json"):
+            damage.read_state(path, durable.verified_document)
+        catalog = Catalog(layout, damage, read_only=False)
+        index = SeriesIndex(catalog, cache_bytes=0)
+        for day in sorted(catalog.days):
+            _repair_day(catalog, index, day)
+        catalog.save()
+        catalog.collect(final=True)
+    except OSError as error:
+        raise DataDirectoryError(
+            f"The repair stopped: {error}. Check the disk, or move that file away, and run it again."
+        ) from error
+    finally:
+        os.close(lock)
+    # Opening sets a damaged log aside, and flushing keeps its intact records.
+    with Store(layout.root, background=False) as store:
+        store.flush_head()
+
+
+def _repair_day(catalog: Catalog, index: SeriesIndex, day: int) -> None:
+    for part in catalog.manifest(day).all_parts():
+        with suppress(DamagedFileError):  # It has been set aside.
+            catalog.read_local_part(part, functools.partial(verify_part, part))
+    for segment in index.of_day(day):  # Loading rebuilds an index from its Parquet file, or the reverse.
+        listed = next(file for file in catalog.manifest(day).series if file.name == segment.name)
+        public_path = catalog.layout.series(day) / (segment.name + PARQUET)
+        try:
+            _verify_series(day, listed, public_path)
+        except DamagedFileError:
+            catalog.damage.set_aside(public_path, "is damaged", NOTHING_LOST)
+            index.restore_parquet(segment)
+        hours_path = catalog.layout.index(day) / (segment.name + HOURS)
+        if catalog.damage.read_state(hours_path, series_files.read_hours) is None:
+            series_files.write_hours(hours_path, _hours_in_files(catalog, segment))
+
+
+def _hours_in_files(catalog: Catalog, segment: Segment) -> NDArray[np.uint32]:
+    hours, keys = np.zeros(len(segment), np.uint32), segment.keys(np.arange(len(segment)))
+    for part in catalog.manifest(segment.day).all_parts():
+        path = catalog.layout.folder_of(part.place) / part.name
+        footer = Footer.read(part, path)
+        for group, first, end in footer.groups_holding(keys):
+            held = np.isin(keys.ids[first:end], RowGroup.read(part, path, footer, group).ids)
+            hours[first:end][held] |= np.uint32(1 << part.place.hour % 24)
+    return hours

@@ -1,0 +1,215 @@
+"""Deleting series: at once for readers, then in the files."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.common import durable
+from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, now_ms
+from promlake.model.keys import unite
+from promlake.model.matchers import Selector
+from promlake.model.tables import Table
+from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.catalog.policy import Policy
+from promlake.storage.catalog.tombstones import Tombstone
+from promlake.storage.head.head import hour_bits
+from promlake.storage.index.index import SeriesIndex
+from promlake.storage.index.segment import Segment
+from promlake.storage.parquet.parts import Part
+from promlake.storage.read.stored_reader import StoredReader
+from promlake.storage.write.flush import Flusher
+from promlake.storage.write.writer import Writer
+
+from .compaction import Compactor
+from .merge import Erasure
+from .removal import Remover
+
+_BLOCK_ROWS = 1_000_000
+
+
+class Deleter:
+    def __init__(
+        self,
+        catalog: Catalog,
+        index: SeriesIndex,
+        writer: Writer,
+        flusher: Flusher,
+        compactor: Compactor,
+        remover: Remover,
+        policy: Policy,
+        open_reader: Callable[[], StoredReader],
+    ) -> None:
+        self._catalog = catalog
+        self._index = index
+        self._writer = writer
+        self._flusher = flusher
+        self._compactor = compactor
+        self._remover = remover
+        self._policy = policy
+        self._open_reader = open_reader
+        self._under_way: Iterator[bool] | None = None
+
+    def delete(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> None:
+        end_ms = self._present_end_ms(selectors, end_ms)
+        tombstone = Tombstone(tuple(map(tuple, selectors)), start_ms, end_ms, name=durable.unique_name())
+        if tombstone.start_ms > tombstone.end_ms:
+            return
+        with self._writer.lock:
+            self._policy.set_tombstones([*self._policy.tombstones, tombstone])
+            self._writer.changes.deletes += 1
+            self._writer.registrar.series.forget_values()  # Or a correction would collide with them.
+            self._writer.changes.note(tombstone.start_ms)
+        self._hide_from_lookups(tombstone)
+        self._writer.changes.note(tombstone.start_ms)
+
+    def apply(self) -> None:
+        """Take out of the files all that was deleted before this call."""
+        with self._compactor.lock:
+            while self._under_way is not None:
+                self.step()
+            while self.step():
+                pass
+
+    def sweep(self) -> None:
+        """Give an older disk the deletes that its bucket has applied. Call before any read or write."""
+        unswept = [tombstone for tombstone in self._policy.tombstones if tombstone.is_unswept]
+        if not unswept:
+            return
+        self._flusher.flush_all()
+        for tombstone in unswept:
+            for day in self._days(tombstone):
+                self._sweep_day(tombstone, day)
+        self._catalog.save()
+        with self._writer.lock:
+            self._policy.set_tombstones([replace(t, is_unswept=False) for t in self._policy.tombstones])
+
+    def _sweep_day(self, tombstone: Tombstone, day: int) -> None:
+        matched = [(segment, segment.match(tombstone.selectors)) for segment in self._index.of_day(day)]
+        keys = unite([segment.keys(rows) for segment, rows in matched])[0]
+        if not len(keys):
+            return
+        for hour in range(day * 24, day * 24 + 24):
+            start_ms, end_ms = hour * HOUR_MS, (hour + 1) * HOUR_MS - 1
+            if tombstone.overlaps(start_ms, end_ms):
+                self._remover.erase_unpublished(hour, Erasure(keys, tombstone.start_ms, tombstone.end_ms))
+                self._hide_day(replace(tombstone, start_ms=start_ms, end_ms=end_ms), day)
+        self._remover.prune_series(day, least_share=0)
+
+    def step(self) -> bool:
+        """Rewrite one hour, so that a long delete starves no other work. False once a pass is over."""
+        with self._compactor.lock:
+            steps, self._under_way = self._under_way or self._steps(), None
+            if next(steps, False):
+                self._under_way = steps
+            return self._under_way is not None
+
+    def _steps(self) -> Iterator[bool]:
+        pending = self._policy.pending_tombstones
+        days = set()
+        for tombstone in pending:
+            for day in self._hide_from_lookups(tombstone):  # Again, in case a crash came first.
+                days.add(day)
+                yield from self._rewrite_day(tombstone, day)
+        for day in days:
+            self._remover.prune_series(day, least_share=0, erased=pending)
+            yield True
+        if pending:
+            self._catalog.save()
+        self._settle(pending)
+
+    def _rewrite_day(self, tombstone: Tombstone, day: int) -> Iterator[bool]:
+        keys = [segment.keys(segment.match(tombstone.selectors)) for segment in self._index.of_day(day)]
+        erasure = Erasure(unite(keys)[0], tombstone.start_ms, tombstone.end_ms)
+        for hour in sorted({hour for _, hour in self._catalog.manifest(day).parts}):
+            if len(erasure.keys) and tombstone.overlaps(hour * HOUR_MS, (hour + 1) * HOUR_MS - 1):
+                self._remover.rewrite(hour, erasure, "deleted")
+                yield True
+
+    def _settle(self, applied: Sequence[Tombstone]) -> None:
+        """Mark these as applied. Only a bucket needs them then, since an older disk may come back to it."""
+        oldest_ms = min(self._policy.cutoffs_ms()) if self._catalog.tier else MAX_TIME_MS
+        with self._writer.lock:
+            settled = [replace(t, applied=True) if t in applied else t for t in self._policy.tombstones]
+            settled = [t for t in settled if not t.applied or t.end_ms >= oldest_ms]
+            if tuple(settled) != self._policy.tombstones:
+                self._policy.set_tombstones(settled)
+
+    def _present_end_ms(self, selectors: Sequence[Selector], end_ms: int) -> int:
+        """A delete covers what exists, samples from fast clocks included, and not what is still to come."""
+        present_ms = now_ms()
+        if end_ms <= present_ms:
+            return end_ms
+        with self._open_reader() as reader:
+            selection, start_ms = reader.select(selectors, present_ms, end_ms), present_ms
+            for table in Table:
+                for first, end in selection.split(start_ms, end_ms, _BLOCK_ROWS):
+                    ts_ms = selection.assembled(table, first, end, start_ms, end_ms).ts_ms
+                    present_ms = int(ts_ms.max(initial=present_ms))
+        return present_ms
+
+    def _days(self, tombstone: Tombstone) -> list[int]:
+        return [
+            day
+            for day in sorted(self._catalog.days)
+            if tombstone.overlaps(day * DAY_MS, (day + 1) * DAY_MS - 1)
+            and self._index.has_match(day, tombstone.selectors)
+        ]
+
+    def _hide_from_lookups(self, tombstone: Tombstone) -> list[int]:
+        """Clear the hours in which the series have no rows left, and return the days that have the series."""
+        self._flusher.flush_all()
+        days = self._days(tombstone)
+        for day in days:
+            self._hide_day(tombstone, day)
+        return days
+
+    def _hide_day(self, tombstone: Tombstone, day: int) -> None:
+        while not self._try_to_hide_day(tombstone, day):
+            pass
+
+    def _try_to_hide_day(self, tombstone: Tombstone, day: int) -> bool:
+        """Hours that may be in the bucket are read without holding up flushes. False if one then changed."""
+        edges = {ms // HOUR_MS for ms in (tombstone.start_ms, tombstone.end_ms) if ms // DAY_MS == day}
+
+        def parts_of(hour: int) -> list[Part]:
+            return [part for part in self._catalog.manifest(day).all_parts() if part.place.hour == hour]
+
+        tier, before = self._catalog.tier, {hour: parts_of(hour) for hour in edges}
+        survivors = {
+            hour: self._ids_with_rows(tombstone.selectors, hour)
+            for hour, parts in before.items()
+            if tier is not None and any(part.place.is_sealed for part in parts)
+        }
+        with self._index.changing(day):
+            if any(parts_of(hour) != before[hour] for hour in survivors):
+                return False
+            for hour in edges - survivors.keys():
+                survivors[hour] = self._ids_with_rows(tombstone.selectors, hour)
+            self._clear_hours(tombstone, day, survivors)
+        return True
+
+    def _clear_hours(self, tombstone: Tombstone, day: int, survivors: dict[int, NDArray[np.int64]]) -> None:
+        touched = hour_bits(day, tombstone.start_ms, tombstone.end_ms)
+
+        def bits_of(segment: Segment) -> NDArray[np.uint32]:
+            bits, rows = np.zeros(len(segment), np.uint32), segment.match(tombstone.selectors)
+            bits[rows] = touched
+            for hour, ids in survivors.items():
+                bits[rows[np.isin(segment.ids[rows], ids)]] &= ~np.uint32(1 << hour % 24)
+            return bits
+
+        self._remover.clear_hours(day, bits_of)
+
+    def _ids_with_rows(self, selectors: Sequence[Selector], hour: int) -> NDArray[np.int64]:
+        span_ms = (hour * HOUR_MS, (hour + 1) * HOUR_MS - 1)
+        with self._open_reader() as reader:
+            selection = reader.select(selectors, *span_ms)
+            has_rows = np.zeros(len(selection), np.bool_)
+            for table in filter(selection.has_rows, Table):
+                for first, end in selection.split(*span_ms, _BLOCK_ROWS):
+                    has_rows[first:end] |= (
+                        np.diff(selection.assembled(table, first, end, *span_ms).offsets) > 0
+                    )
+            return selection.ids_of(has_rows)

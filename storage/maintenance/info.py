@@ -1,0 +1,105 @@
+"""What a data directory holds, from its manifests and file sizes."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from promlake.common import durable
+from promlake.common.units import date_of
+from promlake.model.tables import Table
+from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.catalog.damage import DamageLog
+from promlake.storage.catalog.forecast import days_until_full
+from promlake.storage.catalog.remembered_retention import FOR_EVER, RetentionRules, read_retention
+from promlake.storage.layout import FORMAT_VERSION, Layout
+from promlake.storage.wal.log import opened_log, read_log
+from promlake.storage.wal.records import PointsRecord
+from promlake.storage.write.space import reserve_bytes
+
+
+@dataclass(frozen=True)
+class PartitionInfo:
+    table: str
+    hour: int
+    rows: int
+    sealed_files: int
+    recent_files: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class DayInfo:
+    """`size_bytes` includes the day's series and index, and rows that are only in a bucket."""
+
+    date: str
+    series: int
+    size_bytes: int
+    partitions: list[PartitionInfo]
+
+    @property
+    def samples(self) -> int:
+        return sum(partition.rows for partition in self.partitions if partition.table != Table.EXEMPLARS)
+
+
+@dataclass(frozen=True)
+class DirectoryInfo:
+    """`full_in_days` leaves retention_size aside. It is None past the horizon, and with a bucket."""
+
+    format: int
+    days: list[DayInfo]
+    log_rows: int
+    log_bytes: int
+    damaged_files: int
+    retention: str | None
+    room_bytes: int
+    full_in_days: float | None
+
+
+def describe(directory: Path) -> DirectoryInfo:
+    """This changes nothing, and may run beside a server. Rows that are not yet sealed may include repeats."""
+    layout = Layout(Path(directory).absolute())
+    layout.require_readable()
+    damage = DamageLog(layout, read_only=True)
+    with opened_log(layout.log) as files:
+        log_rows = sum(
+            len(item.ids) for file in files for item in read_log(file) if isinstance(item, PointsRecord)
+        )
+    catalog = Catalog(layout, damage, read_only=True)
+    days = [_describe_day(catalog, day) for day in sorted(catalog.days)]
+    log_bytes, retention = durable.folder_bytes(layout.log), read_retention(layout.retention)
+    room_bytes = max(shutil.disk_usage(layout.root).free + log_bytes - reserve_bytes(catalog), 0)
+    most_bytes = 0 if layout.attachment.exists() else math.inf
+    full_in_days = days_until_full(catalog, retention or RetentionRules(FOR_EVER), room_bytes, most_bytes)
+    return DirectoryInfo(
+        FORMAT_VERSION,
+        days,
+        log_rows,
+        log_bytes,
+        len(damage.findings),
+        str(retention) if retention else None,
+        room_bytes,
+        full_in_days if full_in_days < math.inf else None,
+    )
+
+
+def _describe_day(catalog: Catalog, day: int) -> DayInfo:
+    manifest = catalog.manifest(day)
+    partitions = [
+        PartitionInfo(
+            str(table),
+            hour % 24,
+            sum(part.rows for part in parts),
+            sum(part.place.is_sealed for part in parts),
+            sum(not part.place.is_sealed for part in parts),
+            sum(part.size_bytes for part in parts),
+        )
+        for (table, hour), parts in manifest.parts.items()
+    ]
+    uploaded = (
+        part
+        for part in manifest.all_parts()
+        if not (catalog.layout.folder_of(part.place) / part.name).exists()
+    )
+    size_bytes = catalog.day_bytes(day) + sum(part.size_bytes for part in uploaded)
+    return DayInfo(date_of(day), sum(file.series for file in manifest.series), size_bytes, partitions)

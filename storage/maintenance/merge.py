@@ -1,0 +1,124 @@
+"""Merges parts of one hour into new ones, a row group at a time."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.model.keys import Key, Keys, unite
+from promlake.model.rows import Assembled, assemble, erase
+from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.layout import Place
+from promlake.storage.parquet.part_writer import PartWriter
+from promlake.storage.parquet.parts import Footer, Part, read_keyed
+from promlake.storage.write.collisions import CollisionReporter
+
+
+class Erasure(NamedTuple):
+    """The rows of these series in a time range."""
+
+    keys: Keys
+    start_ms: int
+    end_ms: int
+
+    def marks(self, keys: Keys) -> NDArray[np.bool_]:
+        near = self.keys.ids[self.keys.count_before(keys[0]) : self.keys.count_through(keys[-1])]
+        return np.isin(keys.ids, near)
+
+
+class Merged(NamedTuple):
+    parts: list[Part]
+    repeats: int
+    erased: int
+
+
+def runs_of(parts: Sequence[Part]) -> list[list[Part]]:
+    """Group the parts that one flush or merge wrote, which follow each other in key order."""
+    runs: list[list[Part]] = []
+    for part in parts:
+        if runs and runs[-1][-1].place == part.place and runs[-1][-1].last_key < part.first_key:
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return runs
+
+
+def merge_parts(
+    catalog: Catalog,
+    parts: Sequence[Part],
+    place: Place,
+    staged: Path,
+    erasures: Sequence[Erasure],
+    checkpoint: Callable[[], None],
+    collisions: CollisionReporter,
+) -> Merged:
+    """For a repeated key, the earlier of `parts` wins."""
+    cursors = [_Cursor(catalog, run) for run in runs_of(parts)]
+    writer = PartWriter(place, staged)
+    repeats = erased = 0
+    try:
+        while cursors := [cursor for cursor in cursors if cursor.fill()]:
+            checkpoint()
+            # No series spans row groups, so every row up to this key is now in memory.
+            frontier = min(cursor.last_key for cursor in cursors)
+            taken = [block for cursor in cursors if (block := cursor.take_through(frontier)) is not None]
+            keys, targets = unite([block_keys for block_keys, _, _ in taken])
+            pieces = [
+                rows.piece(first, first + len(block_keys), block_targets)
+                for (block_keys, rows, first), block_targets in zip(taken, targets, strict=True)
+            ]
+            merged, block_repeats = assemble(pieces, len(keys))
+            repeats += block_repeats.rows
+            collisions.in_merge(place.table, keys, block_repeats)
+            erased += len(merged.ts_ms)
+            for erasure in erasures:
+                if (marks := erasure.marks(keys)).any():
+                    merged = erase(merged, marks, erasure.start_ms, erasure.end_ms)
+            erased -= len(merged.ts_ms)
+            writer.add(keys, merged)
+        return Merged(writer.finish(), repeats, erased)
+    finally:
+        writer.abandon()
+
+
+class _Cursor:
+    """Holds one row group of a run."""
+
+    def __init__(self, catalog: Catalog, run: Sequence[Part]) -> None:
+        self._catalog = catalog
+        self._parts = deque(run)
+        self._footer: Footer | None = None
+        self._group = 0
+        self._keys = Keys.none()
+        self._position = 0
+
+    def fill(self) -> bool:
+        if self._position < len(self._keys):
+            return True
+        if self._footer is not None and self._group == len(self._footer.row_counts):
+            self._parts.popleft()
+            self._footer, self._group = None, 0
+        if not self._parts:
+            return False
+        part = self._parts[0]
+        footer = self._footer = self._footer or self._catalog.read_part(
+            part, lambda path: Footer.read(part, path)
+        )
+        self._keys, self._rows = self._catalog.read_part(
+            part, lambda path: read_keyed(part, path, footer, self._group)
+        )
+        self.last_key = footer.last_keys[self._group]
+        self._group, self._position = self._group + 1, 0
+        return True
+
+    def take_through(self, key: Key) -> tuple[Keys, Assembled, int] | None:
+        first = self._position
+        self._position = len(self._keys) if key == self.last_key else self._keys.count_through(key)
+        return (
+            (self._keys.take(slice(first, self._position)), self._rows, first)
+            if first < self._position
+            else None
+        )

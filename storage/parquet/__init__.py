@@ -1,0 +1,1 @@
+"""Writing, reading and checking the Parquet files of samples."""

@@ -1,0 +1,1 @@
+"""One request's view of the store. Start with reader.py."""

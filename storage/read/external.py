@@ -1,0 +1,127 @@
+"""What another process needs, beyond the public folders, to see all that a directory's server acknowledged.
+
+It takes no lock, writes nothing and compiles nothing. Rows move from the log to recent files to the public
+folders, and reach each before they leave the last. So whoever opens a view and then lists the public
+folders misses none. Of rows with one id and time, the sealed one wins, then the lower sequence, then the log.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from promlake.common import durable
+from promlake.common.arrays import arrow_of
+from promlake.common.errors import DamagedFileError, RetryLaterError
+from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
+from promlake.model.batch import MetricMetadata
+from promlake.model.tables import SERIES_SCHEMA, Table
+from promlake.storage.catalog.metadata import read_metadata
+from promlake.storage.catalog.tombstones import Tombstone, read_tombstones
+from promlake.storage.index.series_table import series_of_record
+from promlake.storage.layout import Layout, Place
+from promlake.storage.wal.log import DamagedRecord, opened_log, read_log
+from promlake.storage.wal.records import MetadataRecord, PointsRecord, SeriesRecord
+
+_ATTEMPTS = 20
+_DATED_SERIES_SCHEMA = SERIES_SCHEMA.insert(0, pa.field("date", pa.date32(), nullable=False))
+
+
+class UnsealedFile(NamedTuple):
+    """`path` stays readable, in this process, while the view is open."""
+
+    path: str
+    name: str
+    hour: int
+    sequence: int
+
+
+class View:
+    def __init__(self, layout: Layout, stack: ExitStack) -> None:
+        self.tombstones: list[Tombstone] = []
+        self.metadata: dict[str, MetricMetadata] = {}
+        self.metadata_damage: str | None = None
+        self._series: list[SeriesRecord] = []
+        # The rows that are only in the log, in arrival order and with any repeats.
+        self.points: dict[Table, list[PointsRecord]] = {table: [] for table in Table}
+        self.damaged_spans_ms: list[tuple[int, int]] = []
+        self.damaged_log_files: set[str] = set()
+        with suppress(FileNotFoundError):
+            self.tombstones = list(read_tombstones(layout.tombstones, pending_only=True))
+        with opened_log(layout.log) as files:
+            try:
+                with suppress(FileNotFoundError):
+                    self.metadata = read_metadata(layout.metadata)
+            except DamagedFileError as error:
+                self.metadata_damage = str(error)
+            for name, record in ((file.name, record) for file in files for record in read_log(file)):
+                if isinstance(record, PointsRecord):
+                    self.points[record.table].append(record)
+                elif isinstance(record, SeriesRecord):
+                    self._series.append(record)
+                elif isinstance(record, MetadataRecord):
+                    self.metadata.update(record.entries)
+                elif isinstance(record, DamagedRecord):
+                    self.damaged_spans_ms.append(record.span_ms or (MIN_TIME_MS, MAX_TIME_MS))
+                    self.damaged_log_files.add(Path(name).name)
+        self._recent = [
+            found for day in sorted(layout.days_in("recent")) for found in _open_recent(layout, day, stack)
+        ]
+
+    def unsealed_files(self, table: Table) -> list[UnsealedFile]:
+        return [
+            UnsealedFile(path, name, place.hour, place.sequence)
+            for place, name, path in self._recent
+            if place.table == table
+        ]
+
+    def logged_span(self, table: Table) -> tuple[int, int] | None:
+        """The first and last time among the rows that are in the log."""
+        records = self.points[table]
+        return (min(r.min_ts_ms for r in records), max(r.max_ts_ms for r in records)) if records else None
+
+    def logged_series_days(self) -> set[int]:
+        return {record.day for record in self._series}
+
+    def logged_series(self) -> pa.Table:
+        """It may repeat rows of `series/`, and its own."""
+        batches = [
+            pa.record_batch(
+                [
+                    arrow_of(np.full(len(record.ids), record.day, np.int32)).view(pa.date32()),
+                    *series_of_record(record).columns,
+                ],
+                schema=_DATED_SERIES_SCHEMA,
+            )
+            for record in self._series
+        ]
+        return pa.Table.from_batches(batches, _DATED_SERIES_SCHEMA)
+
+
+@contextmanager
+def open_view(directory: Path) -> Iterator[View]:
+    layout = Layout(Path(directory).absolute())
+    layout.require_readable()
+    with ExitStack() as stack:
+        yield View(layout, stack)
+
+
+def _open_recent(layout: Layout, day: int, stack: ExitStack) -> list[tuple[Place, str, str]]:
+    folder = layout.recent(day)
+    for _ in range(_ATTEMPTS):
+        with ExitStack() as attempt, suppress(FileNotFoundError):
+            names, opened = durable.list_names(folder), []
+            for name in names:
+                if (place := Place.of_recent(day, name)) is not None:
+                    descriptor = os.open(folder / name, os.O_RDONLY)
+                    attempt.callback(os.close, descriptor)
+                    opened.append((place, name, f"/dev/fd/{descriptor}"))
+            # A listing is not atomic, so one that raced a merge could lack both its inputs and its output.
+            if names == durable.list_names(folder):
+                stack.enter_context(attempt.pop_all())
+                return opened
+    raise RetryLaterError(f"The files in {folder} keep changing. Try again.")

@@ -1,0 +1,180 @@
+"""The series that a query selected, and their rows."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from promlake.common.arrays import offsets_of
+from promlake.model.keys import Keys, group_fingerprints, unite
+from promlake.model.labels import LabelTable
+from promlake.model.rows import Assembled, Rows, Samples, assemble, erase
+from promlake.model.tables import PAYLOADS, Table
+from promlake.storage.catalog.policy import deleted_series
+from promlake.storage.catalog.tombstones import Tombstone
+from promlake.storage.index.segment import Segment
+
+from .scan import Scan
+
+Match = tuple[Segment, NDArray[np.int64]]
+
+
+class Members:
+    """Distinct keys, collected from the segments of one day after another."""
+
+    def __init__(self, *, one_id_a_day: bool = True) -> None:
+        self._one_id_a_day = one_id_a_day
+        self.keys = Keys.none()
+        self._sources: list[Match] = []
+        # Each key's position among the rows of `_sources`, end to end.
+        self._origins = np.empty(0, np.int64)
+
+    def add(self, matches: Sequence[Match]) -> None:
+        earlier = [self.keys] if len(self.keys) else []
+        count = len(self.keys)
+        self.keys, targets = unite([*earlier, *(segment.keys(rows) for segment, rows in matches)])
+        origins = np.full(len(self.keys), -1, np.int64)
+        if earlier:
+            origins[targets.pop(0)] = self._origins
+        for (segment, rows), positions in zip(matches, targets, strict=True):
+            if not (fresh := origins[positions] < 0).all():
+                rows, positions = rows[fresh], positions[fresh]
+            if len(rows):
+                origins[positions] = np.arange(count, count + len(rows))
+                count += len(rows)
+                self._sources.append((segment, rows))
+        self._origins = origins
+
+    def series(self) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+        """Each key's series and each series' first key; None if no series has had two ids."""
+        if len({segment.day if self._one_id_a_day else segment.name for segment, _ in self._sources}) <= 1:
+            return None
+        groups, firsts = group_fingerprints(self.fingerprints())
+        return None if len(firsts) == len(groups) else (groups, firsts)
+
+    def fingerprints(self) -> NDArray[np.uint64]:
+        found = [segment.fingerprints[rows] for segment, rows in self._sources]
+        return np.concatenate([*found, np.empty((0, 2), np.uint64)])[self._origins]
+
+    def labels(self, positions: NDArray[np.int64] | slice) -> LabelTable:
+        origins = self._origins[positions]
+        whole = LabelTable.concatenate([segment.labels(rows) for segment, rows in self._sources])
+        return whole.view(origins)
+
+
+class Selection(ABC):
+    """Series are grouped by metric, and not sorted by their other labels.
+
+    A series is here if it has rows in an hour that the selected range touches, so it may have none in the
+    range itself. All ranges include both ends. Any thread may read.
+    """
+
+    labels: LabelTable
+
+    def __init__(self) -> None:
+        self._estimates: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return self.labels.size
+
+    @property
+    @abstractmethod
+    def fingerprints(self) -> NDArray[np.uint64]: ...
+
+    @abstractmethod
+    def has_rows(self, table: Table) -> bool:
+        """False only if there is none for certain."""
+
+    @abstractmethod
+    def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled: ...
+
+    @abstractmethod
+    def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float: ...
+
+    def estimate_samples(self, start_ms: int, end_ms: int) -> int:
+        """Floats and histograms."""
+        if len(self) and (start_ms, end_ms) not in self._estimates:
+            tables = (Table.SAMPLES, Table.HISTOGRAMS)
+            rows = sum(self._estimate_rows(table, start_ms, end_ms) for table in tables)
+            self._estimates[start_ms, end_ms] = round(rows)
+        return self._estimates.get((start_ms, end_ms), 0)
+
+    def split(self, start_ms: int, end_ms: int, max_samples: int) -> list[tuple[int, int]]:
+        """Consecutive ranges of series, each with about `max_samples` or fewer."""
+        if not len(self):
+            return []
+        blocks = min(self.estimate_samples(start_ms, end_ms) // max_samples + 1, len(self))
+        return list(itertools.pairwise(len(self) * block // blocks for block in range(blocks + 1)))
+
+    def read(self, first: int, end: int, start_ms: int, end_ms: int) -> Samples:
+        rows = self.assembled(Table.SAMPLES, first, end, start_ms, end_ms)
+        return Samples(rows.offsets, rows.ts_ms, rows.cells.view(np.float64))
+
+    def read_rows(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Rows:
+        rows = self.assembled(table, first, end, start_ms, end_ms)
+        if rows.payload is None:
+            return Rows(rows.offsets, rows.ts_ms, pa.RecordBatch.from_pylist([], PAYLOADS[table]))
+        return Rows(rows.offsets, rows.ts_ms, rows.payload_rows())
+
+
+class StoredSelection(Selection):
+    """Of one store."""
+
+    def __init__(
+        self,
+        scan: Scan,
+        members: Members,
+        span_ms: tuple[int, int],
+        tombstones: Sequence[Tombstone],
+        limit: int | None,
+    ) -> None:
+        super().__init__()
+        self._scan = scan
+        self._span_ms = span_ms
+        self._members = members
+        series = members.series()
+        if series is None:
+            self._series_of_key = None
+            self.keys = members.keys.take(slice(limit))
+            self.labels = members.labels(slice(limit))
+        else:
+            self._series_of_key, firsts = series
+            self._keys_by_series = np.argsort(self._series_of_key, kind="stable")
+            self._first_keys = offsets_of(np.bincount(self._series_of_key))
+            self.keys = members.keys
+            self.labels = members.labels(firsts[:limit])
+        self._erased = [(t, deleted_series(t, self.labels)) for t in tombstones if t.overlaps(*span_ms)]
+
+    @property
+    def fingerprints(self) -> NDArray[np.uint64]:
+        of_keys = self._members.fingerprints()
+        if self._series_of_key is None:
+            return of_keys[: len(self)]
+        return of_keys[self._keys_by_series[self._first_keys[: len(self)]]]
+
+    def ids_of(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
+        return self.keys.ids[marked if self._series_of_key is None else marked[self._series_of_key]]
+
+    def has_rows(self, table: Table) -> bool:
+        return len(self) > 0 and self._scan.might_hold(table, self.keys, *self._span_ms)
+
+    def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
+        return self._scan.estimate_rows(table, self.keys, start_ms, end_ms)
+
+    def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
+        if first == end or start_ms > end_ms:
+            return assemble([], end - first)[0]
+        if self._series_of_key is None:
+            keys = self.keys if end - first == len(self.keys) else self.keys.take(slice(first, end))
+            targets = np.arange(end - first)
+        else:
+            positions = np.sort(self._keys_by_series[self._first_keys[first] : self._first_keys[end]])
+            keys, targets = self.keys.take(positions), self._series_of_key[positions] - first
+        rows, _ = assemble(self._scan.pieces(table, keys, targets, start_ms, end_ms), end - first)
+        for tombstone, erased in self._erased:
+            if erased[first:end].any():
+                rows = erase(rows, erased[first:end], tombstone.start_ms, tombstone.end_ms)
+        return rows

@@ -1,0 +1,252 @@
+"""A snapshot of one store, or of one writer's files in a bucket."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from promlake.common import work
+from promlake.common.units import DAY_MS, MIB
+from promlake.model.batch import MetricMetadata
+from promlake.model.labels import ONLY_EMPTY, LabelRows, sorted_dictionary
+from promlake.model.matchers import Selector
+from promlake.model.rows import Assembled
+from promlake.model.tables import Table
+from promlake.storage.catalog.manifest import Manifest
+from promlake.storage.catalog.tombstones import Tombstone
+from promlake.storage.head.changes import Changes
+from promlake.storage.head.head import hour_bits
+from promlake.storage.index.cardinality import Cardinality, count_cardinality
+from promlake.storage.index.segment import Segment
+
+from .lookup import rows_of_series
+from .reader import Reader
+from .remembered_members import RememberedMembers
+from .scan import Scan
+from .selection import Match, Members, StoredSelection
+
+# A request is usually priced and then run, which matches its selectors twice.
+_REMEMBERED_ROWS = 1_000_000
+_UNITED_AT_ONCE = 64 * 1024
+# Across days, up to this many distinct series are counted exactly; more, to within about 1%.
+_COUNTED_EXACTLY = 256 * 1024
+_COUNTED_AT_ONCE = 4096
+
+
+class Sources(NamedTuple):
+    """What a reader sees. `warnings` tells of damage in a time range."""
+
+    scan: Scan
+    segments: Callable[[Manifest], Iterator[Segment]]
+    tombstones: Sequence[Tombstone] = ()
+    metadata: Mapping[str, MetricMetadata] = {}
+    warnings: Callable[[int, int], list[str]] = lambda start_ms, end_ms: []
+    release: Callable[[], None] = lambda: None
+    # Not so once a writer's old disk has come back after its replacement took the same series.
+    one_id_a_day: bool = True
+
+
+class StoredReader(Reader):
+    """The files that it uses stay until it closes."""
+
+    def __init__(self, sources: Sources, changes: Changes, change_count: int) -> None:
+        self._changes = changes
+        self.change_count = change_count
+        self.scan = sources.scan
+        self._sources = sources
+        self._spans_ms: set[tuple[int, int]] = set()
+        self._remembered: dict[Any, dict[tuple[weakref.ref[Segment], int], NDArray[np.int64]]] = {}
+        self._remembered_rows = 0
+
+    def close(self) -> None:
+        self._sources.release()
+
+    @property
+    def changes(self) -> Changes:
+        return self._changes
+
+    @property
+    def warnings(self) -> list[str]:
+        found = (warning for span_ms in list(self._spans_ms) for warning in self._sources.warnings(*span_ms))
+        return sorted(set(found))
+
+    def metadata(self) -> Mapping[str, MetricMetadata]:
+        return self._sources.metadata
+
+    def select(
+        self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
+    ) -> StoredSelection:
+        members = self.members(selectors, start_ms, end_ms, limit)
+        return StoredSelection(self.scan, members, (start_ms, end_ms), self._sources.tombstones, limit)
+
+    def members(
+        self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
+    ) -> Members:
+        """The keys of those series, or of at least `limit` of them."""
+        members = Members(one_id_a_day=self._sources.one_id_a_day)
+        waiting: list[Match] = []
+        waiting_rows = 0
+        for segment, rows in self._matches(selectors, start_ms, end_ms):
+            # Days mostly repeat each other, so uniting as they come keeps memory to about one day's worth.
+            if waiting_rows > _UNITED_AT_ONCE and waiting[-1][0].day != segment.day:
+                members.add(waiting)
+                waiting, waiting_rows = [], 0
+            waiting.append((segment, rows[:limit]))
+            waiting_rows += len(waiting[-1][1])
+            if limit is not None and len(members.keys) + waiting_rows >= limit:
+                members.add(waiting)
+                waiting, waiting_rows = [], 0
+                series = members.series()
+                if len(members.keys if series is None else series[1]) >= limit:
+                    break
+        if limit is None and not len(members.keys) and len(waiting) > 1 and waiting_rows <= _UNITED_AT_ONCE:
+            return RememberedMembers(waiting, self.scan.cache, one_id_a_day=self._sources.one_id_a_day)
+        if waiting:
+            members.add(waiting)
+        return members
+
+    def rows_of_series(
+        self, fingerprints: NDArray[np.uint64], labels: LabelRows, start_ms: int, end_ms: int
+    ) -> dict[Table, Assembled]:
+        tombstones = self._sources.tombstones
+        return rows_of_series(self.scan, self._segments, tombstones, fingerprints, labels, start_ms, end_ms)
+
+    def count_series(
+        self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None
+    ) -> int:
+        days = self.scan.days(start_ms, end_ms)
+        distinct = _DistinctCount() if sum(map(self.scan.has_series, days)) > 1 else None
+        by_day = dict.fromkeys(days, 0)
+        count = 0
+        for segment, rows in self._matches(selectors, start_ms, end_ms):
+            by_day[segment.day] += len(rows)
+            count = max(count, by_day[segment.day])
+            if distinct is not None and (stop_after is None or count <= stop_after):
+                count = max(count, distinct.add(segment.fingerprints[rows, 0]))
+            if stop_after is not None and count > stop_after:
+                break
+        return count if distinct is None else max(count, distinct.count())
+
+    def count_index_rows(self, start_ms: int, end_ms: int) -> int:
+        days = self.scan.days(start_ms, end_ms)
+        unflushed = (
+            new for view in self.scan.generations for day, new in view.new_series.items() if day in days
+        )
+        published = sum(file.series for day in days for file in self.scan.manifest(day).series)
+        return published + sum(len(segment) for new in unflushed for segment in new.segments())
+
+    def label_names(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> list[str]:
+        names: set[str] = set()
+        for segment, rows in self._matches(
+            selectors, start_ms, end_ms, lambda s: not names.issuperset(s.names)
+        ):
+            names.update(segment.names_used(rows))
+        return sorted(names)
+
+    def label_values(
+        self, name: str, selectors: Sequence[Selector], start_ms: int, end_ms: int
+    ) -> pa.StringArray:
+        found, found_bytes, distinct_bytes = [ONLY_EMPTY], 0, 0
+        for segment, rows in self._matches(selectors, start_ms, end_ms, lambda s: len(s.values(name)) > 1):
+            column = segment.column(name, rows)
+            found_bytes += column.used_bytes()
+            # Joining them and making them distinct takes several copies.
+            with work.holding(4 * found_bytes):
+                found.append(column.compact().values)
+                if len(found) > 2 and found_bytes > 2 * max(distinct_bytes, MIB):
+                    found = [pc.unique(pa.concat_arrays(found))]
+                    found_bytes = distinct_bytes = found[0].nbytes
+        with work.holding(4 * found_bytes):
+            return sorted_dictionary(pa.concat_arrays(found))[1][1:]
+
+    def cardinality(self, start_ms: int, end_ms: int) -> Cardinality:
+        """Of a range over several days, that of the day with the most series in it."""
+        days = self.scan.days(start_ms, end_ms)
+        spans_ms = [(max(start_ms, day * DAY_MS), min(end_ms, (day + 1) * DAY_MS - 1)) for day in days]
+        if len(spans_ms) > 1:
+            start_ms, end_ms = max(reversed(spans_ms), key=lambda span_ms: self.count_series([], *span_ms))
+        return count_cardinality(self._matches([], start_ms, end_ms), self.scan.checkpoint)
+
+    def _matches(
+        self,
+        selectors: Sequence[Selector],
+        start_ms: int,
+        end_ms: int,
+        is_wanted: Callable[[Segment], bool] = lambda segment: True,
+    ) -> Iterator[Match]:
+        """Each segment's matching series that have rows in the range, newest day first."""
+        self._spans_ms.add((start_ms, end_ms))
+        remembered = self._remembered.setdefault(tuple(map(tuple, selectors)), {})
+        for day in reversed(self.scan.days(start_ms, end_ms)):
+            wanted = hour_bits(day, start_ms, end_ms)
+            heads = [head for view in self.scan.generations for head in view.heads.values()]
+            heads = [head for head in heads if head.hours_in(day) & wanted]
+            for segment in self._segments(day):
+                self.scan.checkpoint()
+                if not (heads or segment.any_hours & wanted) or not is_wanted(segment):
+                    continue
+                # Not by name: a segment that was fetched again lacks the rows until it has matched them.
+                key = (weakref.ref(segment), wanted)
+                rows = remembered.get(key)
+                if rows is None:
+                    rows = segment.match(selectors)
+                    if len(rows) and not segment.common_hours & wanted:
+                        active = segment.hours[rows] & wanted > 0
+                        for head in heads:
+                            unknown = np.flatnonzero(~active)
+                            active[unknown] = head.activity(
+                                segment.ids[rows[unknown]], day, wanted, first_only=True
+                            )
+                        rows = rows[active]
+                    self._remembered_rows += len(rows) + 64
+                    if self._remembered_rows <= _REMEMBERED_ROWS:
+                        remembered[key] = rows
+                if len(rows):
+                    yield segment, rows
+
+    def _segments(self, day: int) -> Iterator[Segment]:
+        manifest = self.scan.manifest(day)
+        yield from self._sources.segments(manifest)
+        published = {file.name for file in manifest.series}
+        for view in self.scan.generations:
+            if day in view.new_series:
+                yield from (
+                    segment for segment in view.new_series[day].segments() if segment.name not in published
+                )
+
+
+class _DistinctCount:
+    """Keeps the hashes below a threshold, which halves whenever too many are kept."""
+
+    def __init__(self) -> None:
+        self._kept = np.empty(0, np.uint64)
+        self._halvings = 0
+        self._waiting: list[NDArray[np.uint64]] = []
+        self._waiting_count = 0
+
+    def add(self, hashes: NDArray[np.uint64]) -> int:
+        """The count so far, which may leave out some of the latest."""
+        self._waiting.append(hashes)
+        self._waiting_count += len(hashes)
+        return self.count() if self._waiting_count > _COUNTED_AT_ONCE else len(self._kept) << self._halvings
+
+    def count(self) -> int:
+        kept = np.concatenate([self._kept, *self._waiting])
+        kept = np.sort(kept[kept <= self._threshold])
+        self._waiting, self._waiting_count = [], 0
+        kept = kept[np.append(True, kept[1:] != kept[:-1])] if len(kept) else kept
+        while len(kept) > _COUNTED_EXACTLY:
+            self._halvings += 1
+            kept = kept[kept <= self._threshold]
+        self._kept = kept
+        return len(kept) << self._halvings
+
+    @property
+    def _threshold(self) -> np.uint64:
+        return np.uint64(2**64 - 1 >> self._halvings)

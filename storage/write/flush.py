@@ -1,0 +1,173 @@
+"""Writes a generation to disk: its series to `series/`, its rows to recent files, and then drops its log."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.common.errors import RetryLaterError
+from promlake.common.units import DAY_MS, HOUR_MS
+from promlake.model.keys import Keys, unite
+from promlake.model.rows import assemble
+from promlake.model.tables import Table
+from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.catalog.state import State
+from promlake.storage.head.generation import Generation
+from promlake.storage.head.head import ALL_HOURS, LIVE_BIT, HeadView
+from promlake.storage.index.index import SeriesIndex
+from promlake.storage.index.segment import merge_segments, worth_merging
+from promlake.storage.layout import Place
+from promlake.storage.metrics import StorageMetrics
+from promlake.storage.parquet.part_writer import PartWriter
+from promlake.storage.parquet.parts import Part
+from promlake.storage.wal.log import remove_log
+
+from .writer import Writer
+
+_BLOCK_ROWS = 256 * 1024
+_SMALL_SEGMENTS_ON_DISK = 6
+
+
+class Flusher:
+    def __init__(
+        self, catalog: Catalog, index: SeriesIndex, writer: Writer, state: State, metrics: StorageMetrics
+    ) -> None:
+        self._catalog = catalog
+        self._index = index
+        self._writer = writer
+        self._state = state
+        self._metrics = metrics
+        # Of the generation being flushed: the rows that are in its files, or were repeats.
+        self._accounted_rows = 0
+        # Called before the log's room is given back to writes.
+        self.on_flushed: Callable[[], None] = lambda: None
+
+    def unflushed_hours(self) -> set[int]:
+        return {hour for view in self._writer.views() for head in view.heads.values() for hour in head.hours}
+
+    def flush_all(self) -> None:
+        """Flush all that was acknowledged before this call."""
+        with self._index.change_lock:
+            last = self._writer.generations[-1].number
+            while self._writer.generations[0].number <= last and self.flush_next():
+                pass
+
+    def flush_next(self) -> bool:
+        """Flush one generation, if there is one. After a failure, a later call carries on."""
+        with self._index.change_lock:
+            generation = self._writer.cut()
+            if generation is None:
+                return False
+            days = generation.days()
+            for day in days:
+                if day not in generation.flushed_days:
+                    self._accounted_rows += self._flush_day(generation, day)
+                    generation.flushed_days.add(day)
+            self._catalog.save()
+            self._state.save(self._writer.registrar.series.next_id)
+            if self._accounted_rows < generation.rows:
+                self._set_log_aside(generation)
+            self.on_flushed()
+            remove_log(self._catalog.layout.log, generation.log_paths)
+            self._writer.release(generation)
+            self._accounted_rows = 0
+            self._writer.expire_series()
+            for day in days:
+                # A day that is over gets few new series, and long queries pay for each of its segments.
+                is_over = day < self._state.clocks.newest_ts_ms // DAY_MS
+                self._merge_series(day, 1 if is_over else _SMALL_SEGMENTS_ON_DISK)
+            return True
+
+    def _set_log_aside(self, generation: Generation) -> None:
+        """For rows whose series is unknown. No later try would place them, and writes must go on."""
+        heads, damage = generation.view().heads.values(), self._catalog.damage
+        span_ms = (min(head.min_ts_ms for head in heads), max(head.max_ts_ms for head in heads))
+        reason = f"was flushed without {generation.rows - self._accounted_rows:,} row(s) of unknown series"
+        for path in generation.log_paths:
+            damage.keep_copy(path)
+        damage.record(max(generation.log_paths), reason, span_ms)
+
+    def _merge_series(self, day: int, allowed_small: int) -> None:
+        with self._index.change_lock:
+            while worth_merging([file.series for file in self._catalog.manifest(day).series], allowed_small):
+                segments = list(self._index.of_day(day))
+                chosen = [segments[i] for i in worth_merging([len(s) for s in segments], allowed_small)]
+                if not chosen:
+                    return
+                self._index.publish(day, [merge_segments([(segment, None) for segment in chosen])], chosen)
+
+    def _flush_day(self, generation: Generation, day: int) -> int:
+        """Return how many of the generation's rows that accounts for."""
+        heads = generation.view().heads
+        stored = list(self._index.of_day(day))
+        new = generation.new_series[day].segments(allowed_small=1) if day in generation.new_series else []
+        new = [segment for segment in new if segment.name not in {other.name for other in stored}]
+        keys: dict[Table, list[Keys]] = {table: [] for table in heads}
+        for segment in [*stored, *new]:
+            hours = segment.hours
+            # Samples last, since their stale markers end histograms too.
+            for table in sorted(heads, key=lambda table: table == Table.SAMPLES):
+                found = heads[table].activity(segment.ids, day, ALL_HOURS, first_only=False)
+                if len(rows := np.flatnonzero(found)):
+                    keys[table].append(segment.keys(rows))
+                    hours = _with_activity(hours, found)
+            if segment in new:
+                segment.set_hours(hours)
+            else:
+                self._index.save_hours(segment, hours)
+        if new:
+            self._index.publish(day, new)
+        with self._catalog.staging(day) as staged:
+            parts, counts = [], []
+            for table, head in heads.items():
+                written, repeats = self._write_rows(table, head, day, unite(keys.pop(table))[0], staged)
+                parts += written
+                counts.append((table, repeats))
+            self._catalog.replace_recent(day, staged, parts)
+        written_rows = sum(part.rows for part in parts)
+        self._metrics.written_rows.labels("flush").inc(written_rows)
+        for table, repeats in counts:
+            self._metrics.discarded.labels(table, "repeat").inc(repeats)
+        return written_rows + sum(repeats for _, repeats in counts)
+
+    def _write_rows(
+        self, table: Table, head: HeadView, day: int, keys: Keys, staged: Path
+    ) -> tuple[list[Part], int]:
+        manifest = self._catalog.manifest(day)
+        writers = {
+            hour: PartWriter(Place(table, hour, _next_sequence(manifest.parts_of(table, hour))), staged)
+            for hour in head.hours
+            if hour // 24 == day
+        }
+        block_series = max(_BLOCK_ROWS * len(keys) // max(head.size, 1), 1)
+        read_rows = repeats = 0
+        try:
+            for first in range(0, len(keys), block_series):
+                block = keys.take(slice(first, first + block_series))
+                piece = head.read(block.ids, np.arange(len(block)), day * DAY_MS, (day + 1) * DAY_MS - 1)
+                rows, block_repeats = assemble([piece], len(block))
+                read_rows += len(piece.ts_ms)
+                repeats += block_repeats.rows
+                self._writer.collisions.in_merge(table, block, block_repeats)
+                for hour, writer in writers.items():
+                    of_hour = rows.between(hour * HOUR_MS, (hour + 1) * HOUR_MS - 1)
+                    writer.add(block, rows if len(writers) == 1 else assemble([of_hour], len(block))[0])
+            parts = [part for writer in writers.values() for part in writer.finish()]
+            if (written_rows := sum(part.rows for part in parts)) != read_rows - repeats:
+                raise RetryLaterError(
+                    f"A flush wrote {written_rows:,} rows of {table} in place of {read_rows - repeats:,}, "
+                    "so the log is kept. If this lasts, report it as a bug."
+                )
+            return parts, repeats
+        finally:
+            for writer in writers.values():
+                writer.abandon()
+
+
+def _next_sequence(parts: Sequence[Part]) -> int:
+    return max((part.place.sequence for part in parts), default=0) + 1
+
+
+def _with_activity(hours: NDArray[np.uint32], found: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    return np.where(found, (hours & ~np.uint32(LIVE_BIT)) | found, hours)

@@ -1,0 +1,187 @@
+"""Corners of the language that generated queries seldom reach, put to a real Prometheus."""
+
+import json
+
+import pytest
+
+from promlake.common.errors import ExecutionError
+from promlake.query.engine.grid import Grid
+from tests.differential.answers import difference
+from tests.query.engine.support import answered, encoded, open_store, send
+from tests.support.peers import Prometheus
+from tests.support.remote_write import CUSTOM_BUCKETS, STALE, Histogram, write
+
+NAN = float("nan")
+
+
+def series(name, points, **labels):
+    return {"__name__": name, **labels}, [(seconds * 1000, value) for seconds, value in points.items()]
+
+
+def custom(bounds, *counts):
+    return Histogram(sum(counts), 5.0, CUSTOM_BUCKETS, positive=dict(enumerate(counts)), custom_values=bounds)
+
+
+DATA = [
+    series("early", {0: 1, 10: 2, 20: STALE}, x="1"),
+    series("zeros", {0: 0.0, 5: -0.0, 10: NAN}),
+    series("late", {1000: 1, 1010: 3}, x="1"),
+    series("typed_total", {0: 1, 10: 2}, __type__="counter", __unit__="s", x="1"),
+    *(series("c_bucket", {0: count}, le=le) for le, count in {"1": 2, "2": 5, "+Inf": 6}.items()),
+    *(series("m", {0: i % 5}, i=str(i), text=f"n{i % 3}-" * i * i) for i in range(16)),
+    series("h", {10 * n - 10: Histogram(3 * n, 5.0 * n * n, 0, 0.001, n, {0: n, 1: n}) for n in (1, 2, 3)}),
+    series("k", {0: custom([1, 2], 1, 2, 1), 10: custom([1, 2], 2, 2, 1)}),
+    series("k_negative", {0: custom([-1, 2], 1, 2, 1)}),
+    series("k_boundless", {0: custom([], 4)}),
+    series("wide_zero", {0: Histogram(3, 5.0, 1, 0.8, 1, {0: 1}, {0: 1})}),
+    series("with_nan", {0: Histogram(20, NAN, 0, 0, 0, {0: 4, 1: 4, 3: 4})}),
+    series("nan_custom", {0: Histogram(9, NAN, CUSTOM_BUCKETS, 0, 0, {0: 4, 1: 3, 2: 1}, {}, [-1, 2, 4])}),
+    series("nan_zero", {0: Histogram(9, NAN, 0, 0.01, 4, {}, {0: 4})}),
+    series("relaid", {0: custom([1, 2], 1, 2, 1), 5: custom([3], 2, 4), 10: custom([3], 1, 8)}),
+    series("relaid", {0: custom([7], 1, 1), 5: custom([7], 2, 1), 10: custom([8], 3, 1)}, x="1"),
+    series(
+        "level", {5 * n: Histogram(4 + n, 1.0, positive={0: 4 - n, 1: 2 * n}, reset_hint=3) for n in (1, 2)}
+    ),
+    series("finest", {0: Histogram(256, 5.0, 8, positive=dict.fromkeys(range(256), 1))}),
+    series("extreme", {0: Histogram(5, 5.0, 0, positive=dict.fromkeys((-1080, -1060, 1023, 1024, 1025), 1))}),
+    series("target_info", {0: 1}, instance="i", job="j", d="D"),
+    series("build_info", {0: 1}, instance="i", job="j", version="1"),
+    series("w", {0: 1}, instance="i", job="j"),
+    series("w", {0: 1}, instance="other", job="j"),
+    series("w", {0: 1}, instance="i", job="j", d="E", own="1"),
+]
+
+INSTANT = """
+typed_total * 2 ; rate(typed_total[1m]) ; typed_total == bool typed_total ; sum without (x) (typed_total)
+typed_total + on (__type__) typed_total ; typed_total + ignoring (x) (typed_total * 2)
+histogram_fraction(0, 0.5, c_bucket) ; histogram_fraction(-Inf, 1.5, c_bucket)
+histogram_fraction(1, 3, c_bucket)
+histogram_quantile(0.5, early) ; histogram_quantile(0.5, rate(early[1m])) ; histogram_quantile(2, nothing)
+topk(NaN, m) ; topk(NaN, nothing) ; topk(Inf, m) ; topk(-Inf, m) ; limitk(1e19, m) ; topk(5, m)
+bottomk(6, m)
+limit_ratio(NaN, m) ; limit_ratio(2, nothing) ; limit_ratio(0.5, m) ; limit_ratio(-0.3, m)
+quantile(NaN, nothing)
+count_values("v", {__name__=~"h|k|wide_zero|m"}) ; count_values("v", h * -1e7) ; count_values("v", m * 1e-9)
+count_values("", m) ; count_values without (v) ("v", m) ; count_values("__name__", m)
+count_values by (i) ("i", m)
+{__name__=~"h|k.*|wide_zero|finest|extreme"} ; -h ; h * 0 ; h * Inf ; h / 0 ; h[30s] ; h + wide_zero
+finest - h
+rate((-h)[30s:5s]) ; rate(rate(h[20s])[20s:5s]) ; delta(h[30s]) ; irate(h[30s]) ; idelta(h[30s])
+histogram_count(sum({__name__=~"h|k"})) ; h + k ; sum({__name__=~"k|k_negative"})
+abs(histogram_count(k + k_negative))
+h > 1 ; 1 > bool h ; h == 1 ; h == bool h ; topk(1, h) ; quantile(0.5, h) ; stddev(h) ; scalar(h) ; sort(h)
+histogram_fraction(-1, 0.5, k) ; histogram_fraction(1, 3, k) ; histogram_fraction(-3, 0.5, k_negative)
+histogram_quantile(0.1, k) ; histogram_quantile(0.1, k_negative) ; histogram_quantile(0.5, k_boundless)
+histogram_fraction(0, 1, k_boundless) ; histogram_stdvar(k) ; histogram_stdvar(wide_zero)
+histogram_quantile(0.9, wide_zero) ; histogram_quantile(0.3, -h) ; histogram_quantile(0.7, -h)
+histogram_quantile(0.5, with_nan) ; histogram_quantile(0.9, with_nan) ; histogram_fraction(0, Inf, with_nan)
+histogram_quantile(0.1, with_nan) ; histogram_quantile(0.1, nan_custom) ; histogram_quantile(0.5, nan_custom)
+histogram_quantile(0.3, nan_zero) ; histogram_quantile(0.7, nan_zero)
+histogram_count(sum(relaid)) ; (histogram_count(sum(relaid))) ; 2 * histogram_sum(sum(relaid))
+histogram_sum(rate(relaid[1m])) / histogram_count(rate(relaid[1m])) ; sum(histogram_count(irate(relaid[1m])))
+-histogram_count(sum(increase(relaid[1m]))) ; -histogram_count(increase(relaid[20s:5s]))
+-histogram_avg(sum(last_over_time(relaid[1m]))) ; -histogram_count(k + k)
+-histogram_count(delta(relaid[1m])) ; -histogram_count(sum_over_time(relaid[1m]))
+quantile(scalar(histogram_count(k)) / 9, histogram_sum(sum(relaid)))
+timestamp(early @ 10 offset 5s) ; timestamp(early @ 5 offset -6s) ; timestamp(late @ 1400 offset 390s)
+-histogram_count(rate(level[1m])) ; -histogram_count(irate(level[1m]))
+info(w offset 5s) ; info(w @ 100) ; info(w offset -1m)
+histogram_quantile(0.5, label_replace(h, "le", "1", "", ""))
+min_over_time(zeros[1m]) ; max_over_time(zeros[1m]) ; ts_of_min_over_time(zeros[1m])
+rate(increase((h or early)[1s:1s])[20s:5s]) ; resets((h * h)[20s:5s])
+1e21 ; 1e-9 ; "a<b" ; vector(1e21) ; vector(-1e-7) ; avg(m * 4e307) ; stddev(vector(Inf)) ; sgn(vector(-0))
+info(w) ; info(w, {d="D"}) ; info(w, {d=""}) ; info(w, {z=~".+"}) ; info(target_info)
+info(w, {__name__=~".+_info"}) ; info(w, {__name__="build_info"})
+info(w, {__name__=~".+_info", version=~".*"})
+year(vector(NaN)) ; hour(vector(Inf)) ; year(vector(1e18)) ; days_in_month(vector(-1.5))
+day_of_week(vector(-1e9))
+early + on () group_left m ; m + on () early ; m + on () group_left (i, text) early ; nothing + on () m
+{__name__=~"early|typed_total"} >= ignoring (__type__, __unit__) early ; m > on () group_left (__name__) early
+double_exponential_smoothing(early[1m], 2, 0.5) ; double_exponential_smoothing(nothing[1m], 2, 0.5)
+absent(nothing{a="1", a="2", b="1", c=~"x", d="1", d!="2"}) ; absent_over_time(nothing{b="1"}[1m:])
+absent(nothing{e!="2", e="1"}) ; absent(nothing{e=~"1", e="1"})
+label_replace(m, "", "", "", "") ; label_replace(m, "a", "", "", "(") ; label_join(m, "a", "", "")
+label_replace(m, "a", "$1x ${1}x $$ $n $ $01 $7 \\\\", "i", "(1)(?P<n>.)") ; label_join(m, "text", "-")
+label_replace(m, "a", "${11}-$1", "text", "(.)(.)(.)(.)(.)(.)(.)(.)(.)(.)(.).*")
+sort_by_label(m, "i") ; sort_by_label_desc(m{text!=""}, "text", "i")
+clamp(m, NaN, 2) ; clamp_min(vector(NaN), Inf)
+"""
+
+RANGE = """
+rate({__name__=~"early|late"}[1m]) ; -{__name__=~"early|late"} ; abs({__name__=~"early|late"})
+label_replace({__name__=~"early|late"}, "__name__", "z", "", "") ; timestamp({__name__=~"early|late"})
+limit_ratio(time() / 500 + 0.1, early) ; quantile(time() / 500 - 1, early) ; early * 1 or late * 2
+vector(1) * on () group_left (x) {__name__=~"early|late"} ; {__name__=~"early|late"} + on () vector(1)
+vector(1) * on () group_left (__name__) {__name__=~"early|late"} ; early @ end() offset 1019s
+quantile(scalar(late), late) ; limit_ratio(scalar(late), nothing)
+info(w offset 10m) ; info(w offset -1m) ; info(w @ 100) ; info(w @ 100, {d="D"})
+label_replace(h, "__name__", "late", "", "") or on () label_replace(late, "x", "", "", "")
+"""
+
+DELAYED_NAME_REMOVAL = """
+abs(early) > -early ; abs(early) > on (x, __name__) -early ; abs(early) > bool -early ; abs(early) + -early
+last_over_time((-typed_total)[1m:5s]) ; max_over_time((-typed_total)[1m:5s]) ; info(-w) ; abs(early) > 0
+count_values by (__name__) ("v", -early)
+"""
+
+
+def queries(text):
+    return [query for line in text.strip().splitlines() for query in line.split(" ; ")]
+
+
+@pytest.fixture(scope="module")
+def sides(tmp_path_factory):
+    features = "--enable-feature=native-histograms,promql-experimental-functions"
+    with (
+        Prometheus(tmp_path_factory.mktemp("prometheus"), features) as prometheus,
+        open_store(tmp_path_factory.mktemp("data")) as store,
+    ):
+        write(prometheus.url, DATA)
+        send(store, DATA)
+        yield store, prometheus
+
+
+def reply(store, query, grid, **settings):
+    try:
+        with answered(store, query, grid, **settings) as result:
+            data = {"resultType": result.kind, "result": json.loads(encoded(result))}
+    except ExecutionError as error:
+        return {"errorType": "execution", "error": str(error)}
+    return {"data": data, "warnings": result.warnings, "infos": result.infos}
+
+
+@pytest.mark.parametrize("query", queries(INSTANT))
+def test_instant(sides, query):
+    store, prometheus = sides
+    theirs = prometheus.post("/api/v1/query", data={"query": query, "time": 15.5}).json()
+    assert difference(query, reply(store, query, Grid.instant(15_500)), theirs) is None
+
+
+@pytest.mark.parametrize("query", queries(RANGE))
+def test_range(sides, query):
+    store, prometheus = sides
+    theirs = prometheus.post(
+        "/api/v1/query_range", data={"query": query, "start": 0, "end": 1025, "step": 10}
+    )
+    assert difference(query, reply(store, query, Grid.range(0, 1_025_000, 10_000)), theirs.json()) is None
+
+
+def test_delayed_name_removal(sides, tmp_path):
+    features = "--enable-feature=native-histograms,promql-experimental-functions,promql-delayed-name-removal"
+    with Prometheus(tmp_path, features) as prometheus:
+        write(prometheus.url, DATA)
+        for query in queries(DELAYED_NAME_REMOVAL):
+            theirs = prometheus.post("/api/v1/query", data={"query": query, "time": 15.5}).json()
+            ours = reply(sides[0], query, Grid.instant(15_500), delayed_name_removal=True)
+            assert theirs["data"]["result"], query
+            assert difference(query, ours, theirs) is None, query
+
+
+@pytest.mark.parametrize("query", ["finest", "extreme", "k", "rate(typed_total[1m])", "m / 3e6", "time()"])
+def test_replies_are_the_same_bytes(sides, query):
+    store, prometheus = sides
+    theirs = prometheus.post(
+        "/api/v1/query_range", data={"query": query, "start": 0.25, "end": 30, "step": 7.25}
+    )
+    with answered(store, query, Grid.range(250, 30_000, 7250)) as result:
+        assert b'"result":' + encoded(result) + b"}" in theirs.content

@@ -1,0 +1,93 @@
+"""The guard's building blocks, where a whole server cannot reach their edges."""
+
+import gzip
+import random
+import threading
+import time
+from concurrent.futures import wait
+
+import pytest
+
+from promlake.common.units import DAY_MS, now_ms
+from promlake.query.guard.ledger import MAX_ENTRIES, Ranking
+from promlake.query.guard.pacing import Pacer
+from promlake.query.guard.pieces import PIECE_BYTES, Pieces
+from promlake.query.guard.read import Kind
+from promlake.query.guard.ticket import MAX_SHOWN_CHARACTERS, Ticket, Timeouts
+from promlake.query.guard.turns import Turns
+from promlake.query.guard.workers import Workers
+from tests.query.guard.support import ANYONE
+
+
+@pytest.mark.parametrize("may_gzip", [False, True])
+@pytest.mark.parametrize("size_bytes", [0, 100, PIECE_BYTES - 1, PIECE_BYTES, 3 * PIECE_BYTES + 1])
+def test_pieces_add_up_to_the_reply(size_bytes, may_gzip):
+    plain = random.Random(1).randbytes(size_bytes)
+    pieces = Pieces(
+        (plain[at : at + 4096] for at in range(0, size_bytes, 4096)), may_gzip, lambda: None, 2**30
+    )
+    sent = pieces.current
+    while not pieces.is_finished:
+        pieces.advance()
+        sent += pieces.current
+    assert pieces.is_gzip == (may_gzip and size_bytes > 100)
+    assert (gzip.decompress(sent) if pieces.is_gzip else sent) == plain
+    assert pieces.plain_bytes == size_bytes
+
+
+def test_workers_keep_their_bounds_through_cancellations_and_overflow():
+    workers, chance, inside, most = Workers("test", 3, max_queued=20), random.Random(1), [], []
+
+    def task():
+        inside.append(1)
+        most.append(len(inside))
+        time.sleep(0.0005)
+        inside.pop()
+
+    futures = []
+    for _ in range(2000):
+        futures.append(workers.submit(chance.randrange(4), task))
+        chance.choice(futures[-30:]).cancel()
+        assert workers.queued <= 20
+    assert not wait([future for future in futures if not future.cancelled()], timeout=60).not_done
+    workers.close()
+    assert (workers.running, workers.queued) == (0, 0) and max(most) <= 3
+
+
+def test_a_pause_ends_when_the_read_is_stopped_or_nothing_is_more_important():
+    stopped, answers = threading.Event(), iter([True, True, False])
+    pacer = Pacer(0.001, lambda: next(answers))
+    pacer.pause(3600, stopped)
+    assert pacer.paused_seconds > 0 and next(answers, None) is None
+    stopped.set()
+    Pacer(0.001, lambda: True).pause(3600, stopped)
+
+
+@pytest.mark.parametrize(
+    ("turn_seconds", "order"), [(3600, ["first", "second"]), (0.001, ["second", "first"])]
+)
+def test_a_read_waits_for_a_turn_but_not_for_one_that_is_overrun(turn_seconds, order):
+    turns, ended = Turns(turn_seconds), []
+
+    def second():
+        with turns.taken():
+            ended.append("second")
+
+    thread = threading.Thread(target=second)
+    with turns.taken():
+        thread.start()
+        thread.join(0.1 if order[0] == "first" else 60)
+        ended.append("first")
+    thread.join()
+    assert ended == order
+
+
+def test_a_ranking_is_bounded_keeps_its_heaviest_and_forgets_after_a_day():
+    ranking = Ranking()
+    ranking.add(Ticket(ANYONE, Kind.QUERY, "x" * 1_000_000, Timeouts(1, 1)), 100, "served", "")
+    for number in range(3 * MAX_ENTRIES):
+        ranking.add(Ticket(ANYONE, Kind.QUERY, str(number), Timeouts(1, 1)), 1, "served", "")
+    entries = ranking.top(10 * MAX_ENTRIES, now_ms())
+    assert len(entries) <= MAX_ENTRIES
+    assert entries[0].weight == 100 and len(entries[0].text) < MAX_SHOWN_CHARACTERS + 50
+    assert ranking.top(1, now_ms() + 2 * DAY_MS) == []
