@@ -11,8 +11,8 @@ import numpy as np
 
 from promlake.common.errors import ExecutionError, PromlakeError, QueryTimeoutError, RetryLaterError
 from promlake.common.units import MIN_TIME_MS
-from promlake.query.api.provisional import with_layers
 from promlake.query.api.reads import Reads
+from promlake.query.engine.provisional import with_layers
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.nodes import Call, Expr, walk

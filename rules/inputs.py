@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from promlake.common.lazy import lazy
 from promlake.model.matchers import Selector
-from promlake.query.api.provisional import Layer, may_select
 from promlake.query.api.reads import Scan
+from promlake.query.engine.provisional import Layer, may_select
 from promlake.query.promql.nodes import VectorSelector
 
 from .doubts import Doubt, Doubts, any_blind

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from promlake.query.api.provisional import Layer
 from promlake.query.api.reads import Scan
+from promlake.query.engine.provisional import Layer
 
 from .alerts import NO_ALERTS, Alert, AlertKey, Alerts, Findings
 from .doubts import NO_DOUBTS, Doubts

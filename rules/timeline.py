@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from promlake.common.errors import PromlakeError
 from promlake.common.units import MINUTE_MS
 from promlake.model.labels import LabelRows
-from promlake.query.api.provisional import Layer
+from promlake.query.engine.provisional import Layer
 
 from .alerts import Alerts, Findings, advance, alert_series, keys_in_doubt
 from .doubts import NO_DOUBTS, PARTIAL, UNREACHABLE, UNREAD, Doubts, any_blind, in_doubt

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from promlake.model.matchers import Selector
 from promlake.model.rows import Assembled, assemble
 from promlake.model.tables import Table
-from promlake.query.api.provisional import amended
+from promlake.query.engine.provisional import amended
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 

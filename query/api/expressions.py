@@ -13,6 +13,7 @@ from promlake.common.units import MINUTE_MS, milliseconds
 from promlake.query.cache.results import CachedQuery, ResultCache
 from promlake.query.engine.encoding import result_chunks
 from promlake.query.engine.engine import Engine, Grid, QueryResult
+from promlake.query.engine.provisional import PROVISIONAL_NOTE, Layer, ProvisionalResults, with_layers
 from promlake.query.guard.prices import estimated_seconds
 from promlake.query.guard.read import Answer, Kind, Plan, Read, Scan, Survey
 from promlake.query.guard.refusals import check_bare_selector, check_listing, check_reply, expected_refusal
@@ -23,7 +24,6 @@ from promlake.query.promql.parser import parse
 from promlake.query.promql.printer import pretty
 
 from .envelope import enveloped, small_answer
-from .provisional import PROVISIONAL_NOTE, Layer, ProvisionalResults, with_layers
 
 if TYPE_CHECKING:
     from promlake.storage.read.reader import Reader

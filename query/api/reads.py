@@ -15,6 +15,7 @@ from promlake.common.errors import BadInputError, IncompleteAnswerError
 from promlake.common.units import HOUR_MS, MINUTE_MS, now_ms
 from promlake.query.cache.results import ResultCache
 from promlake.query.engine.engine import Engine, Grid, QueryResult
+from promlake.query.engine.provisional import ProvisionalResults
 from promlake.query.guard.client import Client
 from promlake.query.guard.guard import Guard
 from promlake.query.guard.ledger import Ledger
@@ -30,7 +31,6 @@ from promlake.query.promql.nodes import Expr
 from .exemplars import Exemplars
 from .expressions import FormatQuery, Query, QueryCost, scans_of
 from .lookups import CardinalityLookup, LabelNamesLookup, LabelValuesLookup, MetadataLookup, SeriesLookup
-from .provisional import ProvisionalResults
 
 if TYPE_CHECKING:
     from promlake.storage.read.reader import Readable, Reader

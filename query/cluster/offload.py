@@ -8,9 +8,9 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from promlake.query.api.provisional import AmendedReader
 from promlake.query.engine.context import Context
 from promlake.query.engine.planner import Planner
+from promlake.query.engine.provisional import AmendedReader
 from promlake.query.promql.nodes import Expr
 from promlake.storage.bucket.settings import LakeSettings
 

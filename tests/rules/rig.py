@@ -7,10 +7,10 @@ from prometheus_client import CollectorRegistry
 
 from promlake.common.units import HOUR_MS, MINUTE_MS, SECOND_MS, now_ms
 from promlake.ingest.receiver import Receiver
-from promlake.query.api.provisional import with_layers
 from promlake.query.api.reads import Reads
 from promlake.query.engine.engine import Engine
 from promlake.query.engine.grid import Grid
+from promlake.query.engine.provisional import with_layers
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse
 from promlake.rules.files import load_rules
