@@ -12,13 +12,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from promlake.common.errors import BadInputError, PromlakeError, QueryCancelledError, RetryLaterError
 from promlake.common.units import format_bytes
 
-from .asgi import BufferBudget, ClientLeftError, send_reply
-from .connections import max_connections, open_file_limit
-from .front import Headers
-from .metrics import HttpMetrics
+from .http.asgi import BufferBudget, ClientLeftError, send_reply
+from .http.connections import max_connections, open_file_limit
+from .http.front import Headers
+from .http.metrics import HttpMetrics
+from .http.statuses import NotFoundError, WrongMethodError, error_reply
 from .routes import admin, console, export, guard, lookups, queries, rules, sql, status, writer, writer_sql
 from .services import Services
-from .statuses import NotFoundError, WrongMethodError, error_reply
 
 logger = logging.getLogger(__name__)
 

@@ -18,12 +18,12 @@ import uvloop
 from promlake.common.yaml_source import ConfigError
 
 from . import runtime
-from .access import Access
 from .configuration import SettingsSource
-from .connections import Connections
-from .front import Front
-from .listener import exposure_warning, is_loopback, listen, url_of
-from .protocol import Connection
+from .http.access import Access
+from .http.connections import Connections
+from .http.front import Front
+from .http.listener import exposure_warning, is_loopback, listen, url_of
+from .http.protocol import Connection
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -162,8 +162,8 @@ class _Process:
 
     def _open(self) -> None:
         from .api import Api
+        from .http.metrics import HttpMetrics
         from .kernels import compile_kernels, missing_kernels
-        from .metrics import HttpMetrics
         from .routes.write import WriteRoute
         from .services import Services, check_before_compiling
 

@@ -31,11 +31,11 @@ from promlake.storage.layout import Layout
 from promlake.storage.store import Store
 from promlake.storage.write.registrar import LimitUse
 
-from .access import Access
 from .configuration import SettingsSource
-from .front import Front
-from .listener import advertised_url
-from .metrics import new_registry
+from .http.access import Access
+from .http.front import Front
+from .http.listener import advertised_url
+from .http.metrics import new_registry
 from .runtime import set_log_level
 from .settings import FIXED_AT_START, Settings
 from .version import promlake_version

@@ -27,7 +27,7 @@ def command(
     It lists each mistake with its file and line, and then exits with status 2. It opens no port and no data.
     """
     from promlake.rules.files import load_rules
-    from promlake.server.access import Access
+    from promlake.server.http.access import Access
 
     rule_files = [path for path in files or () if _holds_rules(path)]
     settings_files = [path for path in files or () if path not in rule_files]

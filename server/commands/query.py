@@ -10,7 +10,7 @@ import typer
 from promlake.common.errors import BadInputError, PromlakeError
 from promlake.common.units import SECOND_MS, now_ms, parse_duration_ms
 from promlake.query.client.result_table import is_annotation, result_table, summary_of
-from promlake.server.parameters import parse_step_ms, parse_time_ms
+from promlake.server.http.parameters import parse_step_ms, parse_time_ms
 
 from .output import (
     DataDirOption,

@@ -11,10 +11,11 @@ from promlake.common.units import DAY_MS, now_ms
 from promlake.query.api.lookups import matching_work, parse_matches
 from promlake.query.api.reads import Kind
 from promlake.query.meter import Meter
-from promlake.server.replies import success
-from promlake.server.requests import client_of, read_params, services_of
-from promlake.server.statuses import DisabledError
+from promlake.server.http.statuses import DisabledError
 from promlake.storage.read.reader import Reader
+
+from .replies import success
+from .requests import client_of, read_params, services_of
 
 logger = logging.getLogger(__name__)
 

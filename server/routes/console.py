@@ -16,10 +16,11 @@ from promlake.query.api.usage import ACTIVE_MS
 from promlake.query.guard.read import Kind, Scan
 from promlake.query.meter import Meter
 from promlake.query.promql.functions import AGGREGATIONS, FUNCTIONS
-from promlake.server.replies import CompressibleResponse, ReplyResponse
-from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
-from promlake.server.statuses import JSON, NotFoundError
+from promlake.server.http.statuses import JSON, NotFoundError
 from promlake.storage.read.reader import Reader
+
+from .replies import CompressibleResponse, ReplyResponse
+from .requests import GET_AND_POST, client_of, read_params, services_of
 
 router = APIRouter()
 

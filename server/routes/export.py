@@ -11,8 +11,9 @@ from promlake.common.units import HOUR_MS, milliseconds, now_ms
 from promlake.query.api.federate import Federation
 from promlake.query.api.remote_read import RemoteRead
 from promlake.query.guard.read import Kind
-from promlake.server.replies import ReplyResponse
-from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
+
+from .replies import ReplyResponse
+from .requests import GET_AND_POST, client_of, read_params, services_of
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,11 @@ from promlake.common.units import now_ms
 from promlake.query.api.reads import Kind, range_grid
 from promlake.query.engine.grid import Grid
 from promlake.query.guard.ledger import MAX_ENTRIES
-from promlake.server.parameters import Parameters
-from promlake.server.replies import ReplyResponse, success
-from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
-from promlake.server.statuses import NotFoundError
+from promlake.server.http.parameters import Parameters
+from promlake.server.http.statuses import NotFoundError
+
+from .replies import ReplyResponse, success
+from .requests import GET_AND_POST, client_of, read_params, services_of
 
 logger = logging.getLogger(__name__)
 

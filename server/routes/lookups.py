@@ -3,9 +3,10 @@
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.errors import BadInputError
-from promlake.server.parameters import unescape_label_name
-from promlake.server.replies import ReplyResponse
-from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
+from promlake.server.http.parameters import unescape_label_name
+
+from .replies import ReplyResponse
+from .requests import GET_AND_POST, client_of, read_params, services_of
 
 router = APIRouter(prefix="/api/v1")
 

@@ -11,9 +11,10 @@ from promlake.query.api.envelope import enveloped
 from promlake.query.api.expressions import parse_query
 from promlake.query.guard.read import Kind
 from promlake.query.promql.json_tree import to_json_tree
-from promlake.server.parameters import Parameters
-from promlake.server.replies import ReplyResponse
-from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
+from promlake.server.http.parameters import Parameters
+
+from .replies import ReplyResponse
+from .requests import GET_AND_POST, client_of, read_params, services_of
 
 router = APIRouter(prefix="/api/v1")
 

@@ -6,9 +6,10 @@ from fastapi import APIRouter, Request, Response
 
 from promlake.query.api.lookups import matching_work, parse_matches
 from promlake.rules.listing import RuleFilter, list_alerts, list_rules
-from promlake.server.parameters import Parameters, invalid
-from promlake.server.replies import success
-from promlake.server.requests import GET_AND_POST, read_params, services_of
+from promlake.server.http.parameters import Parameters, invalid
+
+from .replies import success
+from .requests import GET_AND_POST, read_params, services_of
 
 router = APIRouter()
 

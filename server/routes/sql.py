@@ -7,9 +7,10 @@ from promlake.query.guard.read import Kind
 from promlake.query.meter import Cost
 from promlake.query.sql.messages import INCOMPLETE_HEADER, TRUNCATED_HEADER, Format, Summary
 from promlake.query.sql.runner import MAX_QUERY_BYTES, STARTING_MEMORY_BYTES
-from promlake.server.parameters import invalid
-from promlake.server.replies import ReplyResponse
-from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
+from promlake.server.http.parameters import invalid
+
+from .replies import ReplyResponse
+from .requests import GET_AND_POST, client_of, read_params, services_of
 
 router = APIRouter()
 

@@ -15,11 +15,12 @@ from promlake.common.errors import BadInputError
 from promlake.common.units import format_time, now_ms
 from promlake.query.guard.read import Kind
 from promlake.query.meter import Meter
-from promlake.server.replies import CompressibleResponse, ReplyResponse, success
-from promlake.server.requests import GET_AND_POST, client_of, read_params, services_of
 from promlake.server.setting_forms import shown_settings, value_text
 from promlake.server.version import PROMETHEUS_VERSION, promlake_version
 from promlake.storage.read.reader import Reader
+
+from .replies import CompressibleResponse, ReplyResponse, success
+from .requests import GET_AND_POST, client_of, read_params, services_of
 
 router = APIRouter()
 

@@ -9,12 +9,12 @@ from starlette.types import Receive, Scope, Send
 
 from promlake.common.errors import BadInputError, PromlakeError
 from promlake.model.tables import Table
-from promlake.server.access import WRITE_PATH
-from promlake.server.asgi import BufferBudget, ClientLeftError, send_reply
-from promlake.server.front import Headers
-from promlake.server.metrics import HttpMetrics
+from promlake.server.http.access import WRITE_PATH
+from promlake.server.http.asgi import BufferBudget, ClientLeftError, send_reply
+from promlake.server.http.front import Headers
+from promlake.server.http.metrics import HttpMetrics
+from promlake.server.http.statuses import SmallReply, WrongMethodError, error_reply, text_reply
 from promlake.server.services import Services
-from promlake.server.statuses import SmallReply, WrongMethodError, error_reply, text_reply
 
 logger = logging.getLogger(__name__)
 

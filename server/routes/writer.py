@@ -10,15 +10,15 @@ from promlake.common.errors import BadInputError
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 from promlake.query.guard.read import Kind
 from promlake.query.meter import Meter
-from promlake.server.replies import ReplyResponse
-from promlake.server.requests import client_of, services_of
-from promlake.server.statuses import NotFoundError
+from promlake.server.http.statuses import NotFoundError
 from promlake.storage.bucket.answers import Question
 from promlake.storage.bucket.messages import MEDIA_TYPE, PATH_PREFIX, Message
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.stored_reader import StoredReader
 
 from .admin import require_admin_api
+from .replies import ReplyResponse
+from .requests import client_of, services_of
 
 if TYPE_CHECKING:
     from promlake.storage.bucket.lake import Lake

@@ -10,11 +10,11 @@ from fastapi import APIRouter, Request, Response
 from promlake.common.errors import BadInputError, IncompleteAnswerError
 from promlake.query.guard.read import Kind
 from promlake.query.meter import Meter
-from promlake.server.replies import ReplyResponse
-from promlake.server.requests import client_of, services_of
 from promlake.storage.bucket.messages import MEDIA_TYPE, PATH_PREFIX, Message
 from promlake.storage.read.reader import Reader
 
+from .replies import ReplyResponse
+from .requests import client_of, services_of
 from .writer import require_writer
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ import subprocess
 import pytest
 import yaml
 
-from promlake.server.access import Access
 from promlake.server.api import ROUTERS
 from promlake.server.configuration import SettingsSource
-from promlake.server.credentials import Credentials
+from promlake.server.http.access import Access
+from promlake.server.http.credentials import Credentials
+from promlake.server.http.statuses import ForbiddenError
 from promlake.server.setting_forms import flag_of
 from promlake.server.settings import Settings, split_address
-from promlake.server.statuses import ForbiddenError
 from tests.support.requirements import CHECKOUT, require_peer
 
 DEPLOY = CHECKOUT / "deploy"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from promlake.common.errors import BadInputError
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS, format_time
-from promlake.server.parameters import Parameters, parse_step_ms, parse_time_ms, unescape_label_name
+from promlake.server.http.parameters import Parameters, parse_step_ms, parse_time_ms, unescape_label_name
 
 TEXTS = st.text() | st.text("\\%x+&=u0Né\n")
 

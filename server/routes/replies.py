@@ -10,9 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from promlake.common.units import KIB
 from promlake.query.guard.reply import Reply
+from promlake.server.http.statuses import JSON
 
 from .requests import accepts_gzip, services_of
-from .statuses import JSON
 
 _MIN_GZIP_BYTES = 4 * KIB
 # The guard's own deadline comes first, so that it can record why the reply ended.

@@ -10,12 +10,12 @@ import httpx
 import pytest
 
 from promlake.common.yaml_source import ConfigError
-from promlake.server.access import Access
 from promlake.server.api import ROUTERS
-from promlake.server.credentials import Credentials
-from promlake.server.listener import exposure_warning, listen
+from promlake.server.http.access import Access
+from promlake.server.http.credentials import Credentials
+from promlake.server.http.listener import exposure_warning, listen
+from promlake.server.http.statuses import ForbiddenError
 from promlake.server.settings import Settings
-from promlake.server.statuses import ForbiddenError
 from tests.support.peers import PrometheusAgent, free_port, scrape_config, wait_until
 from tests.support.raw_http import exchange
 from tests.support.requirements import require_program

@@ -7,8 +7,7 @@ import ssl
 
 from promlake.common.errors import PromlakeError
 from promlake.common.yaml_source import ConfigError
-
-from .settings import Settings, split_address
+from promlake.server.settings import Settings, split_address
 
 _BACKLOG = 2048
 

@@ -8,9 +8,8 @@ from fastapi import Request
 from promlake.common.errors import UnsupportedMediaError
 from promlake.common.units import KIB
 from promlake.query.guard.client import Client
-
-from .parameters import Parameters
-from .services import Services
+from promlake.server.http.parameters import Parameters
+from promlake.server.services import Services
 
 # Grafana uses either method on most routes, whatever it is set to.
 GET_AND_POST = ["GET", "POST"]

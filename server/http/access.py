@@ -7,9 +7,10 @@ import re
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+from promlake.server.settings import Settings, split_address
+
 from .credentials import Account, Credentials, Permission
 from .listener import tls_context
-from .settings import Settings, split_address
 from .statuses import ForbiddenError, UnauthenticatedError
 
 WRITE_PATH = "/api/v1/write"
