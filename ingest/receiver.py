@@ -202,12 +202,12 @@ class Receiver:
             self._release(submission)
             return True
         try:
-            request, uplink = self._decode(submission), self._store.uplink
-            if uplink is not None and (
-                uplink.admission.must_wait_for(request.to_batch())
-                or _has_twins_in_bucket(request, uplink.admission)
+            request, bucket_link = self._decode(submission), self._store.bucket_link
+            if bucket_link is not None and (
+                bucket_link.admission.must_wait_for(request.to_batch())
+                or _has_twins_in_bucket(request, bucket_link.admission)
             ):
-                self._late_lane.submit(self._add_after_waiting, submission, request, uplink.admission)
+                self._late_lane.submit(self._add_after_waiting, submission, request, bucket_link.admission)
                 return True
         except Exception as error:
             self._fail([submission], error)

@@ -127,7 +127,7 @@ class Deduplicator:
 
     def _load(self) -> "_States":
         with self._store.reader() as reader:
-            start_ms = max(newest_ts_ms(reader.scan, now_ms()) - LONGEST_SPACING_MS, MIN_TIME_MS)
+            start_ms = max(newest_ts_ms(reader.scanner, now_ms()) - LONGEST_SPACING_MS, MIN_TIME_MS)
             end_ms, states = now_ms() + MOST_AHEAD_MS, _States(start_ms, reader.changes)
             selection = reader.select([], start_ms, end_ms)
             fingerprints = selection.fingerprints

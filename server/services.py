@@ -129,8 +129,8 @@ class Services:
         return self._receiver
 
     def writer_document(self) -> WriterDocument:
-        assert isinstance(self._store, Store) and self._store.uplink is not None
-        return self._store.uplink.standing()
+        assert isinstance(self._store, Store) and self._store.bucket_link is not None
+        return self._store.bucket_link.standing()
 
     def close(self) -> None:
         with self._reload_lock:

@@ -24,7 +24,7 @@ PARQUET = ".parquet"
 _RECENT_NAME = re.compile(rf"({'|'.join(Table)})-([01][0-9]|2[0-3])-([0-9]+)-([0-9]+)-[0-9a-f]+\.parquet")
 
 
-class Place(NamedTuple):
+class PartLocation(NamedTuple):
     """Where a Parquet file of rows belongs. For a repeated key, the lower `sequence` wins.
 
     Sealed files have sequence 0. `level` counts the merges behind a recent file.
@@ -40,7 +40,7 @@ class Place(NamedTuple):
         return self.sequence == 0
 
     @classmethod
-    def of_recent(cls, day: int, name: str) -> "Place | None":
+    def of_recent(cls, day: int, name: str) -> "PartLocation | None":
         match = _RECENT_NAME.fullmatch(name)
         return cls(Table(match[1]), day * 24 + int(match[2]), int(match[3]), int(match[4])) if match else None
 
@@ -128,8 +128,12 @@ class Layout:
     def sealed(self, table: Table, hour: int) -> Path:
         return self.public_day(table, hour // 24) / f"hour={hour % 24:02d}"
 
-    def folder_of(self, place: Place) -> Path:
-        return self.sealed(place.table, place.hour) if place.is_sealed else self.recent(place.hour // 24)
+    def folder_of(self, location: PartLocation) -> Path:
+        return (
+            self.sealed(location.table, location.hour)
+            if location.is_sealed
+            else self.recent(location.hour // 24)
+        )
 
     def day_folders(self, day: int) -> list[Path]:
         """Series come last, as they must when these are removed in order."""

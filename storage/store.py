@@ -34,8 +34,8 @@ from .maintenance.retention import Retention
 from .maintenance.scrub import Scrubber
 from .maintenance.snapshot import take_snapshot
 from .metrics import StorageMetrics
-from .read.scan import Scan
-from .read.stored_reader import Sources, StoredReader
+from .read.scanner import Scanner
+from .read.stored_reader import StoredReader, StoreView
 from .settings import StoreSettings
 from .wal.log import opened_log
 from .write.flush import Flusher
@@ -45,8 +45,8 @@ from .write.space import Space
 from .write.writer import Writer
 
 if TYPE_CHECKING:
+    from .bucket.link import BucketLink
     from .bucket.tier import Tier
-    from .bucket.uplink import Uplink
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Store:
         self._read_only = read_only
         self._stopping = threading.Event()
         self._workers: list[Worker] = []
-        self.uplink: Uplink | None = None
+        self.bucket_link: BucketLink | None = None
         self.tier: Tier | None = None
         layout = Layout(self.directory)
         if read_only:
@@ -124,9 +124,9 @@ class Store:
         """On return, what was not refused is durable and visible. The batches share one fsync."""
         with self._changing("The write"):
             self._space.require_room(batches)
-            if self.uplink is not None:
-                self.uplink.claim.require_held()
-                self.uplink.tier.prepare_for_write(batches, self._catalog.days)
+            if self.bucket_link is not None:
+                self.bucket_link.claim.require_held()
+                self.bucket_link.tier.prepare_for_write(batches, self._catalog.days)
             return self._writer.append(batches)
 
     def reader(self, checkpoint: Callable[[], None] = lambda: None) -> StoredReader:
@@ -134,9 +134,9 @@ class Store:
         change_count = changes.count  # Taken first, so that the snapshot holds every change up to it.
         release = functools.partial(catalog.retirement.leave, catalog.retirement.enter())
         tombstones, metadata = self._policy.pending_tombstones, self._state.metadata
-        scan = Scan(catalog, self._cache, self._writer.views(), checkpoint)
-        sources = Sources(
-            scan,
+        scanner = Scanner(catalog, self._cache, self._writer.views(), checkpoint)
+        view = StoreView(
+            scanner,
             self._index.segments,
             tombstones,
             metadata,
@@ -144,7 +144,7 @@ class Store:
             release,
             self.tier is None,
         )
-        return StoredReader(sources, changes, change_count)
+        return StoredReader(view, changes, change_count)
 
     def reconfigure(self, settings: StoreSettings) -> None:
         """Take on new limits on active series. The other settings need a restart."""
@@ -179,9 +179,9 @@ class Store:
             self._tidy()
             self._space.measure()
             self._space.forecast()
-            if self.uplink is not None:
-                self.uplink.publisher.publish()
-                self.uplink.evictor.evict()
+            if self.bucket_link is not None:
+                self.bucket_link.publisher.publish()
+                self.bucket_link.evictor.evict()
 
     def delete_series(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> None:
         """On return the delete is durable, and readers no longer see the rows."""
@@ -211,8 +211,8 @@ class Store:
         self._writer.close()
         for worker in self._workers:
             worker.join()
-        if self.uplink is not None:
-            self.uplink.close()
+        if self.bucket_link is not None:
+            self.bucket_link.close()
         if not self._read_only:
             with self._compactor.lock, self._index.change_lock:
                 try:
@@ -227,18 +227,18 @@ class Store:
         self, layout: Layout, lake: LakeSettings | None, registry: CollectorRegistry | None
     ) -> None:
         if lake is not None and lake.object_store is not None and not self._read_only:
-            from .bucket.uplink import Uplink
+            from .bucket.link import BucketLink
 
-            self.uplink = Uplink(layout, lake, registry)
-            self.tier = self.uplink.tier
+            self.bucket_link = BucketLink(layout, lake, registry)
+            self.tier = self.bucket_link.tier
         elif layout.attachment.exists():
-            from .bucket.uplink import read_only_tier
+            from .bucket.link import read_only_tier
 
             self.tier = read_only_tier(layout, is_read_only=self._read_only)
 
     def _upload(self) -> None:
-        if self.uplink is not None:
-            self.uplink.publish_everything()
+        if self.bucket_link is not None:
+            self.bucket_link.publish_everything()
 
     def _open(
         self,
@@ -249,7 +249,7 @@ class Store:
     ) -> None:
         settings, self._metrics = self._settings, metrics
         damage = DamageLog(layout, read_only=self._read_only)
-        state = self._state = State(layout, *(self.uplink.id_floor if self.uplink else ()))
+        state = self._state = State(layout, *(self.bucket_link.id_floor if self.bucket_link else ()))
         policy = self._policy = Policy(layout, state.clocks)
         damage.mend_state()
         self._cache: Cache[Any] = Cache(settings.sample_cache_size)
@@ -268,18 +268,20 @@ class Store:
         self._retention = Retention(
             catalog, index, flusher, compactor, remover, policy, metrics, settings.retention_size
         )
-        most_bytes = lake.object_cache_size if lake and self.uplink else settings.retention_size or math.inf
+        most_bytes = (
+            lake.object_cache_size if lake and self.bucket_link else settings.retention_size or math.inf
+        )
         self._space = Space(catalog, writer, policy, metrics, most_bytes)
         flusher.on_flushed = self._space.measure
         if not self._read_only:  # Before the bucket is told of the retention and the deletes.
             self._take_charge(parse_selector)
-        if self.uplink is not None:
-            claim = self.uplink.claim
+        if self.bucket_link is not None:
+            claim = self.bucket_link.claim
             policy.is_applied_in_bucket = lambda tombstone: tombstone in claim.document.tombstones
-            self.uplink.connect(catalog, index, writer, policy, state, metrics, self._stop_if_closing)
+            self.bucket_link.connect(catalog, index, writer, policy, state, metrics, self._stop_if_closing)
 
     def _take_charge(self, parse_selector: Callable[[str], Selector] | None) -> None:
-        published = self.uplink.claim.document.retention if self.uplink else None
+        published = self.bucket_link.claim.document.retention if self.bucket_link else None
         if self._policy.choose_retention(self._settings, parse_selector, published, self._oldest_hour):
             self._retention.announce()
         with suppress(OSError):  # A full disk must not stop a start, and `_tidy` tries again.
@@ -317,7 +319,7 @@ class Store:
                 self._metrics,
                 _COMPACTION_NICENESS,
             ),
-            *(self.uplink.start(self._stopping, self._metrics) if self.uplink else ()),
+            *(self.bucket_link.start(self._stopping, self._metrics) if self.bucket_link else ()),
         ]
 
     def _flush_if_due(self) -> bool:

@@ -64,7 +64,9 @@ async def replaced(request: Request) -> Response:
     require_writer(request)
     notice = Message.decode(await request.body()).header
     successor_url, session = str(notice.get("successor_url"))[:200], str(notice.get("session"))
-    await services_of(request).maintain(lambda store: store.uplink.claim.yield_to(successor_url, session))  # type: ignore[union-attr]
+    await services_of(request).maintain(
+        lambda store: store.bucket_link.claim.yield_to(successor_url, session)
+    )  # type: ignore[union-attr]
     return _answer()
 
 

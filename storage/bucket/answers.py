@@ -44,10 +44,12 @@ class Question:
         count = reader.count_series(self.selectors, *self._span_ms, self._limit)
         count = min(count, self._limit or count)
         charge(count, count * _BYTES_A_SERIES)
-        members = reader.members(self.selectors, *self._span_ms, self._limit)
+        members = reader.matched_series(self.selectors, *self._span_ms, self._limit)
         keys, labels = members.keys, members.labels(slice(None)).to_rows()
-        held = [table for table in Table if len(keys) and reader.scan.might_hold(table, keys, *self._span_ms)]
-        estimates = {str(table): reader.scan.estimate_rows(table, keys, *self._span_ms) for table in held}
+        held = [
+            table for table in Table if len(keys) and reader.scanner.might_hold(table, keys, *self._span_ms)
+        ]
+        estimates = {str(table): reader.scanner.estimate_rows(table, keys, *self._span_ms) for table in held}
         arrays = {
             "fingerprints": members.fingerprints(),
             "label_offsets": labels.offsets,
@@ -63,8 +65,10 @@ class Question:
         keys, table = self._keys, self._table
         if keys is None or not len(keys):
             raise BadInputError("a call to rows needs at least one key")
-        charge(0, round(reader.scan.estimate_rows(table, keys, *self._span_ms)) * _BYTES_A_ROW)
-        rows, _ = assemble(reader.scan.pieces(table, keys, np.arange(len(keys)), *self._span_ms), len(keys))
+        charge(0, round(reader.scanner.estimate_rows(table, keys, *self._span_ms)) * _BYTES_A_ROW)
+        rows, _ = assemble(
+            reader.scanner.pieces(table, keys, np.arange(len(keys)), *self._span_ms), len(keys)
+        )
         cells = (
             {"cells": rows.cells}
             if rows.payload is None

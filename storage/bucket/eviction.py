@@ -47,9 +47,9 @@ class Evictor:
     def _evict_parts(self, day: int, wanted_bytes: int) -> int:
         layout, freed_bytes = self._catalog.layout, 0
         with self._catalog.lock:
-            for part in sorted(self._catalog.manifest(day).all_parts(), key=lambda part: part.place.hour):
+            for part in sorted(self._catalog.manifest(day).all_parts(), key=lambda part: part.location.hour):
                 if freed_bytes < wanted_bytes and self._tier.holds(part):
-                    folder = layout.folder_of(part.place)
+                    folder = layout.folder_of(part.location)
                     with suppress(FileNotFoundError):
                         (folder / part.name).unlink()
                         freed_bytes += part.size_bytes

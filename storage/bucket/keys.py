@@ -10,7 +10,7 @@ WRITERS = "writers"
 
 
 def part_key(part: Part) -> str:
-    table, hour = part.place[:2]
+    table, hour = part.location[:2]
     return f"{table}/date={date_of(hour // 24)}/hour={hour % 24:02d}/{part.name}"
 
 

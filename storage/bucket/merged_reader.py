@@ -18,8 +18,8 @@ from promlake.storage.catalog.metadata import decode_metadata
 from promlake.storage.head.changes import Changes
 from promlake.storage.index.cardinality import Cardinality, cardinality_of_pairs
 from promlake.storage.read.reader import Reader
-from promlake.storage.read.scan import Scan
-from promlake.storage.read.stored_reader import Sources, StoredReader
+from promlake.storage.read.scanner import Scanner
+from promlake.storage.read.stored_reader import StoredReader, StoreView
 
 from . import keys
 from .merged_selection import MergedSelection, Share
@@ -181,8 +181,10 @@ class MergedReader(Reader):
         opened = _runs(view.open_hours) if view.client is not None else []
         stretches = []
         if view.days:
-            scan = Scan(view.files, self._lake.samples, (), self._checkpoint)
-            bucket = BucketReader(StoredReader(Sources(scan, view.files.segments), self._lake.changes, 0))
+            scanner = Scanner(view.files, self._lake.samples, (), self._checkpoint)
+            bucket = BucketReader(
+                StoredReader(StoreView(scanner, view.files.segments), self._lake.changes, 0)
+            )
             edges_ms = [MIN_TIME_MS, *(hour * HOUR_MS for run in opened for hour in run), MAX_TIME_MS]
             first_ms, last_ms = min(view.days) * DAY_MS, (max(view.days) + 1) * DAY_MS - 1
             for start_ms, end_ms in zip(edges_ms[::2], edges_ms[1::2], strict=True):

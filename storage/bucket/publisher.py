@@ -85,7 +85,7 @@ class Publisher:
         That is so because this looks in the order in which rows move.
         """
         hours = {hour for view in self._writer.views() for head in view.heads.values() for hour in head.hours}
-        hours.update(part.place.hour for part in self.waiting_parts())
+        hours.update(part.location.hour for part in self.waiting_parts())
         tombstones = tuple(replace(t, applied=t in self._applied) for t in self._policy.tombstones)
         document, admission = document or self._claim.document, self.admission
         losses = (finding for finding in self._catalog.damage.findings.values() if finding.loses_data)
@@ -269,7 +269,7 @@ class Publisher:
 
 
 def _sealed(manifest: Manifest) -> Manifest:
-    sealed = manifest.changed(removed=[part for part in manifest.all_parts() if not part.place.is_sealed])
+    sealed = manifest.changed(removed=[part for part in manifest.all_parts() if not part.location.is_sealed])
     return sealed if sealed.parts else Manifest(manifest.day)
 
 

@@ -103,10 +103,10 @@ def _adopt_files(catalog: Catalog, tier: Tier, published: PublishedDay) -> None:
     own, wanted = catalog.manifest(day), {part.name for part in published.manifest.all_parts()}
     recent = []
     for part in own.all_parts():
-        if not part.place.is_sealed:
+        if not part.location.is_sealed:
             recent.append(part)
         elif part.name not in wanted:
-            path = layout.folder_of(part.place) / part.name
+            path = layout.folder_of(part.location) / part.name
             if not tier.holds(part):
                 recent.append(_unsealed(layout, part))
             path.unlink(missing_ok=True)
@@ -138,11 +138,13 @@ def _merged_hours(published: bytes, path: Path) -> bytes:
 
 
 def _unsealed(layout: Layout, part: Part) -> Part:
-    place = part.place._replace(sequence=1)
-    unsealed = replace(part, place=place, name=place.new_name())
-    durable.make_folder(layout.folder_of(place))
-    durable.link_or_copy(layout.folder_of(part.place) / part.name, layout.folder_of(place) / unsealed.name)
-    durable.sync(layout.folder_of(place))
+    location = part.location._replace(sequence=1)
+    unsealed = replace(part, location=location, name=location.new_name())
+    durable.make_folder(layout.folder_of(location))
+    durable.link_or_copy(
+        layout.folder_of(part.location) / part.name, layout.folder_of(location) / unsealed.name
+    )
+    durable.sync(layout.folder_of(location))
     return unsealed
 
 

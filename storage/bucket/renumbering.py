@@ -66,7 +66,7 @@ def logged_series(log: Path) -> list[SeriesRecord]:
 def renumber_rows(catalog: Catalog, renumbering: Renumbering) -> None:
     """Those of the recent files and the log. All sealed files are the bucket's."""
     for part in catalog.manifest(renumbering.day).all_parts():
-        if not part.place.is_sealed:
+        if not part.location.is_sealed:
             with suppress(DamagedFileError):  # It has been set aside.
                 _renumber_part(catalog, part, renumbering)
     # Newest first: a series is logged before its rows, and must keep its old id for as long as they do.
@@ -78,7 +78,7 @@ def _renumber_part(catalog: Catalog, part: Part, renumbering: Renumbering) -> No
     with catalog.staging(renumbering.day) as staged:
         written = []
         for groups in _batches_of(catalog, part):
-            writer = PartWriter(part.place, staged)
+            writer = PartWriter(part.location, staged)
             try:
                 writer.add(*_in_new_order(groups, renumbering))
                 written += writer.finish()

@@ -34,8 +34,8 @@ def delete_as(
         ):
             store.delete_series(selectors, *span_ms)
             store.clean_tombstones()
-            assert store.uplink is not None
-            store.uplink.publisher.purge_retired(everything=True)  # Nobody would do it later.
+            assert store.bucket_link is not None
+            store.bucket_link.publisher.purge_retired(everything=True)  # Nobody would do it later.
     except (DataDirectoryError, RetryLaterError) as error:
         raise RetryLaterError(
             f"The retired writer {writer.writer_id!r} still has these series, and this server could not "

@@ -26,7 +26,7 @@ _KEYS_A_CALL = 64 * 1024
 
 
 class Rows(Protocol):
-    """As `Scan` has them."""
+    """As `Scanner` has them."""
 
     def pieces(
         self, table: Table, keys: Keys, targets: NDArray[np.int64], start_ms: int, end_ms: int
@@ -55,8 +55,8 @@ class BucketReader:
         self.cardinality = reader.cardinality
 
     def find(self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None) -> Found:
-        members = self._reader.members(selectors, start_ms, end_ms, limit)
-        return Found(members.keys, members.fingerprints(), members.labels(slice(None)), self._reader.scan)
+        members = self._reader.matched_series(selectors, start_ms, end_ms, limit)
+        return Found(members.keys, members.fingerprints(), members.labels(slice(None)), self._reader.scanner)
 
 
 class WriterReader:

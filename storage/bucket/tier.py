@@ -56,7 +56,7 @@ class Tier:
         return self._entry(day)[0]
 
     def holds(self, part: Part) -> bool:
-        return part.name in self._entry(part.place.hour // 24)[1]
+        return part.name in self._entry(part.location.hour // 24)[1]
 
     def set_published(self, published: PublishedDay) -> None:
         day = published.manifest.day

@@ -71,7 +71,9 @@ class Catalog:
 
     def recent_parts(self) -> list[Part]:
         days = sorted(self.layout.days_in("recent"))
-        return [part for day in days for part in self.manifest(day).all_parts() if not part.place.is_sealed]
+        return [
+            part for day in days for part in self.manifest(day).all_parts() if not part.location.is_sealed
+        ]
 
     def day_bytes(self, day: int) -> int:
         """Measured on disk, so that it needs no manifest."""
@@ -86,13 +88,13 @@ class Catalog:
 
     def read_part(self, part: Part, read: Callable[[PartFile], _Result]) -> _Result:
         """Call `read` with wherever the part is now, which may be a bucket."""
-        if self.tier is None or not part.place.is_sealed:
+        if self.tier is None or not part.location.is_sealed:
             return self.read_local_part(part, read)
-        path = self.layout.folder_of(part.place) / part.name
+        path = self.layout.folder_of(part.location) / part.name
         try:
             return self.read_file(path, read)
         except (FileNotFoundError, DamagedFileError) as error:
-            if not self.tier.holds(part) and part in self.manifest(part.place.hour // 24).all_parts():
+            if not self.tier.holds(part) and part in self.manifest(part.location.hour // 24).all_parts():
                 return self.read_local_part(part, read)
             if isinstance(error, DamagedFileError):
                 self.damage.set_aside(path, "is damaged, and is read from the bucket", NOTHING_LOST)
@@ -100,7 +102,7 @@ class Catalog:
 
     def read_local_part(self, part: Part, read: Callable[[Path], _Result]) -> _Result:
         """A damaged one is set aside before the error passes."""
-        path = self.layout.folder_of(part.place) / part.name
+        path = self.layout.folder_of(part.location) / part.name
         try:
             return self.read_file(path, read)
         except (DamagedFileError, FileNotFoundError) as error:
@@ -111,7 +113,7 @@ class Catalog:
                 ) from error
             with self.lock:
                 self.damage.set_aside(path, reason, (part.min_ts_ms, part.max_ts_ms))
-                self._commit(self.manifest(part.place.hour // 24).changed(removed=[part]))
+                self._commit(self.manifest(part.location.hour // 24).changed(removed=[part]))
             raise DamagedFileError(f"{path} {reason}") from error
 
     def read_file(self, path: Path, read: Callable[[Path], _Result]) -> _Result:
@@ -157,7 +159,7 @@ class Catalog:
             names = [
                 part.name
                 for part in manifest.parts_of(table, hour)
-                if part.place.is_sealed and not self.is_evicted(part)
+                if part.location.is_sealed and not self.is_evicted(part)
             ]
             staged = staged or self._staging_path(hour // 24, f"{table}_{hour % 24:02d}")
             self._swap(staged, live, names, manifest, self._recent_paths(removed))
@@ -206,7 +208,7 @@ class Catalog:
         self.retirement.collect(lambda day: day not in self._unsaved, final=final)
 
     def is_evicted(self, part: Part) -> bool:
-        path = self.layout.folder_of(part.place) / part.name
+        path = self.layout.folder_of(part.location) / part.name
         return self.tier is not None and self.tier.holds(part) and not path.exists()
 
     def _recover(self) -> None:
@@ -261,7 +263,9 @@ class Catalog:
         return self.layout.staging / f"{date_of(day)}_{partition}_{durable.unique_name()}"
 
     def _recent_paths(self, parts: Sequence[Part]) -> list[Path]:
-        return [self.layout.folder_of(part.place) / part.name for part in parts if not part.place.is_sealed]
+        return [
+            self.layout.folder_of(part.location) / part.name for part in parts if not part.location.is_sealed
+        ]
 
     def _move_in(self, staged: Path, folder: Path, names: Sequence[str]) -> None:
         durable.make_folder(folder)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from promlake.common import durable
 from promlake.model.tables import Table
-from promlake.storage.layout import Place
+from promlake.storage.layout import PartLocation
 from promlake.storage.parquet.parts import Part
 
 from .manifest_outline import MANIFEST_KIND, MANIFEST_VERSION
@@ -49,8 +49,8 @@ class Manifest:
         gone = {part.name for part in removed}
         kept = [part for part in self.all_parts() if part.name not in gone]
         parts: dict[tuple[Table, int], list[Part]] = {}
-        for part in sorted([*kept, *added], key=lambda part: (part.place[:3], part.first_key)):
-            parts.setdefault((part.place.table, part.place.hour), []).append(part)
+        for part in sorted([*kept, *added], key=lambda part: (part.location[:3], part.first_key)):
+            parts.setdefault((part.location.table, part.location.hour), []).append(part)
         return replace(self, parts={partition: tuple(listed) for partition, listed in parts.items()})
 
     def to_body(self) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class Manifest:
 
 
 def _part_entry(part: Part) -> dict[str, Any]:
-    table, hour, sequence, level = part.place
+    table, hour, sequence, level = part.location
     return {
         "table": table,
         "hour": hour % 24,
@@ -92,7 +92,7 @@ def _part_entry(part: Part) -> dict[str, Any]:
 def _entry_part(day: int, entry: dict[str, Any]) -> Part:
     first, last = entry["keys"]
     return Part(
-        Place(Table(entry["table"]), day * 24 + entry["hour"], entry["sequence"], entry["level"]),
+        PartLocation(Table(entry["table"]), day * 24 + entry["hour"], entry["sequence"], entry["level"]),
         entry["name"],
         entry["rows"],
         entry["bytes"],

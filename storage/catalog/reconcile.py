@@ -15,7 +15,7 @@ from promlake.common.errors import DamagedFileError, DataDirectoryError, RetryLa
 from promlake.common.units import DAY_MS, HOUR_MS, date_of
 from promlake.model.tables import Table
 from promlake.storage.index.series_files import INDEX
-from promlake.storage.layout import PARQUET, Layout, Place, day_named
+from promlake.storage.layout import PARQUET, Layout, PartLocation, day_named
 from promlake.storage.parquet.columns import reporting_damage
 from promlake.storage.parquet.parts import Part
 
@@ -89,34 +89,34 @@ def _with_parts_on_disk(
     layout: Layout, manifest: Manifest, published: Manifest, damage: DamageLog, interrupted: bool
 ) -> Manifest:
     day = manifest.day
-    places = {name: Place.of_recent(day, name) for name in durable.list_names(layout.recent(day))}
+    locations = {name: PartLocation.of_recent(day, name) for name in durable.list_names(layout.recent(day))}
     for table in Table:
         folders = durable.list_names(layout.public_day(table, day))
         for hour in range(day * 24, day * 24 + 24) if folders else ():
             names = durable.list_names(layout.sealed(table, hour))
-            places.update((name, Place(table, hour)) for name in names if name.endswith(PARQUET))
+            locations.update((name, PartLocation(table, hour)) for name in names if name.endswith(PARQUET))
     known = {part.name: part for part in manifest.all_parts()}
     uploaded = {part.name for part in published.all_parts()}
-    gone = [part for name, part in known.items() if name not in places and name not in uploaded]
+    gone = [part for name, part in known.items() if name not in locations and name not in uploaded]
     for part in () if interrupted else gone:
         damage.record(
-            layout.folder_of(part.place) / part.name, "is missing", (part.min_ts_ms, part.max_ts_ms)
+            layout.folder_of(part.location) / part.name, "is missing", (part.min_ts_ms, part.max_ts_ms)
         )
     adopted = []
-    for name, place in places.items():
-        if place is not None and name not in known:
-            path = layout.folder_of(place) / name
+    for name, location in locations.items():
+        if location is not None and name not in known:
+            path = layout.folder_of(location) / name
             try:
-                adopted.append(Part.of_file(place, path))
+                adopted.append(Part.of_file(location, path))
             except DamagedFileError:
-                span_ms = (place.hour * HOUR_MS, (place.hour + 1) * HOUR_MS - 1)
+                span_ms = (location.hour * HOUR_MS, (location.hour + 1) * HOUR_MS - 1)
                 damage.set_aside(path, "is damaged or is not promlake's", span_ms)
     # Sealed parts never overlap, so one that a new part overlaps was among that part's inputs.
     gone += [
         part
         for new in adopted
-        for part in manifest.parts_of(new.place.table, new.place.hour)
-        if part.name not in places and part.place == new.place
+        for part in manifest.parts_of(new.location.table, new.location.hour)
+        if part.name not in locations and part.location == new.location
         if part.first_key <= new.last_key and new.first_key <= part.last_key
     ]
     return manifest.changed(adopted, gone) if adopted or gone else manifest

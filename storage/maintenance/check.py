@@ -86,7 +86,7 @@ class _Inspection:
             return [] if name in uploaded and not path.exists() else list(self._verify(path, read))
 
         for part in manifest.all_parts():
-            path = layout.folder_of(part.place) / part.name
+            path = layout.folder_of(part.location) / part.name
             problems += verify(part.name, path, functools.partial(verify_part, part))
         for file in manifest.series:
             index = layout.index(day)
@@ -188,9 +188,9 @@ def _repair_day(catalog: Catalog, index: SeriesIndex, day: int) -> None:
 def _hours_in_files(catalog: Catalog, segment: Segment) -> NDArray[np.uint32]:
     hours, keys = np.zeros(len(segment), np.uint32), segment.keys(np.arange(len(segment)))
     for part in catalog.manifest(segment.day).all_parts():
-        path = catalog.layout.folder_of(part.place) / part.name
+        path = catalog.layout.folder_of(part.location) / part.name
         footer = Footer.read(part, path)
         for group, first, end in footer.groups_holding(keys):
             held = np.isin(keys.ids[first:end], RowGroup.read(part, path, footer, group).ids)
-            hours[first:end][held] |= np.uint32(1 << part.place.hour % 24)
+            hours[first:end][held] |= np.uint32(1 << part.location.hour % 24)
     return hours

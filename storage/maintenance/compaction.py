@@ -12,7 +12,7 @@ from promlake.common.units import HOUR_MS, MINUTE_MS
 from promlake.model.tables import Table
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.state import Clocks
-from promlake.storage.layout import Place
+from promlake.storage.layout import PartLocation
 from promlake.storage.metrics import StorageMetrics
 from promlake.storage.parquet.parts import Part
 from promlake.storage.write.writer import Writer
@@ -69,7 +69,7 @@ class Compactor:
             merges = _merges_beside(seals, recent)
             # Merges are short and help every query, but under backfill there is always another.
             work: list[tuple[Partition, Callable[[], None]]] = [
-                (runs[0].place[:2], functools.partial(self._merge_recent, runs))
+                (runs[0].location[:2], functools.partial(self._merge_recent, runs))
                 for runs in sorted(merges, key=len, reverse=True)
             ]
             sealing = [(partition, functools.partial(self.seal, *partition)) for partition in seals]
@@ -108,7 +108,7 @@ class Compactor:
 
     def _try_to_seal(self, table: Table, hour: int, erasures: Sequence[Erasure], reason: str) -> bool:
         parts = self._catalog.manifest(hour // 24).parts_of(table, hour)
-        recent = [part for part in parts if not part.place.is_sealed]
+        recent = [part for part in parts if not part.location.is_sealed]
         if len(runs := runs_of(recent)) > _MOST_RUNS_AT_ONCE:
             self._merge_recent([part for run in runs[:_MOST_RUNS_AT_ONCE] for part in run])
             return False
@@ -123,7 +123,7 @@ class Compactor:
             merged = merge_parts(
                 self._catalog,
                 inputs,
-                Place(table, hour),
+                PartLocation(table, hour),
                 staged,
                 erasures,
                 self._checkpoint,
@@ -138,13 +138,13 @@ class Compactor:
         return True
 
     def _merge_recent(self, parts: Sequence[Part]) -> None:
-        place = parts[0].place._replace(level=max(part.place.level for part in parts) + 1)
-        with self._catalog.staging(place.hour // 24) as staged:
+        location = parts[0].location._replace(level=max(part.location.level for part in parts) + 1)
+        with self._catalog.staging(location.hour // 24) as staged:
             merged = merge_parts(
-                self._catalog, parts, place, staged, (), self._checkpoint, self._writer.collisions
+                self._catalog, parts, location, staged, (), self._checkpoint, self._writer.collisions
             )
-            self._catalog.replace_recent(place.hour // 24, staged, merged.parts, parts)
-        self._count(place.table, "merge", merged.parts, merged.repeats)
+            self._catalog.replace_recent(location.hour // 24, staged, merged.parts, parts)
+        self._count(location.table, "merge", merged.parts, merged.repeats)
 
     def _count(self, table: Table, stage: str, written: Sequence[Part], repeats: int) -> None:
         self._metrics.written_rows.labels(stage).inc(sum(part.rows for part in written))
@@ -153,7 +153,7 @@ class Compactor:
     def _recent(self) -> dict[Partition, list[Part]]:
         recent: dict[Partition, list[Part]] = {}
         for part in self._catalog.recent_parts():
-            recent.setdefault((part.place.table, part.place.hour), []).append(part)
+            recent.setdefault((part.location.table, part.location.hour), []).append(part)
         return recent
 
     def _due_for_sealing(self, recent: dict[Partition, list[Part]]) -> list[Partition]:
@@ -184,7 +184,7 @@ class Compactor:
 
     def _is_worth_sealing(self, partition: Partition) -> bool:
         parts = self._catalog.manifest(partition[1] // 24).parts_of(*partition)
-        sealed_rows = sum(part.rows for part in parts if part.place.is_sealed)
+        sealed_rows = sum(part.rows for part in parts if part.location.is_sealed)
         return sealed_rows <= max(_CHEAP_TO_RESEAL_ROWS, 10 * self._waiting[partition].rows)
 
 
@@ -194,7 +194,7 @@ def _merges_beside(seals: Sequence[Partition], recent: dict[Partition, list[Part
 
 def _due_for_merging(recent: Sequence[Part]) -> list[Part]:
     """Only neighbours in sequence may merge, or a later value could overtake an earlier one."""
-    for level, group in itertools.groupby(runs_of(recent), key=lambda run: run[0].place.level):
+    for level, group in itertools.groupby(runs_of(recent), key=lambda run: run[0].location.level):
         runs = list(group)
         if len(runs) >= _RUNS_A_MERGE[min(level, len(_RUNS_A_MERGE) - 1)]:
             return [part for run in runs[:_MOST_RUNS_AT_ONCE] for part in run]

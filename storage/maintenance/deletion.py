@@ -174,13 +174,13 @@ class Deleter:
         edges = {ms // HOUR_MS for ms in (tombstone.start_ms, tombstone.end_ms) if ms // DAY_MS == day}
 
         def parts_of(hour: int) -> list[Part]:
-            return [part for part in self._catalog.manifest(day).all_parts() if part.place.hour == hour]
+            return [part for part in self._catalog.manifest(day).all_parts() if part.location.hour == hour]
 
         tier, before = self._catalog.tier, {hour: parts_of(hour) for hour in edges}
         survivors = {
             hour: self._ids_with_rows(tombstone.selectors, hour)
             for hour, parts in before.items()
-            if tier is not None and any(part.place.is_sealed for part in parts)
+            if tier is not None and any(part.location.is_sealed for part in parts)
         }
         with self._index.changing(day):
             if any(parts_of(hour) != before[hour] for hour in survivors):

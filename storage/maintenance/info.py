@@ -90,8 +90,8 @@ def _describe_day(catalog: Catalog, day: int) -> DayInfo:
             str(table),
             hour % 24,
             sum(part.rows for part in parts),
-            sum(part.place.is_sealed for part in parts),
-            sum(not part.place.is_sealed for part in parts),
+            sum(part.location.is_sealed for part in parts),
+            sum(not part.location.is_sealed for part in parts),
             sum(part.size_bytes for part in parts),
         )
         for (table, hour), parts in manifest.parts.items()
@@ -99,7 +99,7 @@ def _describe_day(catalog: Catalog, day: int) -> DayInfo:
     uploaded = (
         part
         for part in manifest.all_parts()
-        if not (catalog.layout.folder_of(part.place) / part.name).exists()
+        if not (catalog.layout.folder_of(part.location) / part.name).exists()
     )
     size_bytes = catalog.day_bytes(day) + sum(part.size_bytes for part in uploaded)
     return DayInfo(date_of(day), sum(file.series for file in manifest.series), size_bytes, partitions)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from promlake.model.keys import Key, Keys, unite
 from promlake.model.rows import Assembled, assemble, erase
 from promlake.storage.catalog.catalog import Catalog
-from promlake.storage.layout import Place
+from promlake.storage.layout import PartLocation
 from promlake.storage.parquet.part_writer import PartWriter
 from promlake.storage.parquet.parts import Footer, Part, read_keyed
 from promlake.storage.write.collisions import CollisionReporter
@@ -39,7 +39,7 @@ def runs_of(parts: Sequence[Part]) -> list[list[Part]]:
     """Group the parts that one flush or merge wrote, which follow each other in key order."""
     runs: list[list[Part]] = []
     for part in parts:
-        if runs and runs[-1][-1].place == part.place and runs[-1][-1].last_key < part.first_key:
+        if runs and runs[-1][-1].location == part.location and runs[-1][-1].last_key < part.first_key:
             runs[-1].append(part)
         else:
             runs.append([part])
@@ -49,7 +49,7 @@ def runs_of(parts: Sequence[Part]) -> list[list[Part]]:
 def merge_parts(
     catalog: Catalog,
     parts: Sequence[Part],
-    place: Place,
+    location: PartLocation,
     staged: Path,
     erasures: Sequence[Erasure],
     checkpoint: Callable[[], None],
@@ -57,7 +57,7 @@ def merge_parts(
 ) -> Merged:
     """For a repeated key, the earlier of `parts` wins."""
     cursors = [_Cursor(catalog, run) for run in runs_of(parts)]
-    writer = PartWriter(place, staged)
+    writer = PartWriter(location, staged)
     repeats = erased = 0
     try:
         while cursors := [cursor for cursor in cursors if cursor.fill()]:
@@ -72,7 +72,7 @@ def merge_parts(
             ]
             merged, block_repeats = assemble(pieces, len(keys))
             repeats += block_repeats.rows
-            collisions.in_merge(place.table, keys, block_repeats)
+            collisions.in_merge(location.table, keys, block_repeats)
             erased += len(merged.ts_ms)
             for erasure in erasures:
                 if (marks := erasure.marks(keys)).any():

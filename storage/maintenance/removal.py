@@ -74,7 +74,7 @@ class Remover:
         assert catalog.tier is not None
         for table in Table:
             own = [p for p in catalog.manifest(day).parts_of(table, hour) if not catalog.tier.holds(p)]
-            if any(part.place.is_sealed for part in own):
+            if any(part.location.is_sealed for part in own):
                 self._compactor.seal(table, hour, [erasure], "deleted")
                 continue
             for part in own:
@@ -83,7 +83,13 @@ class Remover:
                     catalog.staging(day) as staged,
                 ):  # A damaged one is set aside.
                     merged = merge_parts(
-                        catalog, [part], part.place, staged, [erasure], lambda: None, self._writer.collisions
+                        catalog,
+                        [part],
+                        part.location,
+                        staged,
+                        [erasure],
+                        lambda: None,
+                        self._writer.collisions,
                     )
                     catalog.replace_recent(day, staged, merged.parts, [part])
 

@@ -78,10 +78,13 @@ class Retention:
             end_hour = cutoff_ms // HOUR_MS
             days = [day for day in self._catalog.days if day * 24 < end_hour]
             parts = [
-                p for day in days for p in self._catalog.manifest(day).all_parts() if p.place.hour < end_hour
+                p
+                for day in days
+                for p in self._catalog.manifest(day).all_parts()
+                if p.location.hour < end_hour
             ]
             logged = [hour for hour in self._flusher.unflushed_hours() if hour < end_hour]
-            if hours := {*logged, *(part.place.hour for part in parts)}:
+            if hours := {*logged, *(part.location.hour for part in parts)}:
                 logger.warning(
                     "Retention will now delete the samples %s from %s to %s. The files of those hours hold "
                     "%s rows in %s.",
@@ -132,7 +135,7 @@ class Retention:
         with self._index.change_lock:
             # Rows flushed meanwhile were not part of the rewrite. Which series they belong to is unknown.
             parts = self._catalog.manifest(day).all_parts()
-            if not any(part.place.hour == hour and not part.place.is_sealed for part in parts):
+            if not any(part.location.hour == hour and not part.location.is_sealed for part in parts):
                 self._remover.clear_hours(
                     day, lambda segment: np.isin(segment.ids, erasure.keys.ids) * np.uint32(bit)
                 )
@@ -192,7 +195,7 @@ class Retention:
         sizes: Counter[int] = Counter()
         for day in sorted(self._catalog.days)[-2:]:
             for part in self._catalog.manifest(day).all_parts():
-                sizes[part.place.hour] += part.size_bytes
+                sizes[part.location.hour] += part.size_bytes
         return max(sizes.values(), default=0)
 
     def oldest_hours(self) -> list[int]:

@@ -43,7 +43,7 @@ class Scrubber:
         catalog = self._catalog
         ticket = catalog.retirement.enter()
         try:
-            if part in catalog.manifest(part.place.hour // 24).all_parts():
+            if part in catalog.manifest(part.location.hour // 24).all_parts():
                 with suppress(DamagedFileError):  # It has been set aside and reported.
                     catalog.read_local_part(part, functools.partial(verify_part, part))
         finally:

@@ -14,7 +14,7 @@ from promlake.model.keys import Keys
 from promlake.model.labels import LabelColumn
 from promlake.model.rows import Assembled
 from promlake.model.tables import KEY_FIELDS, PAYLOADS, TIMESTAMP, Table
-from promlake.storage.layout import Place
+from promlake.storage.layout import PartLocation
 
 from .assembly import ParquetFileWriter
 from .columns import value_column
@@ -30,10 +30,10 @@ FILE_GROUPS = 256
 class PartWriter:
     """Takes series in key order, and cuts them into row groups and files in `folder`."""
 
-    def __init__(self, place: Place, folder: Path) -> None:
-        self._place = place
+    def __init__(self, location: PartLocation, folder: Path) -> None:
+        self._location = location
         self._folder = folder
-        self._group_rows = GROUP_ROWS[place.table]
+        self._group_rows = GROUP_ROWS[location.table]
         self._waiting: list[tuple[Keys, Assembled]] = []
         self._waiting_rows = 0
         self._file: ParquetFileWriter | None = None
@@ -102,7 +102,7 @@ class PartWriter:
             *([value_column(rows.cells)] if rows.payload is None else rows.payload_rows().columns),
         ]
         file = self._file or self._open_file()
-        file.write_group(columns, choose_encodings(rows, self._place.is_sealed))
+        file.write_group(columns, choose_encodings(rows, self._location.is_sealed))
         self._groups.append([*keys[0], *keys[-1], len(keys), len(rows.ts_ms)])
         self._span_ms = (
             min(self._span_ms[0], int(rows.ts_ms[rows.offsets[:-1]].min())),
@@ -116,7 +116,7 @@ class PartWriter:
             [
                 pa.field("metric", pa.dictionary(pa.int32(), pa.string()), nullable=False),
                 *KEY_FIELDS[1:],
-                *PAYLOADS[self._place.table],
+                *PAYLOADS[self._location.table],
             ]
         )
         options = {
@@ -130,7 +130,7 @@ class PartWriter:
             "store_schema": False,
             "sorting_columns": [pq.SortingColumn(column) for column in range(3)],
         }
-        self._file = ParquetFileWriter(self._folder / self._place.new_name(), schema, options)
+        self._file = ParquetFileWriter(self._folder / self._location.new_name(), schema, options)
         return self._file
 
     def _close_file(self) -> None:
@@ -141,7 +141,7 @@ class PartWriter:
         self._file.finish({FOOTER_KEY: orjson.dumps(ours)})
         path = self._file.path
         self._file, self._groups, self._span_ms = None, [], (MAX_TIME_MS, MIN_TIME_MS)
-        self._parts.append(Part.of_file(self._place, path, durable.file_checksum(path)))
+        self._parts.append(Part.of_file(self._location, path, durable.file_checksum(path)))
 
 
 def _slice(rows: Assembled, first: int, end: int) -> Assembled:

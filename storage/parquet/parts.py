@@ -27,7 +27,7 @@ from promlake.model.keys import Key, Keys
 from promlake.model.labels import LabelColumn
 from promlake.model.rows import SERIES_AHEAD, Assembled, Piece, first_at_least
 from promlake.model.tables import PAYLOADS, Table
-from promlake.storage.layout import Place
+from promlake.storage.layout import PartLocation
 
 from .columns import read_footer, reporting_damage, value_cells
 from .sample_pages import decode_cells, decode_integers
@@ -54,7 +54,7 @@ PartFile = Path | RangedFile
 class Part:
     """A manifest entry. A part found on disk after a crash has no `checksum` of the whole file."""
 
-    place: Place
+    location: PartLocation
     name: str
     rows: int
     size_bytes: int
@@ -66,11 +66,11 @@ class Part:
     checksum: int | None
 
     @classmethod
-    def of_file(cls, place: Place, path: Path, checksum: int | None = None) -> Part:
+    def of_file(cls, location: PartLocation, path: Path, checksum: int | None = None) -> Part:
         raw, size_bytes = read_footer(path)
         footer = Footer.parse(raw, path)
         return cls(
-            place,
+            location,
             path.name,
             sum(footer.row_counts),
             size_bytes,
@@ -166,7 +166,7 @@ class RowGroup(NamedTuple):
 
     @classmethod
     def read(cls, part: Part, path: PartFile, footer: Footer, group: int) -> RowGroup:
-        decoded = _decode_samples(part, path, footer, group) if part.place.table == Table.SAMPLES else None
+        decoded = _decode_samples(part, path, footer, group) if part.location.table == Table.SAMPLES else None
         ids, rows = decoded or _group_by_series(
             part, path, footer, group, _read_columns(part, path, footer, group, with_metric=False)
         )
@@ -192,7 +192,7 @@ class RowGroup(NamedTuple):
 def read_keyed(part: Part, path: PartFile, footer: Footer, group: int) -> tuple[Keys, Assembled]:
     """A row group in file order, with its metrics, for merging."""
     metric = footer.first_keys[group][0]
-    is_simple = part.place.table == Table.SAMPLES and metric == footer.last_keys[group][0]
+    is_simple = part.location.table == Table.SAMPLES and metric == footer.last_keys[group][0]
     if is_simple and (decoded := _decode_samples(part, path, footer, group)):
         ids, rows = decoded
         return Keys(LabelColumn(np.ones(len(ids), np.int32), pa.array(["", metric], pa.string())), ids), rows
@@ -227,7 +227,7 @@ def _decode_samples(
 def _read_columns(
     part: Part, path: PartFile, footer: Footer, group: int, *, with_metric: bool
 ) -> dict[str, pa.Array]:
-    names = [*(["metric"] if with_metric else []), "series_id", "ts", *PAYLOADS[part.place.table].names]
+    names = [*(["metric"] if with_metric else []), "series_id", "ts", *PAYLOADS[part.location.table].names]
     fetched = None if isinstance(path, Path) else _fetch_group(part, path, footer, group)
     with reporting_damage(path), fetched or pa.OSFile(str(path)) as source:
         file = pq.ParquetFile(
@@ -296,9 +296,9 @@ def _group_by_series(
         raise DamagedFileError(f"{path} disagrees with its footer")
     ids, offsets = _series_of(path, footer, group, numpy_of(columns["series_id"], np.int64))
     ts_ms = numpy_of(columns["ts"], np.int64)
-    if part.place.table == Table.SAMPLES:
+    if part.location.table == Table.SAMPLES:
         return ids, Assembled(offsets, ts_ms, value_cells(columns["value"]), None)
-    schema = PAYLOADS[part.place.table]
+    schema = PAYLOADS[part.location.table]
     payload = pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema=schema)
     return ids, Assembled(offsets, ts_ms, np.arange(len(ts_ms)), payload)
 

@@ -49,7 +49,7 @@ class RowEstimate(NamedTuple):
         """From the footers of a few hours, corrected by a count in a few row groups."""
         by_hour: dict[int, list[Part]] = {}
         for part in parts:
-            by_hour.setdefault(part.place.hour, []).append(part)
+            by_hour.setdefault(part.location.hour, []).append(part)
         shares = {hour: self._shares(by_hour[hour]) for hour in _spread(list(by_hour), _HOURS_PRICED)}
         if len(shares) == len(by_hour):
             return self._corrected(shares.values())

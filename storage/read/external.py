@@ -23,7 +23,7 @@ from promlake.model.tables import SERIES_SCHEMA, Table
 from promlake.storage.catalog.metadata import read_metadata
 from promlake.storage.catalog.tombstones import Tombstone, read_tombstones
 from promlake.storage.index.series_table import series_of_record
-from promlake.storage.layout import Layout, Place
+from promlake.storage.layout import Layout, PartLocation
 from promlake.storage.wal.log import DamagedRecord, opened_log, read_log
 from promlake.storage.wal.records import MetadataRecord, PointsRecord, SeriesRecord
 
@@ -74,9 +74,9 @@ class View:
 
     def unsealed_files(self, table: Table) -> list[UnsealedFile]:
         return [
-            UnsealedFile(path, name, place.hour, place.sequence)
-            for place, name, path in self._recent
-            if place.table == table
+            UnsealedFile(path, name, location.hour, location.sequence)
+            for location, name, path in self._recent
+            if location.table == table
         ]
 
     def logged_span(self, table: Table) -> tuple[int, int] | None:
@@ -110,16 +110,16 @@ def open_view(directory: Path) -> Iterator[View]:
         yield View(layout, stack)
 
 
-def _open_recent(layout: Layout, day: int, stack: ExitStack) -> list[tuple[Place, str, str]]:
+def _open_recent(layout: Layout, day: int, stack: ExitStack) -> list[tuple[PartLocation, str, str]]:
     folder = layout.recent(day)
     for _ in range(_ATTEMPTS):
         with ExitStack() as attempt, suppress(FileNotFoundError):
             names, opened = durable.list_names(folder), []
             for name in names:
-                if (place := Place.of_recent(day, name)) is not None:
+                if (location := PartLocation.of_recent(day, name)) is not None:
                     descriptor = os.open(folder / name, os.O_RDONLY)
                     attempt.callback(os.close, descriptor)
-                    opened.append((place, name, f"/dev/fd/{descriptor}"))
+                    opened.append((location, name, f"/dev/fd/{descriptor}"))
             # A listing is not atomic, so one that raced a merge could lack both its inputs and its output.
             if names == durable.list_names(folder):
                 stack.enter_context(attempt.pop_all())

@@ -17,12 +17,12 @@ from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.index.segment import Segment
 
-from .scan import Scan
+from .scanner import Scanner
 
 Match = tuple[Segment, NDArray[np.int64]]
 
 
-class Members:
+class MatchedSeries:
     """Distinct keys, collected from the segments of one day after another."""
 
     def __init__(self, *, one_id_a_day: bool = True) -> None:
@@ -125,32 +125,32 @@ class StoredSelection(Selection):
 
     def __init__(
         self,
-        scan: Scan,
-        members: Members,
+        scanner: Scanner,
+        matched: MatchedSeries,
         span_ms: tuple[int, int],
         tombstones: Sequence[Tombstone],
         limit: int | None,
     ) -> None:
         super().__init__()
-        self._scan = scan
+        self._scanner = scanner
         self._span_ms = span_ms
-        self._members = members
-        series = members.series()
+        self._matched = matched
+        series = matched.series()
         if series is None:
             self._series_of_key = None
-            self.keys = members.keys.take(slice(limit))
-            self.labels = members.labels(slice(limit))
+            self.keys = matched.keys.take(slice(limit))
+            self.labels = matched.labels(slice(limit))
         else:
             self._series_of_key, firsts = series
             self._keys_by_series = np.argsort(self._series_of_key, kind="stable")
             self._first_keys = offsets_of(np.bincount(self._series_of_key))
-            self.keys = members.keys
-            self.labels = members.labels(firsts[:limit])
+            self.keys = matched.keys
+            self.labels = matched.labels(firsts[:limit])
         self._erased = [(t, deleted_series(t, self.labels)) for t in tombstones if t.overlaps(*span_ms)]
 
     @property
     def fingerprints(self) -> NDArray[np.uint64]:
-        of_keys = self._members.fingerprints()
+        of_keys = self._matched.fingerprints()
         if self._series_of_key is None:
             return of_keys[: len(self)]
         return of_keys[self._keys_by_series[self._first_keys[: len(self)]]]
@@ -159,10 +159,10 @@ class StoredSelection(Selection):
         return self.keys.ids[marked if self._series_of_key is None else marked[self._series_of_key]]
 
     def has_rows(self, table: Table) -> bool:
-        return len(self) > 0 and self._scan.might_hold(table, self.keys, *self._span_ms)
+        return len(self) > 0 and self._scanner.might_hold(table, self.keys, *self._span_ms)
 
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
-        return self._scan.estimate_rows(table, self.keys, start_ms, end_ms)
+        return self._scanner.estimate_rows(table, self.keys, start_ms, end_ms)
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
         if first == end or start_ms > end_ms:
@@ -173,7 +173,7 @@ class StoredSelection(Selection):
         else:
             positions = np.sort(self._keys_by_series[self._first_keys[first] : self._first_keys[end]])
             keys, targets = self.keys.take(positions), self._series_of_key[positions] - first
-        rows, _ = assemble(self._scan.pieces(table, keys, targets, start_ms, end_ms), end - first)
+        rows, _ = assemble(self._scanner.pieces(table, keys, targets, start_ms, end_ms), end - first)
         for tombstone, erased in self._erased:
             if erased[first:end].any():
                 rows = erase(rows, erased[first:end], tombstone.start_ms, tombstone.end_ms)

@@ -25,11 +25,11 @@ from promlake.storage.head.head import hour_bits
 from promlake.storage.index.cardinality import Cardinality, count_cardinality
 from promlake.storage.index.segment import Segment
 
+from .cached_matches import CachedMatchedSeries
 from .lookup import rows_of_series
 from .reader import Reader
-from .remembered_members import RememberedMembers
-from .scan import Scan
-from .selection import Match, Members, StoredSelection
+from .scanner import Scanner
+from .selection import Match, MatchedSeries, StoredSelection
 
 # A request is usually priced and then run, which matches its selectors twice.
 _REMEMBERED_ROWS = 1_000_000
@@ -39,10 +39,10 @@ _COUNTED_EXACTLY = 256 * 1024
 _COUNTED_AT_ONCE = 4096
 
 
-class Sources(NamedTuple):
+class StoreView(NamedTuple):
     """What a reader sees. `warnings` tells of damage in a time range."""
 
-    scan: Scan
+    scanner: Scanner
     segments: Callable[[Manifest], Iterator[Segment]]
     tombstones: Sequence[Tombstone] = ()
     metadata: Mapping[str, MetricMetadata] = {}
@@ -55,17 +55,17 @@ class Sources(NamedTuple):
 class StoredReader(Reader):
     """The files that it uses stay until it closes."""
 
-    def __init__(self, sources: Sources, changes: Changes, change_count: int) -> None:
+    def __init__(self, view: StoreView, changes: Changes, change_count: int) -> None:
         self._changes = changes
         self.change_count = change_count
-        self.scan = sources.scan
-        self._sources = sources
+        self.scanner = view.scanner
+        self._view = view
         self._spans_ms: set[tuple[int, int]] = set()
         self._remembered: dict[Any, dict[tuple[weakref.ref[Segment], int], NDArray[np.int64]]] = {}
         self._remembered_rows = 0
 
     def close(self) -> None:
-        self._sources.release()
+        self._view.release()
 
     @property
     def changes(self) -> Changes:
@@ -73,55 +73,57 @@ class StoredReader(Reader):
 
     @property
     def warnings(self) -> list[str]:
-        found = (warning for span_ms in list(self._spans_ms) for warning in self._sources.warnings(*span_ms))
+        found = (warning for span_ms in list(self._spans_ms) for warning in self._view.warnings(*span_ms))
         return sorted(set(found))
 
     def metadata(self) -> Mapping[str, MetricMetadata]:
-        return self._sources.metadata
+        return self._view.metadata
 
     def select(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
     ) -> StoredSelection:
-        members = self.members(selectors, start_ms, end_ms, limit)
-        return StoredSelection(self.scan, members, (start_ms, end_ms), self._sources.tombstones, limit)
+        matched = self.matched_series(selectors, start_ms, end_ms, limit)
+        return StoredSelection(self.scanner, matched, (start_ms, end_ms), self._view.tombstones, limit)
 
-    def members(
+    def matched_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
-    ) -> Members:
+    ) -> MatchedSeries:
         """The keys of those series, or of at least `limit` of them."""
-        members = Members(one_id_a_day=self._sources.one_id_a_day)
+        matched = MatchedSeries(one_id_a_day=self._view.one_id_a_day)
         waiting: list[Match] = []
         waiting_rows = 0
         for segment, rows in self._matches(selectors, start_ms, end_ms):
             # Days mostly repeat each other, so uniting as they come keeps memory to about one day's worth.
             if waiting_rows > _UNITED_AT_ONCE and waiting[-1][0].day != segment.day:
-                members.add(waiting)
+                matched.add(waiting)
                 waiting, waiting_rows = [], 0
             waiting.append((segment, rows[:limit]))
             waiting_rows += len(waiting[-1][1])
-            if limit is not None and len(members.keys) + waiting_rows >= limit:
-                members.add(waiting)
+            if limit is not None and len(matched.keys) + waiting_rows >= limit:
+                matched.add(waiting)
                 waiting, waiting_rows = [], 0
-                series = members.series()
-                if len(members.keys if series is None else series[1]) >= limit:
+                series = matched.series()
+                if len(matched.keys if series is None else series[1]) >= limit:
                     break
-        if limit is None and not len(members.keys) and len(waiting) > 1 and waiting_rows <= _UNITED_AT_ONCE:
-            return RememberedMembers(waiting, self.scan.cache, one_id_a_day=self._sources.one_id_a_day)
+        if limit is None and not len(matched.keys) and len(waiting) > 1 and waiting_rows <= _UNITED_AT_ONCE:
+            return CachedMatchedSeries(waiting, self.scanner.cache, one_id_a_day=self._view.one_id_a_day)
         if waiting:
-            members.add(waiting)
-        return members
+            matched.add(waiting)
+        return matched
 
     def rows_of_series(
         self, fingerprints: NDArray[np.uint64], labels: LabelRows, start_ms: int, end_ms: int
     ) -> dict[Table, Assembled]:
-        tombstones = self._sources.tombstones
-        return rows_of_series(self.scan, self._segments, tombstones, fingerprints, labels, start_ms, end_ms)
+        tombstones = self._view.tombstones
+        return rows_of_series(
+            self.scanner, self._segments, tombstones, fingerprints, labels, start_ms, end_ms
+        )
 
     def count_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None
     ) -> int:
-        days = self.scan.days(start_ms, end_ms)
-        distinct = _DistinctCount() if sum(map(self.scan.has_series, days)) > 1 else None
+        days = self.scanner.days(start_ms, end_ms)
+        distinct = _DistinctCount() if sum(map(self.scanner.has_series, days)) > 1 else None
         by_day = dict.fromkeys(days, 0)
         count = 0
         for segment, rows in self._matches(selectors, start_ms, end_ms):
@@ -134,11 +136,11 @@ class StoredReader(Reader):
         return count if distinct is None else max(count, distinct.count())
 
     def count_index_rows(self, start_ms: int, end_ms: int) -> int:
-        days = self.scan.days(start_ms, end_ms)
+        days = self.scanner.days(start_ms, end_ms)
         unflushed = (
-            new for view in self.scan.generations for day, new in view.new_series.items() if day in days
+            new for view in self.scanner.generations for day, new in view.new_series.items() if day in days
         )
-        published = sum(file.series for day in days for file in self.scan.manifest(day).series)
+        published = sum(file.series for day in days for file in self.scanner.manifest(day).series)
         return published + sum(len(segment) for new in unflushed for segment in new.segments())
 
     def label_names(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> list[str]:
@@ -167,11 +169,11 @@ class StoredReader(Reader):
 
     def cardinality(self, start_ms: int, end_ms: int) -> Cardinality:
         """Of a range over several days, that of the day with the most series in it."""
-        days = self.scan.days(start_ms, end_ms)
+        days = self.scanner.days(start_ms, end_ms)
         spans_ms = [(max(start_ms, day * DAY_MS), min(end_ms, (day + 1) * DAY_MS - 1)) for day in days]
         if len(spans_ms) > 1:
             start_ms, end_ms = max(reversed(spans_ms), key=lambda span_ms: self.count_series([], *span_ms))
-        return count_cardinality(self._matches([], start_ms, end_ms), self.scan.checkpoint)
+        return count_cardinality(self._matches([], start_ms, end_ms), self.scanner.checkpoint)
 
     def _matches(
         self,
@@ -183,12 +185,12 @@ class StoredReader(Reader):
         """Each segment's matching series that have rows in the range, newest day first."""
         self._spans_ms.add((start_ms, end_ms))
         remembered = self._remembered.setdefault(tuple(map(tuple, selectors)), {})
-        for day in reversed(self.scan.days(start_ms, end_ms)):
+        for day in reversed(self.scanner.days(start_ms, end_ms)):
             wanted = hour_bits(day, start_ms, end_ms)
-            heads = [head for view in self.scan.generations for head in view.heads.values()]
+            heads = [head for view in self.scanner.generations for head in view.heads.values()]
             heads = [head for head in heads if head.hours_in(day) & wanted]
             for segment in self._segments(day):
-                self.scan.checkpoint()
+                self.scanner.checkpoint()
                 if not (heads or segment.any_hours & wanted) or not is_wanted(segment):
                     continue
                 # Not by name: a segment that was fetched again lacks the rows until it has matched them.
@@ -211,10 +213,10 @@ class StoredReader(Reader):
                     yield segment, rows
 
     def _segments(self, day: int) -> Iterator[Segment]:
-        manifest = self.scan.manifest(day)
-        yield from self._sources.segments(manifest)
+        manifest = self.scanner.manifest(day)
+        yield from self._view.segments(manifest)
         published = {file.name for file in manifest.series}
-        for view in self.scan.generations:
+        for view in self.scanner.generations:
             if day in view.new_series:
                 yield from (
                     segment for segment in view.new_series[day].segments() if segment.name not in published

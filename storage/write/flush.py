@@ -17,7 +17,7 @@ from promlake.storage.head.generation import Generation
 from promlake.storage.head.head import ALL_HOURS, LIVE_BIT, HeadView
 from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import merge_segments, worth_merging
-from promlake.storage.layout import Place
+from promlake.storage.layout import PartLocation
 from promlake.storage.metrics import StorageMetrics
 from promlake.storage.parquet.part_writer import PartWriter
 from promlake.storage.parquet.parts import Part
@@ -136,7 +136,9 @@ class Flusher:
     ) -> tuple[list[Part], int]:
         manifest = self._catalog.manifest(day)
         writers = {
-            hour: PartWriter(Place(table, hour, _next_sequence(manifest.parts_of(table, hour))), staged)
+            hour: PartWriter(
+                PartLocation(table, hour, _next_sequence(manifest.parts_of(table, hour))), staged
+            )
             for hour in head.hours
             if hour // 24 == day
         }
@@ -166,7 +168,7 @@ class Flusher:
 
 
 def _next_sequence(parts: Sequence[Part]) -> int:
-    return max((part.place.sequence for part in parts), default=0) + 1
+    return max((part.location.sequence for part in parts), default=0) + 1
 
 
 def _with_activity(hours: NDArray[np.uint32], found: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -31,12 +31,12 @@ _REMEDY = "Grow it, or set a lower retention or retention_size."
 
 def reserve_bytes(catalog: Catalog) -> int:
     """Room to rewrite the largest hour and a day's series, which are on disk twice for a while."""
-    unsealed = {part.place.hour for part in catalog.recent_parts()}
+    unsealed = {part.location.hour for part in catalog.recent_parts()}
     sizes: Counter[int] = Counter()
     days = sorted({*sorted(catalog.days)[-1:], *(hour // 24 for hour in unsealed)})
     for day in days:
         for part in catalog.manifest(day).all_parts():
-            sizes[part.place.hour] += part.size_bytes
+            sizes[part.location.hour] += part.size_bytes
     layout = catalog.layout
     # Only deletes, overrides and late rows rewrite a sealed hour, so it may not claim most of a small disk.
     most_bytes = shutil.disk_usage(layout.root).total // 4

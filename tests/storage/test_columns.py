@@ -71,6 +71,6 @@ def test_a_remembered_selection_follows_the_range_and_new_series(tmp_path):
             for time_ms in (MIDNIGHT_MS, later_ms) * 2:
                 assert read(store, "m", time_ms, time_ms) == keyed(s for s in samples if s[1] == time_ms)
         with store.reader() as reader:
-            first, second = (reader.members(selectors("m"), later_ms, later_ms) for _ in range(2))
+            first, second = (reader.matched_series(selectors("m"), later_ms, later_ms) for _ in range(2))
         assert isinstance(first, RememberedMembers)
         assert first.keys is second.keys

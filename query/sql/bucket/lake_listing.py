@@ -76,9 +76,9 @@ class LakeListing(Listing):
             of_day = range(max(day * 24, first_hour), min(day * 24 + 24, stop_hour))
             closed = {hour for hour in of_day if hour not in opened}
             for part in view.manifest(day).all_parts() if closed else ():
-                if part.place.table == table and part.place.hour in closed:
+                if part.location.table == table and part.location.hour in closed:
                     path = self._in_bucket(name, keys.part_key(part), Expected.of_part(part))
-                    found.setdefault(part.place.hour, ([], []))[0].append(path)
+                    found.setdefault(part.location.hour, ([], []))[0].append(path)
         if opened:
             for hour, *files in self._ask_writer(name, "hours", table, sorted(opened)):
                 found[hour] = self._at_writer(name, *files)

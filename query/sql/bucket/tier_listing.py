@@ -44,9 +44,13 @@ class TierListing(Listing):
         for day in self._layout.stored_days():
             if first_hour // 24 <= day <= (stop_hour - 1) // 24:
                 for part in self._manifest(day).all_parts():
-                    place = part.place
-                    if place.is_sealed and place.table == table and first_hour <= place.hour < stop_hour:
-                        found.setdefault(place.hour, []).append(
+                    location = part.location
+                    if (
+                        location.is_sealed
+                        and location.table == table
+                        and first_hour <= location.hour < stop_hour
+                    ):
+                        found.setdefault(location.hour, []).append(
                             self._add(keys.part_key(part), Expected.of_part(part))
                         )
         return list(found.items())

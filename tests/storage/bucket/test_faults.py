@@ -157,7 +157,7 @@ def test_a_query_node_leaves_a_writer_that_cannot_know_it_was_replaced(tmp_path,
             raise WriterError("It is not answering.")
         if operation == "replaced":
             return notices.put((client.url, message.header))
-        document = stores[client.url].uplink.standing().to_body()
+        document = stores[client.url].bucket_link.standing().to_body()
         return Message({"document": document, "count": 0, "earliest_changed_ms": 0})
 
     def start(name):
@@ -176,7 +176,7 @@ def test_a_query_node_leaves_a_writer_that_cannot_know_it_was_replaced(tmp_path,
             unreachable.clear()
             assert lake.survey()[0].client.url == "http://new.invalid"
             url, notice = notices.get(timeout=30)
-            stores[url].uplink.claim.yield_to(**notice)
+            stores[url].bucket_link.claim.yield_to(**notice)
             with pytest.raises(RetryLaterError, match="takes no writes"):
                 write(stores["http://old.invalid"], hours_of("up", [0]))
             assert not write(stores["http://new.invalid"], hours_of("up", [0])).refusals

@@ -175,7 +175,7 @@ def test_a_file_stays_until_its_upload_reads_back_whole(tmp_path, bucket, monkey
         monkeypatch.setattr(Bucket, "_put", put_with_a_flipped_bit)
         with pytest.raises(RetryLaterError, match="differs from what was uploaded"):
             store.flush()
-        store.uplink.evictor.evict()
+        store.bucket_link.evictor.evict()
         assert read_glob(tmp_path / "data") == keyed(hours_of("up", [0]))
         monkeypatch.setattr(Bucket, "_put", real)
         store.flush()
@@ -252,7 +252,7 @@ def test_retention_and_deletes_reach_the_bucket(tmp_path, bucket, clock, monkeyp
         assert not list(bucket.glob("*/date=2026-03-02/**/*.parquet"))
         assert list(bucket.glob("writers/main/retired/*"))
         monkeypatch.setattr(publisher, "RETIRED_SECONDS", 0)
-        store.uplink.publisher.purge_retired()
+        store.bucket_link.publisher.purge_retired()
         assert not list(bucket.glob("writers/main/retired/*"))
     with open_writer(tmp_path / "empty", bucket, retention="2d") as store:
         assert read(store) == keyed(hours_of("up", [26]))

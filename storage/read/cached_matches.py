@@ -12,7 +12,7 @@ from promlake.common.cache import Cache
 from promlake.model.keys import Keys
 from promlake.model.labels import FEW_NAMES, METRIC_NAME, LabelColumn, LabelTable
 
-from .selection import Match, Members
+from .selection import Match, MatchedSeries
 
 # A key, and its rows in the cache's key, in the sources, in the origins and in the series.
 _KEY_BYTES = 52
@@ -33,7 +33,7 @@ class _Entry:
     columns: dict[str, LabelColumn] = field(default_factory=dict)
 
 
-class RememberedMembers(Members):
+class CachedMatchedSeries(MatchedSeries):
     """Segments never change, so the same rows of the same segments need no other check."""
 
     def __init__(self, matches: Sequence[Match], cache: Cache[Any], *, one_id_a_day: bool) -> None:

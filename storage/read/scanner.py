@@ -39,7 +39,7 @@ class Files(Protocol):
     def read_part(self, part: Part, read: Callable[[PartFile], _Result]) -> _Result: ...
 
 
-class Scan:
+class Scanner:
     """A manifest is read when first needed, so it may repeat rows of the heads, but never lacks any."""
 
     def __init__(
@@ -96,7 +96,11 @@ class Scan:
         """The rows of these keys, from the earliest written to the latest."""
         pieces: list[Piece] = []
         for parts in self._runs(table, start_ms, end_ms):
-            if len(parts) >= _STITCHED_PARTS and parts[0].place.is_sealed and len(keys) <= _STITCHED_SERIES:
+            if (
+                len(parts) >= _STITCHED_PARTS
+                and parts[0].location.is_sealed
+                and len(keys) <= _STITCHED_SERIES
+            ):
                 pieces.append(self._stitched(parts, keys)._replace(targets=targets).between(start_ms, end_ms))
             else:
                 self._pick(parts, keys, targets, start_ms, end_ms, pieces)
@@ -213,4 +217,4 @@ class Scan:
 
 
 def _sealed_day(part: Part) -> tuple[int, bool]:
-    return part.place.hour // 24, part.place.is_sealed
+    return part.location.hour // 24, part.location.is_sealed

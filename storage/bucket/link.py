@@ -31,7 +31,7 @@ from .tier import Tier
 logger = logging.getLogger(__name__)
 
 
-class Uplink:
+class BucketLink:
     """Make it before the catalog is opened, and call `connect` once the store's parts exist."""
 
     def __init__(self, layout: Layout, settings: LakeSettings, registry: CollectorRegistry | None) -> None:
@@ -81,7 +81,7 @@ class Uplink:
         metrics.watch(
             "upload_backlog_bytes",
             "Sealed files that the bucket does not have yet.",
-            lambda: sum(p.size_bytes for p in self.publisher.waiting_parts() if p.place.is_sealed),
+            lambda: sum(p.size_bytes for p in self.publisher.waiting_parts() if p.location.is_sealed),
         )
         metrics.watch(
             "writer_id_lost", "1 if another server has taken this name.", lambda: bool(self.claim.refusal)
