@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from tests.server.test_access import make_certificate
+from tests.server.http.test_access import make_certificate
 from tests.server.test_lifecycle import SLOW_QUERY
 from tests.support.peers import wait_until
 from tests.support.raw_http import connect, read_reply
