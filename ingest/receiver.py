@@ -18,7 +18,7 @@ from promlake.common.units import format_bytes, now_ms
 from promlake.model.batch import WriteBatch, WriteResult
 from promlake.model.refusals import RefusalLog
 from promlake.model.tables import Table
-from promlake.storage.bucket.bucket import BucketError
+from promlake.storage.bucket.object_store.bucket import BucketError
 
 from .compression import ENCODINGS
 from .decoder import Decoder
@@ -33,7 +33,7 @@ from .stored_twins import find_stored_twins
 from .timeline import Timeline
 
 if TYPE_CHECKING:
-    from promlake.storage.bucket.admission import Admission
+    from promlake.storage.bucket.writer.admission import Admission
     from promlake.storage.store import Store
 
 logger = logging.getLogger(__name__)

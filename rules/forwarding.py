@@ -14,11 +14,11 @@ from promlake.model.batch import Refusal, WriteBatch, WriteResult
 from promlake.model.rows import Rows, Samples
 from promlake.model.tables import Table
 from promlake.query.api.remote_read_encoding import encode_series
-from promlake.storage.bucket.messages import PATH_PREFIX, Message
+from promlake.storage.bucket.calls.messages import PATH_PREFIX, Message
 
 if TYPE_CHECKING:
-    from promlake.storage.bucket.lake import Lake
-    from promlake.storage.bucket.writer_client import WriterClient
+    from promlake.storage.bucket.calls.writer_client import WriterClient
+    from promlake.storage.bucket.query_node.merged_store import MergedStore
 
 _SERIES_A_REQUEST = 5000
 
@@ -26,7 +26,7 @@ _SERIES_A_REQUEST = 5000
 class Forwarder:
     """Writes to the first writer by name that takes them, and to its HA partner."""
 
-    def __init__(self, lake: Lake) -> None:
+    def __init__(self, lake: MergedStore) -> None:
         self.directory = lake.directory
         self._lake = lake
 
@@ -34,7 +34,7 @@ class Forwarder:
         bodies = [body for batch in batches for body in _bodies_of(batch)]
         failure = RetryLaterError("No writer is answering, so the rule's results cannot be stored.")
         chosen, results = None, []
-        for view in self._lake.survey():
+        for view in self._lake.poll_writers():
             if view.client is not None and chosen in (None, view.pairing):
                 try:
                     results += [_send(view.client, body) for body in bodies]

@@ -41,8 +41,8 @@ from .settings import FIXED_AT_START, Settings
 from .version import promlake_version
 
 if TYPE_CHECKING:
-    from promlake.storage.bucket.documents import WriterDocument
-    from promlake.storage.bucket.lake import Lake
+    from promlake.storage.bucket.object_store.documents import WriterDocument
+    from promlake.storage.bucket.query_node.merged_store import MergedStore
 
 logger = logging.getLogger(__name__)
 
@@ -72,16 +72,16 @@ class Services:
             def owned(part: _Result) -> _Result:
                 return stack.enter_context(closing(part))  # type: ignore[type-var]
 
-            self.lake: Lake | None = None
+            self.lake: MergedStore | None = None
             self._receiver: Receiver | None = None
-            self._store: Store | Lake
+            self._store: Store | MergedStore
             destination: Destination
             if settings.role == "query":
                 from promlake.rules.forwarding import Forwarder
-                from promlake.storage.bucket.lake import Lake
+                from promlake.storage.bucket.query_node.merged_store import MergedStore
 
                 stack.callback(os.close, Layout(settings.data_dir).claim())
-                self._store = self.lake = owned(Lake(settings, settings.data_dir, registry))
+                self._store = self.lake = owned(MergedStore(settings, settings.data_dir, registry))
                 destination = Forwarder(self.lake)
             else:
                 lake = settings.model_copy(update={"advertise_url": advertised_url(settings, url)})
@@ -136,7 +136,7 @@ class Services:
         with self._reload_lock:
             self._parts.close()
 
-    async def maintain(self, task: Callable[[Store | Lake], _Result]) -> _Result:
+    async def maintain(self, task: Callable[[Store | MergedStore], _Result]) -> _Result:
         """For admin calls. Once started, a task runs to its end, even if its client leaves."""
         return await asyncio.wrap_future(self._maintenance.submit(task, self._store))
 

@@ -23,7 +23,7 @@ from promlake.query.engine.settings import EngineSettings
 from promlake.query.guard.settings import GuardSettings
 from promlake.query.sql.settings import SqlSettings
 from promlake.rules.settings import RuleSettings
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.settings import RetentionOverride, StoreSettings
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|((?:[\w-]{1,63}\.?)*+)):([0-9]{1,5})", re.ASCII)
@@ -117,7 +117,7 @@ class Settings(
     GuardSettings,
     EngineSettings,
     IngestSettings,
-    LakeSettings,
+    BucketSettings,
     StoreSettings,
     ServerSettings,
 ):
@@ -164,7 +164,7 @@ FIXED_AT_START = (
     "data_dir",
     "listen",
     *(name for name in StoreSettings.model_fields if "active_series" not in name),
-    *LakeSettings.model_fields,
+    *BucketSettings.model_fields,
     *EngineSettings.model_fields,
     *RaySettings.model_fields,
 )

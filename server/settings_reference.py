@@ -10,7 +10,7 @@ from promlake.query.engine.settings import EngineSettings
 from promlake.query.guard.settings import GuardSettings
 from promlake.query.sql.settings import SqlSettings
 from promlake.rules.settings import RuleSettings
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.settings import StoreSettings
 
 from .setting_forms import Shape, default_text, nested_model, shape_of, value_hint
@@ -19,7 +19,7 @@ from .settings import FIXED_AT_START, ServerSettings, Settings
 _SECTIONS: dict[str, type[BaseModel]] = {
     "Server": ServerSettings,
     "Storage": StoreSettings,
-    "The bucket": LakeSettings,
+    "The bucket": BucketSettings,
     "Writes": IngestSettings,
     "PromQL": EngineSettings,
     "The guard": GuardSettings,

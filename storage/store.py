@@ -20,7 +20,7 @@ from promlake.common.errors import BadInputError, DataDirectoryError, RetryLater
 from promlake.model.batch import WriteBatch, WriteResult
 from promlake.model.matchers import Selector
 
-from .bucket.settings import LakeSettings
+from .bucket.settings import BucketSettings
 from .catalog.catalog import Catalog
 from .catalog.damage import DamageLog
 from .catalog.policy import Policy
@@ -45,8 +45,8 @@ from .write.space import Space
 from .write.writer import Writer
 
 if TYPE_CHECKING:
-    from .bucket.link import BucketLink
-    from .bucket.tier import Tier
+    from .bucket.writer.link import BucketLink
+    from .bucket.writer.tier import Tier
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Store:
         registry: CollectorRegistry | None = None,
         *,
         parse_selector: Callable[[str], Selector] | None = None,
-        lake: LakeSettings | None = None,
+        lake: BucketSettings | None = None,
         read_only: bool = False,
         background: bool = True,
     ) -> None:
@@ -224,15 +224,15 @@ class Store:
         self._unlock()
 
     def _join_bucket(
-        self, layout: Layout, lake: LakeSettings | None, registry: CollectorRegistry | None
+        self, layout: Layout, lake: BucketSettings | None, registry: CollectorRegistry | None
     ) -> None:
         if lake is not None and lake.object_store is not None and not self._read_only:
-            from .bucket.link import BucketLink
+            from .bucket.writer.link import BucketLink
 
             self.bucket_link = BucketLink(layout, lake, registry)
             self.tier = self.bucket_link.tier
         elif layout.attachment.exists():
-            from .bucket.link import read_only_tier
+            from .bucket.writer.link import read_only_tier
 
             self.tier = read_only_tier(layout, is_read_only=self._read_only)
 
@@ -244,7 +244,7 @@ class Store:
         self,
         layout: Layout,
         metrics: StorageMetrics,
-        lake: LakeSettings | None,
+        lake: BucketSettings | None,
         parse_selector: Callable[[str], Selector] | None,
     ) -> None:
         settings, self._metrics = self._settings, metrics

@@ -12,13 +12,13 @@ from promlake.query.engine.context import Context
 from promlake.query.engine.planner import Planner
 from promlake.query.engine.provisional import AmendedReader
 from promlake.query.promql.nodes import Expr
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.settings import BucketSettings
 
 from .cluster import Cluster
 from .dispatch import Dispatcher
 from .planner import RayPlanner
 from .settings import RaySettings
-from .tasks import LakeAccess, WorkerSettings
+from .tasks import BucketAccess, WorkerSettings
 
 # In a query over the threshold, a selector goes to Ray if it has this share of the threshold.
 _LEAST_SELECTOR_SHARE = 0.1
@@ -54,7 +54,7 @@ class Offload:
     """Thread-safe. It connects in the background, and queries run here until it has."""
 
     def __init__(
-        self, settings: RaySettings, lake: LakeSettings, registry: CollectorRegistry | None = None
+        self, settings: RaySettings, lake: BucketSettings, registry: CollectorRegistry | None = None
     ) -> None:
         assert settings.ray_address is not None
         self.settings = settings
@@ -87,12 +87,12 @@ class Offload:
             self._resume_at = time.monotonic() + self.settings.ray_task_timeout.total_seconds()
 
 
-def _access_to(lake: LakeSettings, cache_bytes: int) -> LakeAccess:
+def _access_to(lake: BucketSettings, cache_bytes: int) -> BucketAccess:
     given = {name: value for name, value in lake if name in WorkerSettings.model_fields}
     # A worker's current folder is not the server's.
     given |= {name: value.absolute() for name, value in given.items() if isinstance(value, Path)}
     given["object_cache_size"] = cache_bytes
     if lake.role == "query":
-        return LakeAccess(WorkerSettings.model_construct(**given), None)
+        return BucketAccess(WorkerSettings.model_construct(**given), None)
     given["retired_writers"] = ()
-    return LakeAccess(WorkerSettings.model_construct(**given), lake.writer_id)
+    return BucketAccess(WorkerSettings.model_construct(**given), lake.writer_id)

@@ -21,7 +21,7 @@ from promlake.query.engine.scheduler import Scheduler
 from promlake.query.engine.timing import SelectorRange, Timing
 from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Expr
-from promlake.storage.bucket.following import LONGEST_SPACING_MS
+from promlake.storage.bucket.query_node.following import LONGEST_SPACING_MS
 from promlake.storage.read.selection import Selection
 
 from .states import might_overflow

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from promlake.common.units import GIB, ByteSize, Duration
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.settings import BucketSettings
 
 # Given anything else, such as `local`, Ray might start a cluster of its own.
 _ADDRESS = re.compile(r"auto|(?:ray://)?(?:\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
@@ -54,6 +54,6 @@ class RaySettings(BaseModel):
 
     @model_validator(mode="after")
     def _check_tasks_can_read(self) -> Self:
-        if self.ray_address and isinstance(self, LakeSettings) and self.object_store is None:
+        if self.ray_address and isinstance(self, BucketSettings) and self.object_store is None:
             raise ValueError("ray_address needs object_store, the bucket that Ray's workers read")
         return self

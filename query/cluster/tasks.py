@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.errors import ExecutionError
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.settings import StoreSettings
 
 from .pieces import Partial, Piece
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from promlake.storage.read.reader import Reader
 
 
-class WorkerSettings(LakeSettings, StoreSettings):
+class WorkerSettings(BucketSettings, StoreSettings):
     """No others leave the server."""
 
 
-class LakeAccess(NamedTuple):
+class BucketAccess(NamedTuple):
     """How a worker reads what the server does. A writer's queries see `only_writer`, its own name."""
 
     settings: WorkerSettings
@@ -29,7 +29,7 @@ class LakeAccess(NamedTuple):
 
 
 class Task(NamedTuple):
-    """`lake` is a pickled `LakeAccess`. Tasks with the same `query` may share a reader."""
+    """`lake` is a pickled `BucketAccess`. Tasks with the same `query` may share a reader."""
 
     lake: bytes
     query: str

@@ -20,7 +20,7 @@ from promlake.query.meter import Meter
 
 from .pieces import PieceContext, evaluate
 from .tasks import Outcome, Task
-from .worker_lake import WorkerLake
+from .worker_store import WorkerStore
 
 # A query's tasks follow each other closely. After this long, what they shared is dropped.
 _IDLE_SECONDS = 5.0
@@ -61,7 +61,7 @@ class _Worker:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "promlake-task")
-        self._lake: WorkerLake | None = None
+        self._lake: WorkerStore | None = None
         self._idle_timer: threading.Timer | None = None
 
     def run(self, task: Task) -> Outcome:
@@ -91,16 +91,16 @@ class _Worker:
             if not is_sound:  # A reader that has missed something would go on saying so.
                 lake.forget_query()
 
-    def _lake_for(self, task: Task) -> WorkerLake:
+    def _lake_for(self, task: Task) -> WorkerStore:
         """Ray gives each server worker processes of its own, so this hardly ever changes."""
         if self._lake is not None and self._lake.access != task.lake:
             self._lake.close()
             self._lake = None
-        self._lake = self._lake or WorkerLake(task.lake)
+        self._lake = self._lake or WorkerStore(task.lake)
         return self._lake
 
 
-def _outcome_of(task: Task, lake: WorkerLake, meter: _TaskMeter) -> Outcome:
+def _outcome_of(task: Task, lake: WorkerStore, meter: _TaskMeter) -> Outcome:
     started = time.monotonic()
     piece, series = lake.series_of(task, meter)
     # With one thread, a scheduler never uses its pool.

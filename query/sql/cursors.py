@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from promlake.common.errors import BadInputError
 from promlake.common.units import MIB
-from promlake.storage.bucket.query_directory import refuse_query_directory
+from promlake.storage.bucket.query_node.query_directory import refuse_query_directory
 from promlake.storage.layout import Layout
 
 from .bucket.channel import missing_file
-from .bucket.lake_snapshot import LakeSnapshot
+from .bucket.merged_snapshot import MergedSnapshot
 from .snapshot import DirectorySnapshot
 from .sources import Snapshot
 
 if TYPE_CHECKING:
-    from promlake.storage.bucket.objects import Objects
-    from promlake.storage.bucket.settings import LakeSettings
+    from promlake.storage.bucket.object_store.object_cache import ObjectCache
+    from promlake.storage.bucket.settings import BucketSettings
 
     from .bucket.listing import Listing
 
@@ -100,7 +100,7 @@ class CursorSnapshots:
                 listing,
             )
         assert listing is not None
-        return _Held(query, LakeSnapshot(listing.ask), listing)
+        return _Held(query, MergedSnapshot(listing.ask), listing)
 
 
 def _free(by_cursor: dict[int, _Held], resources: ExitStack, owner_pid: int) -> None:
@@ -114,20 +114,20 @@ def _lake_listings(
     url: str, given: Mapping[str, Any], scratch: str, resources: ExitStack
 ) -> Callable[[], Listing]:
     settings = _lake_settings(url, {**given, "role": "query"})
-    from promlake.storage.bucket.lake import Lake
+    from promlake.storage.bucket.query_node.merged_store import MergedStore
 
-    from .bucket.lake_listing import LakeListing
+    from .bucket.merged_listing import MergedListing
 
-    lake = resources.enter_context(closing(Lake(settings, Path(scratch, "lake"))))
-    return functools.partial(LakeListing, lake)
+    lake = resources.enter_context(closing(MergedStore(settings, Path(scratch, "lake"))))
+    return functools.partial(MergedListing, lake)
 
 
 def _tier_listings(
     layout: Layout, given: Mapping[str, Any], scratch: str, resources: ExitStack
 ) -> Callable[[], Listing]:
-    from promlake.storage.bucket.bucket import Bucket
-    from promlake.storage.bucket.documents import Attachment
-    from promlake.storage.bucket.objects import Objects
+    from promlake.storage.bucket.object_store.bucket import Bucket
+    from promlake.storage.bucket.object_store.documents import Attachment
+    from promlake.storage.bucket.object_store.object_cache import ObjectCache
 
     from .bucket.tier_listing import TierListing
 
@@ -136,20 +136,22 @@ def _tier_listings(
     settings = _lake_settings(attachment.url, {"object_store_options": attachment.options, **given})
 
     @functools.cache
-    def objects() -> Objects:
+    def objects() -> ObjectCache:
         cache = Path(scratch, "cache")
-        return resources.enter_context(closing(Objects(Bucket(settings), cache, settings.object_cache_size)))
+        return resources.enter_context(
+            closing(ObjectCache(Bucket(settings), cache, settings.object_cache_size))
+        )
 
     return functools.partial(TierListing, layout.root, attachment.writer_id, objects)
 
 
-def _lake_settings(url: str, given: Mapping[str, Any]) -> LakeSettings:
+def _lake_settings(url: str, given: Mapping[str, Any]) -> BucketSettings:
     from pydantic import ValidationError
 
-    from promlake.storage.bucket.settings import LakeSettings
+    from promlake.storage.bucket.settings import BucketSettings
 
     try:
-        return LakeSettings.model_validate(
+        return BucketSettings.model_validate(
             {"object_cache_size": _DEFAULT_CACHE_BYTES, **given, "object_store": url}
         )
     except ValidationError as error:

@@ -65,9 +65,7 @@ def logged_hours(table: Table, records: Sequence[PointsRecord]) -> Iterator[tupl
         )
         firsts = _firsts(ids, ts_ms)
         if firsts is not None and table is Table.EXEMPLARS:
-            from promlake.model.digests import (
-                label_digests,  # It loads numba, which SQL otherwise does without.
-            )
+            from promlake.model.digests import label_digests
 
             firsts = _firsts(ids, ts_ms, label_digests(pa.concat_batches(payloads)))
         yield hour, found if firsts is None else found.take(firsts)

@@ -32,8 +32,8 @@ from .process import Watch, Worker
 from .settings import SqlSettings
 
 if TYPE_CHECKING:
-    from promlake.storage.bucket.lake import Lake
-    from promlake.storage.bucket.tier import Tier
+    from promlake.storage.bucket.query_node.merged_store import MergedStore
+    from promlake.storage.bucket.writer.tier import Tier
 
     from .bucket.leases import Leases
     from .bucket.listing import Listing
@@ -59,7 +59,7 @@ class SqlRunner:
         settings: SqlSettings | None = None,
         registry: CollectorRegistry | None = None,
         *,
-        lake: Lake | None = None,
+        lake: MergedStore | None = None,
         tier: Tier | None = None,
     ) -> None:
         self._directory = directory.resolve()
@@ -67,9 +67,9 @@ class SqlRunner:
         self._new_listing: Callable[[], Listing] | None = None
         self.leases: Leases | None = None
         if lake is not None:
-            from .bucket.lake_listing import LakeListing
+            from .bucket.merged_listing import MergedListing
 
-            self._origin, self._new_listing = Origin.LAKE, partial(LakeListing, lake)
+            self._origin, self._new_listing = Origin.LAKE, partial(MergedListing, lake)
         elif tier is not None:
             from .bucket.leases import Leases
             from .bucket.tier_listing import TierListing

@@ -26,7 +26,7 @@ from promlake.common.errors import BadInputError, IncompleteAnswerError, OverLim
 
 from .bucket.channel import CHANNELS, Channels
 from .bucket.filesystem import add_listed_files
-from .bucket.lake_snapshot import LakeSnapshot
+from .bucket.merged_snapshot import MergedSnapshot
 from .confinement import confine, limit_memory
 from .connection import add_model
 from .database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of, open_database
@@ -121,7 +121,7 @@ def _frames(setup: _Setup, request: Request) -> Iterator[tuple[Frame, bytes]]:
 def _open(setup: _Setup, request: Request) -> tuple[Snapshot, duckdb.DuckDBPyConnection]:
     ask = Channels(setup.control).ask if setup.control else None
     if ask and setup.origin is Origin.LAKE:
-        lake = LakeSnapshot(ask)
+        lake = MergedSnapshot(ask)
         return lake, _confined_connection(lake, request, [], ask, CHANNELS)
     snapshot = DirectorySnapshot(setup.directory, setup.scratch, files_to_hold=0, tier=ask)
     snapshot.prepare_all()  # The log's own bound covers this.

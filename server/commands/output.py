@@ -81,7 +81,7 @@ def choose_source(data_dir: Path | None, url: str | None) -> Path | str:
 
 
 def choose_directory(data_dir: Path | None) -> Path:
-    from promlake.storage.bucket.query_directory import refuse_query_directory
+    from promlake.storage.bucket.query_node.query_directory import refuse_query_directory
 
     directory = data_dir or Path(os.environ.get("PROMLAKE_DATA_DIR") or "promlake-data")
     refuse_query_directory(directory)

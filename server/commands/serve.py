@@ -21,7 +21,7 @@ def command(source: SettingsSource) -> None:
 
 
 def _mark_directory(source: SettingsSource, url: str, stopping: threading.Event) -> None:
-    from promlake.storage.bucket.query_directory import mark_query_directory
+    from promlake.storage.bucket.query_node.query_directory import mark_query_directory
 
     with suppress(ConfigError, OSError):  # The mark only improves a message.
         if (settings := source.load()).role == "query":

@@ -11,8 +11,8 @@ from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 from promlake.query.guard.read import Kind
 from promlake.query.meter import Meter
 from promlake.server.http.statuses import NotFoundError
-from promlake.storage.bucket.answers import Question
-from promlake.storage.bucket.messages import MEDIA_TYPE, PATH_PREFIX, Message
+from promlake.storage.bucket.calls.answers import ReadCall
+from promlake.storage.bucket.calls.messages import MEDIA_TYPE, PATH_PREFIX, Message
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.stored_reader import StoredReader
 
@@ -21,7 +21,7 @@ from .replies import ReplyResponse
 from .requests import client_of, services_of
 
 if TYPE_CHECKING:
-    from promlake.storage.bucket.lake import Lake
+    from promlake.storage.bucket.query_node.merged_store import MergedStore
     from promlake.storage.store import Store
 
 router = APIRouter()
@@ -83,7 +83,7 @@ async def delete(request: Request) -> Response:
     require_admin_api(request)
     body = await request.body()
 
-    def work(store: "Store | Lake") -> None:
+    def work(store: "Store | MergedStore") -> None:
         message = Message.decode(body)
         try:
             selectors, (start_ms, end_ms) = message.selectors(), message.span_ms()
@@ -114,7 +114,7 @@ async def read(request: Request, operation: str) -> Response:
             meter.reserve(size_bytes)
 
         assert isinstance(reader, StoredReader)
-        yield Question(operation, body).answer(reader, charge)
+        yield ReadCall(operation, body).answer(reader, charge)
 
     reads, client = services_of(request).reads, client_of(request)
     return ReplyResponse(

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from promlake.common.errors import BadInputError, IncompleteAnswerError
 from promlake.query.guard.read import Kind
 from promlake.query.meter import Meter
-from promlake.storage.bucket.messages import MEDIA_TYPE, PATH_PREFIX, Message
+from promlake.storage.bucket.calls.messages import MEDIA_TYPE, PATH_PREFIX, Message
 from promlake.storage.read.reader import Reader
 
 from .replies import ReplyResponse

@@ -41,7 +41,7 @@ _Name = Annotated[str, BeforeValidator(str), AfterValidator(_check_name)]
 _ANY_CASE = BeforeValidator(lambda text: str(text).strip().lower())
 
 
-class LakeSettings(BaseModel):
+class BucketSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     object_store: Annotated[str, AfterValidator(_check_bucket_url)] | None = Field(

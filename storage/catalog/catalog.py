@@ -31,7 +31,7 @@ from .reconcile import load_manifest, peek_manifest
 from .retirement import Retirement
 
 if TYPE_CHECKING:
-    from promlake.storage.bucket.tier import Tier
+    from promlake.storage.bucket.writer.tier import Tier
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ M = {"__name__": "m", "node": "n1"}
 ONE, OTHER = Histogram(3, 1.0, positive={0: 1, 2: 2}), Histogram(3, 1.0, positive={0: 2, 2: 1})
 
 
-class Lake:
+class MergedStore:
     def __init__(self, directory):
         self.registry = CollectorRegistry()
         self.store = open_store(directory, registry=self.registry, max_active_series_per_metric=3)
@@ -31,7 +31,7 @@ class Lake:
 
 @pytest.fixture
 def lake(tmp_path):
-    lake = Lake(tmp_path)
+    lake = MergedStore(tmp_path)
     yield lake
     lake.receiver.close()
     lake.store.close()

@@ -12,7 +12,7 @@ from promlake.ingest.receiver import Receiver
 from promlake.ingest.settings import IngestSettings
 from promlake.model.rows import Assembled
 from promlake.model.tables import STALE_BITS, Table
-from promlake.storage.bucket.following import filling_gaps
+from promlake.storage.bucket.query_node.following import filling_gaps
 from tests.storage.helpers import MIDNIGHT_MS, open_store, read, selectors
 from tests.support.remote_write import CONTENT_TYPES, STALE, Histogram, body
 
@@ -32,7 +32,7 @@ CASES = {
 }
 
 
-class Lake:
+class MergedStore:
     def __init__(self, directory):
         self._directory = directory
         self.open()
@@ -66,7 +66,7 @@ def sent(replica, times, value=1.0, **labels):
 
 @pytest.fixture
 def lake(tmp_path):
-    lake = Lake(tmp_path)
+    lake = MergedStore(tmp_path)
     yield lake
     lake.close()
 

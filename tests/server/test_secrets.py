@@ -9,8 +9,8 @@ from promlake.common.yaml_source import ConfigError
 from promlake.query import Client
 from promlake.server.configuration import SettingsSource
 from promlake.server.setting_forms import shown_settings, variable_of
-from promlake.storage.bucket.bucket import Bucket
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.object_store.bucket import Bucket
+from promlake.storage.bucket.settings import BucketSettings
 from tests.support.peers import free_port, wait_until
 from tests.support.server import Server
 
@@ -87,7 +87,7 @@ def test_the_buckets_errors(option):
     options = {"endpoint": f"http://{address}", "access_key_id": "a", "secret_access_key": "s3cret"}
     options[option] = f"http://u:s3cret@{address}"
     with pytest.raises(PromlakeError) as raised:
-        Bucket(LakeSettings(object_store="s3://bucket", object_store_options=options)).get("key")
+        Bucket(BucketSettings(object_store="s3://bucket", object_store_options=options)).get("key")
     assert "s3cret" not in str(raised.value)
 
 

@@ -14,7 +14,7 @@ from .channel import missing_file
 from .remote_file import MAX_READ_BYTES
 
 if TYPE_CHECKING:
-    from promlake.storage.bucket.objects import Objects
+    from promlake.storage.bucket.object_store.object_cache import ObjectCache
 
 _FOOTERS_BYTES = 16 * MIB
 
@@ -77,7 +77,7 @@ class Listing:
         return path
 
     def _list_object(
-        self, objects: Callable[[], "Objects"], writer_id: str, key: str, expected: Expected
+        self, objects: Callable[[], "ObjectCache"], writer_id: str, key: str, expected: Expected
     ) -> str:
         checked = CheckedFile(f"The bucket's object {key}", expected, self._footers)
 

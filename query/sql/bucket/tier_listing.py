@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from promlake.storage.bucket import keys
-from promlake.storage.bucket.documents import PublishedDay
-from promlake.storage.bucket.objects import Objects
+from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.object_store.documents import PublishedDay
+from promlake.storage.bucket.object_store.object_cache import ObjectCache
 from promlake.storage.catalog.damage import DamageLog
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.catalog.reconcile import peek_manifest
@@ -23,7 +23,7 @@ class TierListing(Listing):
 
     QUESTIONS = ("days", "sealed", "series", "forget")
 
-    def __init__(self, directory: Path, writer_id: str, objects: Callable[[], Objects]) -> None:
+    def __init__(self, directory: Path, writer_id: str, objects: Callable[[], ObjectCache]) -> None:
         super().__init__()
         self._layout = Layout(directory)
         self._writer_id = writer_id

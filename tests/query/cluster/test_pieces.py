@@ -20,7 +20,7 @@ from promlake.query.engine.engine import Engine, Grid
 from promlake.query.engine.settings import EngineSettings
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.settings import BucketSettings
 from tests.differential.answers import difference
 from tests.differential.queries import QueryMaker
 from tests.differential.untidy import END_MS, START_MS, fleet
@@ -52,7 +52,7 @@ def reply(store, query, grid, task_samples=None, min_samples=0, meter=None, **se
         ray = RaySettings(ray_min_samples=min_samples, ray_task_samples=task_samples).model_copy(
             update={"ray_address": "auto"}
         )
-        planners.append(offload.Offload(ray, LakeSettings()).new_planner)
+        planners.append(offload.Offload(ray, BucketSettings()).new_planner)
     engine = Engine(EngineSettings(query_threads=2, **settings), None, *planners)
     try:
         with store.reader() as reader:

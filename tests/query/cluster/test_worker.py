@@ -12,14 +12,15 @@ from prometheus_client import CollectorRegistry
 
 from promlake.common.errors import DataDirectoryError
 from promlake.common.units import HOUR_MS, MINUTE_MS
-from promlake.query.cluster import offload, worker, worker_lake
+from promlake.query.cluster import offload, worker
+from promlake.query.cluster import worker_store as worker_lake
 from promlake.query.cluster.settings import RaySettings
 from promlake.query.engine.engine import Engine, Grid
 from promlake.query.engine.settings import EngineSettings
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse
-from promlake.storage.bucket import claim
-from promlake.storage.bucket.lake import Lake
+from promlake.storage.bucket.query_node.merged_store import MergedStore
+from promlake.storage.bucket.writer import claim
 from tests.storage.bucket.support import lake_settings
 from tests.storage.helpers import MIDNIGHT_MS, metric_value, open_store, series, write
 
@@ -67,7 +68,7 @@ def test_a_pair_that_fails_over_between_two_time_slices_gives_the_local_answer(t
             store.flush()
     settings = lake_settings(tmp_path / "bucket", role="query", retired_writers=("p", "q"))
     grid, registry = Grid(MIDNIGHT_MS + 45 * MINUTE_MS, 5 * MINUTE_MS, 8), CollectorRegistry()
-    with Lake(settings, tmp_path / "query") as lake:
+    with MergedStore(settings, tmp_path / "query") as lake:
         assert counts(lake, grid, in_tasks(settings, registry)) == counts(lake, grid)
     assert metric_value(registry, "ray_tasks_total", outcome="done") == 2
 
@@ -93,5 +94,5 @@ def test_tasks_that_cannot_open_the_bucket_leave_one_folder(tmp_path):
     settings = lake_settings(tmp_path / "bucket", writer_token_file=tmp_path / "absent")
     for _ in range(3):
         with pytest.raises(DataDirectoryError, match="writer_token_file"):
-            worker_lake.WorkerLake(pickle.dumps((settings, None)))
+            worker_lake.WorkerStore(pickle.dumps((settings, None)))
     assert len(list(tmp_path.glob("promlake-ray-*"))) == 1

@@ -8,8 +8,8 @@ import pytest
 
 from promlake.common.units import HOUR_MS, MINUTE_MS, now_ms
 from promlake.query import Client, connect
-from promlake.storage.bucket import claim
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.settings import BucketSettings
+from promlake.storage.bucket.writer import claim
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.helpers import batch_of, series
@@ -129,7 +129,7 @@ def test_stock_engines_count_a_pairs_samples_once(tmp_path, monkeypatch):
     bucket, start_ms = tmp_path / "bucket", now_ms() - 3 * HOUR_MS
     points = [(series("DCGM_FI_DEV_GPU_TEMP", Hostname="n"), start_ms + i, float(i)) for i in range(5)]
     for name in "ab":
-        joined = LakeSettings(object_store=bucket.as_uri(), writer_id=name, writer_group="pair")
+        joined = BucketSettings(object_store=bucket.as_uri(), writer_id=name, writer_group="pair")
         with Store(tmp_path / name, lake=joined, background=False) as store:
             store.append([batch_of(points)])
             store.flush()

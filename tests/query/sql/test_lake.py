@@ -20,17 +20,17 @@ from promlake.common.errors import BadInputError, DataDirectoryError, QueryCance
 from promlake.common.units import DAY_MS, HOUR_MS, MINUTE_MS, format_time
 from promlake.query import connect
 from promlake.query.promql.parser import parse_selector
-from promlake.query.sql.bucket import lake_listing
+from promlake.query.sql.bucket import merged_listing as lake_listing
 from promlake.query.sql.bucket.leases import MAX_LEASES, Lease
 from promlake.query.sql.bucket.tier_listing import TierListing
 from promlake.server.commands import check, info, sql
 from promlake.server.commands import query as promql
 from promlake.server.commands.output import Output, OutputFormat
-from promlake.storage.bucket import claim
-from promlake.storage.bucket.lake import Lake
-from promlake.storage.bucket.messages import Message
-from promlake.storage.bucket.settings import LakeSettings
-from promlake.storage.bucket.writer_client import WriterClient
+from promlake.storage.bucket.calls.messages import Message
+from promlake.storage.bucket.calls.writer_client import WriterClient
+from promlake.storage.bucket.query_node.merged_store import MergedStore
+from promlake.storage.bucket.settings import BucketSettings
+from promlake.storage.bucket.writer import claim
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.bucket.support import files_in, start_together
@@ -198,8 +198,8 @@ def test_each_query_at_the_prompt_says_that_a_bucket_has_no_writers(tmp_path, mo
 
 def test_a_query_that_is_busy_in_the_bucket_keeps_its_leases(lake, tmp_path, monkeypatch):
     with (
-        Lake(LakeSettings(object_store=lake.bucket), tmp_path) as opened,
-        closing(lake_listing.LakeListing(opened)) as listing,
+        MergedStore(BucketSettings(object_store=lake.bucket), tmp_path) as opened,
+        closing(lake_listing.MergedListing(opened)) as listing,
     ):
         (_, [path], _), *_ = listing.ask("hours", "a", "samples", 0, 2**30)
         listing.ask("hours", "b", "samples", 0, 2**30)
@@ -212,7 +212,7 @@ def test_a_query_that_is_busy_in_the_bucket_keeps_its_leases(lake, tmp_path, mon
 
 def test_a_lease_outlasts_a_merge_of_series_files_and_takes_nothing_once_it_has_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "LISTING_SECONDS", 0)
-    joined, directory = LakeSettings(object_store=(tmp_path / "bucket").as_uri()), tmp_path / "data"
+    joined, directory = BucketSettings(object_store=(tmp_path / "bucket").as_uri()), tmp_path / "data"
     with Store(directory, StoreSettings(retention="0"), lake=joined, background=False) as store:
         tier = TierListing(directory, "main", lambda: store.tier.objects)
         for k in range(8):
@@ -272,7 +272,7 @@ def test_closed_hours_join_a_series_that_another_writer_has_not_uploaded(lake):
 def test_a_delete_that_is_still_pending_in_the_bucket_hides_its_rows(lake, tmp_path):
     at_ms = MIDNIGHT + 5 * DAY_MS
     for name in "rs":
-        joined = LakeSettings(object_store=lake.bucket, writer_id=name)
+        joined = BucketSettings(object_store=lake.bucket, writer_id=name)
         with Store(tmp_path / name, StoreSettings(retention="0"), lake=joined, background=False) as store:
             store.append(
                 [batch_of([(series("m", k=k), at_ms + ms, 1.0) for k in ("x", name) for ms in (0, 1)])]

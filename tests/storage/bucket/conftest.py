@@ -1,7 +1,7 @@
 import pytest
 
-from promlake.storage.bucket import claim, eviction
-from promlake.storage.bucket.bucket import Bucket, BucketError
+from promlake.storage.bucket.object_store.bucket import Bucket, BucketError
+from promlake.storage.bucket.writer import claim, eviction
 from tests.storage.conftest import clock, tiny_files  # noqa: F401
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from promlake.common import durable
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
-from promlake.storage.bucket.documents import Attachment
+from promlake.storage.bucket.object_store.documents import Attachment
 from promlake.storage.layout import FORMAT_VERSION, Layout
 from tests.storage.bucket.support import hours_of, open_writer
 from tests.storage.helpers import selectors, write

@@ -4,8 +4,8 @@ import glob
 from contextlib import ExitStack
 
 from promlake.common.units import HOUR_MS, MINUTE_MS
-from promlake.storage.bucket.lake import Lake
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.query_node.merged_store import MergedStore
+from promlake.storage.bucket.settings import BucketSettings
 from tests.storage.helpers import MIDNIGHT_MS, open_store, series
 from tests.support.server import Server
 
@@ -25,7 +25,7 @@ def files_in(folder, pattern):
 
 
 def lake_settings(bucket, **settings):
-    return LakeSettings(**{"object_store": f"file://{bucket}", "object_cache_size": 0, **settings})
+    return BucketSettings(**{"object_store": f"file://{bucket}", "object_cache_size": 0, **settings})
 
 
 def open_writer(directory, bucket, name="main", **settings):
@@ -35,7 +35,7 @@ def open_writer(directory, bucket, name="main", **settings):
 
 def open_lake(directory, bucket, *names):
     """A view of the bucket alone."""
-    return Lake(lake_settings(bucket, retired_writers=names or ("main",)), directory)
+    return MergedStore(lake_settings(bucket, retired_writers=names or ("main",)), directory)
 
 
 def start_together(stack, *servers):

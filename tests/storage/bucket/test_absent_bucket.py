@@ -11,8 +11,8 @@ from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MIN
 from promlake.ingest.receiver import Receiver
 from promlake.ingest.settings import IngestSettings
 from promlake.model.tables import Table
-from promlake.storage.bucket import admission
-from promlake.storage.bucket.bucket import Bucket
+from promlake.storage.bucket.object_store.bucket import Bucket
+from promlake.storage.bucket.writer import admission
 from tests.storage.bucket.support import files_in, hours_of, open_writer
 from tests.storage.helpers import MIDNIGHT_MS, keyed, listed, read, selectors, series, write
 from tests.support import remote_write

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from promlake.common.units import DAY_MS, HOUR_MS, MINUTE_MS, now_ms
-from promlake.storage.bucket.messages import Message
+from promlake.storage.bucket.calls.messages import Message
 from tests.storage.bucket.support import Cluster, start_together
 from tests.storage.helpers import MIDNIGHT_MS
 from tests.support.peers import wait_until

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from promlake.common.errors import DataDirectoryError
-from promlake.storage.bucket.bucket import Bucket
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.object_store.bucket import Bucket
+from promlake.storage.bucket.settings import BucketSettings
 
 
 class ClientWantedError(Exception):
@@ -28,7 +28,7 @@ def open_bucket(monkeypatch):
             if name.isupper():
                 monkeypatch.setenv(name, value)
         options = {name: value for name, value in pairs if not name.isupper()}
-        Bucket(LakeSettings(object_store=f"{scheme}://bucket", object_store_options=options, **settings))
+        Bucket(BucketSettings(object_store=f"{scheme}://bucket", object_store_options=options, **settings))
 
     monkeypatch.setattr("obstore.store.from_url", make_no_client)
     for name in list(os.environ):

@@ -10,14 +10,14 @@ import pytest
 
 from promlake.common.errors import BadInputError, DataDirectoryError, RetryLaterError
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS
-from promlake.storage.bucket import bucket as bucket_module
-from promlake.storage.bucket.answers import Question
-from promlake.storage.bucket.bucket import Bucket, BucketError, LostRaceError
-from promlake.storage.bucket.documents import Attachment
-from promlake.storage.bucket.lake import Lake
-from promlake.storage.bucket.messages import Message
-from promlake.storage.bucket.tier import Tier
-from promlake.storage.bucket.writer_client import WriterClient, WriterError
+from promlake.storage.bucket.calls.answers import ReadCall
+from promlake.storage.bucket.calls.messages import Message
+from promlake.storage.bucket.calls.writer_client import WriterClient, WriterError
+from promlake.storage.bucket.object_store import bucket as bucket_module
+from promlake.storage.bucket.object_store.bucket import Bucket, BucketError, LostRaceError
+from promlake.storage.bucket.object_store.documents import Attachment
+from promlake.storage.bucket.query_node.merged_store import MergedStore
+from promlake.storage.bucket.writer.tier import Tier
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.layout import Layout
 from promlake.storage.maintenance.check import check
@@ -143,9 +143,9 @@ def test_a_bucket_that_hangs_is_left_alone_until_it_answers(bucket, monkeypatch)
 def test_a_retired_writer_fails_no_query_that_needs_no_object(tmp_path, bucket, requests):
     published(tmp_path / "data", bucket, hours_of("up", [0]))
     with open_lake(tmp_path / "query", bucket) as lake:
-        [before] = lake.survey()
+        [before] = lake.poll_writers()
         requests.fail_from = 0
-        [after] = lake.survey()
+        [after] = lake.poll_writers()
         assert after.days == before.days != frozenset()
 
 
@@ -166,15 +166,15 @@ def test_a_query_node_leaves_a_writer_that_cannot_know_it_was_replaced(tmp_path,
         return store
 
     monkeypatch.setattr(WriterClient, "call", status)
-    with start("old"), Lake(lake_settings(bucket), tmp_path / "query") as lake:
-        assert lake.survey()[0].client.url == "http://old.invalid"
+    with start("old"), MergedStore(lake_settings(bucket), tmp_path / "query") as lake:
+        assert lake.poll_writers()[0].client.url == "http://old.invalid"
         clock.let_pass(MINUTE_MS)
         with pytest.raises(DataDirectoryError, match=r"Another server, at http://old\.invalid"):
             start("new")  # The first is silent in the bucket, but answers.
         unreachable.add("http://old.invalid")
         with start("new"):
             unreachable.clear()
-            assert lake.survey()[0].client.url == "http://new.invalid"
+            assert lake.poll_writers()[0].client.url == "http://new.invalid"
             url, notice = notices.get(timeout=30)
             stores[url].bucket_link.claim.yield_to(**notice)
             with pytest.raises(RetryLaterError, match="takes no writes"):
@@ -201,4 +201,4 @@ def test_a_directory_remembers_where_its_bucket_is_but_no_secret(tmp_path, bucke
 def test_a_writer_refuses_a_malformed_call(operation, header, ids):
     arrays = {"metric_codes": np.zeros(2, np.int32), "metric_names": pa.array(["up"]), "ids": np.array(ids)}
     with pytest.raises(BadInputError):
-        Question(operation, Message({"span_ms": [MIN_TIME_MS, MAX_TIME_MS], **header}, arrays).encode())
+        ReadCall(operation, Message({"span_ms": [MIN_TIME_MS, MAX_TIME_MS], **header}, arrays).encode())

@@ -8,11 +8,11 @@ from prometheus_client import CollectorRegistry
 
 from promlake.model.fingerprint import fingerprints_of
 from promlake.model.labels import LabelRows
-from promlake.storage.bucket import fetched_segment, keys
-from promlake.storage.bucket.bucket import Bucket, BucketError
-from promlake.storage.bucket.documents import PublishedIndex
-from promlake.storage.bucket.fetched_segment import FetchedSegment
-from promlake.storage.bucket.objects import Objects
+from promlake.storage.bucket.object_store import fetched_segment, keys
+from promlake.storage.bucket.object_store.bucket import Bucket, BucketError
+from promlake.storage.bucket.object_store.documents import PublishedIndex
+from promlake.storage.bucket.object_store.fetched_segment import FetchedSegment
+from promlake.storage.bucket.object_store.object_cache import ObjectCache
 from promlake.storage.index import series_files
 from promlake.storage.index.segment import Segment
 from promlake.storage.wal.records import SeriesRecord
@@ -41,7 +41,7 @@ def whole():
 class Published:
     def __init__(self, bucket, segment):
         self._registry = CollectorRegistry()
-        self.objects = Objects(Bucket(lake_settings(bucket), self._registry), bucket / "cache", 0)
+        self.objects = ObjectCache(Bucket(lake_settings(bucket), self._registry), bucket / "cache", 0)
         self.path = bucket / keys.index_key("main", 0, "name")
         self.path.parent.mkdir(parents=True)
         series_files.write_index(self.path, segment)

@@ -6,7 +6,7 @@ import numpy as np
 
 from promlake.common.arrays import offsets_of
 from promlake.model.rows import Assembled
-from promlake.storage.bucket.following import LONGEST_SPACING_MS, filling_gaps
+from promlake.storage.bucket.query_node.following import LONGEST_SPACING_MS, filling_gaps
 
 
 def rows_of(series):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from promlake.common.units import HOUR_MS, MIN_TIME_MS, MINUTE_MS, format_time, now_ms
-from promlake.storage.bucket.gaps import Absence, shared, with_absence, without
+from promlake.storage.bucket.object_store.gaps import Absence, shared, with_absence, without
 from tests.storage.bucket.support import Cluster, hours_of, open_lake, open_writer, start_together
 from tests.storage.helpers import MIDNIGHT_MS, read_from, write
 from tests.support import remote_write

@@ -11,7 +11,7 @@ from promlake.common.errors import RetryLaterError
 from promlake.common.units import HOUR_MS
 from promlake.model.tables import PAYLOADS, Table
 from promlake.query import connect
-from promlake.storage.bucket import rejoin, renumbering
+from promlake.storage.bucket.writer import rejoin, renumbering
 from promlake.storage.maintenance.check import check
 from tests.storage.bucket.support import hours_of, open_writer
 from tests.storage.disk_recorder import DiskRecorder, lay_out

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from promlake.storage.bucket import bucket as bucket_module
-from promlake.storage.bucket.bucket import Bucket, BucketError
-from promlake.storage.bucket.settings import LakeSettings
+from promlake.storage.bucket.object_store import bucket as bucket_module
+from promlake.storage.bucket.object_store.bucket import Bucket, BucketError
+from promlake.storage.bucket.settings import BucketSettings
 
 
 class Trickle(BaseHTTPRequestHandler):
@@ -34,7 +34,7 @@ def test_a_range_fails_on_silence_but_not_on_slowness(monkeypatch):
         options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "region": "here"}
         options |= {"access_key_id": "made-up", "secret_access_key": "made-up"}
         try:
-            opened = Bucket(LakeSettings(object_store="s3://metrics", object_store_options=options))
+            opened = Bucket(BucketSettings(object_store="s3://metrics", object_store_options=options))
             assert opened.get_range("slow", 0, 12) == b"x" * 12
             started = time.monotonic()
             with pytest.raises(BucketError):

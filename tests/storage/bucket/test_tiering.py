@@ -13,9 +13,9 @@ from promlake.common.errors import DataDirectoryError, RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS
 from promlake.model.batch import Points
 from promlake.model.tables import Table
-from promlake.storage.bucket import publisher
-from promlake.storage.bucket.bucket import Bucket
-from promlake.storage.bucket.lake import Lake
+from promlake.storage.bucket.object_store.bucket import Bucket
+from promlake.storage.bucket.query_node.merged_store import MergedStore
+from promlake.storage.bucket.writer import publisher
 from promlake.storage.maintenance.check import check
 from tests.storage.bucket.support import hours_of, lake_settings, open_lake, open_writer
 from tests.storage.helpers import (
@@ -303,7 +303,7 @@ def test_one_series_is_read_by_range_and_then_from_a_bounded_cache(tmp_path, buc
         store.flush()
     stored_bytes = sum(path.stat().st_size for path in bucket.glob("samples/*/*/*"))
     settings = lake_settings(bucket, retired_writers=["main"], object_cache_size="2MiB")
-    with Lake(settings, tmp_path / "query", registry) as lake:
+    with MergedStore(settings, tmp_path / "query", registry) as lake:
 
         def fetched_bytes():
             return metric_value(registry, "object_store_bytes_total", operation="get_range")

@@ -17,6 +17,15 @@ from typing import Any
 from promlake.common import durable
 from promlake.common.errors import DamagedFileError, PromlakeError
 from promlake.common.units import MAX_TIME_MS, date_of, now_ms
+from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.object_store.documents import (
+    IN_FLIGHT_MS,
+    INDEX_CHUNK_BYTES,
+    PublishedDay,
+    PublishedIndex,
+    WriterDocument,
+)
+from promlake.storage.bucket.object_store.gaps import Gap, with_absence
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.manifest import Manifest, SeriesFile
 from promlake.storage.catalog.metadata import encode_metadata
@@ -30,11 +39,8 @@ from promlake.storage.layout import PARQUET
 from promlake.storage.parquet.parts import Part
 from promlake.storage.write.writer import Writer
 
-from . import keys
 from .admission import Admission
 from .claim import Claim
-from .documents import IN_FLIGHT_MS, INDEX_CHUNK_BYTES, PublishedDay, PublishedIndex, WriterDocument
-from .gaps import Gap, with_absence
 from .tier import Tier, chunk_checksums
 
 RETIRED_SECONDS = 900.0

@@ -17,31 +17,33 @@ from promlake.common.errors import BadInputError, RetryLaterError
 from promlake.common.prefetch import awaited
 from promlake.common.units import MIN_TIME_MS
 from promlake.model.matchers import Selector
+from promlake.storage.bucket.calls.messages import Message
+from promlake.storage.bucket.calls.writer_client import Connections, WriterError
+from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.object_store.bucket import Bucket, BucketError
+from promlake.storage.bucket.object_store.object_cache import ObjectCache
+from promlake.storage.bucket.settings import NAME, BucketSettings
+from promlake.storage.bucket.writer import claim
 from promlake.storage.catalog.tombstones import selector_entries
 from promlake.storage.head.changes import Changes
 from promlake.storage.settings import StoreSettings
 
-from . import claim, coverage, keys, retired
-from .bucket import Bucket, BucketError
+from . import coverage, retired
 from .merged_reader import MergedReader
-from .messages import Message
-from .objects import Objects
 from .published_files import PublishedFiles
-from .settings import NAME, LakeSettings
-from .survey import Watch, WriterView
-from .writer_client import Connections, WriterError
+from .writer_status import WriterPoller, WriterView
 
 # A writer or bucket that failed last time gets this long to show that it is back.
 _PATIENCE_SECONDS = 0.25
 _ADMIN_SECONDS = 3600.0
 
 
-class Lake:
+class MergedStore:
     """Thread-safe. `directory` only holds a cache. With `only_writer`, it sees no other."""
 
     def __init__(
         self,
-        settings: LakeSettings,
+        settings: BucketSettings,
         directory: Path,
         registry: CollectorRegistry | None = None,
         only_writer: str | None = None,
@@ -52,13 +54,13 @@ class Lake:
         self._only_writer = only_writer
         self._bucket = Bucket(settings, registry)
         self._connections = Connections(settings)
-        self.objects = Objects(self._bucket, self.directory / "cache", settings.object_cache_size)
+        self.objects = ObjectCache(self._bucket, self.directory / "cache", settings.object_cache_size)
         sizes = settings if isinstance(settings, StoreSettings) else StoreSettings()
         self.samples: Cache[Any] = Cache(sizes.sample_cache_size)
         self._indexes: Cache[Any] = Cache(sizes.index_cache_size)
         self._lock = threading.Lock()
         self._deleting = threading.Lock()
-        self._watches: dict[str, Watch] = {}
+        self._pollers: dict[str, WriterPoller] = {}
         self._listing: Future[None] | None = None
         self._listed_at = 0.0
         self._listing_fault: str | None = None
@@ -67,7 +69,7 @@ class Lake:
             "promlake_writer_up", "Whether a writer answered when last asked.", ["writer"], registry=registry
         )
 
-    def __enter__(self) -> Lake:
+    def __enter__(self) -> MergedStore:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -85,24 +87,24 @@ class Lake:
     def reader(self, checkpoint: Callable[[], None] = lambda: None) -> MergedReader:
         return MergedReader(self, checkpoint)
 
-    def survey(self, checkpoint: Callable[[], None] = lambda: None) -> list[WriterView]:
+    def poll_writers(self, checkpoint: Callable[[], None] = lambda: None) -> list[WriterView]:
         """Every writer as it is now, in order of name."""
         self._find_writers(checkpoint)
         asked = [
-            (watch, watch.start_asking(is_retired=name in self._settings.retired_writers))
-            for name, watch in sorted(self._watches.items())
+            (poller, poller.start_asking(is_retired=name in self._settings.retired_writers))
+            for name, poller in sorted(self._pollers.items())
         ]
-        wait([asking for watch, asking in asked if watch.latest and watch.latest.fault], _PATIENCE_SECONDS)
+        wait([asking for poller, asking in asked if poller.latest and poller.latest.fault], _PATIENCE_SECONDS)
         views = []
-        for watch, asking in asked:
-            standing = watch.latest
-            if standing is None or not standing.fault or asking.done():
-                standing = awaited(asking, checkpoint)
-            self._up.labels(watch.name).set(not standing.fault)
-            manifests = standing.document.manifests
+        for poller, asking in asked:
+            status = poller.latest
+            if status is None or not status.fault or asking.done():
+                status = awaited(asking, checkpoint)
+            self._up.labels(poller.name).set(not status.fault)
+            manifests = status.document.manifests
             views.append(
                 WriterView(
-                    standing, PublishedFiles(self.objects, self._indexes, watch.name, manifests, checkpoint)
+                    status, PublishedFiles(self.objects, self._indexes, poller.name, manifests, checkpoint)
                 )
             )
         return views
@@ -130,7 +132,7 @@ class Lake:
                 if view.is_retired:
                     folder = self.directory / "cache"
                     retired.delete_as(
-                        view.standing.document, self._settings, folder, selectors, (start_ms, end_ms)
+                        view.status.document, self._settings, folder, selectors, (start_ms, end_ms)
                     )
 
     def clean_tombstones(self) -> None:
@@ -140,8 +142,8 @@ class Lake:
         raise BadInputError("A query node stores nothing: ask each writer for its snapshot.")
 
     def _tell_all(self, task: str, header: dict[str, Any]) -> None:
-        views = self.survey()
-        for fault in filter(None, [self._listing_fault, *(view.standing.fault for view in views)]):
+        views = self.poll_writers()
+        for fault in filter(None, [self._listing_fault, *(view.status.fault for view in views)]):
             raise RetryLaterError(f"Nothing was done, since it needs every writer: {fault}")
         calls = [
             self._connections.pool.submit(view.client.call, task, Message(header), _ADMIN_SECONDS)
@@ -157,30 +159,30 @@ class Lake:
             if self._listing is None or (self._listing.done() and is_stale):
                 self._listed_at, self._listing = time.monotonic(), self._connections.pool.submit(self._list)
             listing = self._listing
-        if self._listing_fault and self._watches:
+        if self._listing_fault and self._pollers:
             wait([listing], _PATIENCE_SECONDS)
             return
         try:
             awaited(listing, checkpoint)
         except BucketError:
-            if not self._watches:
+            if not self._pollers:
                 raise
 
     def _list(self) -> None:
         try:
-            if not self._watches:
+            if not self._pollers:
                 claim.read_bucket_id(self._bucket)  # It refuses a newer format.
             names = [name for name in self._bucket.folders(keys.WRITERS) if NAME.fullmatch(name)]
-            if self._watches and not names:
+            if self._pollers and not names:
                 raise BucketError(f"{self._bucket.url} has become empty.")
         except (BucketError, FileNotFoundError) as error:
             self._listing_fault = str(error) if isinstance(error, BucketError) else f"There is no {error}."
             raise BucketError(self._listing_fault) from None
-        watches = {
-            name: self._watches.get(name) or Watch(name, self._bucket, self._connections, self.changes)
+        pollers = {
+            name: self._pollers.get(name) or WriterPoller(name, self._bucket, self._connections, self.changes)
             for name in names
             if self._only_writer in (None, name)
         }
-        if watches.keys() != self._watches.keys():
+        if pollers.keys() != self._pollers.keys():
             self.changes.note(MIN_TIME_MS)
-        self._watches, self._listing_fault = watches, None
+        self._pollers, self._listing_fault = pollers, None

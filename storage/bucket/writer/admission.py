@@ -15,10 +15,10 @@ from promlake.common.units import HOUR_MS, MAX_TIME_MS, MINUTE_MS, now_ms
 from promlake.model.batch import WriteBatch
 from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.tables import Table
+from promlake.storage.bucket.object_store.gaps import Absence
 from promlake.storage.catalog.catalog import Catalog
 
 from .claim import Claim
-from .gaps import Absence
 from .tier import WRITE_WAITS_SECONDS, Tier, days_of
 
 # The horizon moves on while a write is on its way to the head.

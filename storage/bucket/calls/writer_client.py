@@ -11,9 +11,9 @@ import httpx
 
 from promlake.common.errors import BadInputError, DataDirectoryError, OverLimitError, RetryLaterError
 from promlake.common.prefetch import awaited
+from promlake.storage.bucket.settings import BucketSettings
 
 from .messages import MEDIA_TYPE, PATH_PREFIX, Message
-from .settings import LakeSettings
 
 _CALLS_AT_ONCE = 64
 _CONNECT_SECONDS = 2.0
@@ -27,7 +27,7 @@ class WriterError(RetryLaterError):
 class Connections:
     """Shared by the clients of all writers."""
 
-    def __init__(self, settings: LakeSettings) -> None:
+    def __init__(self, settings: BucketSettings) -> None:
         self._token_file = settings.writer_token_file
         try:
             self.headers()

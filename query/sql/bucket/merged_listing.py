@@ -12,11 +12,11 @@ import numpy as np
 from promlake.common.errors import IncompleteAnswerError, PromlakeError
 from promlake.common.prefetch import awaited
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
-from promlake.storage.bucket import keys
-from promlake.storage.bucket.lake import Lake
-from promlake.storage.bucket.messages import Message
-from promlake.storage.bucket.survey import WriterView
-from promlake.storage.bucket.writer_client import WriterClient
+from promlake.storage.bucket.calls.messages import Message
+from promlake.storage.bucket.calls.writer_client import WriterClient
+from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.query_node.merged_store import MergedStore
+from promlake.storage.bucket.query_node.writer_status import WriterView
 from promlake.storage.catalog.tombstones import tombstone_entries
 from promlake.storage.parquet.checked_file import Expected
 
@@ -30,12 +30,12 @@ _RENEW_SECONDS = IDLE_SECONDS / 8
 _Files = tuple[list[str], list[str]]
 
 
-class LakeListing(Listing):
+class MergedListing(Listing):
     """It asks nobody anything until it is used."""
 
     QUESTIONS = ("writers", "hours", "series", "series_days", "metadata")
 
-    def __init__(self, lake: Lake) -> None:
+    def __init__(self, lake: MergedStore) -> None:
         super().__init__()
         self._lake = lake
         self._lease = secrets.token_hex(12)
@@ -110,7 +110,7 @@ class LakeListing(Listing):
 
     @cached_property
     def _views(self) -> dict[str, WriterView]:
-        return {view.name: view for view in self._lake.survey(self._checkpoint)}
+        return {view.name: view for view in self._lake.poll_writers(self._checkpoint)}
 
     def _prepare(self, hours: range) -> None:
         views = list(self._views.values())

@@ -7,11 +7,10 @@ writer publishes it to query nodes, and an operator acknowledges it by removing 
 from contextlib import suppress
 
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS, now_ms
+from promlake.storage.bucket.object_store.documents import WriterDocument
+from promlake.storage.bucket.object_store.gaps import shared, spans_of_hours
 from promlake.storage.catalog.damage import DamageLog
 from promlake.storage.layout import Layout
-
-from .documents import WriterDocument
-from .gaps import shared, spans_of_hours
 
 _LOST = "stands for what this writer had not yet uploaded when it lost its disk"
 

@@ -1,4 +1,4 @@
-"""A query's view of a bucket and all its writers, as a `LakeListing` describes them."""
+"""A query's view of a bucket and all its writers, as a `MergedListing` describes them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from promlake.storage.catalog.tombstones import Tombstone
 from .remote_file import open_parquet
 
 
-class LakeSnapshot:
+class MergedSnapshot:
     """A query that names no view asks nothing of the bucket."""
 
     def __init__(self, ask: Ask) -> None:

@@ -12,7 +12,7 @@ from promlake.common.errors import DamagedFileError
 from promlake.common.units import MIB
 
 from .documents import PublishedIndex
-from .objects import Objects
+from .object_cache import ObjectCache
 
 _LARGEST_REQUEST_BYTES = 4 * MIB
 # Beyond this many separate ranges, the nearest are fetched together with what lies between them.
@@ -25,7 +25,7 @@ Ranges = tuple[NDArray[np.int64], NDArray[np.int64]]
 class SparseObject:
     """Thread-safe. `memory` reads as zeros where nothing has been fetched."""
 
-    def __init__(self, objects: Objects, writer_id: str, key: str, index: PublishedIndex) -> None:
+    def __init__(self, objects: ObjectCache, writer_id: str, key: str, index: PublishedIndex) -> None:
         self.memory = mmap.mmap(-1, index.index_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self.is_whole = False
         self._objects, self._writer_id, self._key = objects, writer_id, key

@@ -6,14 +6,13 @@ from typing import Any, TypeVar
 
 from promlake.common.cache import Cache
 from promlake.common.prefetch import awaited, read_ahead
+from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.object_store.documents import PublishedDay
+from promlake.storage.bucket.object_store.fetched_segment import FetchedSegment
+from promlake.storage.bucket.object_store.object_cache import ObjectCache
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.index.segment import Segment
 from promlake.storage.parquet.parts import Part, PartFile
-
-from . import keys
-from .documents import PublishedDay
-from .fetched_segment import FetchedSegment
-from .objects import Objects
 
 # In memory, a manifest takes about this many times its stored size.
 _PARSED_SIZE_FACTOR = 4
@@ -25,7 +24,7 @@ class PublishedFiles:
 
     def __init__(
         self,
-        objects: Objects,
+        objects: ObjectCache,
         cache: Cache[Any],
         writer_id: str,
         manifests: Mapping[int, str],

@@ -16,9 +16,9 @@ import numpy as np
 from promlake.model.keys import group_fingerprints
 from promlake.query.engine.timing import SelectorRange
 from promlake.query.meter import Meter
-from promlake.storage.bucket.lake import Lake
-from promlake.storage.bucket.merged_reader import MergedReader
-from promlake.storage.bucket.merged_selection import MergedSelection
+from promlake.storage.bucket.query_node.merged_reader import MergedReader
+from promlake.storage.bucket.query_node.merged_selection import MergedSelection
+from promlake.storage.bucket.query_node.merged_store import MergedStore
 
 from .pieces import Piece, SeriesRange
 from .tasks import Gaps, Task
@@ -26,13 +26,13 @@ from .tasks import Gaps, Task
 _FOLDER_PREFIX = "promlake-ray-"
 
 
-class WorkerLake:
+class WorkerStore:
     """For one thread. A query's reader opens after the server's did, so it sees at least as much."""
 
     def __init__(self, access: bytes) -> None:
         self.access = access
         settings, only_writer = pickle.loads(access)
-        self._lake = Lake(settings, _cache_folder(), only_writer=only_writer)
+        self._lake = MergedStore(settings, _cache_folder(), only_writer=only_writer)
         self._meter = Meter()
         self._query = ""
         self._reader: MergedReader | None = None

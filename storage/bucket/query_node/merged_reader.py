@@ -14,6 +14,8 @@ from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, now
 from promlake.model.batch import MetricMetadata
 from promlake.model.labels import ONLY_EMPTY, sorted_dictionary
 from promlake.model.matchers import Selector
+from promlake.storage.bucket.calls.messages import Message
+from promlake.storage.bucket.object_store import keys
 from promlake.storage.catalog.metadata import decode_metadata
 from promlake.storage.head.changes import Changes
 from promlake.storage.index.cardinality import Cardinality, cardinality_of_pairs
@@ -21,14 +23,12 @@ from promlake.storage.read.reader import Reader
 from promlake.storage.read.scanner import Scanner
 from promlake.storage.read.stored_reader import StoredReader, StoreView
 
-from . import keys
-from .merged_selection import MergedSelection, Share
-from .messages import Message
-from .stretches import BucketReader, Stretch, WriterReader
-from .survey import WriterView
+from .merged_selection import MergedSelection, WriterSeries
+from .time_slices import BucketReader, TimeSlice, WriterReader
+from .writer_status import WriterView
 
 if TYPE_CHECKING:
-    from .lake import Lake
+    from .merged_store import MergedStore
 
 # Late samples can open any number of hours. Beyond this many runs of them, the nearest are joined.
 _MOST_OPEN_RUNS = 4
@@ -36,16 +36,16 @@ _MOST_OPEN_RUNS = 4
 
 class _Writer(NamedTuple):
     view: WriterView
-    stretches: list[Stretch]
+    time_slices: list[TimeSlice]
 
-    def within(self, start_ms: int, end_ms: int) -> Iterator[tuple[Stretch, tuple[int, int]]]:
-        return ((each, span_ms) for each in self.stretches if (span_ms := each.clip(start_ms, end_ms)))
+    def within(self, start_ms: int, end_ms: int) -> Iterator[tuple[TimeSlice, tuple[int, int]]]:
+        return ((each, span_ms) for each in self.time_slices if (span_ms := each.clip(start_ms, end_ms)))
 
 
 class MergedReader(Reader):
     """It asks nobody anything until it is used, and then sees all that was acknowledged before that."""
 
-    def __init__(self, lake: Lake, checkpoint: Callable[[], None]) -> None:
+    def __init__(self, lake: MergedStore, checkpoint: Callable[[], None]) -> None:
         self._lake = lake
         self._checkpoint = checkpoint
         self._warnings: set[str] = set()
@@ -86,12 +86,12 @@ class MergedReader(Reader):
     def select(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
     ) -> MergedSelection:
-        def share_of(writer: _Writer) -> Share:
+        def share_of(writer: _Writer) -> WriterSeries:
             found = [
-                (stretch, stretch.reader.find(selectors, *span_ms, limit))
-                for stretch, span_ms in writer.within(start_ms, end_ms)
+                (time_slice, time_slice.reader.find(selectors, *span_ms, limit))
+                for time_slice, span_ms in writer.within(start_ms, end_ms)
             ]
-            return Share([pair for pair in found if len(pair[1].keys)], writer.view.tombstones)
+            return WriterSeries([pair for pair in found if len(pair[1].keys)], writer.view.tombstones)
 
         groups = [[share_of(writer) for writer in group] for group in self._groups_for(start_ms, end_ms)]
         return MergedSelection(groups, (start_ms, end_ms), limit)
@@ -99,14 +99,14 @@ class MergedReader(Reader):
     def count_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None
     ) -> int:
-        """An estimate: a writer's stretches, and a pair's writers, are taken to have the same series."""
+        """An estimate: a writer's time slices, and a pair's writers, are taken to have the same series."""
         count = 0
         for group in self._groups_for(start_ms, end_ms):
             count += max(
                 (
-                    stretch.reader.count_series(selectors, *span_ms, stop_after)
+                    time_slice.reader.count_series(selectors, *span_ms, stop_after)
                     for writer in group
-                    for stretch, span_ms in writer.within(start_ms, end_ms)
+                    for time_slice, span_ms in writer.within(start_ms, end_ms)
                 ),
                 default=0,
             )
@@ -133,7 +133,7 @@ class MergedReader(Reader):
 
     def label_names(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> list[str]:
         found = (
-            each.reader.label_names(selectors, *span) for each, span in self._stretches(start_ms, end_ms)
+            each.reader.label_names(selectors, *span) for each, span in self._time_slices(start_ms, end_ms)
         )
         return sorted(set().union(*found))
 
@@ -142,20 +142,22 @@ class MergedReader(Reader):
     ) -> pa.StringArray:
         found = [
             each.reader.label_values(name, selectors, *span)
-            for each, span in self._stretches(start_ms, end_ms)
+            for each, span in self._time_slices(start_ms, end_ms)
         ]
         return sorted_dictionary(pa.concat_arrays([ONLY_EMPTY, *found]))[1][1:]
 
     def cardinality(self, start_ms: int, end_ms: int) -> Cardinality:
-        """Each writer or pair counts with its stretch that has the most series."""
+        """Each writer or pair counts with its time slice that has the most series."""
         largest = []
         for group in self._groups_for(start_ms, end_ms):
-            if stretches := [pair for writer in group for pair in writer.within(start_ms, end_ms)]:
-                stretch, span_ms = max(stretches, key=lambda pair: pair[0].reader.count_series([], *pair[1]))
-                largest.append(stretch.reader.cardinality(*span_ms))
+            if time_slices := [pair for writer in group for pair in writer.within(start_ms, end_ms)]:
+                time_slice, span_ms = max(
+                    time_slices, key=lambda pair: pair[0].reader.count_series([], *pair[1])
+                )
+                largest.append(time_slice.reader.cardinality(*span_ms))
         return cardinality_of_pairs(sum(each.series for each in largest), [each.pairs for each in largest])
 
-    def _stretches(self, start_ms: int, end_ms: int) -> list[tuple[Stretch, tuple[int, int]]]:
+    def _time_slices(self, start_ms: int, end_ms: int) -> list[tuple[TimeSlice, tuple[int, int]]]:
         writers = (writer for group in self._groups_for(start_ms, end_ms) for writer in group)
         return [pair for writer in writers for pair in writer.within(start_ms, end_ms)]
 
@@ -167,19 +169,19 @@ class MergedReader(Reader):
 
     @lazy
     def _views(self) -> list[WriterView]:
-        return self._lake.survey(self._checkpoint)
+        return self._lake.poll_writers(self._checkpoint)
 
     @lazy
     def _groups(self) -> list[list[_Writer]]:
         groups: dict[tuple[bool, str], list[_Writer]] = {}
         for view in self._views:
-            groups.setdefault(view.pairing, []).append(_Writer(view, self._stretches_of(view)))
+            groups.setdefault(view.pairing, []).append(_Writer(view, self._time_slices_of(view)))
         return list(groups.values())
 
-    def _stretches_of(self, view: WriterView) -> list[Stretch]:
+    def _time_slices_of(self, view: WriterView) -> list[TimeSlice]:
         """Those in the bucket come first. A writer answers for the whole of an open hour."""
         opened = _runs(view.open_hours) if view.client is not None else []
-        stretches = []
+        time_slices = []
         if view.days:
             scanner = Scanner(view.files, self._lake.samples, (), self._checkpoint)
             bucket = BucketReader(
@@ -188,11 +190,11 @@ class MergedReader(Reader):
             edges_ms = [MIN_TIME_MS, *(hour * HOUR_MS for run in opened for hour in run), MAX_TIME_MS]
             first_ms, last_ms = min(view.days) * DAY_MS, (max(view.days) + 1) * DAY_MS - 1
             for start_ms, end_ms in zip(edges_ms[::2], edges_ms[1::2], strict=True):
-                stretches.append(Stretch(bucket, max(start_ms, first_ms), min(end_ms - 1, last_ms)))
+                time_slices.append(TimeSlice(bucket, max(start_ms, first_ms), min(end_ms - 1, last_ms)))
         if view.client is not None:
             writer = WriterReader(view.client, self._checkpoint, self._warnings, view.gaps)
-            stretches += [Stretch(writer, first * HOUR_MS, end * HOUR_MS - 1) for first, end in opened]
-        return stretches
+            time_slices += [TimeSlice(writer, first * HOUR_MS, end * HOUR_MS - 1) for first, end in opened]
+        return time_slices
 
 
 def _runs(hours: Sequence[int]) -> list[tuple[int, int]]:

@@ -18,10 +18,10 @@ from promlake.common import durable
 from promlake.common.errors import DataDirectoryError, RetryLaterError
 from promlake.common.masking import masked
 from promlake.common.units import MIB
+from promlake.storage.bucket.settings import BucketSettings
 
 from .credentials import missing_credentials
 from .keys import MARKER
-from .settings import LakeSettings
 
 PIECE_BYTES = 8 * MIB
 _RETRY_AFTER_SECONDS = 5.0
@@ -60,7 +60,7 @@ class Version(NamedTuple):
 class Bucket:
     """Thread-safe. `is_failing` tells how the latest request went."""
 
-    def __init__(self, settings: LakeSettings, registry: CollectorRegistry | None = None) -> None:
+    def __init__(self, settings: BucketSettings, registry: CollectorRegistry | None = None) -> None:
         assert settings.object_store is not None
         self.url = settings.object_store
         self.is_failing = False
@@ -243,7 +243,7 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _options(scheme: str, settings: LakeSettings, timeouts: dict[str, str]) -> dict[str, Any]:
+def _options(scheme: str, settings: BucketSettings, timeouts: dict[str, str]) -> dict[str, Any]:
     prefix = _VARIABLE_PREFIXES.get(scheme, "AZURE_")
     config = {name.lower(): value for name, value in settings.object_store_options.items()}
     given = {name.lower(): value for name, value in os.environ.items() if name.startswith(prefix)} | config

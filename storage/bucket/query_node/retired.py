@@ -6,14 +6,13 @@ from pathlib import Path
 
 from promlake.common.errors import DataDirectoryError, RetryLaterError
 from promlake.model.matchers import Selector
-
-from .documents import WriterDocument
-from .settings import LakeSettings
+from promlake.storage.bucket.object_store.documents import WriterDocument
+from promlake.storage.bucket.settings import BucketSettings
 
 
 def delete_as(
     writer: WriterDocument,
-    settings: LakeSettings,
+    settings: BucketSettings,
     folder: Path,
     selectors: Sequence[Selector],
     span_ms: tuple[int, int],

@@ -19,7 +19,7 @@ _BYTES_A_SERIES = 256
 _BYTES_A_ROW = 48
 
 
-class Question:
+class ReadCall:
     def __init__(self, operation: str, body: bytes) -> None:
         if operation not in _ANSWERS:
             raise BadInputError(f"{operation[:100]!r} is not one of {', '.join(_ANSWERS)}")
@@ -96,12 +96,12 @@ class Question:
         return Message({"metadata": {name: [*entry] for name, entry in reader.metadata().items()}})
 
 
-_ANSWERS: dict[str, Callable[[Question, StoredReader, Charge], Message]] = {
-    "members": Question._members,
-    "rows": Question._rows,
-    "count": Question._count,
-    "label_names": Question._label_names,
-    "label_values": Question._label_values,
-    "cardinality": Question._cardinality,
-    "metadata": Question._metadata,
+_ANSWERS: dict[str, Callable[[ReadCall, StoredReader, Charge], Message]] = {
+    "members": ReadCall._members,
+    "rows": ReadCall._rows,
+    "count": ReadCall._count,
+    "label_names": ReadCall._label_names,
+    "label_values": ReadCall._label_values,
+    "cardinality": ReadCall._cardinality,
+    "metadata": ReadCall._metadata,
 }

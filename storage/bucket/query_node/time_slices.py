@@ -1,4 +1,4 @@
-"""A stretch of one writer's time, read either from the bucket or from the writer itself."""
+"""A time slice of one writer's time, read either from the bucket or from the writer itself."""
 
 from __future__ import annotations
 
@@ -14,12 +14,11 @@ from promlake.model.labels import LabelRows, LabelTable
 from promlake.model.matchers import Selector
 from promlake.model.rows import Assembled, Piece
 from promlake.model.tables import Table
+from promlake.storage.bucket.calls.messages import Message, key_arrays
+from promlake.storage.bucket.calls.writer_client import WriterClient
 from promlake.storage.catalog.tombstones import selector_entries
 from promlake.storage.index.cardinality import Cardinality, cardinality_of_pairs
 from promlake.storage.read.stored_reader import StoredReader
-
-from .messages import Message, key_arrays
-from .writer_client import WriterClient
 
 # A request for rows names each series, and must stay well within max_request_size.
 _KEYS_A_CALL = 64 * 1024
@@ -37,8 +36,8 @@ class Rows(Protocol):
     def estimate_rows(self, table: Table, keys: Keys, start_ms: int, end_ms: int) -> float: ...
 
 
-class Found(NamedTuple):
-    """The series that a stretch has for some selectors. `fingerprints` and `labels` go with the keys."""
+class FoundSeries(NamedTuple):
+    """The series that a time slice has for some selectors. `fingerprints` and `labels` go with the keys."""
 
     keys: Keys
     fingerprints: NDArray[np.uint64]
@@ -54,9 +53,13 @@ class BucketReader:
         self.label_values = reader.label_values
         self.cardinality = reader.cardinality
 
-    def find(self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None) -> Found:
+    def find(
+        self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None
+    ) -> FoundSeries:
         members = self._reader.matched_series(selectors, start_ms, end_ms, limit)
-        return Found(members.keys, members.fingerprints(), members.labels(slice(None)), self._reader.scanner)
+        return FoundSeries(
+            members.keys, members.fingerprints(), members.labels(slice(None)), self._reader.scanner
+        )
 
 
 class WriterReader:
@@ -74,7 +77,9 @@ class WriterReader:
         self._checkpoint = checkpoint
         self._warnings = warnings
 
-    def find(self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None) -> Found:
+    def find(
+        self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None
+    ) -> FoundSeries:
         answer = self._about("members", selectors, start_ms, end_ms, limit=limit)
         labels = LabelRows(
             answer.numbers("label_offsets", np.int64),
@@ -84,7 +89,7 @@ class WriterReader:
         )
         rows = _WriterRows(self, answer.header["rows"], max(end_ms - start_ms + 1, 1))
         fingerprints = answer.numbers("fingerprints", np.uint64).reshape(-1, 2)
-        return Found(answer.series_keys(), fingerprints, labels.to_table(), rows)
+        return FoundSeries(answer.series_keys(), fingerprints, labels.to_table(), rows)
 
     def count_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None
@@ -150,7 +155,7 @@ class _WriterRows(NamedTuple):
         return self.estimates.get(table, 0.0) * min((end_ms - start_ms + 1) / self.span_ms, 1.0)
 
 
-class Stretch(NamedTuple):
+class TimeSlice(NamedTuple):
     reader: BucketReader | WriterReader
     start_ms: int
     end_ms: int

@@ -21,17 +21,16 @@ from promlake.common.cache import Cache
 from promlake.common.errors import DamagedFileError
 from promlake.common.units import DAY_MS, date_of
 from promlake.model.batch import WriteBatch
+from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.object_store.bucket import PIECE_BYTES, BucketError
+from promlake.storage.bucket.object_store.documents import PublishedDay
+from promlake.storage.bucket.object_store.fetched_segment import FetchedSegment
+from promlake.storage.bucket.object_store.object_cache import ObjectCache
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.index.segment import Segment
 from promlake.storage.index.series_files import INDEX
 from promlake.storage.layout import PARQUET, Layout
 from promlake.storage.parquet.parts import Part, PartFile
-
-from . import keys
-from .bucket import PIECE_BYTES, BucketError
-from .documents import PublishedDay
-from .fetched_segment import FetchedSegment
-from .objects import Objects
 
 _CACHED_DAYS = 16
 WRITE_WAITS_SECONDS = 2.0
@@ -41,7 +40,7 @@ _Result = TypeVar("_Result")
 class Tier:
     """Thread-safe."""
 
-    def __init__(self, objects: Objects, layout: Layout, writer_id: str) -> None:
+    def __init__(self, objects: ObjectCache, layout: Layout, writer_id: str) -> None:
         self.objects = objects
         self.writer_id = writer_id
         self._layout = layout

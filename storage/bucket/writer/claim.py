@@ -20,15 +20,14 @@ import orjson
 from promlake.common import durable
 from promlake.common.errors import DamagedFileError, DataDirectoryError, PromlakeError, RetryLaterError
 from promlake.common.units import MINUTE_MS, now_ms
+from promlake.storage.bucket.calls.messages import Message
+from promlake.storage.bucket.calls.writer_client import Connections, WriterClient
+from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.object_store.bucket import Bucket, BucketError, LostRaceError, Version
+from promlake.storage.bucket.object_store.documents import Attachment, WriterDocument
+from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.catalog.state import ID_SLOTS
 from promlake.storage.layout import FORMAT_VERSION, Layout
-
-from . import keys
-from .bucket import Bucket, BucketError, LostRaceError, Version
-from .documents import Attachment, WriterDocument
-from .messages import Message
-from .settings import LakeSettings
-from .writer_client import Connections, WriterClient
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ _PUBLIC_OPTION = re.compile(
 class Claim:
     """Thread-safe. `document` is what this process last wrote or, until it has joined, would have."""
 
-    def __init__(self, bucket: Bucket, layout: Layout, settings: LakeSettings) -> None:
+    def __init__(self, bucket: Bucket, layout: Layout, settings: BucketSettings) -> None:
         self._bucket = bucket
         self._layout = layout
         self._settings = settings
@@ -240,7 +239,7 @@ class Claim:
         )
 
 
-def _public_options(settings: LakeSettings) -> dict[str, str]:
+def _public_options(settings: BucketSettings) -> dict[str, str]:
     options = settings.object_store_options.items()
     return {name: value for name, value in options if _PUBLIC_OPTION.fullmatch(name) and "@" not in value}
 

@@ -3,20 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 from promlake.common.units import format_time
+from promlake.storage.bucket.object_store.gaps import Span, shared, without
 
-from .gaps import Span, shared, without
-from .survey import WriterView
+from .writer_status import WriterView
 
 
 def outage_warnings(views: Sequence[WriterView], start_ms: int, end_ms: int) -> Iterator[str]:
     for view in views:
-        if view.standing.fault and (
-            spans := _unfilled(view, views, shared(view.unread, [(start_ms, end_ms)]))
-        ):
+        if view.status.fault and (spans := _unfilled(view, views, shared(view.unread, [(start_ms, end_ms)]))):
             has_partner = any(other.client for other in _partners(view, views))
             lack = f" Its partner lacks samples up to {format_time(spans[-1][1])}." if has_partner else ""
             yield (
-                f"Recent samples may be missing: {view.standing.fault}.{lack} "
+                f"Recent samples may be missing: {view.status.fault}.{lack} "
                 "If it is gone for good, list it in retired_writers."
             )
 
@@ -35,12 +33,12 @@ def _partners(view: WriterView, views: Sequence[WriterView]) -> list[WriterView]
 
 def _unfilled(view: WriterView, views: Sequence[WriterView], spans: list[Span]) -> list[Span]:
     """The parts of these spans, which the writer lacks, that no partner has."""
-    own = view.standing.document
+    own = view.status.document
     for partner in _partners(view, views) if spans else ():
         # It missed nothing if it was running before this writer's first write, or if both missed it.
         absences = [
             (absence.start_ms, absence.end_ms)
-            for absence in partner.standing.document.absences
+            for absence in partner.status.document.absences
             if own.first_write_ms < absence.started_ms
         ]
         absences = without(absences, [(absence.start_ms, absence.end_ms) for absence in own.absences])

@@ -22,7 +22,7 @@ _DISK_BLOCK_BYTES = 4096
 _MOST_ENTRIES = 200_000
 
 
-class Objects:
+class ObjectCache:
     """Thread-safe. The cache starts empty, and a fault in it only costs a request."""
 
     def __init__(self, bucket: Bucket, folder: Path, budget_bytes: int) -> None:
@@ -120,7 +120,7 @@ class Objects:
 
 
 class ObjectFile:
-    def __init__(self, objects: Objects, writer_id: str, key: str) -> None:
+    def __init__(self, objects: ObjectCache, writer_id: str, key: str) -> None:
         self.ranges: list[tuple[int, int]] = []
         self._objects, self._writer_id, self.key = objects, writer_id, key
 

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from promlake.common import durable
 from promlake.common.errors import DamagedFileError
 from promlake.common.units import date_of
+from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.object_store.documents import PublishedDay, WriterDocument
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.damage import DamageLog
 from promlake.storage.catalog.manifest import Manifest
@@ -29,8 +31,6 @@ from promlake.storage.layout import PARQUET, Layout
 from promlake.storage.parquet.parts import Part
 from promlake.storage.wal.records import SeriesRecord
 
-from . import keys
-from .documents import PublishedDay, WriterDocument
 from .renumbering import Renumbering, logged_series, renumber_rows
 from .tier import Tier
 

@@ -11,6 +11,10 @@ from prometheus_client import CollectorRegistry
 from promlake.common.background import Task, Worker
 from promlake.common.errors import DamagedFileError, DataDirectoryError, PromlakeError
 from promlake.common.units import DAY_MS, now_ms
+from promlake.storage.bucket.object_store.bucket import Bucket, BucketError
+from promlake.storage.bucket.object_store.documents import PublishedDay, WriterDocument
+from promlake.storage.bucket.object_store.object_cache import ObjectCache
+from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.policy import Policy
 from promlake.storage.catalog.state import State
@@ -20,12 +24,8 @@ from promlake.storage.metrics import StorageMetrics
 from promlake.storage.write.writer import Writer
 
 from . import claim, losses, rejoin
-from .bucket import Bucket, BucketError
-from .documents import PublishedDay, WriterDocument
 from .eviction import Evictor
-from .objects import Objects
 from .publisher import Publisher
-from .settings import LakeSettings
 from .tier import Tier
 
 logger = logging.getLogger(__name__)
@@ -34,14 +34,14 @@ logger = logging.getLogger(__name__)
 class BucketLink:
     """Make it before the catalog is opened, and call `connect` once the store's parts exist."""
 
-    def __init__(self, layout: Layout, settings: LakeSettings, registry: CollectorRegistry | None) -> None:
+    def __init__(self, layout: Layout, settings: BucketSettings, registry: CollectorRegistry | None) -> None:
         self._layout = layout
         # What the last run published, until it has been compared with this directory.
         self._found: WriterDocument | None = None
         # Half is for files that were uploaded, and half for ranges that were read back.
         self._budget_bytes = settings.object_cache_size // 2
         bucket = Bucket(settings, registry)
-        self.tier = Tier(Objects(bucket, layout.cache, self._budget_bytes), layout, settings.writer_id)
+        self.tier = Tier(ObjectCache(bucket, layout.cache, self._budget_bytes), layout, settings.writer_id)
         with _needing_bucket():
             self.claim = claim.Claim(bucket, layout, settings)
             self._is_original = self.claim.attachment.joined_inode == layout.state.stat().st_ino
@@ -184,5 +184,7 @@ def read_only_tier(layout: Layout, *, is_read_only: bool) -> Tier:
             f"{layout.root} keeps its history in a bucket. "
             f"Start it with --object-store {attachment.url} --writer-id {attachment.writer_id}."
         )
-    bucket = Bucket(LakeSettings(object_store=attachment.url, object_store_options=dict(attachment.options)))
-    return Tier(Objects(bucket, layout.cache, 0), layout, attachment.writer_id)
+    bucket = Bucket(
+        BucketSettings(object_store=attachment.url, object_store_options=dict(attachment.options))
+    )
+    return Tier(ObjectCache(bucket, layout.cache, 0), layout, attachment.writer_id)

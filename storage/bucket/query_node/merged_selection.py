@@ -18,20 +18,20 @@ from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.read.selection import Selection
 
 from .following import LONGEST_SPACING_MS, filling_gaps
-from .stretches import Found, Stretch
+from .time_slices import FoundSeries, TimeSlice
 
 
-class Share(NamedTuple):
+class WriterSeries(NamedTuple):
     """What one writer has for a selection."""
 
-    found: Sequence[tuple[Stretch, Found]]
+    found: Sequence[tuple[TimeSlice, FoundSeries]]
     tombstones: Sequence[Tombstone]
 
 
-class _Source:
-    def __init__(self, stretch: Stretch, found: Found, series_of_key: NDArray[np.int64]) -> None:
+class _SliceSeries:
+    def __init__(self, time_slice: TimeSlice, found: FoundSeries, series_of_key: NDArray[np.int64]) -> None:
         """A key that belongs to no selected series has -1."""
-        self.stretch, self.found = stretch, found
+        self.time_slice, self.found = time_slice, found
         self._series_of_key = series_of_key
         self._keys_by_series = np.argsort(series_of_key, kind="stable")
         self._sorted_series = series_of_key[self._keys_by_series]
@@ -39,7 +39,7 @@ class _Source:
 
     def pieces(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> list[Piece]:
         low, high = self._sorted_series.searchsorted([first, end])
-        span_ms = self.stretch.clip(start_ms, end_ms)
+        span_ms = self.time_slice.clip(start_ms, end_ms)
         if low == high or span_ms is None:
             return []
         positions = np.sort(self._keys_by_series[low:high])
@@ -52,7 +52,7 @@ class MergedSelection(Selection):
 
     def __init__(
         self,
-        groups: Sequence[Sequence[Share]],
+        groups: Sequence[Sequence[WriterSeries]],
         span_ms: tuple[int, int],
         limit: int | None = None,
         wanted: NDArray[np.uint64] | None = None,
@@ -72,7 +72,8 @@ class MergedSelection(Selection):
         self.labels = whole.view(origins)
         numbers = iter(np.split(series_of_key, np.cumsum([len(each.keys) for each in found], dtype=np.int64)))
         self._sources = [
-            [[_Source(*pair, next(numbers)) for pair in share.found] for share in group] for group in groups
+            [[_SliceSeries(*pair, next(numbers)) for pair in share.found] for share in group]
+            for group in groups
         ]
         self._deleted = functools.cache(self._deleted_series)
 
@@ -90,7 +91,7 @@ class MergedSelection(Selection):
             for group in self._sources
             for sources in group
             for source in sources
-            if (span_ms := source.stretch.clip(*self._span_ms))
+            if (span_ms := source.time_slice.clip(*self._span_ms))
         )
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
@@ -115,7 +116,7 @@ class MergedSelection(Selection):
             for group in self._sources
             for sources in group
             for source in sources
-            if (span_ms := source.stretch.clip(start_ms, end_ms))
+            if (span_ms := source.time_slice.clip(start_ms, end_ms))
         )
 
     def _of_writer(
@@ -134,7 +135,7 @@ class MergedSelection(Selection):
 
 
 def _number_series(
-    fingerprints: NDArray[np.uint64], found: Sequence[Found], limit: int | None
+    fingerprints: NDArray[np.uint64], found: Sequence[FoundSeries], limit: int | None
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each key's series, and each series' first key. Within a metric, series keep their writer's order."""
     if not found:

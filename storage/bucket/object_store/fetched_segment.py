@@ -17,7 +17,7 @@ from promlake.storage.index.series_files import HEADER_BYTES, decode_hours
 
 from . import keys
 from .documents import PublishedIndex
-from .objects import Objects
+from .object_cache import ObjectCache
 from .sparse_object import Ranges, SparseObject
 
 # Up to this size, fetching everything costs less than the round trips that would save some of it.
@@ -31,7 +31,9 @@ _RUN_GAP_ROWS = 256
 class FetchedSegment(Segment):
     """Its arrays lie in zeroed memory that is filled in as needed. Rows must come from `match`."""
 
-    def __init__(self, objects: Objects, writer_id: str, day: int, name: str, index: PublishedIndex) -> None:
+    def __init__(
+        self, objects: ObjectCache, writer_id: str, day: int, name: str, index: PublishedIndex
+    ) -> None:
         key = keys.index_key(writer_id, day, name)
         file = self._file = SparseObject(objects, writer_id, key, index)
         content = np.frombuffer(file.memory, np.uint8)
