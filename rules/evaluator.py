@@ -20,15 +20,15 @@ from promlake.query.promql.parser import parse
 from promlake.storage.read.reader import Reader
 
 from .alerts import NO_ALERTS, Alerts, Findings, alerts_of, keys_in_doubt
-from .doubts import UNREACHABLE, Doubts, any_blind
+from .assumptions import Assumption, assuming
+from .doubts import UNREACHABLE, Doubts, any_unreadable
 from .files import AlertSpec
-from .influence import Bound
 from .inputs import Missing, Rule
+from .lineage import Bound
 from .output import Output, recorded_output
 from .settings import RuleSettings
 from .state import Outcome
 from .templates.values import AlertData, Sample, TemplateError
-from .worlds import World, assuming
 
 MAX_TEMPLATE_QUERY_SERIES = 20_000
 _CACHED_TEMPLATE_QUERIES = 16
@@ -49,7 +49,7 @@ class Evaluator:
     def evaluate(self, rule: Rule, missing: Missing, time_ms: int, read_ms: int, active: Alerts) -> Outcome:
         """`active` are the rule's alerts before this time. It raises only when the server is stopping."""
         try:
-            run = _Run(self, rule, missing, time_ms, read_ms)
+            run = _Evaluation(self, rule, missing, time_ms, read_ms)
             return run.alert(rule.spec, active) if isinstance(rule.spec, AlertSpec) else run.record()
         except Exception as failure:
             if self.stopping.is_set():
@@ -64,7 +64,7 @@ class Evaluator:
             return Outcome(missing.doubts, error=error)
 
 
-class _Run:
+class _Evaluation:
     def __init__(
         self, evaluator: Evaluator, rule: Rule, missing: Missing, time_ms: int, read_ms: int
     ) -> None:
@@ -75,30 +75,34 @@ class _Run:
         self._template_query = functools.lru_cache(_CACHED_TEMPLATE_QUERIES)(self._samples_for_template)
 
     def record(self) -> Outcome:
-        outputs = {World.AT_HAND: self._in_world(World.AT_HAND, self._output_of)}
-        if self._rule.is_read_by_rules and any(not doubt.is_blind for doubt in self._doubts):
-            for world in (World.CARRIED, World.DROPPED):
-                outputs[world] = self._supposing(world, self._output_of) or Output.of_floats([], [])
+        outputs = {Assumption.NONE: self._run_assuming(Assumption.NONE, self._output_of)}
+        if self._rule.is_read_by_rules and any(not doubt.is_unreadable for doubt in self._doubts):
+            for assumption in (Assumption.CARRIED, Assumption.DROPPED):
+                outputs[assumption] = self._try_assuming(assumption, self._output_of) or Output.of_floats(
+                    [], []
+                )
         return self._outcome(outputs=outputs)
 
     def alert(self, spec: AlertSpec, active: Alerts) -> Outcome:
         def alerts_in(result: QueryResult) -> list[Sample]:
             return _samples_of(result, self._evaluator.settings.max_alerts_per_rule, "max_alerts_per_rule")
 
-        def supposing(world: World) -> Alerts | None:
-            samples = self._supposing(world, alerts_in)
+        def supposing(assumption: Assumption) -> Alerts | None:
+            samples = self._try_assuming(assumption, alerts_in)
             return None if samples is None else alerts_of(spec, self._data_of(samples), self._time_ms)
 
-        at_hand = alerts_of(spec, self._data_of(self._in_world(World.AT_HAND, alerts_in)), self._time_ms)
+        at_hand = alerts_of(
+            spec, self._data_of(self._run_assuming(Assumption.NONE, alerts_in)), self._time_ms
+        )
         if not self._doubts:
             return self._outcome(findings=Findings(at_hand))
         candidates = {**active, **at_hand}
-        unreadable = keys_in_doubt(candidates, [doubt for doubt in self._doubts if doubt.is_blind])
-        late = keys_in_doubt(candidates, [doubt for doubt in self._doubts if not doubt.is_blind])
+        unreadable = keys_in_doubt(candidates, [doubt for doubt in self._doubts if doubt.is_unreadable])
+        late = keys_in_doubt(candidates, [doubt for doubt in self._doubts if not doubt.is_unreadable])
         refused = unreadable if self._rule.bound is Bound.UNKNOWN else set()
         unproven, cleared = set(), set()
         if late - refused:
-            carried = supposing(World.CARRIED)
+            carried = supposing(Assumption.CARRIED)
             if carried is not None:
                 refused = refused | (late - carried.keys())
                 cleared = late - unreadable - at_hand.keys() - carried.keys()
@@ -107,13 +111,13 @@ class _Run:
             # The age of a value that is merely old says nothing.
             reads_clock = any(isinstance(node, Call) and node.name == "time" for node in walk(spec.expr))
             if (spec.for_ms or reads_clock) and (agreed := (late & at_hand.keys()) - refused):
-                unproven = agreed - (supposing(World.DROPPED) or NO_ALERTS).keys()
+                unproven = agreed - (supposing(Assumption.DROPPED) or NO_ALERTS).keys()
                 refused |= unproven if reads_clock else set()
         found = {key: alert for key, alert in at_hand.items() if key not in refused}
         return self._outcome(findings=Findings(found, unproven, cleared))
 
     def _outcome(
-        self, outputs: dict[World, Output] | None = None, findings: Findings | None = None
+        self, outputs: dict[Assumption, Output] | None = None, findings: Findings | None = None
     ) -> Outcome:
         error = f"The answer may be incomplete. {' '.join(self._warnings)}" if self._warnings else ""
         return Outcome(self._doubts, outputs, findings, error, is_partial=bool(self._warnings))
@@ -121,21 +125,21 @@ class _Run:
     def _output_of(self, result: QueryResult) -> Output:
         return recorded_output(self._rule.spec, result, self._rule.group.limit)
 
-    def _in_world(self, world: World, convert: Callable[[QueryResult], T]) -> T:
-        readers, layers = [], self._missing.layers(world)
+    def _run_assuming(self, assumption: Assumption, convert: Callable[[QueryResult], T]) -> T:
+        readers, layers = [], self._missing.layers(assumption)
 
         def through(reader: Reader) -> Reader:
             readers.append(reader)
-            return with_layers(assuming(reader, world, self._missing.overdue), layers)
+            return with_layers(assuming(reader, assumption, self._missing.overdue), layers)
 
         with self._query(self._rule.spec.expr, self._rule.spec.query, through) as result:
             self._note_warnings(readers[-1])
             return convert(result)
 
-    def _supposing(self, world: World, convert: Callable[[QueryResult], T]) -> T | None:
+    def _try_assuming(self, assumption: Assumption, convert: Callable[[QueryResult], T]) -> T | None:
         """None if the assumption leads to an error, as when a series and its successor then overlap."""
         try:
-            return self._in_world(world, convert)
+            return self._run_assuming(assumption, convert)
         except ExecutionError:
             return None
 
@@ -144,7 +148,7 @@ class _Run:
             self._warnings = warnings
             # A writer may have gone since the watches last looked.
             absent = reader.absent_writers(MIN_TIME_MS, self._read_ms)
-            if not any_blind(self._doubts) and any(
+            if not any_unreadable(self._doubts) and any(
                 absent - each.absent for each in self._missing.overdue.values()
             ):
                 self._doubts |= {UNREACHABLE}

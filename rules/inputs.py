@@ -12,17 +12,17 @@ from promlake.query.api.reads import Scan
 from promlake.query.engine.provisional import Layer, may_select
 from promlake.query.promql.nodes import VectorSelector
 
-from .doubts import Doubt, Doubts, any_blind
+from .assumptions import Assumption
+from .doubts import Doubt, Doubts, any_unreadable
 from .files import AlertSpec, GroupSpec, RuleSpec
-from .influence import Bound, Link, Use, bound_of, uses_of
+from .lineage import Bound, SelectorUse, SharedLabels, bound_of, uses_of
 from .metrics import LAG_METRIC
-from .overdue import Overdue, Pause, SelectorWatch
+from .overdue import Downtime, Overdue, SelectorWatch
 from .state import Provisional, RuleState
-from .worlds import World
 
 
 class Input(NamedTuple):
-    use: Use
+    use: SelectorUse
     watch: SelectorWatch | None
     sources: Sequence[Rule]
 
@@ -34,8 +34,8 @@ class Missing(NamedTuple):
     overdue: Mapping[Selector, Overdue]
     provisional: Sequence[Provisional]
 
-    def layers(self, world: World) -> list[Layer]:
-        found = (each.layers.get(world, each.layers.get(World.AT_HAND)) for each in self.provisional)
+    def layers(self, assumption: Assumption) -> list[Layer]:
+        found = (each.layers.get(assumption, each.layers.get(Assumption.NONE)) for each in self.provisional)
         return [layer for layer in found if layer is not None and layer.batches]
 
 
@@ -51,7 +51,9 @@ class Rule:
         self.has_namesake = False
         is_alert = isinstance(spec, AlertSpec)
         self.metrics = ("ALERTS", "ALERTS_FOR_STATE") if is_alert else (spec.name,)
-        self._link = Link.all_but([*spec.labels, *(("alertname", "alertstate") if is_alert else ())])
+        self._shared = SharedLabels.all_but(
+            [*spec.labels, *(("alertname", "alertstate") if is_alert else ())]
+        )
 
     @lazy
     def bound(self) -> Bound:
@@ -76,7 +78,7 @@ class Rule:
         doubts: set[Doubt] = set()
         overdue: dict[Selector, Overdue] = {}
         provisional: dict[int, Provisional] = {}
-        for (selector, link, is_range), watch, sources in self.inputs:
+        for (selector, shared, is_range), watch, sources in self.inputs:
             for scan in scans:
                 if scan.selector is not selector.matchers:
                     continue
@@ -86,11 +88,11 @@ class Rule:
                     seen = source.provisional_for(scan, (time_ms, self.position))
                     provisional |= {id(each): each for each in seen}
                     found.update(*(each.doubts for each in (seen if is_range else seen[-1:])))
-                    is_replaced |= bool(seen) and not is_range and any_blind(seen[-1].doubts)
+                    is_replaced |= bool(seen) and not is_range and any_unreadable(seen[-1].doubts)
                 if watch is not None:
                     late = overdue[selector.matchers] = watch.overdue
-                    found |= {late.doubt_at(scan.end_ms), None if is_replaced else late.blind}
-                doubts.update(doubt.through(link & self._link) for doubt in found if doubt is not None)
+                    found |= {late.doubt_at(scan.end_ms), None if is_replaced else late.unreadable}
+                doubts.update(doubt.through(shared & self._shared) for doubt in found if doubt is not None)
         return Missing(frozenset(doubts), overdue, list(provisional.values()))
 
     def provisional_for(self, scan: Scan, reader: tuple[int, int]) -> Sequence[Provisional]:
@@ -107,9 +109,9 @@ class Rule:
 
 
 def link_rules(
-    rules: Sequence[Rule], old_watches: Mapping[Selector, SelectorWatch], pause: Pause | None
+    rules: Sequence[Rule], old_watches: Mapping[Selector, SelectorWatch], downtime: Downtime | None
 ) -> dict[Selector, SelectorWatch]:
-    """Give each rule its inputs, and return their watches. Without a `pause`, nothing is watched."""
+    """Give each rule its inputs, and return their watches. Without a `downtime`, nothing is watched."""
     writers: dict[str, list[Rule]] = {}
     by_name: dict[str, list[Rule]] = {}
     for position, rule in enumerate(rules):
@@ -129,8 +131,10 @@ def link_rules(
                 source.is_read_by_rules = True
             watch = None
             # An alert about lagging senders must not wait for them.
-            if pause is not None and metric != LAG_METRIC:
-                watch = watches.get(matchers) or old_watches.get(matchers) or SelectorWatch(matchers, pause)
+            if downtime is not None and metric != LAG_METRIC:
+                watch = (
+                    watches.get(matchers) or old_watches.get(matchers) or SelectorWatch(matchers, downtime)
+                )
                 watch.own_metrics, watches[matchers] = own, watch
             rule.inputs.append(Input(use, watch, sources))
     return watches

@@ -22,7 +22,7 @@ from .inputs import link_rules
 from .metrics import GroupMetrics, SenderReport
 from .notifier import Notifier
 from .output import Destination
-from .overdue import Pause, SelectorWatch
+from .overdue import Downtime, SelectorWatch
 from .runner import GroupRunner
 from .settings import RuleSettings
 from .state import Identity, RuleState, hand_over
@@ -60,7 +60,7 @@ class RuleManager:
         self._metrics = GroupMetrics(registry)
         self._senders = SenderReport(registry)
         self._watches: dict[Selector, SelectorWatch] = {}
-        self._pause = Pause(self._started_ms, self._started_ms)
+        self._downtime = Downtime(self._started_ms, self._started_ms)
         self._stopping = threading.Event()
         self._wake = threading.Event()
         self._changed = threading.Condition()  # Guards `groups`, `_running` and `_reloads`.
@@ -118,7 +118,7 @@ class RuleManager:
         states = iter(hand_over(old, [Identity.of(spec, rule) for spec in specs for rule in spec.rules]))
         groups = [Group(spec, [next(states) for _ in spec.rules], self._clock()) for spec in specs]
         rules = [rule for group in groups for rule in group.rules]
-        self._watches = link_rules(rules, self._watches, self._pause if settings.rule_max_hold else None)
+        self._watches = link_rules(rules, self._watches, self._downtime if settings.rule_max_hold else None)
         link_groups(groups)
         for rule in rules:
             for interval in rule.state.open:
@@ -228,5 +228,5 @@ class RuleManager:
         if not -MINUTE_MS <= stopped_for_ms <= milliseconds(settings.rule_outage_tolerance):
             log.info("The saved state of alerts is older than rule_outage_tolerance, or ahead of the clock")
             return []
-        self._pause = Pause(min(saved["saved_at_ms"], now_ms), now_ms)
+        self._downtime = Downtime(min(saved["saved_at_ms"], now_ms), now_ms)
         return [RuleState.restored(rule) for rule in saved["rules"]]

@@ -16,7 +16,7 @@ from promlake.common.arrays import arrow_of, numpy_of
 from promlake.common.errors import ExecutionError
 from promlake.model.batch import Points, WriteBatch, WriteResult
 from promlake.model.fingerprint import fingerprints_of
-from promlake.model.labels import METRIC_NAME, LabelColumn, LabelRows, LabelTable
+from promlake.model.labels import METRIC_NAME, LabelColumn, LabelRows
 from promlake.model.tables import STALE_BITS, Table
 from promlake.query.engine.result import QueryResult
 
@@ -103,14 +103,11 @@ def recorded_output(rule: RuleSpec, result: QueryResult, limit: int) -> Output:
     size = len(result)
     if 0 < limit < size:
         raise ExecutionError(f"exceeded limit of {limit} with {size} series")
-    fixed = {**rule.labels, METRIC_NAME: rule.name}
-
-    def column(name: str) -> LabelColumn:
-        if name not in fixed:
-            return result.labels.peek(name)
-        return LabelColumn.from_strings(pa.array([fixed[name]], pa.string())).take(np.zeros(size, np.int64))
-
-    series = SeriesSet.of(LabelTable(size, (*result.labels.names, *fixed), column).to_rows())
+    own_labels = {
+        name: LabelColumn.from_strings(pa.array([value], pa.string())).take(np.zeros(size, np.int64))
+        for name, value in {**rule.labels, METRIC_NAME: rule.name}.items()
+    }
+    series = SeriesSet.of(result.labels.with_columns(own_labels).to_rows())
     if len(pc.unique(series.keys())) < size:
         raise ExecutionError("vector contains metrics with the same labelset after applying rule labels")
     is_histogram = result.is_histogram

@@ -20,9 +20,9 @@ from promlake.query.meter import Meter
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 
-from . import newest
-from .doubts import Doubt, LinkedSeries
-from .influence import FULL_LINK, NODE_LABELS
+from . import last_samples
+from .doubts import Doubt, LabelSets
+from .lineage import ALL_LABELS, NODE_LABELS
 
 # A series with longer gaps is sparse: nobody can say when it is due.
 LONGEST_SPACING_MS = 5 * MINUTE_MS
@@ -47,11 +47,11 @@ class Overdue(NamedTuple):
     spacing_ms: NDArray[np.int64] = np.empty(0, np.int64)
     # Of the keys so far, to tell at a glance whether a leading part has changed.
     checksums: NDArray[np.uint64] = np.empty(0, np.uint64)
-    series: LinkedSeries | None = None
+    series: LabelSets | None = None
     # When each node fell due.
     nodes: dict[str, int] = {}  # noqa: RUF012
     live_count: int = 0
-    blind: Doubt | None = None
+    unreadable: Doubt | None = None
     absent: frozenset[str] = frozenset()  # The writers that did not answer.
 
     def count_at(self, time_ms: int) -> int:
@@ -60,10 +60,10 @@ class Overdue(NamedTuple):
     def doubt_at(self, time_ms: int) -> Doubt | None:
         if not (count := self.count_at(time_ms)):
             return None
-        return Doubt(int(self.checksums[count - 1]), FULL_LINK, False, self.series, count)
+        return Doubt(int(self.checksums[count - 1]), ALL_LABELS, False, self.series, count)
 
 
-class Pause(NamedTuple):
+class Downtime(NamedTuple):
     """A time in which senders could not deliver. It does not count against them."""
 
     start_ms: int
@@ -73,26 +73,26 @@ class Pause(NamedTuple):
 class SelectorWatch:
     """Thread-safe. `overdue` holds for reads up to `horizon_ms`."""
 
-    def __init__(self, selector: Selector, pause: Pause) -> None:
+    def __init__(self, selector: Selector, downtime: Downtime) -> None:
         self.selector = selector
         self.overdue = Overdue()
-        self.horizon_ms = self.looked_ms = MIN_TIME_MS
+        self.horizon_ms = self.refreshed_ms = MIN_TIME_MS
         # Metrics that rules write here. Their rules say when they are late.
         self.own_metrics: Collection[str] = ()
-        self._pause = pause
+        self._downtime = downtime
         self._lock = threading.Lock()
         self._known = np.empty(0, _KNOWN)  # Sorted by key.
         self._swept_ms = MIN_TIME_MS
         self._whole_ms: int | None = None  # The last look at which every writer answered.
 
-    def look(self, reader: Reader, meter: Meter, now_ms: int, horizon_ms: int, hold_ms: int) -> None:
+    def refresh(self, reader: Reader, meter: Meter, now_ms: int, horizon_ms: int, hold_ms: int) -> None:
         with self._lock:
-            if now_ms >= self.looked_ms or now_ms < self.looked_ms - MINUTE_MS:
-                self._look(reader, meter, now_ms, max(horizon_ms, min(self.horizon_ms, now_ms)), hold_ms)
+            if now_ms >= self.refreshed_ms or now_ms < self.refreshed_ms - MINUTE_MS:
+                self._refresh(reader, meter, now_ms, max(horizon_ms, min(self.horizon_ms, now_ms)), hold_ms)
 
-    def _look(self, reader: Reader, meter: Meter, now_ms: int, horizon_ms: int, hold_ms: int) -> None:
-        pause = self._pause
-        silent_from_ms = min(pause.start_ms, now_ms) if now_ms - pause.end_ms < hold_ms else now_ms
+    def _refresh(self, reader: Reader, meter: Meter, now_ms: int, horizon_ms: int, hold_ms: int) -> None:
+        downtime = self._downtime
+        silent_from_ms = min(downtime.start_ms, now_ms) if now_ms - downtime.end_ms < hold_ms else now_ms
         # A sender's clock may be ahead.
         span_ms = (silent_from_ms - hold_ms - 2 * LONGEST_SPACING_MS, now_ms + HOUR_MS)
         selection = reader.select([self.selector], *span_ms)
@@ -101,39 +101,45 @@ class SelectorWatch:
             before, was_known = self._recall(keys)
             found = self._read(selection, meter, before, was_known, span_ms, now_ms)
             known = self._follow(keys, before, was_known, found, now_ms)
-            newest_ms, spacing_ms = found[:, newest.NEWEST_MS], found[:, newest.SPACING_MS]
+            newest_ms, spacing_ms = found[:, last_samples.NEWEST_MS], found[:, last_samples.SPACING_MS]
             due_ms = newest_ms + spacing_ms
             is_live = known["is_live"] & (spacing_ms > 0) & (spacing_ms <= LONGEST_SPACING_MS)
             is_live &= ~self._is_own(selection)
             rows = np.flatnonzero(is_live & (due_ms <= horizon_ms))
             live_ms = known["newest_ms"][rows] - known["since_ms"][rows]
-            excused_ms = np.maximum(pause.end_ms - np.maximum(due_ms[rows], pause.start_ms), 0)
+            excused_ms = np.maximum(downtime.end_ms - np.maximum(due_ms[rows], downtime.start_ms), 0)
             patience_ms = np.minimum(live_ms * _PATIENCE_PER_TIME_LIVE, hold_ms)
             rows = rows[now_ms < due_ms[rows] + patience_ms + excused_ms]
             rows = rows[np.lexsort((keys[rows], due_ms[rows]))]
             overdue = self._describe(selection, rows, keys[rows], due_ms[rows], spacing_ms[rows])
-            blind, is_whole, absent = None, True, reader.absent_writers(*span_ms)
+            unreadable, is_whole, absent = None, True, reader.absent_writers(*span_ms)
             if reader.warnings:
                 has_receded = was_known & (newest_ms < before["newest_ms"])
                 lost = self._known[~np.isin(self._known["key"], keys[~has_receded])]
                 lost = lost[lost["since_ms"] != MAX_TIME_MS]
                 if absent:
                     # A writer that had none of these series changes nothing.
-                    is_blind = self._whole_ms is None or len(lost) or len(rows) or self.overdue.blind
+                    is_unreadable = (
+                        self._whole_ms is None or len(lost) or len(rows) or self.overdue.unreadable
+                    )
                     is_whole = False
                 else:
-                    is_blind = self._whole_ms is not None and len(lost) and now_ms - self._whole_ms < hold_ms
-                    is_whole = not is_blind
-                if is_blind:
-                    blind = self._blind_doubt(selection, ~has_receded & (due_ms >= horizon_ms - _RECENT_MS))
+                    is_unreadable = (
+                        self._whole_ms is not None and len(lost) and now_ms - self._whole_ms < hold_ms
+                    )
+                    is_whole = not is_unreadable
+                if is_unreadable:
+                    unreadable = self._unreadable_doubt(
+                        selection, ~has_receded & (due_ms >= horizon_ms - _RECENT_MS)
+                    )
                     known = np.concatenate([known[~np.isin(keys, lost["key"])], lost])
-        self.overdue = overdue._replace(live_count=int(is_live.sum()), blind=blind, absent=absent)
-        self.horizon_ms, self.looked_ms = horizon_ms, now_ms
+        self.overdue = overdue._replace(live_count=int(is_live.sum()), unreadable=unreadable, absent=absent)
+        self.horizon_ms, self.refreshed_ms = horizon_ms, now_ms
         self._known = known[np.argsort(known["key"])]
         if is_whole:
             self._whole_ms = now_ms
-        elif blind is not None:
-            self._pause = Pause(pause.start_ms if self._whole_ms is None else self._whole_ms, now_ms)
+        elif unreadable is not None:
+            self._downtime = Downtime(downtime.start_ms if self._whole_ms is None else self._whole_ms, now_ms)
 
     def _recall(self, keys: NDArray[np.uint64]) -> tuple[NDArray[np.void], NDArray[np.bool_]]:
         if not len(self._known):
@@ -154,17 +160,19 @@ class SelectorWatch:
         span_ms: tuple[int, int],
         now_ms: int,
     ) -> NDArray[np.int64]:
-        found = newest.no_samples(len(selection))
-        everyone = newest.runs_of(np.arange(len(selection)))
-        newest.read_newest(selection, everyone, (now_ms - _RECENT_MS, span_ms[1]), meter, found)
-        is_quiet = (found[:, newest.SAMPLE_COUNT] < 3) & ~newest.is_ended(found)
+        found = last_samples.no_samples(len(selection))
+        everyone = last_samples.runs_of(np.arange(len(selection)))
+        last_samples.read_newest(selection, everyone, (now_ms - _RECENT_MS, span_ms[1]), meter, found)
+        is_quiet = (found[:, last_samples.SAMPLE_COUNT] < 3) & ~last_samples.is_ended(found)
         if now_ms - self._swept_ms < _SWEEP_EVERY_MS:
             may_go_on = (before["since_ms"] != MAX_TIME_MS) & (before["newest_ms"] >= span_ms[0])
             is_quiet &= may_go_on | ~was_known
         else:
             self._swept_ms = now_ms
         if is_quiet.any():
-            newest.read_newest(selection, newest.runs_of(np.flatnonzero(is_quiet)), span_ms, meter, found)
+            last_samples.read_newest(
+                selection, last_samples.runs_of(np.flatnonzero(is_quiet)), span_ms, meter, found
+            )
         return found
 
     def _follow(
@@ -176,13 +184,13 @@ class SelectorWatch:
         now_ms: int,
     ) -> NDArray[np.void]:
         """`since_ms` is when a series was first seen to be current, and the end of time if it has ended."""
-        first_ms, newest_ms = found[:, newest.FIRST_MS], found[:, newest.NEWEST_MS]
-        has_samples = found[:, newest.SAMPLE_COUNT] > 0
-        is_running = has_samples & ~newest.is_ended(found)
+        first_ms, newest_ms = found[:, last_samples.FIRST_MS], found[:, last_samples.NEWEST_MS]
+        has_samples = found[:, last_samples.SAMPLE_COUNT] > 0
+        is_running = has_samples & ~last_samples.is_ended(found)
         was_running = was_known & (before["since_ms"] != MAX_TIME_MS)
         # At the first look, as after a start, what is stored is all there is to go by.
         is_first_look = self._whole_ms is None
-        has_begun = ~was_running & (is_first_look | (first_ms >= self.looked_ms - MINUTE_MS))
+        has_begun = ~was_running & (is_first_look | (first_ms >= self.refreshed_ms - MINUTE_MS))
         has_begun &= newest_ms <= now_ms + SECOND_MS
         has_grown = was_running & (newest_ms > before["newest_ms"])
         known = np.empty(len(keys), _KNOWN)
@@ -190,7 +198,7 @@ class SelectorWatch:
         known["newest_ms"] = np.where(was_known, np.maximum(before["newest_ms"], newest_ms), newest_ms)
         since_ms = np.where(was_running, before["since_ms"], np.where(has_begun, first_ms, newest_ms))
         known["since_ms"] = np.where(is_running, since_ms, MAX_TIME_MS)
-        is_regular = found[:, newest.LONGEST_GAP_MS] <= LONGEST_SPACING_MS
+        is_regular = found[:, last_samples.LONGEST_GAP_MS] <= LONGEST_SPACING_MS
         was_live = before["is_live"]
         known["is_live"] = is_running & (was_live | ((has_grown | has_begun) & is_regular))
         return known
@@ -201,9 +209,9 @@ class SelectorWatch:
         column = selection.labels.peek(METRIC_NAME).compact()
         return np.array([name in self.own_metrics for name in column.values.to_pylist()])[column.codes]
 
-    def _blind_doubt(self, selection: Selection, is_present: NDArray[np.bool_]) -> Doubt:
+    def _unreadable_doubt(self, selection: Selection, is_present: NDArray[np.bool_]) -> Doubt:
         present = selection.labels.take(np.flatnonzero(is_present)).to_rows()
-        return Doubt(self.selector, FULL_LINK, True, LinkedSeries(present))
+        return Doubt(self.selector, ALL_LABELS, True, LabelSets(present))
 
     def _describe(
         self,
@@ -220,7 +228,7 @@ class SelectorWatch:
             return last
         labels = selection.labels.take(rows).to_rows()
         return Overdue(
-            keys, due_ms, spacing_ms, np.cumsum(keys), LinkedSeries(labels), _nodes_of(labels, due_ms)
+            keys, due_ms, spacing_ms, np.cumsum(keys), LabelSets(labels), _nodes_of(labels, due_ms)
         )
 
 

@@ -11,7 +11,7 @@ from promlake.model.matchers import Matcher, MatchOp
 from promlake.query.meter import Meter
 from promlake.storage.read.reader import Reader
 
-from . import newest
+from . import last_samples
 from .alerts import Alert, Alerts
 from .evaluator import Evaluator
 from .files import AlertSpec
@@ -37,19 +37,21 @@ def recover(
     selection = reader.select(
         [[Matcher(name, MatchOp.EQUAL, value) for name, value in fixed.items()]], *span_ms
     )
-    found = newest.no_samples(len(selection))
+    found = last_samples.no_samples(len(selection))
     # Nearly all are found in the first span, which is far cheaper to read.
     for start_ms in (max(span_ms[1] - 3 * rule.group.interval_ms, span_ms[0]), span_ms[0]):
-        unfound = np.flatnonzero(found[:, newest.SAMPLE_COUNT] == 0)
-        newest.read_newest(selection, newest.runs_of(unfound), (start_ms, span_ms[1]), meter, found)
-    rows = np.flatnonzero((found[:, newest.SAMPLE_COUNT] > 0) & ~newest.is_ended(found))
+        unfound = np.flatnonzero(found[:, last_samples.SAMPLE_COUNT] == 0)
+        last_samples.read_newest(
+            selection, last_samples.runs_of(unfound), (start_ms, span_ms[1]), meter, found
+        )
+    rows = np.flatnonzero((found[:, last_samples.SAMPLE_COUNT] > 0) & ~last_samples.is_ended(found))
     if not len(rows):
         return None
-    times_ms = found[rows, newest.NEWEST_MS] + rule.group.query_offset_ms
+    times_ms = found[rows, last_samples.NEWEST_MS] + rule.group.query_offset_ms
     if not isinstance(spec, AlertSpec):
         return Recovered(int(times_ms.min()), {})
     alerts = {}
-    seconds = found[rows, newest.LAST_CELL].view(np.float64).tolist()
+    seconds = found[rows, last_samples.LAST_CELL].view(np.float64).tolist()
     for labels, since, time_ms in zip(
         selection.labels.take(rows).to_dicts(), seconds, times_ms.tolist(), strict=True
     ):

@@ -54,16 +54,16 @@ class GroupRunner:
         """True if some rule now has a position that is worth saving at once."""
         is_new = any(rule.state.evaluated_ms is None for rule in group.rules)
         if is_due or self._clock() >= group.revisit_ms:
-            look_ms = self._look(group, is_due)
+            refresh_ms = self._refresh_watches(group, is_due)
             self._recover(group)
             if is_due:
                 self._evaluate(group)
-            self._revisit(group, look_ms)
+            self._revisit(group, refresh_ms)
             self._shed_load(group, self._clock() - claimed_at_ms)
         self._announce(group)
         return is_new and is_due
 
-    def _look(self, group: Group, is_due: bool) -> int:
+    def _refresh_watches(self, group: Group, is_due: bool) -> int:
         """Refresh the group's watches, unless another group just has. Returns how long that took."""
         now_ms, offset_ms = self._clock(), group.spec.query_offset_ms
         read_ms = (group.next_ms if is_due else group.evaluated_ms or now_ms) - offset_ms
@@ -72,12 +72,12 @@ class GroupRunner:
         def is_outdated(watch: SelectorWatch) -> bool:
             found = watch.overdue
             may_change = is_waiting or found.absent or found.count_at(read_ms)
-            age_ms = abs(now_ms - watch.looked_ms)
+            age_ms = abs(now_ms - watch.refreshed_ms)
             return watch.horizon_ms < read_ms or age_ms >= (SECOND_MS // 2 if may_change else MINUTE_MS)
 
         def look(reader: Reader, meter: Meter) -> None:
             for watch in filter(is_outdated, batch):
-                watch.look(reader, meter, now_ms, now_ms - offset_ms // 2, self._hold_ms)
+                watch.refresh(reader, meter, now_ms, now_ms - offset_ms // 2, self._hold_ms)
 
         outdated = list(filter(is_outdated, group.watches))
         for first in range(0, len(outdated), _WATCHES_PER_READ):
@@ -120,7 +120,7 @@ class GroupRunner:
             if recovered := found.get(rule):
                 self._resume(group, rule, recovered)
             elif not rule.state.needs_recovery:
-                self._timeline.rework(rule)
+                self._timeline.derive_again(rule)
 
     def _resume(self, group: Group, rule: Rule, recovered: Recovered) -> None:
         state, active = rule.state, recovered.active
@@ -157,7 +157,7 @@ class GroupRunner:
                 self._timeline.postpone(rule, range(group.next_ms, next_ms, interval_ms))
             group.next_ms = next_ms
 
-    def _revisit(self, group: Group, look_ms: int) -> None:
+    def _revisit(self, group: Group, refresh_ms: int) -> None:
         started_ms = self._clock()
         is_behind = group.next_ms <= started_ms
         runs = 0
@@ -183,7 +183,7 @@ class GroupRunner:
         if oldest_ms is None:
             group.revisit_ms = MAX_TIME_MS
         elif is_done or is_behind:
-            spent_ms = look_ms + now_ms - started_ms
+            spent_ms = refresh_ms + now_ms - started_ms
             poll_ms = max(SECOND_MS, group.spec.interval_ms // _POLLS_PER_INTERVAL)
             group.revisit_ms = now_ms + max(min(poll_ms, MINUTE_MS), int(spent_ms / _POLLING_SHARE))
         else:

@@ -11,10 +11,10 @@ from promlake.query.api.reads import Scan
 from promlake.query.engine.provisional import Layer
 
 from .alerts import NO_ALERTS, Alert, AlertKey, Alerts, Findings
+from .assumptions import Assumption
 from .doubts import NO_DOUBTS, Doubts
 from .files import AlertSpec, GroupSpec, RuleSpec
 from .output import Output, SeriesSet
-from .worlds import World
 
 
 class Identity(NamedTuple):
@@ -35,19 +35,19 @@ class Outcome(NamedTuple):
     """Of one evaluation, which had these `doubts`. One that failed has neither `outputs` nor `findings`."""
 
     doubts: Doubts = NO_DOUBTS
-    outputs: Mapping[World, Output] | None = None
+    outputs: Mapping[Assumption, Output] | None = None
     findings: Findings | None = None
     error: str = ""
     is_partial: bool = False
 
 
 class Provisional(NamedTuple):
-    """An open interval as other rules see it. A world without a layer is like the one at hand."""
+    """An open interval as other rules see it. A assumption without a layer is like the one at hand."""
 
     time_ms: int
     read_ms: int
     doubts: Doubts
-    layers: Mapping[World, Layer]
+    layers: Mapping[Assumption, Layer]
 
 
 @dataclass(slots=True, eq=False)
@@ -61,9 +61,9 @@ class Interval:
     # The results that these fall on are kept from the store.
     withheld: Doubts = NO_DOUBTS
     active: Alerts = field(default_factory=dict)
-    outputs: Mapping[World, Output] | None = None
-    # Each world's series after it, which a failed evaluation leaves as they were.
-    series: Mapping[World, SeriesSet] = field(default_factory=dict)
+    outputs: Mapping[Assumption, Output] | None = None
+    # Each assumption's series after it, which a failed evaluation leaves as they were.
+    series: Mapping[Assumption, SeriesSet] = field(default_factory=dict)
     # What was withheld when it was last stored, and whether that must be done again.
     stored_despite: Doubts | None = None
     needs_storing: bool = False

@@ -18,13 +18,13 @@ from promlake.model.labels import LabelRows
 from promlake.query.engine.provisional import Layer
 
 from .alerts import Alerts, Findings, advance, alert_series, keys_in_doubt
-from .doubts import NO_DOUBTS, PARTIAL, UNREACHABLE, UNREAD, Doubts, any_blind, in_doubt
+from .assumptions import Assumption
+from .doubts import NO_DOUBTS, NOT_RUN, PARTIAL, UNREACHABLE, Doubts, any_unreadable, in_doubt
 from .evaluator import Evaluator
 from .files import AlertSpec
 from .inputs import Missing, Rule
 from .output import Destination, Output, SeriesSet
 from .state import Interval, Outcome, Provisional, Settled
-from .worlds import World
 
 _PAUSE_PER_FAILED_WRITE = 10
 
@@ -52,7 +52,7 @@ class Timeline:
         outcome = self._evaluate(rule, interval, self._missing(rule, interval), len(state.open))
         interval.outcome, state.evaluated_ms = outcome, time_ms
         state.open.append(interval)
-        self._take_in(rule, len(state.open) - 1)
+        self._derive_results(rule, len(state.open) - 1)
         self._store_settled(rule, interval)
         self._close_settled(rule)
         state.seconds = time.perf_counter() - started
@@ -65,7 +65,7 @@ class Timeline:
         new = [Interval(at, at - offset_ms) for at in times_ms if at > after_ms and at not in known]
         unchanged = sum(interval.time_ms < times_ms.start for interval in state.open)
         state.open = sorted(state.open + new, key=lambda interval: interval.time_ms)
-        self.rework(rule, unchanged)
+        self.derive_again(rule, unchanged)
 
     def own_alerts(self, rule: Rule, alerts: Alerts, time_ms: int) -> Alerts:
         """Those of them that the rule finds at this time, or might if it had all its samples."""
@@ -77,10 +77,10 @@ class Timeline:
         own = (keys_in_doubt(alerts, outcome.doubts) - set(findings.cleared)) | findings.found.keys()
         return {key: alert for key, alert in alerts.items() if key in own}
 
-    def rework(self, rule: Rule, first: int = 0) -> None:
+    def derive_again(self, rule: Rule, first: int = 0) -> None:
         """After a change to what precedes the open intervals from `first` on."""
         for index in range(first, len(rule.state.open)):
-            self._take_in(rule, index)
+            self._derive_results(rule, index)
         self._publish(rule)
 
     def revisit(self, rule: Rule, may_run: Callable[[Interval], bool]) -> bool:
@@ -99,7 +99,9 @@ class Timeline:
                         new = self._evaluate(rule, interval, missing, index)
                         may_retry &= not new.is_partial
                         # Less may be known now than was then.
-                        is_worse = old is not None and any_blind(new.doubts) and not any_blind(old.doubts)
+                        is_worse = (
+                            old is not None and any_unreadable(new.doubts) and not any_unreadable(old.doubts)
+                        )
                         has_run = not is_worse and not (is_retry and UNREACHABLE in new.doubts)
                         interval.outcome = new if has_run else old
                     else:
@@ -107,7 +109,7 @@ class Timeline:
                 elif old is not None and old.doubts != interval.withheld and not old.is_partial:
                     follows_a_change = True  # It was withheld only because of earlier intervals.
             if has_run or follows_a_change:
-                follows_a_change = self._take_in(rule, index)
+                follows_a_change = self._derive_results(rule, index)
             if interval.needs_storing:
                 may_store = may_store and self._store_settled(rule, interval)
                 self._publish(rule)
@@ -120,13 +122,13 @@ class Timeline:
         while state.open and state.open[0].time_ms < before_ms:
             interval = state.open.pop(0)
             is_whole = interval.outcome is not None and not interval.outcome.is_partial
-            if is_whole and not any_blind(interval.withheld):
+            if is_whole and not any_unreadable(interval.withheld):
                 interval.withheld = NO_DOUBTS
                 lost += not self._store_settled(rule, interval, self._series_before(rule, 0))
             else:
                 lost += 1
                 interval.series = self._series_before(rule, 0)
-            state.settled = Settled(interval.time_ms, interval.active, interval.series.get(World.AT_HAND))
+            state.settled = Settled(interval.time_ms, interval.active, interval.series.get(Assumption.NONE))
             self._publish(rule)
         return lost
 
@@ -142,7 +144,7 @@ class Timeline:
         if outcome is None:
             return True
         return outcome.doubts - {UNREACHABLE} != doubts and (
-            any_blind(outcome.doubts) or not any_blind(doubts)
+            any_unreadable(outcome.doubts) or not any_unreadable(doubts)
         )
 
     def _missing(self, rule: Rule, interval: Interval) -> Missing:
@@ -160,24 +162,24 @@ class Timeline:
         if settled.time_ms is not None and not isinstance(rule.spec, AlertSpec):
             last = Interval(settled.time_ms, settled.time_ms - rule.group.query_offset_ms)
             if outputs := self._evaluate(rule, last, self._missing(rule, last), 0).outputs:
-                return outputs[World.AT_HAND].series
+                return outputs[Assumption.NONE].series
         return alert_series(settled.active).series
 
     def _active_before(self, rule: Rule, index: int) -> Alerts:
         return rule.state.open[index - 1].active if index else rule.state.settled.active
 
-    def _series_before(self, rule: Rule, index: int) -> dict[World, SeriesSet]:
+    def _series_before(self, rule: Rule, index: int) -> dict[Assumption, SeriesSet]:
         if index:
             return dict(rule.state.open[index - 1].series)
-        return {} if (series := rule.state.settled.series) is None else {World.AT_HAND: series}
+        return {} if (series := rule.state.settled.series) is None else {Assumption.NONE: series}
 
-    def _take_in(self, rule: Rule, index: int) -> bool:
+    def _derive_results(self, rule: Rule, index: int) -> bool:
         """Work out an interval's results from its outcome. True if that matters to the next interval."""
         interval, before = rule.state.open[index], self._series_before(rule, index)
-        outcome, old_series = interval.outcome, interval.series.get(World.AT_HAND)
+        outcome, old_series = interval.outcome, interval.series.get(Assumption.NONE)
         old = (interval.active, interval.withheld, interval.series.keys())
         if outcome is None:
-            interval.withheld, interval.outputs = frozenset({UNREAD}), None
+            interval.withheld, interval.outputs = frozenset({NOT_RUN}), None
             interval.active = self._active_before(rule, index)
         elif isinstance(rule.spec, AlertSpec):
             self._advance_alerts(rule, rule.spec, index, outcome)
@@ -188,14 +190,14 @@ class Timeline:
             interval.series = before
         else:
             interval.outputs = {
-                world: _sharing_series(output, before.get(world, before.get(World.AT_HAND)))
-                for world, output in interval.outputs.items()
+                assumption: _sharing_series(output, before.get(assumption, before.get(Assumption.NONE)))
+                for assumption, output in interval.outputs.items()
             }
-            interval.series = {world: output.series for world, output in interval.outputs.items()}
+            interval.series = {assumption: output.series for assumption, output in interval.outputs.items()}
             if outcome is not None and outcome.outputs is not None:
                 interval.outcome = outcome._replace(outputs=interval.outputs)
         interval.needs_storing, interval.provisional = True, None
-        series = interval.series.get(World.AT_HAND)
+        series = interval.series.get(Assumption.NONE)
         has_same_series = series is old_series or bool(series and old_series and series.equals(old_series))
         return not has_same_series or old != (interval.active, interval.withheld, interval.series.keys())
 
@@ -215,12 +217,12 @@ class Timeline:
                 error = f"exceeded limit of {rule.group.limit} with {len(active)} alerts"
                 interval.outcome, active = outcome._replace(findings=None, error=error), {}
             else:
-                interval.outputs = {World.AT_HAND: alert_series(active)}
+                interval.outputs = {Assumption.NONE: alert_series(active)}
                 state.ended = {**state.ended, **resolved} if resolved else state.ended
         interval.active = active
 
     def _store_settled(
-        self, rule: Rule, interval: Interval, before: dict[World, SeriesSet] | None = None
+        self, rule: Rule, interval: Interval, before: dict[Assumption, SeriesSet] | None = None
     ) -> bool:
         """Store the results that are no longer withheld. False if that must be tried again."""
         state = rule.state
@@ -237,9 +239,9 @@ class Timeline:
         def is_newly_settled(labels: LabelRows) -> NDArray[np.bool_]:
             return is_settled(labels) & (stored_despite is None or in_doubt(labels, stored_despite))
 
-        output = interval.outputs[World.AT_HAND]
+        output = interval.outputs[Assumption.NONE]
         batches = output.values_at(interval.read_ms, is_newly_settled)
-        batches += output.markers_at(before.get(World.AT_HAND), interval.read_ms, is_settled)
+        batches += output.markers_at(before.get(Assumption.NONE), interval.read_ms, is_settled)
         started_ms = self._clock()
         if batches and started_ms < self._write_after_ms:
             state.write_error = self._write_error
@@ -269,7 +271,7 @@ class Timeline:
                 log.warning("%s failed: %s", where, error)
             state.health, state.error = "err" if error else "ok", error
         while state.open and not (first := state.open[0]).withheld and not first.needs_storing:
-            state.settled = Settled(first.time_ms, first.active, first.series.get(World.AT_HAND))
+            state.settled = Settled(first.time_ms, first.active, first.series.get(Assumption.NONE))
             del state.open[0]
         if not state.open:
             state.write_error = ""
@@ -285,7 +287,7 @@ class Timeline:
                 interval.provisional = _provisional_of(interval, self._series_before(rule, index))
             provisional.append(interval.provisional)
         state.provisional = provisional
-        layers = (each.layers.get(World.AT_HAND) for each in provisional)
+        layers = (each.layers.get(Assumption.NONE) for each in provisional)
         self._reads.provisional.publish(
             state, rule.metrics, [each for each in layers if each and each.batches]
         )
@@ -296,12 +298,12 @@ def _sharing_series(output: Output, series: SeriesSet | None) -> Output:
     return replace(output, series=series) if series is not None and series.equals(output.series) else output
 
 
-def _provisional_of(interval: Interval, before: dict[World, SeriesSet]) -> Provisional:
+def _provisional_of(interval: Interval, before: dict[Assumption, SeriesSet]) -> Provisional:
     def is_unstored(labels: LabelRows) -> NDArray[np.bool_]:
         return in_doubt(labels, interval.withheld) | interval.needs_storing
 
     layers = {}
-    for world, output in (interval.outputs or {}).items():
-        previous = before.get(world, before.get(World.AT_HAND))
-        layers[world] = Layer(interval.read_ms, output.batches(previous, interval.read_ms, is_unstored))
+    for assumption, output in (interval.outputs or {}).items():
+        previous = before.get(assumption, before.get(Assumption.NONE))
+        layers[assumption] = Layer(interval.read_ms, output.batches(previous, interval.read_ms, is_unstored))
     return Provisional(interval.time_ms, interval.read_ms, interval.withheld, layers)

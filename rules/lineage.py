@@ -36,78 +36,78 @@ _KEEPS_ORDER = frozenset(
 )
 
 
-class Link(NamedTuple):
+class SharedLabels(NamedTuple):
     """The labels in which a series equals every result that it feeds: `names`, or all but those."""
 
     names: frozenset[str]
     is_all_but: bool
 
     @classmethod
-    def only(cls, names: Iterable[str]) -> Link:
+    def only(cls, names: Iterable[str]) -> SharedLabels:
         return cls(frozenset(names) - {METRIC_NAME}, False)
 
     @classmethod
-    def all_but(cls, names: Iterable[str]) -> Link:
+    def all_but(cls, names: Iterable[str]) -> SharedLabels:
         return cls(frozenset({*names, METRIC_NAME}), True)
 
-    def __and__(self, other: Link) -> Link:
+    def __and__(self, other: SharedLabels) -> SharedLabels:
         if self.is_all_but and other.is_all_but:
-            return Link(self.names | other.names, True)
+            return SharedLabels(self.names | other.names, True)
         if self.is_all_but:
-            return Link(other.names - self.names, False)
-        return Link(self.names - other.names if other.is_all_but else self.names & other.names, False)
+            return SharedLabels(other.names - self.names, False)
+        return SharedLabels(self.names - other.names if other.is_all_but else self.names & other.names, False)
 
     def keeps(self, name: str) -> bool:
         return (name in self.names) != self.is_all_but
 
 
-NO_LINK, FULL_LINK = Link.only(()), Link.all_but(())
+NO_LABELS, ALL_LABELS = SharedLabels.only(()), SharedLabels.all_but(())
 
 
-class Use(NamedTuple):
+class SelectorUse(NamedTuple):
     """One place where an expression reads a selector."""
 
     selector: VectorSelector
-    link: Link
+    shared: SharedLabels
     is_range: bool
 
 
-def uses_of(expr: Expr, link: Link = FULL_LINK, is_range: bool = False) -> Iterator[Use]:
+def uses_of(expr: Expr, shared: SharedLabels = ALL_LABELS, is_range: bool = False) -> Iterator[SelectorUse]:
     if isinstance(expr, VectorSelector):
-        yield Use(expr, link, is_range)
+        yield SelectorUse(expr, shared, is_range)
     is_range = is_range or isinstance(expr, MatrixSelector | Subquery)
-    for child, narrowed in zip(children(expr), _links_to_children(expr), strict=True):
-        yield from uses_of(child, link & narrowed, is_range)
+    for child, narrowed in zip(children(expr), _shared_with_children(expr), strict=True):
+        yield from uses_of(child, shared & narrowed, is_range)
 
 
-def _links_to_children(expr: Expr) -> list[Link]:
-    link = FULL_LINK
+def _shared_with_children(expr: Expr) -> list[SharedLabels]:
+    shared = ALL_LABELS
     match expr:
         case Binary(matching=matching) if matching is not None:
-            matched = (Link.only if matching.on else Link.all_but)(matching.labels)
-            many = Link.all_but(matching.include)
+            matched = (SharedLabels.only if matching.on else SharedLabels.all_but)(matching.labels)
+            many = SharedLabels.all_but(matching.include)
             if expr.op in ("and", "unless") or matching.cardinality is Cardinality.MANY_TO_ONE:
                 return [many, matched & many]
             if expr.op == "or" or matching.cardinality is Cardinality.ONE_TO_MANY:
                 return [matched & many, many]
-            link = matched
+            shared = matched
         case Aggregate():
-            link = _grouping_of(expr)
+            shared = _grouping_of(expr)
             if expr.param is not None and isinstance(label := unwrap(expr.param), StringLiteral):
-                link &= Link.all_but([label.value])
+                shared &= SharedLabels.all_but([label.value])
         case Call(name="label_replace" | "label_join"):
             label = unwrap(expr.args[1])
             assert isinstance(label, StringLiteral)
-            link = Link.all_but([label.value])
+            shared = SharedLabels.all_but([label.value])
         case Call() if expr.name in _READS_BUCKETS:
-            link = Link.all_but(["le"])
+            shared = SharedLabels.all_but(["le"])
         case Call() if expr.name in _READS_ALL_SERIES:
-            link = NO_LINK
-    return [link] * len(children(expr))
+            shared = NO_LABELS
+    return [shared] * len(children(expr))
 
 
-def _grouping_of(expr: Aggregate) -> Link:
-    return (Link.all_but if expr.without else Link.only)(expr.grouping)
+def _grouping_of(expr: Aggregate) -> SharedLabels:
+    return (SharedLabels.all_but if expr.without else SharedLabels.only)(expr.grouping)
 
 
 class Bound(Enum):

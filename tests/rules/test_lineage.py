@@ -1,7 +1,7 @@
 import pytest
 
 from promlake.query.promql.parser import parse
-from promlake.rules.influence import Bound, bound_of, uses_of
+from promlake.rules.lineage import Bound, bound_of, uses_of
 
 
 @pytest.mark.parametrize(
@@ -42,5 +42,5 @@ def test_whether_an_alert_stays_true_whatever_series_are_added(query, is_sure):
     ],
 )
 def test_which_labels_tie_a_series_to_the_results_that_it_feeds(query, kept):
-    links = [use.link for use in uses_of(parse(query))]
-    assert [" ".join(filter(link.keeps, ["__name__", "gpu", "le", "node"])) for link in links] == kept
+    links = [use.shared for use in uses_of(parse(query))]
+    assert [" ".join(filter(shared.keeps, ["__name__", "gpu", "le", "node"])) for shared in links] == kept

@@ -15,17 +15,17 @@ from promlake.query.engine.provisional import amended
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 
-from .newest import runs_of
+from .last_samples import runs_of
 from .overdue import Overdue
 
 
-class World(Enum):
+class Assumption(Enum):
     AT_HAND = auto()  # The samples as they are.
     CARRIED = auto()  # Each overdue series is moved forward in time until it is current.
     DROPPED = auto()  # Overdue series do not exist.
 
 
-def assuming(reader: Reader, world: World, overdue: Mapping[Selector, Overdue]) -> Reader:
+def assuming(reader: Reader, assumption: Assumption, overdue: Mapping[Selector, Overdue]) -> Reader:
     def select(selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Selection:
         late = overdue.get(selectors[0])
         if late is None or not (count := late.count_at(end_ms)):
@@ -36,18 +36,18 @@ def assuming(reader: Reader, world: World, overdue: Mapping[Selector, Overdue]) 
         _, rows, positions = np.intersect1d(stored.fingerprints[:, 0], late.keys[:count], return_indices=True)
         shift_of_row_ms = np.zeros(len(stored), np.int64)
         shift_of_row_ms[rows] = shifts_ms[positions]
-        return _AssumedSelection(stored, shift_of_row_ms, world)
+        return _AssumedSelection(stored, shift_of_row_ms, assumption)
 
-    return reader if world is World.AT_HAND else amended(reader, select)
+    return reader if assumption is Assumption.NONE else amended(reader, select)
 
 
 class _AssumedSelection(Selection):
     """A series that is not overdue has a shift of 0."""
 
-    def __init__(self, stored: Selection, shifts_ms: NDArray[np.int64], world: World) -> None:
+    def __init__(self, stored: Selection, shifts_ms: NDArray[np.int64], assumption: Assumption) -> None:
         super().__init__()
         self.labels = stored.labels
-        self._stored, self._shifts_ms, self._world = stored, shifts_ms, world
+        self._stored, self._shifts_ms, self._assumption = stored, shifts_ms, assumption
 
     @property
     def fingerprints(self) -> NDArray[np.uint64]:
@@ -66,7 +66,7 @@ class _AssumedSelection(Selection):
             return rows
         whole = rows.between(start_ms, end_ms)
         pieces = [whole._replace(ends=np.where(shifts_ms > 0, whole.starts, whole.ends))]
-        for low, high in runs_of(np.flatnonzero(shifts_ms)) if self._world is World.CARRIED else ():
+        for low, high in runs_of(np.flatnonzero(shifts_ms)) if self._assumption is Assumption.CARRIED else ():
             shifts = shifts_ms[low:high]
             old = self._stored.assembled(
                 table, first + low, first + high, start_ms - int(shifts.max()), end_ms
