@@ -21,7 +21,8 @@ from promlake.common.errors import DamagedFileError
 from promlake.common.packing import pack, unpack
 from promlake.common.units import KIB, MIB
 from promlake.model.labels import METRIC_NAME, sorted_dictionary
-from promlake.storage.parquet.columns import OWN_CHECKSUM, fill_own_checksum, reporting_damage
+from promlake.storage.parquet.columns import reporting_damage
+from promlake.storage.parquet.footers import OWN_CHECKSUM, fill_own_checksum
 
 from .segment import Segment
 from .series_table import record_of_series

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-_MAGIC_BYTES = 4
+from .footers import MAGIC, fetch_footer, parse_footer
 
 
 class ParquetFileWriter:
@@ -22,7 +22,7 @@ class ParquetFileWriter:
         self._options = options
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
         self._sink = pa.OSFile(self._descriptor, "wb")  # It owns the descriptor, and shares its position.
-        self._data_end = _MAGIC_BYTES
+        self._data_end = len(MAGIC)
         self._writer: pq.ParquetWriter | None = None
         self._encodings: Mapping[str, Any] = {}
         self._footers: list[pq.FileMetaData] = []
@@ -50,7 +50,7 @@ class ParquetFileWriter:
             footer.append_row_groups(stretch)
         footer.write_metadata_file(joined)
         os.lseek(self._descriptor, self._data_end, os.SEEK_SET)
-        self._sink.write(joined.getvalue()[_MAGIC_BYTES:])
+        self._sink.write(joined.getvalue()[len(MAGIC) :])
         os.ftruncate(self._descriptor, self._sink.tell())
         os.fsync(self._descriptor)
         self._sink.close()
@@ -68,8 +68,8 @@ class ParquetFileWriter:
         self._writer.close()
         self._writer = None
         end = self._sink.tell()
-        length = int.from_bytes(os.pread(self._descriptor, 4, end - 8), "little") + 8
-        self._data_end = end - length
-        self._footers.append(
-            pq.read_metadata(pa.BufferReader(b"PAR1" + os.pread(self._descriptor, length, self._data_end)))
+        footer = fetch_footer(
+            lambda start, stop: os.pread(self._descriptor, stop - start, start), end, self.path
         )
+        self._data_end = end - len(footer)
+        self._footers.append(parse_footer(footer))

@@ -4,10 +4,10 @@ Only the footer and the column chunks that the reader asks for are read and chec
 """
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 from isal.isal_zlib import crc32
 
@@ -15,16 +15,14 @@ from promlake.common.cache import Cache
 from promlake.common.errors import DamagedFileError
 from promlake.common.units import MIB
 
-from .columns import has_own_checksum, reporting_damage
-from .page_checks import UNKNOWN_STRUCT, Chunk, check_pages
+from .columns import reporting_damage
+from .footers import ReadRange, chunk_span, fetch_footer, has_own_checksum, parse_footer
+from .page_checks import Chunk, check_pages
+from .page_headers import UNKNOWN_STRUCT
 
 if TYPE_CHECKING:
     from .parts import Part
 
-# Takes a start and an end.
-ReadRange = Callable[[int, int], bytes]
-
-_TRAILER_BYTES = 8
 # Readers guess a footer's length, and so take in the pages before it, which would then have to be checked.
 # They are shown this many zeros between the two instead, which Parquet allows.
 _GAP_BYTES = MIB // 4
@@ -110,20 +108,11 @@ class CheckedFile:
     def _read_footer(self, source: ReadRange) -> CheckedFooter:
         size_bytes = self._expected.size_bytes
         guess_bytes = size_bytes // _BYTES_A_FOOTER_BYTE + _LEAST_FOOTER_GUESS_BYTES
-        tail = self._exactly(source, max(size_bytes - guess_bytes, 0), size_bytes)
-
-        def last(count: int) -> bytes:
-            if count > size_bytes:
-                raise DamagedFileError(f"{self._name} is cut short, or is not Parquet")
-            return (self._exactly(source, size_bytes - count, size_bytes - len(tail)) + tail)[-count:]
-
-        raw = last(int.from_bytes(last(_TRAILER_BYTES)[:4], "little") + _TRAILER_BYTES)
+        raw = fetch_footer(partial(self._exactly, source), size_bytes, self._name, guess_bytes)
         if not self._is_intact(source, raw):
             raise DamagedFileError(f"{self._name} fails its checksum")
         with reporting_damage(self._name):
-            footer = CheckedFooter(
-                size_bytes - len(raw), raw, pq.read_metadata(pa.BufferReader(b"PAR1" + raw))
-            )
+            footer = CheckedFooter(size_bytes - len(raw), raw, parse_footer(raw))
         self._footers.put(self, footer, _PARSED_SIZE_FACTOR * len(raw))
         return footer
 
@@ -143,14 +132,14 @@ class CheckedFile:
 def _chunks_within(footer: CheckedFooter, start: int, end: int) -> Iterator[Chunk]:
     metadata = footer.metadata
     groups = range(metadata.num_row_groups)
-    after = bisect.bisect_right(groups, start, key=lambda at: _start_of(metadata.row_group(at).column(0)))
+    after = bisect.bisect_right(groups, start, key=lambda at: chunk_span(metadata.row_group(at).column(0))[0])
     for group in map(metadata.row_group, groups[max(after - 1, 0) :]):
         for number in range(group.num_columns):
             column = group.column(number)
-            first = _start_of(column)
+            first, stop = chunk_span(column)
             if first >= end:
                 return
-            if (stop := first + column.total_compressed_size) > start:
+            if stop > start:
                 levels = metadata.schema.column(number)
                 yield Chunk(
                     first,
@@ -163,7 +152,3 @@ def _chunks_within(footer: CheckedFooter, start: int, end: int) -> Iterator[Chun
                     levels.max_repetition_level,
                     levels.max_definition_level,
                 )
-
-
-def _start_of(column: pq.ColumnChunkMetaData) -> int:
-    return int(column.dictionary_page_offset or column.data_page_offset)

@@ -29,7 +29,8 @@ from promlake.model.rows import SERIES_AHEAD, Assembled, Piece, first_at_least
 from promlake.model.tables import PAYLOADS, Table
 from promlake.storage.layout import PartLocation
 
-from .columns import read_footer, reporting_damage, value_cells
+from .columns import reporting_damage, value_cells
+from .footers import chunk_span, fetch_footer, parse_footer, read_footer
 from .sample_pages import decode_cells, decode_integers
 
 FOOTER_KEY = "promlake"
@@ -38,7 +39,7 @@ FOOTER_VERSION = 1
 _CHECKED_WHOLE_BYTES = MIB // 4
 _FOOTER_BYTES_A_GROUP = 4096  # As Arrow holds it in memory.
 # A stored footer has 500 to 600 bytes for each full row group of samples.
-_ROWS_A_FOOTER_BYTE = 160
+_ROWS_A_FOOTER_BYTE, _LEAST_FOOTER_GUESS_BYTES = 160, 2048
 
 
 class RangedFile(Protocol):
@@ -101,7 +102,7 @@ class Footer:
     @classmethod
     def parse(cls, raw: bytes, path: PartFile) -> Footer:
         with reporting_damage(path):
-            metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + raw))
+            metadata = parse_footer(raw)
             ours = orjson.loads(metadata.metadata[FOOTER_KEY.encode()])
             durable.require_known_version(path, ours["version"], FOOTER_VERSION)
             groups = ours["groups"]
@@ -118,10 +119,11 @@ class Footer:
     @classmethod
     def read(cls, part: Part, path: PartFile) -> Footer:
         if not isinstance(path, Path):
-            raw, intact = _fetch_footer(part, path), True
+            guess_bytes = part.rows // _ROWS_A_FOOTER_BYTE + _LEAST_FOOTER_GUESS_BYTES
+            raw, intact = fetch_footer(path.read_range, part.size_bytes, path, guess_bytes), True
         elif part.size_bytes <= _CHECKED_WHOLE_BYTES:
             content = _read_range(path, 0, part.size_bytes + 1)
-            raw = content[-_footer_bytes(content) :]
+            raw = fetch_footer(lambda start, end: content[start:end], len(content), path)
             intact = len(content) == part.size_bytes and part.checksum in (None, zlib.crc32(content))
         else:
             raw, size_bytes = read_footer(path)
@@ -208,8 +210,7 @@ def _decode_samples(
     """None if the row group is unusual or damaged, and so needs Arrow's reader."""
     with reporting_damage(path):
         metadata, rows = footer.metadata.row_group(group), footer.row_counts[group]
-        chunks = [metadata.column(number) for number in (1, 2, 3)]
-    spans = [(each.data_page_offset, each.data_page_offset + each.total_compressed_size) for each in chunks]
+        spans = [chunk_span(metadata.column(number)) for number in (1, 2, 3)]
     first, last = spans[0][0], spans[-1][1]
     if not 0 < first < last < part.size_bytes or rows != metadata.num_rows:
         return None
@@ -251,27 +252,10 @@ def _read_range(path: PartFile, start: int, end: int) -> bytes:
         return os.pread(file.fileno(), end - start, start)
 
 
-def _footer_bytes(tail: bytes) -> int:
-    return int.from_bytes(tail[-8:-4], "little") + 8
-
-
-def _fetch_footer(part: Part, file: RangedFile) -> bytes:
-    """In one request, unless it is longer than usual."""
-    size_bytes = part.size_bytes
-    guess_bytes = part.rows // _ROWS_A_FOOTER_BYTE + 2048
-    tail = file.read_range(max(size_bytes - guess_bytes, 0), size_bytes)
-    length = min(_footer_bytes(tail), size_bytes)
-    if length > len(tail):
-        tail = file.read_range(size_bytes - length, size_bytes - len(tail)) + tail
-    return tail[-length:]
-
-
 def _fetch_group(part: Part, file: RangedFile, footer: Footer, group: int) -> pa.PythonFile:
     """A stand-in for the whole file, in which only this row group can be read."""
     metadata = footer.metadata.row_group(group)
-    first, last = metadata.column(0), metadata.column(metadata.num_columns - 1)
-    start = first.dictionary_page_offset or first.data_page_offset
-    end = (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
+    start, end = chunk_span(metadata.column(0))[0], chunk_span(metadata.column(metadata.num_columns - 1))[1]
     return pa.PythonFile(_Excerpt(file.read_range(start, end), start, part.size_bytes), "r")
 
 

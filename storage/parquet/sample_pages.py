@@ -4,8 +4,6 @@ This skips the copies and the set-up of Arrow's reader, which are a fifth to a h
 Each function returns None for a page that is anything else, a damaged one included. Arrow then decides.
 """
 
-import re
-import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +13,14 @@ from numpy.typing import NDArray
 from promlake.common.jit import U8, U64, Int, MutI64, helper, kernel
 from promlake.model.tables import STALE_BITS
 
-_PLAIN, _DELTA, _SPLIT = 0, 5, 9  # From parquet.thrift.
-# The header of a version 2 data page, in Thrift's compact protocol. Each N is a number.
-_HEADER = re.compile(
-    rb"\x15\x06\x15N\x15N\x15N\x4c\x15N\x15N\x15N\x15N\x15N\x15\x00([\x11\x12])".replace(
-        b"N", rb"([\x80-\xff]{0,4}[\x00-\x7f])"
-    )
+from .page_headers import (
+    BYTE_STREAM_SPLIT,
+    DELTA_BINARY_PACKED,
+    PLAIN,
+    DataHeader,
+    PageReader,
+    passes_checksum,
 )
-_TRUE = b"\x11"
 
 
 class _Page(NamedTuple):
@@ -37,9 +35,9 @@ def decode_integers(chunk: bytes | memoryview, rows: int) -> NDArray[np.int64] |
     page = _open(chunk, rows)
     if page is None or page.nulls:
         return None
-    if page.encoding == _PLAIN and len(page.values) == 8 * rows:
+    if page.encoding == PLAIN and len(page.values) == 8 * rows:
         return page.values.view(np.int64)
-    if page.encoding != _DELTA:
+    if page.encoding != DELTA_BINARY_PACKED:
         return None
     words, out = np.zeros(len(page.values) // 8 + 2, np.uint64), np.empty(rows, np.int64)
     words.view(np.uint8)[: len(page.values)] = page.values
@@ -49,12 +47,16 @@ def decode_integers(chunk: bytes | memoryview, rows: int) -> NDArray[np.int64] |
 def decode_cells(chunk: bytes | memoryview, rows: int) -> NDArray[np.int64] | None:
     """The bits of doubles, a null being a stale marker."""
     page = _open(chunk, rows)
-    if page is None or page.encoding not in (_PLAIN, _SPLIT) or len(page.values) != 8 * (rows - page.nulls):
+    if (
+        page is None
+        or page.encoding not in (PLAIN, BYTE_STREAM_SPLIT)
+        or len(page.values) != 8 * (rows - page.nulls)
+    ):
         return None
-    if page.encoding == _PLAIN and not page.nulls:
+    if page.encoding == PLAIN and not page.nulls:
         return page.values.view(np.int64)
     out = np.empty(rows, np.int64)
-    if page.encoding == _PLAIN:
+    if page.encoding == PLAIN:
         out[page.nulls :] = page.values.view(np.int64)
     else:
         _join_streams(page.values, out[page.nulls :])
@@ -62,31 +64,25 @@ def decode_cells(chunk: bytes | memoryview, rows: int) -> NDArray[np.int64] | No
 
 
 def _open(chunk: bytes | memoryview, rows: int) -> _Page | None:
-    header = _HEADER.match(chunk)
-    if header is None:
-        return None
-    *numbers, is_compressed = header.groups()
-    size_bytes, stored_bytes, checksum, count, nulls, _, encoding, level_bytes = map(_zigzag, numbers)
-    stored = np.frombuffer(chunk, np.uint8)[-stored_bytes:]
-    # The checksum does not cover the header.
-    is_plausible = count == rows and 0 <= nulls <= rows and 0 <= level_bytes <= size_bytes <= 9 * rows + 4096
-    if not is_plausible or zlib.crc32(stored.data) != checksum % 2**32:
-        return None
-    levels, values = stored[:level_bytes], stored[level_bytes:]
-    if is_compressed != _TRUE:
-        return _Page(encoding, nulls, levels, values.copy())  # The copy is aligned.
     try:
-        values = np.frombuffer(pa.decompress(values, size_bytes - level_bytes, "zstd"), np.uint8)
+        header = PageReader(memoryview(chunk)).header()
+    except (ValueError, IndexError):
+        return None
+    if not isinstance(header, DataHeader) or header.values != rows or header.repetition_bytes:
+        return None
+    stored, level_bytes = memoryview(chunk)[-header.stored_bytes :], header.definition_bytes
+    is_plausible = 0 <= header.nulls <= rows and 0 <= level_bytes <= header.size_bytes <= 9 * rows + 4096
+    if not is_plausible or not passes_checksum(stored, header):
+        return None
+    levels, values = np.frombuffer(stored[:level_bytes], np.uint8), stored[level_bytes:]
+    try:
+        if header.is_compressed:
+            plain = np.frombuffer(pa.decompress(values, header.size_bytes - level_bytes, "zstd"), np.uint8)
+        else:
+            plain = np.array(values)  # The copy is aligned.
     except (OSError, pa.ArrowInvalid):
         return None
-    return _Page(encoding, nulls, levels, values)
-
-
-def _zigzag(encoded: bytes) -> int:
-    number = 0
-    for byte in reversed(encoded):
-        number = number << 7 | byte & 0x7F
-    return (number >> 1) ^ -(number & 1)
+    return _Page(header.encoding, header.nulls, levels, plain)
 
 
 @helper

@@ -8,7 +8,8 @@ from promlake.common.cache import Cache
 from promlake.common.errors import BadInputError, DamagedFileError, IncompleteAnswerError, QueryCancelledError
 from promlake.common.units import MIB
 from promlake.query.sql.sources import REMOTE
-from promlake.storage.parquet.checked_file import CheckedFile, CheckedFooter, Expected, ReadRange
+from promlake.storage.parquet.checked_file import CheckedFile, CheckedFooter, Expected
+from promlake.storage.parquet.footers import ReadRange
 
 from .channel import missing_file
 from .remote_file import MAX_READ_BYTES

@@ -26,7 +26,7 @@ from tests.support.server import Server
 
 # 2024-03-10 00:00 UTC.
 MIDNIGHT = 19792 * DAY_MS
-FORMAT_1_BUCKET = Path(__file__).parents[1] / "lake/fixtures/format-1/bucket"
+FORMAT_1_BUCKET = Path(__file__).parents[2] / "storage/bucket/fixtures/format-1/bucket"
 FIRST_HOUR = "date=2024-03-10/hour=00"
 # Filters on each column make DuckDB heed the statistics.
 EVERYTHING = """

@@ -184,7 +184,7 @@ def test_an_empty_directory_has_the_same_columns(db, tmp_path):
 def test_any_time_zone_gives_utc_and_nothing_is_left_behind(directories, tmp_path):
     script = """if True:
         import sys, promlake.query
-        from promlake.storage.no_pandas import hide_pandas
+        from promlake.common.no_pandas import hide_pandas
         hide_pandas()  # Arrow imports it wherever it is installed, but nothing may need it.
         assert "duckdb" not in sys.modules
         cursor = (connection := promlake.query.connect(sys.argv[1])).cursor()

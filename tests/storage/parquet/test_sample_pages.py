@@ -8,8 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from promlake.model.tables import STALE_BITS
-from promlake.storage.parquet import parts, sample_pages
+from promlake.storage.parquet import parts
 from promlake.storage.parquet.columns import value_column
+from promlake.storage.parquet.page_headers import PageReader
 from promlake.storage.parquet.sample_pages import decode_cells, decode_integers
 from tests.storage.helpers import MIDNIGHT_MS, STALE, keyed, open_store, read, series, write
 
@@ -72,8 +73,10 @@ def test_a_flipped_bit_gives_nothing_or_changes_nothing(decode, encoding):
 @pytest.mark.parametrize(("decode", "encoding"), KINDS)
 def test_a_page_that_is_cut_short_gives_nothing(decode, encoding):
     numbers = numbers_of(65, 20, 0.2)
-    page = sample_pages._open(chunk_of(numbers, decode, encoding), 65)
-    levels, values = page.levels.tobytes(), page.values.tobytes()
+    chunk = chunk_of(numbers, decode, encoding, compression="none")
+    page = PageReader(memoryview(chunk)).header()
+    stored = chunk[-page.stored_bytes :]
+    levels, values = stored[: page.definition_bytes], stored[page.definition_bytes :]
 
     def decoded(levels, values):
         return decode(with_page(levels, values, 65, page.nulls, encoding), 65)
@@ -96,11 +99,13 @@ def test_other_pages_are_left_to_arrow(options):
     assert decode_integers(chunk_of(numbers_of(100, 0), decode_integers, PLAIN, **options), 100) is None
 
 
-@pytest.mark.parametrize(("unused", "stand_in"), [("_read_columns", None), ("decode_cells", lambda *_: None)])
-def test_a_store_can_be_read_either_way(tmp_path, monkeypatch, unused, stand_in):
+@pytest.mark.parametrize(
+    ("module", "unused", "stand_in"), [(pq, "ParquetFile", None), (parts, "decode_cells", lambda *_: None)]
+)
+def test_a_store_can_be_read_either_way(tmp_path, monkeypatch, module, unused, stand_in):
     samples = [(series("m", n=n % 7), MIDNIGHT_MS + n, STALE if n % 50 == 0 else n / 3) for n in range(500)]
     with open_store(tmp_path) as store:
         write(store, samples)
         store.flush()
-        monkeypatch.setattr(parts, unused, stand_in)
+        monkeypatch.setattr(module, unused, stand_in)
         assert read(store) == keyed(samples)
