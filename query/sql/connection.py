@@ -17,14 +17,14 @@ from duckdb.func import PythonUDFType
 from promlake.common.errors import IncompleteAnswerError
 from promlake.common.units import DAY_MS
 
-from .bucket.filesystem import add_listed_files
 from .cursors import CursorSnapshots
 from .database import open_database
+from .files.filesystem import add_listed_files
+from .files.snapshot import Snapshot
 from .identity import are_one_series
 from .messages import IncompleteAnswerWarning, Summary
 from .quoting import FIRST_TIME_US, LAST_TIME_US, literal
 from .relations import Scope, relation_sql
-from .sources import Snapshot
 
 PLAN_FUNCTION = "promlake_plan"
 _ONE_SERIES_FUNCTION = "promlake_is_one_series"

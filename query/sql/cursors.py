@@ -17,16 +17,16 @@ from promlake.common.units import MIB
 from promlake.storage.bucket.query_node.query_directory import refuse_query_directory
 from promlake.storage.layout import Layout
 
-from .bucket.channel import missing_file
 from .bucket.merged_snapshot import MergedSnapshot
-from .snapshot import DirectorySnapshot
-from .sources import Snapshot
+from .files.directory_snapshot import DirectorySnapshot
+from .files.listing import missing_file
+from .files.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from promlake.storage.bucket.object_store.object_cache import ObjectCache
     from promlake.storage.bucket.settings import BucketSettings
 
-    from .bucket.listing import Listing
+    from .files.listing import Listing
 
 # A snapshot lasts until its cursor's next query. Nothing tells of a closed cursor, so the oldest go.
 _MAX_SNAPSHOTS = 16

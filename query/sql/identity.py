@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .sources import Source
+from .files.snapshot import WriterFiles
 
 _SERIES_AT_A_TIME = 2**17
 
 
-def are_one_series(sources: Sequence[Source], groups: pa.ListArray) -> pa.Array:
+def are_one_series(sources: Sequence[WriterFiles], groups: pa.ListArray) -> pa.Array:
     """Each group lists distinct pairs of a day and an id.
 
     One mixed group fails the whole query, so all are then false.

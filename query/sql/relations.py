@@ -11,8 +11,9 @@ from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.tables import PAYLOADS, Table
 from promlake.query.flat_labels import column_names
 
+from .files.partitions import days_of
+from .files.snapshot import Partition, Snapshot, WriterFiles
 from .merging import Share, margin_ms, merged_rows, merged_series
-from .partitions import days_of
 from .quoting import FIRST_TIME_US, LAST_TIME_US, identifier, literal, timestamp
 from .scans import (
     deletions,
@@ -23,7 +24,6 @@ from .scans import (
     sound_first,
     without_deleted,
 )
-from .sources import Partition, Snapshot, Source
 
 _PARTITION_COLUMNS = "date, hour, series_id"
 _SERIES_AT_A_TIME = 16_384
@@ -77,13 +77,13 @@ def relation_sql(snapshot: Snapshot | None, name: str, scope: Scope) -> str:
 class _Rows:
     """One table's live rows in a time range, and the series of their dates."""
 
-    def __init__(self, sources: Sequence[Source], table: Table, scope: Scope) -> None:
+    def __init__(self, sources: Sequence[WriterFiles], table: Table, scope: Scope) -> None:
         self.table = table
         reach = scope.widened(margin_ms([source.group for source in sources]))
         found = [(source, source.hours(table, reach.hours)) for source in sources]
         hours = {hour for _, partitions in found for hour in partitions}
         self.series: list[Partition] = []
-        self.series_files: list[tuple[Source, str]] = []
+        self.series_files: list[tuple[WriterFiles, str]] = []
         shares = []
         for source, partitions in found:
             # Also of a writer with no rows here: it has a say in which id a shared series takes.
@@ -116,7 +116,7 @@ class _Rows:
 
 
 def _live_rows(
-    source: Source, table: Table, hours: Mapping[int, Partition], series: Sequence[Partition]
+    source: WriterFiles, table: Table, hours: Mapping[int, Partition], series: Sequence[Partition]
 ) -> str:
     rows = scan_rows(table, hours.values(), source)
     tombstones = [
@@ -160,7 +160,7 @@ def _counter_steps(rows: _Rows, metric: str) -> str:
     return f"SELECT metric, labels, ts, value, increase, seconds, {_PARTITION_COLUMNS} FROM {source}"
 
 
-def _series(sources: Sequence[Source], scope: Scope) -> str:
+def _series(sources: Sequence[WriterFiles], scope: Scope) -> str:
     shares = []
     for source in sources:
         if days := source.series_days(days_of(scope.hours)):
@@ -170,7 +170,7 @@ def _series(sources: Sequence[Source], scope: Scope) -> str:
     return f"SELECT metric, labels, date, series_id, fingerprint FROM {found}"
 
 
-def _live_series(source: Source, days: set[int], series: Sequence[Partition]) -> str:
+def _live_series(source: WriterFiles, days: set[int], series: Sequence[Partition]) -> str:
     """A series leaves a date when a delete has left it no rows there."""
     tombstones = source.tombstones
     touched = [
@@ -195,7 +195,7 @@ def _metadata(snapshot: Snapshot | None) -> str:
     )
 
 
-def _label_names(series_files: Sequence[tuple[Source, str]], metric: str) -> set[str]:
+def _label_names(series_files: Sequence[tuple[WriterFiles, str]], metric: str) -> set[str]:
     names: set[str] = set()
     for source, path in series_files:
         with source.open_file(path) as file:

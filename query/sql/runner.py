@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from promlake.storage.bucket.writer.tier import Tier
 
     from .bucket.leases import Leases
-    from .bucket.listing import Listing
+    from .files.listing import Listing
 
 MAX_QUERY_BYTES = MIB
 # What the guard sets aside for a query. The rest is counted as the process grows.

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 from promlake.model.tables import PAYLOADS, Table
 
+from .files.snapshot import Partition, WriterFiles
 from .quoting import identifier, literal, literal_list, timestamp
-from .sources import Partition, Source
 
 if TYPE_CHECKING:
     from promlake.model.matchers import Matcher
@@ -29,7 +29,7 @@ _SQL_TYPES = {"double": "DOUBLE", "int32": "INTEGER", "int8": "TINYINT"}
 _MAX_CONTESTED_SPANS = 32
 
 
-def scan_rows(table: Table, partitions: Iterable[Partition], source: Source) -> str:
+def scan_rows(table: Table, partitions: Iterable[Partition], source: WriterFiles) -> str:
     """The key and payload columns. Repeats are only looked for where two sources overlap in time."""
     payload = payload_columns(table)
     select = f"SELECT {ROW_KEY}, {', '.join(payload)} FROM"
@@ -59,7 +59,7 @@ def scan_rows(table: Table, partitions: Iterable[Partition], source: Source) -> 
     return f"({' UNION ALL '.join(branches)})" if branches else no_rows(table)
 
 
-def sound_first(partitions: list[Partition], source: Source) -> list[Partition]:
+def sound_first(partitions: list[Partition], source: WriterFiles) -> list[Partition]:
     """DuckDB opens the first file of a list for its columns, even if the query's filters leave it out."""
     for first, partition in enumerate(partitions if len(partitions) > 1 else ()):
         if partition.files and source.ask("opens", partition.files[0]):
@@ -159,7 +159,7 @@ def no_rows(table: Table) -> str:
     return f"(SELECT {nulls} WHERE false)"
 
 
-def _contested_spans(partition: Partition, source: Source) -> list[Span]:
+def _contested_spans(partition: Partition, source: WriterFiles) -> list[Span]:
     """The times that more than one source covers, in order. An hour that cannot be read has none."""
     sources = [[path] for path in partition.unsealed] + ([partition.sealed] if partition.sealed else [])
     if len(sources) < 2:

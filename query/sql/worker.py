@@ -25,15 +25,15 @@ import pyarrow as pa
 from promlake.common.errors import BadInputError, IncompleteAnswerError, OverLimitError, PromlakeError
 
 from .bucket.channel import CHANNELS, Channels
-from .bucket.filesystem import add_listed_files
 from .bucket.merged_snapshot import MergedSnapshot
 from .confinement import confine, limit_memory
 from .connection import add_model
 from .database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of, open_database
+from .files.directory_snapshot import DirectorySnapshot, copies_folder, folders_read
+from .files.filesystem import add_listed_files
+from .files.snapshot import REMOTE, Ask, Snapshot
 from .formats import BATCH_ROWS, encode
 from .messages import FRAME_HEADER, MAX_FRAME_BYTES, Failure, Format, Frame, Origin, Request, Summary
-from .snapshot import DirectorySnapshot, copies_folder, folders_read
-from .sources import REMOTE, Ask, Snapshot
 from .statement import check_statement
 
 # Shares of a query's memory. The rest is for what DuckDB does not count, and for encoding.

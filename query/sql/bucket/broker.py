@@ -8,9 +8,9 @@ from contextlib import suppress
 import orjson
 
 from promlake.common.errors import ExecutionError, PromlakeError
+from promlake.query.sql.files.listing import Listing
 
 from .channel import CHANNELS, Message, receive, send
-from .listing import Listing
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 A call is JSON: a method's name and its arguments. This is the query's side; `broker` is the server's.
 """
 
-import errno
 import queue
 import socket
 from enum import IntEnum
@@ -12,6 +11,7 @@ from typing import Any
 import orjson
 
 from promlake.common.errors import RetryLaterError
+from promlake.query.sql.files.listing import missing_file
 from promlake.query.sql.messages import FRAME_HEADER
 
 # How many reads of one query can wait for the network at once.
@@ -46,11 +46,6 @@ class Channels:
         if kind is Message.FAILED:
             raise RetryLaterError(body.decode())
         return orjson.loads(body) if kind is Message.JSON else body
-
-
-def missing_file(name: str) -> FileNotFoundError:
-    """Worded so that the query is run again."""
-    return FileNotFoundError(errno.ENOENT, "No such file or directory", name)
 
 
 def send(channel: socket.socket, kind: Message, body: bytes) -> None:

@@ -15,12 +15,10 @@ from prometheus_client import CollectorRegistry, Gauge
 from promlake.common.durable import folder_bytes
 from promlake.common.errors import RetryLaterError
 from promlake.model.tables import Table
-from promlake.query.sql.snapshot import DirectorySnapshot
-from promlake.query.sql.sources import REMOTE, Partition
+from promlake.query.sql.files.directory_snapshot import DirectorySnapshot
+from promlake.query.sql.files.listing import ListedFile, Listing, missing_file
+from promlake.query.sql.files.snapshot import REMOTE, Partition
 from promlake.storage.layout import Layout
-
-from .channel import missing_file
-from .listing import ListedFile, Listing
 
 MAX_LEASES = 16
 IDLE_SECONDS = 120.0

@@ -12,6 +12,7 @@ import numpy as np
 from promlake.common.errors import IncompleteAnswerError, PromlakeError
 from promlake.common.prefetch import awaited
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.query.sql.files.listing import ListedFile, Listing, missing_file
 from promlake.storage.bucket.calls.messages import Message
 from promlake.storage.bucket.calls.writer_client import WriterClient
 from promlake.storage.bucket.object_store import keys
@@ -20,9 +21,7 @@ from promlake.storage.bucket.query_node.writer_status import WriterView
 from promlake.storage.catalog.tombstones import tombstone_entries
 from promlake.storage.parquet.checked_file import Expected
 
-from .channel import missing_file
 from .leases import IDLE_SECONDS
-from .listing import ListedFile, Listing
 
 _END_SECONDS = 2.0
 _RENEW_SECONDS = IDLE_SECONDS / 8

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import pyarrow.parquet as pq
 
 from promlake.model.tables import Table
-from promlake.query.sql.sources import Ask, Partition, Source
+from promlake.query.sql.files.remote_file import open_parquet
+from promlake.query.sql.files.snapshot import Ask, Partition, WriterFiles
 from promlake.storage.catalog.tombstones import Tombstone
-
-from .remote_file import open_parquet
 
 
 class MergedSnapshot:
@@ -18,7 +17,7 @@ class MergedSnapshot:
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
 
-    def sources(self) -> Sequence[Source]:
+    def sources(self) -> Sequence[WriterFiles]:
         return [_Writer(self._ask, *described) for described in self._ask("writers")]
 
     def metadata(self) -> list[tuple[str, ...]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from promlake.query.sql.files.listing import Listing, remote_path
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.bucket.object_store.documents import PublishedDay
 from promlake.storage.bucket.object_store.object_cache import ObjectCache
@@ -11,8 +12,6 @@ from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.catalog.reconcile import peek_manifest
 from promlake.storage.layout import Layout
 from promlake.storage.parquet.checked_file import Expected
-
-from .listing import Listing, remote_path
 
 
 class TierListing(Listing):

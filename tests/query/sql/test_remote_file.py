@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from promlake.query.sql.bucket.remote_file import RemoteFile
+from promlake.query.sql.files.remote_file import RemoteFile
 
 
 def test_a_thread_reads_where_it_sought_whatever_another_does_meanwhile():

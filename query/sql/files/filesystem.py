@@ -7,9 +7,8 @@ from typing import Any
 import duckdb
 from fsspec import AbstractFileSystem
 
-from promlake.query.sql.sources import REMOTE, Ask
-
 from .remote_file import RemoteFile
+from .snapshot import REMOTE, Ask
 
 _CACHED_SIZES = 2**16
 # Files never change, so DuckDB may keep whatever it has read.

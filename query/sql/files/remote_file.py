@@ -5,7 +5,7 @@ from threading import get_ident
 
 import pyarrow.parquet as pq
 
-from promlake.query.sql.sources import Ask
+from .snapshot import Ask
 
 MAX_READ_BYTES = 8 * 2**20
 

@@ -1,5 +1,6 @@
 """The files that one query may read: only those that it was told of, and only bytes that check out."""
 
+import errno
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -7,12 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from promlake.common.cache import Cache
 from promlake.common.errors import BadInputError, DamagedFileError, IncompleteAnswerError, QueryCancelledError
 from promlake.common.units import MIB
-from promlake.query.sql.sources import REMOTE
 from promlake.storage.parquet.checked_file import CheckedFile, CheckedFooter, Expected
 from promlake.storage.parquet.footers import ReadRange
 
-from .channel import missing_file
 from .remote_file import MAX_READ_BYTES
+from .snapshot import REMOTE
 
 if TYPE_CHECKING:
     from promlake.storage.bucket.object_store.object_cache import ObjectCache
@@ -25,6 +25,11 @@ class ListedFile(NamedTuple):
 
     size_bytes: int
     read: ReadRange
+
+
+def missing_file(name: str) -> FileNotFoundError:
+    """Worded so that the query is run again."""
+    return FileNotFoundError(errno.ENOENT, "No such file or directory", name)
 
 
 def remote_path(writer_id: str, key: str) -> str:

@@ -26,11 +26,11 @@ from promlake.storage.layout import SERIES, Layout
 from promlake.storage.parquet.checked_file import Expected
 from promlake.storage.read.external import open_view
 
-from .bucket.disk_listing import DiskListing
-from .bucket.remote_file import open_parquet
+from .disk_listing import DiskListing
 from .logged import MetricsById, logged_hours, positions_by_key, with_metrics, write_copy
 from .partitions import date_folder, hour_folder, stored_days
-from .sources import Ask, Partition, Source
+from .remote_file import open_parquet
+from .snapshot import Ask, Partition, WriterFiles
 from .stored_files import Folder, StoredFiles
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ _serials = itertools.count()
 
 
 class DirectorySnapshot:
-    """A `Snapshot`, and its only `Source`. The log's rows are copied to files in `scratch`.
+    """A `Snapshot`, and its only `WriterFiles`. The log's rows are copied to files in `scratch`.
 
     Up to `files_to_hold` sealed files are kept open, the newest first, so that they outlive a rewrite.
     Where sealed files may have left for a bucket, `tier` lists them in place of the folders.
@@ -93,7 +93,7 @@ class DirectorySnapshot:
             self._tier("forget")
         return True
 
-    def sources(self) -> Sequence[Source]:
+    def sources(self) -> Sequence[WriterFiles]:
         return [self]
 
     def warnings(self) -> list[str]:

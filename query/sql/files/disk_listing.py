@@ -9,8 +9,7 @@ from typing import BinaryIO
 from promlake.common.errors import DamagedFileError, IncompleteAnswerError
 from promlake.storage.parquet.checked_file import CheckedFile, Expected
 
-from .channel import missing_file
-from .listing import ListedFile, Listing
+from .listing import ListedFile, Listing, missing_file
 
 # What starts these paths, in place of a writer's name, which cannot start so.
 _HERE = "@"

@@ -31,7 +31,7 @@ class Partition:
         return self.sealed + self.unsealed
 
 
-class Source(Protocol):
+class WriterFiles(Protocol):
     """One writer's files. Days and hours count from 1970. Sources with one `group` are an HA pair."""
 
     group: str | None
@@ -55,7 +55,7 @@ class Source(Protocol):
 class Snapshot(Protocol):
     """Everything acknowledged before it was made, for one query. Not thread-safe."""
 
-    def sources(self) -> Sequence[Source]:
+    def sources(self) -> Sequence[WriterFiles]:
         """In the order in which they win a repeated sample."""
 
     def metadata(self) -> list[tuple[str, ...]]: ...
