@@ -20,7 +20,7 @@ from promlake.ingest.receiver import Receiver
 from promlake.query.api.reads import Reads
 from promlake.query.api.usage import MetricUsage
 from promlake.query.engine.engine import Engine
-from promlake.query.engine.planner import NewPlanner, Planner
+from promlake.query.engine.planner import NewPlanner, local_planner
 from promlake.query.promql.parser import parse_selector
 from promlake.query.sql.runner import SqlRunner
 from promlake.rules.files import load_rules
@@ -94,7 +94,7 @@ class Services:
             if isinstance(self._store, Store):
                 self._receiver = owned(Receiver(self._store, settings, registry))
             self.usage = owned(MetricUsage(settings.data_dir))
-            new_planner: NewPlanner = Planner
+            new_planner: NewPlanner = local_planner
             if settings.ray_address:
                 from promlake.query.cluster.offload import Offload
 

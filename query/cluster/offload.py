@@ -70,10 +70,10 @@ class Offload:
         """For `Engine`."""
         threshold, grid = self.settings.ray_min_samples, context.timing.grid
         if isinstance(context.reader, AmendedReader):
-            return Planner(context, root)
+            return Planner(context)
         if sum(map(context.estimate_samples, context.timing.selector_ranges(root, grid))) < threshold:
-            return Planner(context, root)
-        return RayPlanner(context, root, Dispatcher(self, context), int(threshold * _LEAST_SELECTOR_SHARE))
+            return Planner(context)
+        return RayPlanner(context, Dispatcher(self, context), int(threshold * _LEAST_SELECTOR_SHARE))
 
     def obstacle(self) -> str | None:
         """Why no task should be sent now."""

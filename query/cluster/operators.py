@@ -14,10 +14,10 @@ from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import Cells
 from promlake.query.engine.context import Context
 from promlake.query.engine.grid import Grid
-from promlake.query.engine.histograms.sums import GroupSums
 from promlake.query.engine.operators.aggregations import Folded
 from promlake.query.engine.operators.base import Operator, Task, in_blocks
 from promlake.query.engine.operators.gather import CELL_BYTES
+from promlake.query.engine.operators.histogram_sums import GroupSums
 from promlake.query.engine.timing import SelectorRange
 from promlake.query.promql.nodes import Aggregate, Expr
 

@@ -119,7 +119,7 @@ class PieceContext(Context):
 
 def blocks_of(piece: Piece, context: PieceContext) -> Iterator[tuple[slice, Block]]:
     """Each with its place among the piece's steps."""
-    vector, done = Planner(context, piece.expr).vector(piece.expr, piece.grid), 0
+    vector, done = Planner(context).vector(piece.expr, piece.grid), 0
     for grid in vector.slices(piece.grid):
         for block in vector.blocks(grid):
             yield slice(done, done + grid.size), block

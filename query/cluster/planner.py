@@ -21,8 +21,8 @@ _SAMPLES_PER_CELL = 4
 class RayPlanner(Planner):
     """A selector with fewer than `min_samples` is read here."""
 
-    def __init__(self, context: Context, root: Expr, dispatcher: Dispatcher, min_samples: int) -> None:
-        super().__init__(context, root)
+    def __init__(self, context: Context, dispatcher: Dispatcher, min_samples: int) -> None:
+        super().__init__(context)
         self._dispatcher = dispatcher
         self._min_samples = min_samples
         self._is_in_operand = False

@@ -15,7 +15,7 @@ from promlake.query.promql.nodes import Expr
 
 from .context import Context
 from .grid import Grid
-from .planner import NewPlanner, Planner
+from .planner import NewPlanner, local_planner
 from .prepared import PreparedQuery
 from .result import QueryResult
 from .scheduler import Scheduler
@@ -35,7 +35,7 @@ class Engine:
         self,
         settings: EngineSettings | None = None,
         registry: CollectorRegistry | None = None,
-        new_planner: NewPlanner = Planner,
+        new_planner: NewPlanner = local_planner,
     ) -> None:
         self._new_planner = new_planner
         self.settings = settings or EngineSettings()

@@ -45,13 +45,9 @@ from .operators.selectors import Latest, Stored
 from .operators.sets import Filtered, union
 from .operators.sorting import sort_by_labels, sort_by_value
 from .operators.windows import WINDOW_FUNCTIONS, Windowed
-from .timing import SelectorRange, Window
+from .timing import SelectorRange
 
 _READ_THE_CLOCK = frozenset({"time", "timestamp", "predict_linear", *DATE_FUNCTIONS})
-_SKIPS_BUCKETS = {
-    **dict.fromkeys(("histogram_count", "histogram_sum", "histogram_avg"), True),
-    **dict.fromkeys(("histogram_quantile", "histogram_fraction"), False),
-}
 _WITH_PARAMETER: dict[str, Callable[[Aggregate, Operator, Scalar], Operator]] = {
     "quantile": Quantiles,
     "topk": Best,
@@ -69,28 +65,10 @@ def reads_samples_to_plan(expr: Expr) -> bool:
     )
 
 
-def _selector_without_buckets(root: Expr) -> VectorSelector | None:
-    """Prometheus skips the buckets of a query's first selector, if a function below the root needs none.
-
-    That shows in the answer: incompatible layouts then add up.
-    """
-    pending = [(root, False)]
-    while pending:
-        node, skips = pending.pop()
-        if isinstance(node, VectorSelector):
-            return node if skips else None
-        if isinstance(node, Call) and node is not root:
-            skips = _SKIPS_BUCKETS.get(node.name, skips)
-        below = (node.expr, node.param) if isinstance(node, Aggregate) else tuple(children(node))
-        pending += [(child, skips) for child in reversed(below) if child is not None]
-    return None
-
-
 class Planner:
     """Each method takes all the steps at which its expression will be evaluated."""
 
-    def __init__(self, context: Context, root: Expr) -> None:
-        self._without_buckets = _selector_without_buckets(root)
+    def __init__(self, context: Context) -> None:
         self._context = context
         self._timing = context.timing
         self._timeless: dict[int, bool] = {}
@@ -144,14 +122,11 @@ class Planner:
         self._context.subquery_points += inner.max_rows_per_step * steps.size
         return subqueries.Subquery(inner, window, step_ms, grid.step_ms)
 
-    def _stored(
-        self, node: VectorSelector | MatrixSelector, grid: Grid, seen_through: Window | None = None
-    ) -> Stored:
+    def _stored(self, node: VectorSelector | MatrixSelector, grid: Grid) -> Stored:
         window = self._timing.window(node)
         selector = node if isinstance(node, VectorSelector) else node.selector
         wanted = SelectorRange(selector, *window.span_ms(grid))
-        stored = Stored(self._context, wanted, seen_through or window, keeps_stale=selector is node)
-        stored.skips_buckets = selector is self._without_buckets
+        stored = Stored(self._context, wanted, window, keeps_stale=selector is node)
         self._context.reads_histograms |= stored.may_hold_histograms
         return stored
 
@@ -209,10 +184,7 @@ class Planner:
             return OneSeries(parameters[0])
         argument = next((unwrap(given) for given in call.args if given.type is ValueType.VECTOR), None)
         if name == "timestamp" and isinstance(argument, VectorSelector):
-            # With `@`, Prometheus reads the samples at the offset, but looks among them without it.
-            window = self._timing.window(argument)
-            window = window if window.at_ms is None else Window(window.length_ms, at_ms=window.at_ms)
-            return drop_metadata(Latest(self._stored(argument, grid, window), want_time=True))
+            return drop_metadata(Latest(self._stored(argument, grid), want_time=True))
         vector = OneSeries(Time(self._context)) if argument is None else self.vector(argument, grid)
         texts = [_text(given) for given in call.args if given.type is ValueType.STRING]
         match name:
@@ -232,13 +204,17 @@ class Planner:
                 return sort_by_labels(vector, texts, descending=name == "sort_by_label_desc")
             case "info":
                 selector = self._timing.info_selector(call)
-                # Prometheus reads the samples at `offset` and `@`, but looks among them at each step's time.
-                times = Latest(self._stored(selector, grid, Window(self._timing.lookback_ms)), want_time=True)
+                times = Latest(self._stored(selector, grid), want_time=True)
                 return add_info(spare_metadata(vector), times, selector.matchers, grid)
         return drop_metadata(Mapped(vector, ELEMENTWISE_FUNCTIONS[name], parameters))
 
 
+# Chooses the planner for a whole query, given its expression.
 NewPlanner = Callable[[Context, Expr], Planner]
+
+
+def local_planner(context: Context, root: Expr) -> Planner:
+    return Planner(context)
 
 
 def _text(expr: Expr) -> str:

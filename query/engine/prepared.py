@@ -24,14 +24,16 @@ from .operators.base import Operator, Source
 from .operators.gather import collect, gather
 from .operators.renaming import drop_doomed_metadata, rename
 from .operators.scalars import OneSeries
-from .planner import NewPlanner, Planner, reads_samples_to_plan
+from .planner import NewPlanner, local_planner, reads_samples_to_plan
 from .result import QueryResult
 
 
 class PreparedQuery:
     """It runs once, while its reader is open."""
 
-    def __init__(self, context: Context, expr: Expr, grid: Grid, new_planner: NewPlanner = Planner) -> None:
+    def __init__(
+        self, context: Context, expr: Expr, grid: Grid, new_planner: NewPlanner = local_planner
+    ) -> None:
         if not grid.is_instant and expr.type not in (ValueType.SCALAR, ValueType.VECTOR):
             raise BadInputError(
                 f'invalid parameter "query": invalid expression type "{expr.type.description}" '

@@ -9,8 +9,10 @@ from promlake.query.promql.parser import parse
 # Sums in another order, and another maths library, differ in their last digits.
 RELATIVE_TOLERANCE = 1e-9
 
-# A position, and the metric's name in the note about monotonicity.
-_CHANCE_DETAILS = re.compile(r" \([0-9]+:[0-9]+\)$|(?<=#histogram_quantile\)).*")
+# A position, and the metric's name in the notes from which Prometheus 3.5 can leave it out.
+_CHANCE_DETAILS = re.compile(
+    r" \([0-9]+:[0-9]+\)$|(?:(?<=#histogram_quantile\))|(?<=is NaN)|(?<=skewed higher)|(?<=all fractions)).*"
+)
 _LABEL_SET = re.compile(r"\{.*\}")
 
 

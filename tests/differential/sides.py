@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from promlake.common.units import HOUR_MS
 from tests.differential.answers import difference, is_empty
-from tests.differential.known import is_known_false_error
+from tests.differential.known import meets_a_known_fault
 from tests.differential.untidy import PART_BOUNDS_MS, START_MS
 from tests.support.peers import Prometheus
 from tests.support.remote_write import STALE, write
@@ -18,7 +18,7 @@ _PROMLAKE_FLAGS = ("--retention", "0", "--enable-admin-api", "--rate-limits-obse
 
 @dataclass
 class Tally:
-    """`arbitrary` counts the requests that Prometheus itself answers in more than one way."""
+    """`arbitrary` counts the requests that Prometheus itself answers in more than one way, or wrongly."""
 
     asked: int = 0
     not_empty: int = 0
@@ -58,7 +58,7 @@ class Sides:
         tally.asked += 1
         if found := difference(query, ours, theirs):
             other = ask(self.reversed_prometheus)
-            is_arbitrary = difference(query, other, theirs) or is_known_false_error(theirs)
+            is_arbitrary = difference(query, other, theirs) or meets_a_known_fault(query, theirs)
             if is_arbitrary and ours.get("errorType") in (None, "execution"):
                 tally.arbitrary += 1
             else:

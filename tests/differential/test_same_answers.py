@@ -1,4 +1,12 @@
-"""promlake against Prometheus. DIFFERENTIAL_SEEDS=2,3,4 tries other data and other queries."""
+"""A real promlake server and a real Prometheus get the same untidy data, and must give the same answers.
+
+The data crosses midnight, and is partly sealed and partly in memory. Labels, errors, warnings, infos and any
+promised order must be the same, and numbers must agree to one part in a billion. Positions in warnings, and
+the operand types that one names, are left out. The dashboard expressions come from the DCGM exporter, Node
+Exporter Full and kube-prometheus; the test fills in their variables, and makes series that each selects.
+
+DIFFERENTIAL_SEEDS=2,3,4 tries other data and queries, and can meet a difference that docs/promql.md lists.
+"""
 
 import json
 import os

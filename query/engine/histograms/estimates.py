@@ -137,7 +137,6 @@ def _estimate(
             is_upward = has_nan or low < 0.5
             rank = (low if is_upward else 1 - low) * total
             passed = lower = upper = count = 0.0
-            b = first
             for k in range(end - first):
                 b = first + k if is_upward else end - 1 - k
                 lower, upper, count = lowers[b], uppers[b], counts[b]
@@ -152,8 +151,4 @@ def _estimate(
                 rank = rank - (passed - count) if is_upward else passed - rank
                 is_open = shape & _CUSTOM and (upper <= 0 if lower == -math.inf else upper == math.inf)
                 remarks[h] = NAN_SKEW if counted < total and not is_open else 0
-                if has_nan and b < end - 1 and not is_open:
-                    # Prometheus goes on counting to the last bucket, and then interpolates in that one.
-                    out[h] = _within(lowers[end - 1], uppers[end - 1], shape, rank / counts[end - 1])
-                else:
-                    out[h] = _interpolate(lower, upper, shape, rank / count)
+                out[h] = _interpolate(lower, upper, shape, rank / count)

@@ -128,13 +128,6 @@ class Histograms(NamedTuple):
         """The histograms that some of these cells hold, in order."""
         return self.take(histogram_numbers(cells[holds_histogram(cells)]))
 
-    def without_buckets(self) -> Histograms:
-        """Only counts and sums remain, so every layout is the same."""
-        totals, offsets = self.totals.copy(), np.zeros_like(self.offsets)
-        totals[:, [ZERO_COUNT, ZERO_THRESHOLD]] = 0
-        schemas, nothing = np.zeros_like(self.schemas), np.empty(0)
-        return Histograms(totals, schemas, self.is_gauge, offsets, self.keys[:0], nothing, offsets, nothing)
-
     def compacted(self) -> Histograms:
         return self.keep_buckets(self.counts != 0)
 

@@ -11,13 +11,13 @@ from promlake.query.engine import labelsets
 from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import ABSENT, Cells
 from promlake.query.engine.grid import Grid
-from promlake.query.engine.histograms.sums import GroupSums
 from promlake.query.engine.kernels import folds
 from promlake.query.engine.labelsets import Groups
 from promlake.query.promql.nodes import Aggregate
 
 from .base import Operator, Scalar, Task, in_blocks, ready
 from .gather import CELL_BYTES, Holding, held_cell_bytes, materialised
+from .histogram_sums import GroupSums
 
 # Each aggregation's fold, and how many arrays its state has.
 FOLDS = {

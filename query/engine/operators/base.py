@@ -74,9 +74,6 @@ class Operator(Node, ABC):
 class Source(Node, ABC):
     """A range vector: for some steps, the samples in all of their windows."""
 
-    # Whether its reader is to see only histograms' counts and sums.
-    skips_buckets = False
-
     def __init__(self, context: Context, labels: LabelTable, window: Window, *inputs: Node) -> None:
         super().__init__(context, *inputs)
         self.labels = labels

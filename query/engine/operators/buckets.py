@@ -117,11 +117,7 @@ class Estimated(Operator):
         positions, steps = np.nonzero(holds_histogram(block.cells))
         values, remarks = estimates.estimate(block.histograms.of_cells(block.cells), parameters[:, steps])
         for remark, message in _NAN_NOTES.items():
-            rows = block.rows[positions[remarks == remark]]
-            if self.context.delays_name_removal:
-                self._note(message, rows, self._call.args[0])
-            elif len(rows):  # Prometheus has dropped the name by now.
-                self.context.notes.about_metric(message, "", self._call.args[0])
+            self._note(message, block.rows[positions[remarks == remark]], self._call.args[0])
         cells = np.full_like(block.cells, ABSENT)
         cells[positions, steps] = values
         return cells

@@ -8,13 +8,13 @@ from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import Cells
 from promlake.query.engine.context import Context
 from promlake.query.engine.histograms.algebra import multiply
-from promlake.query.engine.histograms.operations import operate_on_histograms
 from promlake.query.engine.histograms.table import Histograms
 from promlake.query.engine.kernels.arithmetic import GIVE_BOOL, KEEP_LEFT, KEEP_RIGHT, OPERATORS, operate
 from promlake.query.promql.nodes import COMPARISON_OPERATORS, Binary
 
 from .base import Operator, Scalar
 from .elementwise import Mapped
+from .histogram_operations import operate_on_histograms
 from .renaming import drop_metadata
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from promlake.common.units import HOUR_MS
 from promlake.model.tables import Table
-from promlake.query.engine.blocks import POINT_BYTES, Block, SampleBlock
+from promlake.query.engine.blocks import POINT_BYTES, SampleBlock
 from promlake.query.engine.cells import ABSENT, histogram_cells, holds_histogram, present
 from promlake.query.engine.context import HISTOGRAM_WEIGHT, Context
 from promlake.query.engine.grid import Grid
@@ -111,10 +111,7 @@ class Latest(Operator):
     def tasks(self, grid: Grid) -> Iterator[Task]:
         window = self._source.window
         ends_ms = window.ends_ms(grid)
-
-        def latest(samples: SampleBlock) -> Block:
-            if self._source.skips_buckets and samples.histograms is not None:
-                samples = samples._replace(histograms=samples.histograms.without_buckets())
-            return samples.latest(ends_ms, window.length_ms, self._want_time)
-
-        return then(self._source.tasks(grid), latest)
+        return then(
+            self._source.tasks(grid),
+            lambda samples: samples.latest(ends_ms, window.length_ms, self._want_time),
+        )

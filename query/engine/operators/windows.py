@@ -13,11 +13,11 @@ from promlake.query.engine import notes
 from promlake.query.engine.blocks import Block, SampleBlock
 from promlake.query.engine.cells import Cells, holds_float, holds_histogram, present
 from promlake.query.engine.grid import Grid
-from promlake.query.engine.histograms.windows import HistogramWindows
 from promlake.query.engine.kernels import scans, windows
 from promlake.query.promql.nodes import Call
 
 from .base import Operator, Scalar, Source, Task, stack_values, then
+from .histogram_windows import HistogramWindows
 
 _EXTRAPOLATED = ("rate", "increase", "delta")
 _SLIDING = {
@@ -95,20 +95,12 @@ class Windowed(Operator):
             if samples.histograms is None or _SLIDING.get(self._name) in _TYPE_BLIND:
                 cells = self._of_floats(samples, grid, ends_ms, parameters)
                 table = samples.histograms if self.may_hold_histograms else None
-                if table is not None and self._source.skips_buckets:
-                    table = table.without_buckets()
                 block = Block(samples.rows, cells, table)
             else:
                 cells = self._of_floats(samples.where(holds_float(samples.cells)), grid, ends_ms, parameters)
-                length_ms, skips_buckets = self._source.window.length_ms, self._source.skips_buckets
+                length_ms = self._source.window.length_ms
                 mixed = HistogramWindows(
-                    self.context,
-                    self.labels,
-                    self._first_argument,
-                    samples,
-                    ends_ms,
-                    length_ms,
-                    skips_buckets,
+                    self.context, self.labels, self._first_argument, samples, ends_ms, length_ms
                 )
                 block = mixed.evaluate(self._name, cells)
         if self._suspects is not None:

@@ -11,10 +11,9 @@ from promlake.query.engine import notes
 from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import ABSENT, histogram_cells, holds_histogram, present
 from promlake.query.engine.context import Context
+from promlake.query.engine.histograms.algebra import add_up, divide
+from promlake.query.engine.histograms.table import Histograms
 from promlake.query.promql.nodes import Aggregate
-
-from .algebra import add_up, divide
-from .table import Histograms
 
 # A term's target, row and weight, with the temporaries that sort them.
 _TERM_BYTES = 64

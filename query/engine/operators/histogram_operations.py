@@ -14,10 +14,9 @@ from promlake.query.engine.cells import (
     holds_histogram,
 )
 from promlake.query.engine.context import Context
+from promlake.query.engine.histograms.algebra import add_pairs, are_equal, divide, multiply
+from promlake.query.engine.histograms.table import Histograms
 from promlake.query.promql.nodes import Binary
-
-from .algebra import add_pairs, are_equal, divide, multiply
-from .table import Histograms
 
 _DEFINED = {
     ("histogram", "histogram"): ("+", "-", "==", "!="),

@@ -13,11 +13,18 @@ from promlake.query.engine import notes
 from promlake.query.engine.blocks import Block, SampleBlock
 from promlake.query.engine.cells import ABSENT, Cells, histogram_cells, histogram_numbers, holds_histogram
 from promlake.query.engine.context import Context
+from promlake.query.engine.histograms.algebra import (
+    Numbers,
+    Sums,
+    add_up,
+    are_equal,
+    divide,
+    find_resets,
+    multiply,
+)
+from promlake.query.engine.histograms.table import CUSTOM_SCHEMA, Histograms
 from promlake.query.engine.kernels.windows import find_bounds, find_extrapolations
 from promlake.query.promql.nodes import Expr
-
-from .algebra import Numbers, Sums, add_up, are_equal, divide, find_resets, multiply
-from .table import CUSTOM_SCHEMA, Histograms
 
 Flags = NDArray[np.bool_]
 
@@ -33,12 +40,10 @@ class HistogramWindows:
         samples: SampleBlock,
         ends_ms: NDArray[np.int64],
         length_ms: int,
-        skips_buckets: bool,
     ) -> None:
         assert samples.histograms is not None
         self._context, self._labels, self._argument = context, labels, argument
-        self._samples, self._whole = samples, samples.histograms
-        self._table = self._whole.without_buckets() if skips_buckets else self._whole
+        self._samples, self._table = samples, samples.histograms
         self._ends_ms, self._length_ms = ends_ms, length_ms
         lows, highs = np.empty((2, len(samples.rows), len(ends_ms)), np.int64)
         find_bounds(samples.offsets, samples.ts_ms, ends_ms, length_ms, lows, highs)
@@ -80,15 +85,8 @@ class HistogramWindows:
         if function == "changes":
             breaks[pairs] = ~are_equal(self._table, *numbers)
         else:
-            breaks[pairs] = self._find_resets(*numbers)
+            breaks[pairs] = find_resets(self._context, self._table, *numbers)
         return np.append(False, breaks)
-
-    def _find_resets(self, later: Numbers, earlier: Numbers) -> Flags:
-        """A counter's resets are found in its buckets, even where nothing else sees those."""
-        resets = find_resets(self._context, self._whole, later, earlier)
-        if self._table is not self._whole and (gauges := self._whole.is_gauge[later]).any():
-            resets[gauges] = find_resets(self._context, self._table, later[gauges], earlier[gauges])
-        return resets
 
     def _sum(self, function: str, windows: Numbers, out: Cells) -> Histograms:
         sums = add_up(self._context, self._table, self._numbers, self._lows[windows], self._highs[windows])
@@ -137,7 +135,9 @@ class HistogramWindows:
         )
         is_reset = np.zeros(len(self._numbers), np.bool_)
         if is_rate:
-            is_reset[lasts] = self._find_resets(self._numbers[lasts], self._numbers[lasts - 1])
+            is_reset[lasts] = find_resets(
+                self._context, self._table, self._numbers[lasts], self._numbers[lasts - 1]
+            )
         sums = self._growth(lasts - 1, lasts + 1, is_reset, coarsens_first=False)
         table = self._place(sums, sums.mixes_schemas, windows, out)
         seconds = (self._samples.ts_ms[lasts] - self._samples.ts_ms[lasts - 1]) / 1000
