@@ -10,7 +10,6 @@ from promlake.model.fingerprint import fingerprints_of
 from promlake.model.labels import LabelRows
 from promlake.model.tables import PAYLOADS, Table
 from promlake.query.engine.engine import Engine
-from promlake.query.engine.settings import EngineSettings
 from promlake.query.meter import Meter
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
@@ -21,11 +20,10 @@ from tests.support.remote_write import Histogram
 class Harness:
     """Consecutive cases share a store for as long as their loads only add to it."""
 
-    def __init__(self, directory, flushes):
+    def __init__(self, directory, flushes, settings):
         self._directory = directory
         self._flushes = flushes
-        # Prometheus runs its scripts with this feature on.
-        self._engine = Engine(EngineSettings(delayed_name_removal=True))
+        self._engine = Engine(settings)
         self._store = None
         self._loads = ()
 

@@ -1,7 +1,12 @@
-"""Prometheus's PromQL test scripts, from $PROMQLTEST_DIR or ../shared/promqltest: a test for each `eval`."""
+"""Prometheus's PromQL test scripts, from $PROMQLTEST_DIR or ../shared/promqltest: a test for each `eval`.
+
+They are `promql/promqltest/testdata` in Prometheus's source, and are not in this repository. As in its own
+runner, numbers must agree to one part in a million.
+"""
 
 import os
 import re
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +15,7 @@ import pytest
 from promlake.common.errors import BadInputError, ExecutionError
 from promlake.common.units import MINUTE_MS
 from promlake.query.engine.grid import Grid
+from promlake.query.engine.settings import EngineSettings
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.nodes import (
     Aggregate,
@@ -43,17 +49,27 @@ def all_cases():
     return [case for script in scripts for case in read_cases(script.name, script.read_text("utf-8"))]
 
 
+CASES = all_cases()
+
+
 @pytest.fixture(scope="module")
 def harnesses(tmp_path_factory):
-    """One whose data stays in the head, and one whose data is sealed in Parquet."""
-    folder = tmp_path_factory.mktemp("conformance")
-    both = Harness(folder / "head", flushes=False), Harness(folder / "sealed", flushes=True)
-    yield both
-    for harness in both:
-        harness.close()
+    """Data in the head and data sealed in Parquet, with the feature that Prometheus runs its scripts with."""
+    folder, settings = tmp_path_factory.mktemp("conformance"), EngineSettings(delayed_name_removal=True)
+    with (
+        closing(Harness(folder / "head", False, settings)) as head,
+        closing(Harness(folder / "sealed", True, settings)) as sealed,
+    ):
+        yield head, sealed
 
 
-@pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
+@pytest.fixture(scope="module")
+def by_default(tmp_path_factory):
+    with closing(Harness(tmp_path_factory.mktemp("default") / "head", False, EngineSettings())) as harness:
+        yield harness
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_eval(case, harnesses):
     print(case.query)
     for harness in harnesses:
@@ -61,6 +77,25 @@ def test_eval(case, harnesses):
         check_as_written(case, harness)
     if not case.step_ms and "fail" not in case.expectations:
         check_at_other_times(case, harnesses[0])
+
+
+def may_need_delayed_name_removal(case):
+    """Whether it can see the labels that say what a metric is, after an operation that drops them."""
+    if "__name__" in case.query or any("__type__" in line for load in case.loads for line in load.lines):
+        return True
+    try:
+        return any(isinstance(node, VectorSelector) and not node.name for node in walk(parse(case.query)))
+    except BadInputError:
+        return False
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if not may_need_delayed_name_removal(case)], ids=lambda case: case.name
+)
+def test_with_default_settings(case, by_default):
+    print(case.query)
+    by_default.hold(case.loads)
+    check_as_written(case, by_default)
 
 
 def check_as_written(case, harness):
