@@ -36,7 +36,7 @@ _COLUMN_BYTES = 600
 FEW_NAMES = 64
 # A pair's number, with the temporaries that gather, renumber and sort it.
 PAIR_BYTES = 48
-_SETS_PER_PASS = 4096
+SETS_PER_PASS = 4096
 _SAMPLED_SETS = 512
 # Less than this is not worth reserving.
 _SMALL_COLUMN_SETS, _SMALL_TEXT_BYTES = 1024, MIB // 4
@@ -414,7 +414,7 @@ class LabelTable:
     def is_sparse(self) -> bool:
         """It has many names, and either few sets or few of the names in each."""
         return self._load_rows is not None and (
-            self.size <= _SETS_PER_PASS or len(self.names) > 4 * self._width
+            self.size <= SETS_PER_PASS or len(self.names) > 4 * self._width
         )
 
     def has(self, name: str) -> bool:
@@ -500,7 +500,7 @@ class LabelTable:
 
     def passes(self) -> Iterator[tuple[int, LabelRows]]:
         """All the sets by row, some at a time, with the position of the first."""
-        step = int(_SETS_PER_PASS * FEW_NAMES // max(self._width, FEW_NAMES)) or 1
+        step = int(SETS_PER_PASS * FEW_NAMES // max(self._width, FEW_NAMES)) or 1
         for first in range(0, self.size, step):
             yield first, self.rows(np.arange(first, min(first + step, self.size)))
 

@@ -34,7 +34,7 @@ DOOMED = ""
 NO_LABELS = LabelTable.from_columns(1, {})
 
 _LARGEST_KEY = 2**62
-_KEYS_PER_CALL = 1 << 18
+KEYS_PER_CALL = 1 << 18
 
 
 class Groups(NamedTuple):
@@ -83,11 +83,11 @@ def group_keys(
     table = np.zeros(bound if are_small else 2 << len(keys).bit_length(), np.int32)
     ids, firsts = np.empty(len(keys), np.int64), np.empty(min(len(keys), bound), np.int64)
     count = 0
-    for first in range(0, len(keys), _KEYS_PER_CALL):
+    for first in range(0, len(keys), KEYS_PER_CALL):
         if first:
             checkpoint()
         count = number_keys(
-            keys, are_small, table, ids, firsts, first, min(first + _KEYS_PER_CALL, len(keys)), count
+            keys, are_small, table, ids, firsts, first, min(first + KEYS_PER_CALL, len(keys)), count
         )
     return Groups(ids, firsts[:count].copy())
 

@@ -30,7 +30,7 @@ from .grid import Grid
 from .labelsets import METADATA
 from .operators import subqueries
 from .operators.aggregations import Folded, Quantiles
-from .operators.base import Operator, Scalar, Source
+from .operators.base import Operator, RangeVector, Scalar
 from .operators.buckets import Estimated
 from .operators.counting import count_values
 from .operators.elementwise import DATE_FUNCTIONS, ELEMENTWISE_FUNCTIONS, Mapped, step_time
@@ -111,7 +111,7 @@ class Planner:
                 return self._call(expr, grid)
         raise AssertionError(f"not an instant vector: {expr}")
 
-    def matrix(self, expr: Expr, grid: Grid) -> Source:
+    def matrix(self, expr: Expr, grid: Grid) -> RangeVector:
         expr = unwrap(expr)
         if isinstance(expr, MatrixSelector):
             return self._stored(expr, grid)
@@ -120,7 +120,7 @@ class Planner:
         steps = window.inner_grid(grid, step_ms)
         inner = self.vector(expr.expr, steps) if steps.size else NoSeries(self._context)
         self._context.subquery_points += inner.max_rows_per_step * steps.size
-        return subqueries.Subquery(inner, window, step_ms, grid.step_ms)
+        return subqueries.SubquerySamples(inner, window, step_ms, grid.step_ms)
 
     def _stored(self, node: VectorSelector | MatrixSelector, grid: Grid) -> Stored:
         window = self._timing.window(node)

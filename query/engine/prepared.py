@@ -20,7 +20,7 @@ from .blocks import Rows
 from .context import BYTES_PER_BLOCK_CELL, HISTOGRAM_WEIGHT, SERIES_BYTES, Context, Overwrite
 from .grid import Grid
 from .labelsets import DOOMED, NO_LABELS
-from .operators.base import Operator, Source
+from .operators.base import Operator, RangeVector
 from .operators.gather import collect, gather
 from .operators.renaming import drop_doomed_metadata, rename
 from .operators.scalars import OneSeries
@@ -86,7 +86,7 @@ class PreparedQuery:
         return replace(result, warnings=self._context.notes.warnings, infos=self._context.notes.infos)
 
     @lazy
-    def _plan(self) -> Operator | Source:
+    def _plan(self) -> Operator | RangeVector:
         planner = self._new_planner(self._context, self._root)
         if self._expr.type is ValueType.SCALAR:
             return OneSeries(planner.scalar(self._expr, self._grid))

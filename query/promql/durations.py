@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from promlake.common.units import format_duration
 
-from .lexer import Kind, Lexer, ParseError, Token, check_depth
+from .lexer import Lexer, ParseError, Token, TokenKind, check_depth
 from .literals import MAX_DURATION_SECONDS, format_number
 from .nodes import Position
 
-_LITERALS = (Kind.NUMBER, Kind.DURATION)
+_LITERALS = (TokenKind.NUMBER, TokenKind.DURATION)
 _SIGNS = ("+", "-")
 _POWER = 3
 _OPERATORS: dict[str, tuple[int, Callable[[float, float], float]]] = {
@@ -128,7 +128,11 @@ class _DurationParser:
             lexer.unexpected(self._context, self._expected)
         token = lexer.take()
         seconds = token.number()
-        text = format_number(seconds) if token.kind == Kind.NUMBER else format_duration(round(seconds * 1000))
+        text = (
+            format_number(seconds)
+            if token.kind == TokenKind.NUMBER
+            else format_duration(round(seconds * 1000))
+        )
         term = _Term(seconds, text, token.position, is_literal=True)
         _check_range(term)
         return term

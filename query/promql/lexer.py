@@ -45,7 +45,7 @@ class ParseError(BadInputError):
         self.reason = reason
 
 
-class Kind(StrEnum):
+class TokenKind(StrEnum):
     """Tokens with no fixed spelling. A symbol's or a keyword's kind is its text, in lower case."""
 
     IDENTIFIER = "identifier"
@@ -64,7 +64,7 @@ class Token(NamedTuple):
     position: Position
 
     def describe(self) -> str:
-        if self.kind == Kind.END:
+        if self.kind == TokenKind.END:
             return self.kind
         if self.kind in MODIFIERS:
             return f"<{self.text}>"
@@ -72,14 +72,16 @@ class Token(NamedTuple):
             return f"<op:{self.text}>"
         if self.kind in AGGREGATIONS:
             return f"<aggr:{self.text}>"
-        shown = 200 if self.kind in (Kind.IDENTIFIER, Kind.METRIC_IDENTIFIER) else 10
+        shown = 200 if self.kind in (TokenKind.IDENTIFIER, TokenKind.METRIC_IDENTIFIER) else 10
         text = quote(from_bytes(self.text)[:shown]) + ("..." if len(self.text) > shown else "")
-        return f"{self.kind} {text}" if isinstance(self.kind, Kind) else text
+        return f"{self.kind} {text}" if isinstance(self.kind, TokenKind) else text
 
     def number(self) -> float:
         """The value of a number, or of a duration in seconds."""
         try:
-            return read_number(self.text) if self.kind == Kind.NUMBER else read_duration_seconds(self.text)
+            return (
+                read_number(self.text) if self.kind == TokenKind.NUMBER else read_duration_seconds(self.text)
+            )
         except ValueError as error:
             raise ParseError(self.position, str(error)) from None
 
@@ -175,17 +177,17 @@ class Lexer:
             self._fail("unclosed left parenthesis")
         if self._in_brackets:
             self._fail("unclosed left bracket")
-        return Token(Kind.END, "", self._position)
+        return Token(TokenKind.END, "", self._position)
 
     def _scan_in_braces(self) -> tuple[str, int]:
         first = self._text[self._offset]
         if match := _LABEL_NAME.match(self._text, self._offset):
-            return Kind.IDENTIFIER, match.end()
+            return TokenKind.IDENTIFIER, match.end()
         if match := _SYMBOL_IN_BRACES.match(self._text, self._offset):
             self._in_braces = first != "}"
             return match[0], match.end()
         if first in _STRING_BODIES:
-            return Kind.STRING, self._scan_string(first)
+            return TokenKind.STRING, self._scan_string(first)
         if first == "!":
             following = self._quoted_character(self._offset + 1)
             self._fail(f"unexpected character after '!' inside braces: {following}")
@@ -206,7 +208,7 @@ class Lexer:
             self._track_nesting(first)
             return match[0], match.end()
         if first in _STRING_BODIES:
-            return Kind.STRING, self._scan_string(first)
+            return TokenKind.STRING, self._scan_string(first)
         if match := _WORD.match(self._text, self._offset):
             if not self._in_brackets:
                 return _kind_of_word(match[0]), match.end()
@@ -240,7 +242,7 @@ class Lexer:
         end = self._end_of(_UNITS, number_end)
         if rest := _NUMBER_GOES_ON.match(self._text, end):
             self._fail(f"bad number or duration syntax: {quote(self._text[self._offset : rest.end()][:40])}")
-        return (Kind.NUMBER if end == number_end else Kind.DURATION), end
+        return (TokenKind.NUMBER if end == number_end else TokenKind.DURATION), end
 
     def _scan_string(self, mark: str) -> int:
         end = self._end_of(_STRING_BODIES[mark], self._offset + 1)
@@ -260,8 +262,8 @@ def _kind_of_word(word: str) -> str:
     if lower in KEYWORDS:
         return lower
     if lower in ("inf", "nan"):
-        return Kind.NUMBER
-    return Kind.METRIC_IDENTIFIER if ":" in word else Kind.IDENTIFIER
+        return TokenKind.NUMBER
+    return TokenKind.METRIC_IDENTIFIER if ":" in word else TokenKind.IDENTIFIER
 
 
 def _escape_problem(character: str) -> str:

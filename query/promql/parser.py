@@ -13,7 +13,7 @@ from promlake.model.matchers import Matcher, MatchOp
 
 from .durations import Duration, parse_offset, parse_range
 from .functions import AGGREGATIONS, FUNCTIONS, ValueType
-from .lexer import KEYWORDS, Kind, Lexer, ParseError, Token, check_depth
+from .lexer import KEYWORDS, Lexer, ParseError, Token, TokenKind, check_depth
 from .literals import format_number, quote, unquote, valid_utf8
 from .nodes import (
     COMPARISON_OPERATORS,
@@ -53,7 +53,7 @@ _PRECEDENCE = {
     **dict.fromkeys(("*", "/", "%", "atan2"), 5),
     "^": _POWER,
 }
-_WORDS = KEYWORDS | {Kind.IDENTIFIER, Kind.METRIC_IDENTIFIER}
+_WORDS = KEYWORDS | {TokenKind.IDENTIFIER, TokenKind.METRIC_IDENTIFIER}
 _METRIC_NAMES = _WORDS - {"atan2", "bool", "group_left", "group_right", "ignoring", "on"}
 _LABEL_NAMES = _WORDS - {"without"}
 _MATCH_OPS = frozenset(MatchOp)
@@ -80,10 +80,10 @@ def parse(text: str) -> Expr:
 
 def _parse(text: str) -> Expr:
     lexer = Lexer(text)
-    if lexer.next.kind == Kind.END:
+    if lexer.next.kind == TokenKind.END:
         raise ParseError((1, 1), "no expression found in input")
     expr = _Parser(lexer).expression()
-    lexer.expect(Kind.END)
+    lexer.expect(TokenKind.END)
     check_types(expr)
     return expr
 
@@ -95,7 +95,7 @@ def parse_selector(text: str) -> tuple[Matcher, ...]:
     if lexer.next.kind != "{" and lexer.next.kind not in _METRIC_NAMES:
         lexer.unexpected()
     selector = _Parser(lexer).selector(None if lexer.next.kind == "{" else lexer.take())
-    lexer.expect(Kind.END)
+    lexer.expect(TokenKind.END)
     return selector.matchers
 
 
@@ -167,10 +167,10 @@ class _Parser:
         lexer.expect("(", "grouping opts", '"("')
         names = []
         while not lexer.accept(")"):
-            if lexer.next.kind != Kind.STRING and lexer.next.kind not in _LABEL_NAMES:
+            if lexer.next.kind != TokenKind.STRING and lexer.next.kind not in _LABEL_NAMES:
                 lexer.unexpected("grouping opts", "label")
             token = lexer.take()
-            name = unquote(token.text) if token.kind == Kind.STRING else token.text
+            name = unquote(token.text) if token.kind == TokenKind.STRING else token.text
             if not name or name != valid_utf8(name):
                 raise ParseError(token.position, f"invalid label name for grouping: {quote(name[:200])}")
             names.append(name)
@@ -181,9 +181,9 @@ class _Parser:
     def _operand(self) -> Expr:
         lexer = self._lexer
         kind, _, position = lexer.next
-        if kind in (Kind.NUMBER, Kind.DURATION):
-            return NumberLiteral(lexer.take().number(), kind == Kind.DURATION, position=position)
-        if kind == Kind.STRING:
+        if kind in (TokenKind.NUMBER, TokenKind.DURATION):
+            return NumberLiteral(lexer.take().number(), kind == TokenKind.DURATION, position=position)
+        if kind == TokenKind.STRING:
             return StringLiteral(unquote(lexer.take().text), position=position)
         if kind == "{":
             return self.selector(None)
@@ -196,7 +196,7 @@ class _Parser:
         name = lexer.take()
         if kind in AGGREGATIONS and lexer.next.kind in ("(", "by", "without"):
             return self._aggregation(name)
-        if kind == Kind.IDENTIFIER and lexer.next.kind == "(":
+        if kind == TokenKind.IDENTIFIER and lexer.next.kind == "(":
             args = self._arguments()
             if name.text not in FUNCTIONS:
                 raise ParseError(position, f"unknown function with name {quote(name.text[:200])}")
@@ -261,16 +261,16 @@ class _Parser:
     def _matcher(self) -> Matcher:
         lexer = self._lexer
         position = lexer.next.position
-        if quoted := lexer.accept(Kind.STRING):
+        if quoted := lexer.accept(TokenKind.STRING):
             name = valid_utf8(unquote(quoted.text))
             if lexer.next.kind not in _MATCH_OPS:
                 return Matcher(METRIC_NAME, MatchOp.EQUAL, name)
         else:
-            name = lexer.expect(Kind.IDENTIFIER, "label matching", 'identifier or "}"').text
+            name = lexer.expect(TokenKind.IDENTIFIER, "label matching", 'identifier or "}"').text
             if lexer.next.kind not in _MATCH_OPS:
                 lexer.unexpected("label matching", "label matching operator")
         op = MatchOp(lexer.take().kind)
-        value = valid_utf8(unquote(lexer.expect(Kind.STRING, "label matching", "string").text))
+        value = valid_utf8(unquote(lexer.expect(TokenKind.STRING, "label matching", "string").text))
         work.checkpoint()
         if work.cpu_seconds() > self._cpu_deadline:
             raise ParseError(
@@ -331,7 +331,7 @@ class _Parser:
             lexer.expect(")", "@", "timestamp")
             return "start" if edge.kind == "start" else "end"
         sign = -1 if lexer.next.kind in ("+", "-") and lexer.take().kind == "-" else 1
-        if lexer.next.kind not in (Kind.NUMBER, Kind.DURATION):
+        if lexer.next.kind not in (TokenKind.NUMBER, TokenKind.DURATION):
             lexer.unexpected("@", "timestamp")
         seconds = lexer.take().number()
         # Half of the open-ended range, so that ranges and offsets added to it stay within that.

@@ -30,14 +30,14 @@ _Input = TypeVar("_Input")
 _Output = TypeVar("_Output")
 
 
-class Node:
+class PlanNode:
     """Its attributes cover its inputs too, and tell how to slice the steps.
 
     `held_bytes_per_step` is the memory kept beyond single blocks. `max_span_ms` is the longest time that
     storage reads efficiently at once.
     """
 
-    def __init__(self, context: Context, *inputs: Node) -> None:
+    def __init__(self, context: Context, *inputs: PlanNode) -> None:
         self.context = context
         self.held_bytes_per_step: int = sum(node.held_bytes_per_step for node in inputs)
         self.max_span_ms: int = min((node.max_span_ms for node in inputs), default=MAX_TIME_MS)
@@ -51,15 +51,15 @@ class Node:
         return grid.slices(steps)
 
 
-class Scalar(Node, ABC):
+class Scalar(PlanNode, ABC):
     @abstractmethod
     def values(self, grid: Grid) -> NDArray[np.float64]: ...
 
 
-class Operator(Node, ABC):
+class Operator(PlanNode, ABC):
     """An instant vector. `max_rows_per_step` bounds how many series have a value at one step."""
 
-    def __init__(self, context: Context, labels: LabelTable, *inputs: Node) -> None:
+    def __init__(self, context: Context, labels: LabelTable, *inputs: PlanNode) -> None:
         super().__init__(context, *inputs)
         self.labels = labels
         self.max_rows_per_step = labels.size
@@ -71,10 +71,10 @@ class Operator(Node, ABC):
         return self.context.in_order(self.tasks(grid))
 
 
-class Source(Node, ABC):
+class RangeVector(PlanNode, ABC):
     """A range vector: for some steps, the samples in all of their windows."""
 
-    def __init__(self, context: Context, labels: LabelTable, window: Window, *inputs: Node) -> None:
+    def __init__(self, context: Context, labels: LabelTable, window: Window, *inputs: PlanNode) -> None:
         super().__init__(context, *inputs)
         self.labels = labels
         self.window = window

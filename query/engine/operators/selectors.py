@@ -16,7 +16,7 @@ from promlake.query.engine.grid import Grid
 from promlake.query.engine.histograms.table import SUM, Histograms
 from promlake.query.engine.timing import SelectorRange, Window
 
-from .base import Operator, SampleTask, Source, Task, then
+from .base import Operator, RangeVector, SampleTask, Task, then
 
 # Storage decodes about this many series together, so a block should not hold far fewer.
 _SERIES_PER_ROW_GROUP = 512
@@ -24,7 +24,7 @@ _SAMPLES_PER_SLICE_OF_A_ROW_GROUP = 1 << 20
 _LARGEST_BLOCK_SAMPLES = 1 << 21
 
 
-class Stored(Source):
+class Stored(RangeVector):
     """A selector's samples. Only instant selectors, which stale markers end, keep those."""
 
     def __init__(self, context: Context, wanted: SelectorRange, window: Window, keeps_stale: bool) -> None:
@@ -102,7 +102,7 @@ def _interleave(floats: SampleBlock, histograms: SampleBlock) -> SampleBlock:
 class Latest(Operator):
     """An instant selector: each series' last sample within the lookback, or that sample's time."""
 
-    def __init__(self, source: Source, want_time: bool = False) -> None:
+    def __init__(self, source: RangeVector, want_time: bool = False) -> None:
         super().__init__(source.context, source.labels, source)
         self._source = source
         self._want_time = want_time

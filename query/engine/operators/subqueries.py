@@ -12,11 +12,11 @@ from promlake.query.engine.blocks import POINT_BYTES, Block, SampleBlock
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.timing import Window
 
-from .base import Operator, SampleTask, Source, Task, ready, then
+from .base import Operator, RangeVector, SampleTask, Task, ready, then
 from .gather import collect, replay
 
 
-class Subquery(Source):
+class SubquerySamples(RangeVector):
     def __init__(self, inner: Operator, window: Window, step_ms: int, outer_step_ms: int) -> None:
         super().__init__(inner.context, inner.labels, window, inner)
         self._inner = inner

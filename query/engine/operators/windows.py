@@ -16,7 +16,7 @@ from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels import scans, windows
 from promlake.query.promql.nodes import Call
 
-from .base import Operator, Scalar, Source, Task, stack_values, then
+from .base import Operator, RangeVector, Scalar, Task, stack_values, then
 from .histogram_windows import HistogramWindows
 
 _EXTRAPOLATED = ("rate", "increase", "delta")
@@ -61,7 +61,7 @@ def adds_long_windows(function: str, steps_in_a_window: int) -> bool:
 
 
 class Windowed(Operator):
-    def __init__(self, call: Call, source: Source, parameters: Sequence[Scalar], grid: Grid) -> None:
+    def __init__(self, call: Call, source: RangeVector, parameters: Sequence[Scalar], grid: Grid) -> None:
         super().__init__(source.context, source.labels, source, *parameters)
         self._name = call.name
         self._first_argument = call.args[0]

@@ -32,7 +32,7 @@ def test_groups_are_numbered_as_they_appear(sets, by):
 
 
 def test_more_labels_than_fit_one_integer_key(monkeypatch):
-    monkeypatch.setattr(labelsets, "_KEYS_PER_CALL", 64)
+    monkeypatch.setattr(labelsets, "KEYS_PER_CALL", 64)
     rng = np.random.default_rng(0)
     stems = [{f"l{k:02}": str(rng.integers(1000)) for k in range(30)} for _ in range(100)]
     sets = [{**stems[rng.integers(100)], "z": str(rng.integers(3))} for _ in range(600)]

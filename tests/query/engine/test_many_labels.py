@@ -88,7 +88,7 @@ _POOLS = []
 )
 @pytest.mark.parametrize("grid", [INSTANT, RANGE])
 def test_rows_give_the_answer_that_columns_give(store, monkeypatch, query, grid):
-    monkeypatch.setattr(label_tables, "_SETS_PER_PASS", 7)
+    monkeypatch.setattr(label_tables, "SETS_PER_PASS", 7)
     answers = []
     for few_names in (10**6, 1):
         for module in ("model.labels", "storage.read.remembered_members", "query.engine.labelsets"):
