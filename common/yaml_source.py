@@ -1,19 +1,21 @@
-"""YAML as people save it, with the file and line of every value.
+"""YAML with the file and line of every value, within limits of size, nesting and alias expansion.
 
 Scalars stay the text that was written: `yes`, `1.10` and `010` mean what the reader of that key decides.
 """
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from .errors import BadInputError
 from .units import MIB, format_bytes
@@ -24,16 +26,7 @@ MAX_DEPTH = 40
 MAX_VALUES = 1_000_000
 MAX_CHARACTERS = 4 * MAX_FILE_BYTES
 
-_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_MERGE_KEY = "<<"
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_ENCODING_OF_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_NULL_TAG = "tag:yaml.org,2002:null"
 
 
 class ConfigError(BadInputError):
@@ -49,16 +42,28 @@ def suggestion(word: str, known: Collection[str]) -> str:
     return f"; expected one of: {', '.join(known)}" if 0 < len(known) <= 12 else ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Node:
-    """A value and where it was written. `value` is None for an empty value or `null`.
-
-    A value in a mapping has the line of its key.
-    """
+    """One of PyYAML's nodes, and where it was written. A value in a mapping has the line of its key."""
 
     file: str
     line: int
-    value: str | list[Node] | dict[str, Node] | None
+    parsed: yaml.Node
+
+    @cached_property
+    def value(self) -> str | list[Node] | dict[str, Node] | None:
+        """None for an empty value or `null`."""
+        content = self.parsed.value
+        if isinstance(self.parsed, yaml.MappingNode):
+            entries = {key.value: Node(self.file, _line_of(key), value) for key, value in content}
+            # PyYAML's own merging can let a later mapping win over an earlier one.
+            if merged := entries.pop("<<", None):
+                for source in merged.value if isinstance(merged.value, list) else [merged]:
+                    entries = source.mapping("what follows <<") | entries
+            return entries
+        if isinstance(self.parsed, yaml.SequenceNode):
+            return [Node(self.file, _line_of(item), item) for item in content]
+        return None if self.parsed.tag == _NULL_TAG else content
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(f"{self.file}:{self.line}: {message}")
@@ -104,13 +109,7 @@ class Node:
         return node
 
     def _kind(self) -> str:
-        return (
-            "text"
-            if isinstance(self.value, str)
-            else "a list"
-            if isinstance(self.value, list)
-            else "a mapping"
-        )
+        return {str: "text", list: "a list", dict: "a mapping"}[type(self.value)]
 
 
 def load_yaml(path: Path) -> Node:
@@ -122,33 +121,25 @@ def load_yaml(path: Path) -> Node:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: larger than {format_bytes(MAX_FILE_BYTES)}; split it into several files")
-    return parse_yaml(decode_text(data, str(path)), str(path))
+    return parse_yaml(data, str(path))
 
 
-def parse_yaml(text: str, file: str) -> Node:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if unprintable := _UNPRINTABLE.search(text):
-        line = text.count("\n", 0, unprintable.start()) + 1
-        raise ConfigError(f"{file}:{line}: YAML does not allow the control character {unprintable[0]!r}")
+def parse_yaml(source: bytes | str, file: str) -> Node:
+    data = source.encode(errors="surrogatepass") if isinstance(source, str) else source
     try:
-        return _Builder(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), file).document()
+        return _Loader(data, file).only_document()
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise ConfigError(
+            f"{file}:{line}: this is not UTF-8 text that YAML allows ({error.reason}); save it as plain UTF-8"
+        ) from None
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, text, file) from None
+        raise _syntax_error(error, data, file) from None
 
 
-def decode_text(data: bytes, file: str) -> str:
-    encoding = next((name for mark, name in _ENCODING_OF_MARK.items() if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        return data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{file}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
-
-
-def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> ConfigError:
-    lines = text.split("\n")
+def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, file: str) -> ConfigError:
+    """PyYAML's message, with the likely cause where the line shows one."""
+    lines = [line.decode(errors="replace") for line in data.splitlines()]
     number = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
     line = lines[number]
     indent = line[: len(line) - len(line.lstrip())]
@@ -167,80 +158,75 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> ConfigEr
     return ConfigError(f"{file}:{number + 1}: {message}")
 
 
-class _Builder:
-    """Builds nodes from the parser's events. An alias shares its anchor's node, and is charged in full."""
+def _line_of(parsed: Any) -> int:
+    return parsed.start_mark.line + 1
 
-    def __init__(self, events: Iterator[yaml.Event], file: str) -> None:
-        self._events = events
+
+class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
+    """PyYAML's parser in C, under its composer in Python, which can stop as soon as a limit is passed."""
+
+    def __init__(self, data: bytes, file: str) -> None:
+        yaml.CSafeLoader.__init__(self, data)
+        Composer.__init__(self)
         self._file = file
-        self._anchors: dict[str, tuple[Node, int, int, int]] = {}
-        self._values = 0
-        self._characters = 0
-        self._deepest = 0
+        self._depth = self._values = self._characters = 0
 
-    def document(self) -> Node:
-        root = Node(self._file, 1, None)
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                node = self._node(event, 0)
-                if root.value is None:
-                    root = node
-                elif node.value is not None:
-                    raise node.error("a second document starts here; remove the '---' or use two files")
+    def only_document(self) -> Node:
+        """Empty documents, as a stray `---` makes, do not count."""
+        root = Node(self._file, 1, yaml.ScalarNode(_NULL_TAG, ""))
+        while self.check_node():
+            parsed: Any = self.get_node()
+            if parsed.tag == _NULL_TAG:
+                continue
+            if root.value is not None:
+                raise self._error(parsed, "a second document starts here; remove the '---' or use two files")
+            root = Node(self._file, _line_of(parsed), parsed)
         return root
 
-    def _node(self, event: Any, depth: int) -> Node:
-        here = Node(self._file, event.start_mark.line + 1, None)
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise here.error(f"*{event.anchor} refers to no complete &{event.anchor} above it")
-            node, *size = self._anchors[event.anchor]
-            self._charge(here, size[0], size[1], depth + size[2])
-            return node
-        values, characters, deepest = self._values, self._characters, self._deepest
-        self._deepest = 0
-        self._charge(here, 1, len(getattr(event, "value", "")), depth)
-        value: str | list[Node] | dict[str, Node] | None
-        if isinstance(event, yaml.ScalarEvent):
-            value = None if event.implicit[0] and event.value in _NULLS else event.value
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = list(self._children(depth))
+            target = self.anchors.get(event.anchor)
+            if target is None or target.end_mark is None:
+                raise self._error(event, f"*{event.anchor} refers to no complete &{event.anchor} above it")
+            self._count_expanded(event, target, self._depth)
         else:
-            value = self._mapping(depth)
-        node = Node(here.file, here.line, value)
-        if event.anchor:
-            added = (self._values - values, self._characters - characters, self._deepest - depth)
-            self._anchors[event.anchor] = (node, *added)
-        self._deepest = max(self._deepest, deepest)
+            self._count(event, getattr(event, "value", ""), self._depth)
+            # YAML and Prometheus let an anchor be defined again, and PyYAML does not.
+            self.anchors.pop(event.anchor, None)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
         return node
 
-    def _children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._node(event, depth + 1)
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            name = Node(self._file, _line_of(key), key).text("a key")
+            if name in lines:
+                raise self._error(key, f"{name[:100]!r} is given twice, also on line {lines[name]}")
+            lines[name] = _line_of(key)
+        return node
 
-    def _mapping(self, depth: int) -> dict[str, Node]:
-        entries: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
-        children = self._children(depth)
-        for key_node, node in zip(children, children, strict=False):
-            key = key_node.text("a key")
-            if key == _MERGE_KEY:
-                for source in node.value if isinstance(node.value, list) else [node]:
-                    merged = source.mapping("what follows <<") | merged
-            elif key in entries:
-                raise key_node.error(f"{key[:100]!r} is given twice, also on line {entries[key].line}")
-            else:
-                entries[key] = Node(self._file, key_node.line, node.value)
-        return merged | entries
+    def _count_expanded(self, alias: yaml.AliasEvent, node: yaml.Node, depth: int) -> None:
+        if isinstance(node, yaml.ScalarNode):
+            return self._count(alias, node.value, depth)
+        self._count(alias, "", depth)
+        for child in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            self._count_expanded(alias, child, depth + 1)
 
-    def _charge(self, here: Node, values: int, characters: int, depth: int) -> None:
-        self._values += values
-        self._characters += characters
-        self._deepest = max(self._deepest, depth)
+    def _count(self, event: yaml.Event, text: str, depth: int) -> None:
+        self._values += 1
+        self._characters += len(text)
         if depth > MAX_DEPTH:
-            raise here.error(f"nested more than {MAX_DEPTH} levels deep")
+            raise self._error(event, f"nested more than {MAX_DEPTH} levels deep")
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise here.error(
+            raise self._error(
+                event,
                 f"over {MAX_VALUES:,} values or {format_bytes(MAX_CHARACTERS)} once aliases are expanded; "
-                "use fewer nested aliases, or several files"
+                "use fewer nested aliases, or several files",
             )
+
+    def _error(self, where: yaml.Event | yaml.Node, message: str) -> ConfigError:
+        return ConfigError(f"{self._file}:{_line_of(where)}: {message}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from promlake.common.yaml_source import ConfigError, Node, decode_text, load_yaml, suggestion
+from promlake.common.yaml_source import ConfigError, Node, load_yaml, suggestion
 
 MAX_SECRET_BYTES = 4096
 
@@ -116,7 +116,9 @@ def _secret(key: str, node: Node) -> str:
             raise node.error(f"{key} cannot be read: {getattr(error, 'strerror', 'not a path')}") from None
         if len(data) > MAX_SECRET_BYTES:
             raise node.error(f"{key} holds more than {MAX_SECRET_BYTES} bytes; it must hold only the secret")
-        secret = decode_text(data, str(path)).strip()
+        secret = data.decode("utf-8-sig", errors="replace").strip()
+        if "\ufffd" in secret or "\0" in secret:
+            raise node.error(f"{key} is not UTF-8 text; save the file as UTF-8")
     if not secret:
         raise node.error(f"{key} is empty")
     return secret

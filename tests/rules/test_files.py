@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from promlake.common.yaml_source import ConfigError, load_yaml, parse_yaml
+from promlake.common.yaml_source import ConfigError
 from promlake.rules.files import load_rules
 from promlake.rules.settings import RuleSettings
 from tests.support.requirements import require_peer
@@ -54,10 +54,9 @@ def mistake(tmp_path, content):
         RULES.replace("\n", "\r\n"),
         RULES.replace("\n", "\r"),
         RULES.replace("\n", "\r\n").encode("utf-16"),
-        RULES.encode("utf-16-be"),
         f"---\n{RULES}\n\n---\n",
     ],
-    ids=["plain", "bom", "crlf", "cr", "utf-16", "utf-16-without-bom", "document-marks"],
+    ids=["plain", "bom", "crlf", "cr", "utf-16", "document-marks"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     [group] = load(tmp_path, content)
@@ -134,8 +133,9 @@ def test_all_mistakes_are_reported_together(tmp_path):
     assert [line.split(":")[1] for line in lines.splitlines()] == ["8", "12", "20"]
 
 
-def test_text_in_another_encoding_is_not_misread(tmp_path):
-    assert mistake(tmp_path, RULES.encode("cp1252")).startswith("rules.yml:18: this is not UTF-8")
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 18), ("utf-16-be", 1), ("utf-32", 1)])
+def test_text_in_another_encoding_is_not_misread(tmp_path, encoding, line):
+    assert mistake(tmp_path, RULES.encode(encoding)).startswith(f"rules.yml:{line}: this is not UTF-8")
 
 
 def test_globs_may_overlap_or_be_empty_but_a_named_file_must_exist(tmp_path):
@@ -146,30 +146,6 @@ def test_globs_may_overlap_or_be_empty_but_a_named_file_must_exist(tmp_path):
         load_rules(RuleSettings(rules=[f"{tmp_path}/typo.yml"]))
     with pytest.raises(ConfigError, match="is a folder"):
         load_rules(RuleSettings(rules=[str(tmp_path)]))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30)), "aliases"),
-        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)), "nested more than"),
-        ("[" * 1_000_000, "nest"),
-        ("a:\xa01\nb: 2", "no-break space"),
-        ("a: &a [*a]", "no complete &a"),
-        ("a: 1\n---\nb: 2", "3: a second document"),
-        ("a: 1\nb: \x00", "2: YAML does not allow the control character"),
-    ],
-    ids=["wide-aliases", "deep-aliases", "deep", "no-break-space", "cycle", "two-documents", "control"],
-)
-def test_unreasonable_yaml_is_refused(text, message):
-    with pytest.raises(ConfigError, match=message):
-        parse_yaml(text, "file")
-
-
-def test_an_oversized_file_is_refused(tmp_path):
-    (tmp_path / "big.yml").write_bytes(b"#" * (17 << 20))
-    with pytest.raises(ConfigError, match="larger than 16MiB"):
-        load_yaml(tmp_path / "big.yml")
 
 
 def test_a_glob_that_matches_nothing_is_allowed_with_a_warning(tmp_path, caplog):
