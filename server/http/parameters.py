@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from datetime import datetime
 from typing import TypeVar, overload
+from urllib.parse import unquote_to_bytes
 
 import orjson
 
@@ -23,6 +24,9 @@ _ENDS_OF_TIME = {
 }
 _LONGEST_DURATION_MS = 2**63 // 1_000_000
 _ESCAPED_CHARACTER = re.compile(r"__|_([0-9a-fA-F]{1,6})_|_")
+_STRAY_PERCENT = re.compile(rb"%(?![0-9a-fA-F]{2})")
+# urllib makes objects for each escape, so a long value goes to it in slices that end before a %.
+_SLICE = re.compile(rb".{1,65536}[^%]*", re.DOTALL)
 
 _Value = TypeVar("_Value")
 
@@ -149,13 +153,10 @@ def _quoted(text: str) -> str:
 
 
 def _unquote(field: bytes) -> str:
-    # By way of Python's own escapes, in C: urllib would run a statement for each of 100,000 escapes.
-    field = field.replace(b"+", b" ")
+    """urllib lets a stray % pass, which Prometheus refuses."""
+    if _STRAY_PERCENT.search(field):
+        raise BadInputError("error parsing form values: invalid URL escape; write % as %25")
     try:
-        if b"%" in field:
-            escaped = field.replace(b"\\", b"\\\\").replace(b"%", b"\\x")
-            field = escaped.decode("unicode_escape").encode("latin-1")
-        return field.decode()
-    except UnicodeDecodeError as error:
-        problem = "invalid UTF-8" if error.encoding == "utf-8" else "invalid URL escape; write % as %25"
-        raise BadInputError(f"error parsing form values: {problem}") from None
+        return b"".join(map(unquote_to_bytes, _SLICE.findall(field.replace(b"+", b" ")))).decode()
+    except UnicodeDecodeError:
+        raise BadInputError("error parsing form values: invalid UTF-8") from None

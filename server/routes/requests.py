@@ -14,7 +14,7 @@ from promlake.server.services import Services
 # Grafana uses either method on most routes, whatever it is set to.
 GET_AND_POST = ["GET", "POST"]
 
-_MAX_INLINE_FORM_BYTES = 64 * KIB
+_MAX_INLINE_FORM_BYTES = 16 * KIB
 _GZIP = re.compile(r"(?:^|,)\s*gzip\s*(?:,|$|;\s*q=(?:1|0\.0*[1-9]))", re.IGNORECASE)
 
 

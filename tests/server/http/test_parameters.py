@@ -64,3 +64,9 @@ def test_escaped_names_round_trip(name):
 @pytest.mark.parametrize("name", ["plain__name", "U__a_b", "U__a_zz_", "U___d800_", "U___ffffff_"])
 def test_other_names_stand_for_themselves(name):
     assert unescape_label_name(name) == name
+
+
+@pytest.mark.parametrize("padding", range(6))
+def test_a_long_value_is_read_whole_wherever_its_escapes_fall(padding):
+    text = "x" * padding + "é" * 30_000
+    assert Parameters(urlencode({"q": text}).encode()).text("q") == text
