@@ -9,14 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.arrays import offsets_of
-from promlake.common.jit import I32, I64, U8, I64x2D, Int, MutI64x2D, MutU8, helper, kernel
+from promlake.common.jit import I32, I64, U8, I64x2D, Int, MutU8, helper, kernel
 from promlake.common.words import PADDING_BYTES, borrowed, copy_bytes
-
-from .snappy import MOST_ELEMENT_BYTES, begin_literal, put_copy
 
 _METRIC_TYPES = {"counter": 1, "gauge": 2, "histogram": 3, "summary": 5}
 _MAX_SAMPLE_BYTES = 22
-_PIECE, _POSITION = range(2)
 
 
 def _varint(number: int) -> bytes:
@@ -32,7 +29,7 @@ def _label(name: str, value: str) -> bytes:
     return _field(1, _field(1, name.encode()) + _field(2, value.encode())) if value else b""
 
 
-def _compress(message: bytes) -> bytes:
+def _compress(message: bytes | NDArray[np.uint8]) -> bytes:
     return bytes(cramjam.snappy.compress_raw(message))
 
 
@@ -77,18 +74,11 @@ class EncodedLabels:
         ts_ms: NDArray[np.int64],
         values: NDArray[np.float64],
     ) -> bytes:
-        """A request with a row of `ts_ms`, none negative, and of `values` for each series.
-
-        A series has from 1 to 2,000 samples.
-        """
+        """A request with a row of `ts_ms`, none negative, and of `values` for each series."""
         room_bytes = len(rows) * (self.max_series_bytes + PADDING_BYTES) + ts_ms.size * _MAX_SAMPLE_BYTES
-        out, seen = (
-            np.empty(room_bytes + PADDING_BYTES, np.uint8),
-            np.full((self.constants + self.slots, 2), -1),
-        )
+        out = np.empty(room_bytes + PADDING_BYTES, np.uint8)
         layout = (self.piece_offsets, self.pieces, self.constants, self.slots, self.text_offsets, self.text)
-        end, plain_bytes = _encode(machines, rows, ts_ms, values.view(np.int64), *layout, seen, out)
-        return _varint(int(plain_bytes)) + out[:end].data
+        return _compress(out[: _encode(machines, rows, ts_ms, values.view(np.int64), *layout, out)])
 
 
 class LabelTemplates:
@@ -120,7 +110,7 @@ class LabelTemplates:
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         constants = len(self._constants)
         by_machine = lengths[constants:].reshape(len(self._filled), len(self._slots))
-        longest = np.concatenate([lengths[:constants], by_machine.max(axis=0)]) + MOST_ELEMENT_BYTES
+        longest = np.concatenate([lengths[:constants], by_machine.max(axis=0)])
         return EncodedLabels(
             self._piece_offsets,
             self._pieces,
@@ -176,50 +166,26 @@ def _encode(
     slots: int,
     text_offsets: I64,
     text: U8,
-    seen: MutI64x2D,
     out: MutU8,
-) -> tuple[Int, Int]:
-    """Compresses as it goes, which a pass of Snappy's own would take twice as long for.
-
-    `seen` has the latest piece of each constant or slot. Returns the compressed size and the plain one.
-    """
+) -> Int:
+    """Writes the plain protobuf, and returns its size."""
     text, out = borrowed(text), borrowed(out)
     at: Int = np.int64(0)
-    plain = np.int64(0)
     for i in range(len(rows)):
         first, end, own = piece_offsets[rows[i]], piece_offsets[rows[i] + 1], machines[i] * slots
-        samples_bytes = 0
+        size = 0
         for j in range(ts_ms.shape[1]):
-            samples_bytes += 2 + _sample_bytes(ts_ms[i, j], value_bits[i, j])
-        size = samples_bytes
+            size += 2 + _sample_bytes(ts_ms[i, j], value_bits[i, j])
         for p in range(first, end):
             piece = pieces[p] + (own if pieces[p] >= constants else 0)
             size += text_offsets[piece + 1] - text_offsets[piece]
-        out[at + 1] = 0x0A
-        head_bytes = _put_varint(out, at + 2, size) - at - 1
-        at, plain = begin_literal(out, at, head_bytes) + head_bytes, plain + head_bytes
-
-        distance: Int = np.int64(0)
-        copied: Int = np.int64(0)
+        out[at] = 0x0A
+        at = _put_varint(out, at + 1, size)
         for p in range(first, end):
-            piece, place = pieces[p] + (own if pieces[p] >= constants else 0), np.uint64(pieces[p])
-            start, length = text_offsets[piece], text_offsets[piece + 1] - text_offsets[piece]
-            if not length:
-                continue
-            back = plain - seen[place, _POSITION] if seen[place, _PIECE] == piece else 0
-            if back != distance:
-                at, distance, copied = put_copy(out, at, distance, copied), back, 0
-            if back:
-                copied += length
-            else:
-                at = begin_literal(out, at, length)
-                copy_bytes(text, start, length, out, at)
-                at += length
-            seen[place, _PIECE], seen[place, _POSITION] = piece, plain
-            plain += length
-
-        at = begin_literal(out, put_copy(out, at, distance, copied), samples_bytes)
-        plain += samples_bytes
+            piece = pieces[p] + (own if pieces[p] >= constants else 0)
+            length = text_offsets[piece + 1] - text_offsets[piece]
+            copy_bytes(text, text_offsets[piece], length, out, at)
+            at += length
         for j in range(ts_ms.shape[1]):
             bits = value_bits[i, j]
             out[at], out[at + 1] = 0x12, _sample_bytes(ts_ms[i, j], bits)
@@ -231,4 +197,4 @@ def _encode(
                 at += 9
             out[at] = 0x10
             at = _put_varint(out, at + 1, ts_ms[i, j])
-    return at, plain
+    return at
