@@ -1,19 +1,25 @@
 """The `promlake` command. Only the command that is asked for is imported."""
 
 import importlib
+import io
 import os
+import re
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
 
 from promlake.common.errors import BadInputError, IncompleteAnswerError, PromlakeError
+from promlake.common.masking import masked
 
 from .version import promlake_version
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INCOMPLETE = 3
+
+_URL_ARGUMENT = re.compile(r"(?:--[\w-]+=)?(\w+://.*[@?].*)", re.DOTALL)
 
 # Each command's module in commands/, and its line in `promlake --help`.
 COMMANDS = {
@@ -35,13 +41,31 @@ def main() -> None:
     sys.dont_write_bytecode = False
     # promlake does no linear algebra, and BLAS would start a thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    application = _application(sys.argv[1] if len(sys.argv) > 1 else "")
     try:
-        _application(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="promlake")
+        sys.exit(application(prog_name="promlake", standalone_mode=False))
+    except typer.TyperException as error:
+        usage = io.StringIO()
+        error.show(usage)  # type: ignore[attr-defined]
+        _fail(usage.getvalue().rstrip(), EXIT_BAD_INPUT)
+    except typer.Abort:
+        _fail("Aborted", EXIT_FAILED)
+    except IncompleteAnswerError as error:
+        _fail(f"promlake: error: {error}", EXIT_INCOMPLETE)
     except PromlakeError as error:
-        print(f"promlake: error: {error}", file=sys.stderr)
-        if isinstance(error, IncompleteAnswerError):
-            sys.exit(EXIT_INCOMPLETE)
-        sys.exit(EXIT_BAD_INPUT if isinstance(error, BadInputError) else EXIT_FAILED)
+        _fail(
+            f"promlake: error: {error}", EXIT_BAD_INPUT if isinstance(error, BadInputError) else EXIT_FAILED
+        )
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    """Any message may quote an argument, such as a URL that lacks its flag and was taken for a file."""
+    for found in filter(None, map(_URL_ARGUMENT.fullmatch, sys.argv[1:])):
+        url = found[1]
+        for form in (url, str(Path(url))):
+            message = message.replace(form, masked(url)).replace(repr(form)[1:-1], masked(url))
+    print(message, file=sys.stderr)
+    sys.exit(status)
 
 
 def _application(chosen: str) -> typer.Typer:

@@ -86,3 +86,24 @@ def test_check_config_lists_every_mistake(tmp_path):
     run = promlake("check-config", "--rules", "rules.yml", "--auth-file", "auth.yaml", cwd=tmp_path)
     assert run.returncode == 2
     assert "rules.yml:5: " in run.stderr and "auth.yaml:4: " in run.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "check-config --alertmanager-url http://127.0.0.1:1 {}",
+        "check-config --rules {}",
+        "check-config --auth-file={}",
+        "check-config --tls-cert-file {}",
+        "serve --alertmanager-url http://127.0.0.1:1 {}",
+        "query --format {} 1",
+        "info --data-dir {}",
+        "{}",
+    ],
+)
+def test_a_url_in_the_wrong_place_keeps_its_password(arguments, tmp_path):
+    url = "http://u:s3cret'//s3cret@127.0.0.1:1/"
+    finished = promlake(*arguments.format(url).split(), cwd=tmp_path)
+    assert finished.returncode != 0
+    assert "<secret>@127.0.0.1" in finished.stderr
+    assert "s3cret" not in finished.stdout + finished.stderr
