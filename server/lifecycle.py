@@ -1,4 +1,8 @@
-"""Start-up and shutdown. The port is opened first, and all that is slow happens behind it."""
+"""Start-up and shutdown. The port is opened first, and all that is slow happens behind it.
+
+The event loop serves HTTP and takes the signals. Starting, reloading and closing run in threads of their own,
+so that the probes are answered meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import uvicorn
 import uvloop
 
 from promlake.common.yaml_source import ConfigError
@@ -20,10 +23,9 @@ from promlake.common.yaml_source import ConfigError
 from . import runtime
 from .configuration import SettingsSource
 from .http.access import Access
-from .http.connections import Connections
 from .http.front import Front
 from .http.listener import exposure_warning, is_loopback, listen, url_of
-from .http.protocol import Connection
+from .http.server import HttpServer
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -33,8 +35,6 @@ logger = logging.getLogger(__name__)
 
 OnReady = Callable[[str, threading.Event], None]
 
-# Longer than Prometheus keeps an idle connection, so that it never writes to one that is being closed.
-_KEEP_ALIVE_SECONDS = 330
 # The first requests after a restart load the kernels that they need, and should not queue behind the rest.
 _PRELOAD_DELAY_SECONDS = 3.0
 
@@ -55,44 +55,6 @@ def serve(source: SettingsSource, on_ready: OnReady | None = None) -> None:
         uvloop.run(_Process(source, settings, front, listener, on_ready).run())
 
 
-class _HttpServer(uvicorn.Server):
-    """`Connections` accepts in uvicorn's place, which has no limit and cannot end a TLS handshake."""
-
-    def __init__(self, front: Front, listener: socket.socket) -> None:
-        config = uvicorn.Config(
-            front,
-            http=Connection,
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            log_level=logging.ERROR,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        )
-        super().__init__(config)
-        self._connections = Connections(listener, self._new_connection, lambda: front.access.tls)
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets=[])
-        self._connections.start_accepting()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._connections.stop_accepting()
-        await super().shutdown()
-
-    def _new_connection(self, accepted: socket.socket) -> Connection:
-        return Connection(
-            self._connections, accepted, config=self.config, server_state=self.server_state, app_state={}
-        )
-
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """`_Process` handles them. uvicorn would end the process before the store is closed."""
-        return nullcontext()
-
-
 class _Process:
     def __init__(
         self,
@@ -108,7 +70,7 @@ class _Process:
         self._listener = listener
         self._on_ready = on_ready
         self._url = url_of(listener, settings)
-        self._http = _HttpServer(front, listener)
+        self._http = HttpServer(front, listener)
         self._services: Services | None = None
         self._stopping = threading.Event()
         self._has_started = threading.Event()
@@ -197,19 +159,14 @@ class _Process:
 
     def _stop(self) -> None:
         if self._stopping.is_set():
-            self._drop_connections()
+            self._http.drop_connections()
             return
         logger.info("Stopping: finishing the requests in hand")
         self._stopping.set()
         self._front.close()
         self._http.should_exit = True
         timeout = (self._services.settings if self._services else self._settings).shutdown_timeout
-        asyncio.get_running_loop().call_later(timeout.total_seconds(), self._drop_connections)
-
-    def _drop_connections(self) -> None:
-        """Each read then ends as it does when its client hangs up."""
-        for connection in list(self._http.server_state.connections):
-            connection.transport.abort()
+        asyncio.get_running_loop().call_later(timeout.total_seconds(), self._http.drop_connections)
 
     def _finish(self) -> None:
         self._stopping.set()

@@ -74,7 +74,7 @@ def test_a_reader_may_stall_for_as_long_as_the_setting_says(tmp_path):
     launcher = tmp_path / "python"
     launcher.write_text(
         f"#!{sys.executable}\nimport runpy, sys\nfrom promlake.server.http.protocol import Connection\n"
-        "Connection._write_stall_seconds = 0.05\ndel sys.argv[1:3]\n"
+        "Connection.write_stall_seconds = 0.05\ndel sys.argv[1:3]\n"
         "runpy.run_module('promlake.server', run_name='__main__')\n"
     )
     launcher.chmod(0o755)
