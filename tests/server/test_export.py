@@ -132,9 +132,22 @@ def test_prometheus_federates_the_latest_samples(server, now, tmp_path, protocol
     }
 
 
-def test_text_says_that_it_leaves_native_histograms_out(server, now):
-    text = server.get("/federate", {"match[]": "histogram"}).text
-    assert text.startswith("# 3 native histograms are left out")
+def test_text_leaves_native_histograms_out_as_prometheus_does(server, tmp_path):
+    now_ms = int(time.time()) * 1000
+    series = [
+        ({"__name__": "mixed", "site": "north", "n": str(n)}, [(now_ms, value)])
+        for n, value in enumerate([1.0, *HISTOGRAMS[:2]])
+    ]
+    with Prometheus(tmp_path, "--enable-feature=native-histograms") as prometheus:
+        for url in (server.url, prometheus.url):
+            write(url, series)
+        assert len(prometheus.query("mixed", now_ms // 1000)) == 3
+        ours, theirs = (peer.get("/federate", params={"match[]": "mixed"}) for peer in (server, prometheus))
+    assert ours.status_code == theirs.status_code == 200
+    comment, *lines = ours.text.splitlines()
+    assert comment.startswith("# 2 native histograms are left out")
+    assert list(map(sorted, lines)) == list(map(sorted, theirs.text.splitlines()))
+    assert len(lines) == 2
 
 
 @pytest.mark.parametrize(
