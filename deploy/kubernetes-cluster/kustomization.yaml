@@ -1,5 +1,13 @@
-# Writers and query nodes on one bucket. Create the Secrets promlake-auth and promlake-bucket first
-# (see docs/deploy.md), then:  kubectl apply -k deploy/kubernetes-cluster
+# Writers and query nodes on one bucket. A writer's writer_id is its pod's name, so two clusters must not share
+# a bucket's prefix. The Service is named as the single server's is, so use a namespace of its own.
+#
+# From the root of the checkout:
+#   for name in cluster agents grafana; do openssl rand -hex 32 > $name.token; done
+#   kubectl create secret generic promlake-auth --from-file=deploy/kubernetes-cluster/auth.yaml \
+#       --from-file=cluster.token --from-file=agents.token --from-file=grafana.token
+#   kubectl create secret generic promlake-bucket \
+#       --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
+#   kubectl apply -k deploy/kubernetes-cluster
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 

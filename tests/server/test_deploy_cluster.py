@@ -39,9 +39,8 @@ def variables_of(manifest, pod_name):
 
 @pytest.fixture
 def mounted(tmp_path):
-    """The pods' files of settings, beside the documented Secret, in which each token is its client's name."""
-    example = re.search(r"```yaml\n(clients:.*?)```", (CHECKOUT / "docs/deploy.md").read_text(), re.S)[1]
-    (tmp_path / "auth.yaml").write_text(example)
+    """The pods' files of settings, beside the shipped Secret, in which each token is its client's name."""
+    (tmp_path / "auth.yaml").write_text((CLUSTER / "auth.yaml").read_text())
     for name in ("cluster", "agents", "grafana"):
         (tmp_path / f"{name}.token").write_text(name)
     for path in (CLUSTER / "writer.yaml", CLUSTER / "query.yaml", DEPLOY / "kubernetes/promlake.yaml"):

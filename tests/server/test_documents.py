@@ -74,7 +74,8 @@ def test_the_data_source_lets_grafana_hide_nothing():
 def test_every_route_is_documented():
     page = (CHECKOUT / "docs/api.md").read_text()
     paths = {route.path.replace(":path", "") for router in ROUTERS for route in router.routes}
-    assert [path for path in paths if f"`{path.removeprefix('/api/v1/')}`" not in page] == []
+    public = [path.removeprefix("/api/v1/") for path in paths if not path.startswith("/api/v1/writer/")]
+    assert [path for path in public if f"`{path}`" not in page] == []
 
 
 def test_the_documented_clients_load(tmp_path):

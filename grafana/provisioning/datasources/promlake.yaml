@@ -12,6 +12,7 @@ datasources:
       prometheusType: Prometheus
       prometheusVersion: 2.50.1
       seriesEndpoint: false
+      # Long selectors stay out of URLs.
       httpMethod: POST
       # Your scrape interval: the smallest step, and the basis of $__rate_interval.
       timeInterval: 15s
@@ -19,6 +20,7 @@ datasources:
       queryTimeout: 28s
       # No limit: Grafana would cut menus short and not say so.
       seriesLimit: 0
+      # The browser keeps menus for 10 minutes.
       cacheLevel: Medium
       # Grafana's cache takes a failed load for a fetched range. promlake's result cache does its job.
       incrementalQuerying: false
