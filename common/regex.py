@@ -7,28 +7,27 @@ matched in batches of bounded steps, and what cannot be cut that small runs in a
 from __future__ import annotations
 
 import hashlib
-import marshal
 import os
 import re
-import select
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from . import regex_process, work
+from . import framing, regex_process, work
 from .arrays import numpy_of, ranges_within, string_buffers
 from .cache import Cache
 from .errors import BadInputError, ExecutionError
+from .framing import Frame
 from .regex_process import TOO_LARGE, Program
 from .units import KIB, MIB
 
@@ -41,7 +40,6 @@ _SMALL_PROGRAM_BYTES = 512 * KIB
 # Arrow compiles again for each batch. Starting a process costs as much as compiling this many
 # instructions, and the process spends as much on a value as on this many.
 _PROCESS_INSTRUCTIONS, _VALUE_INSTRUCTIONS = 200_000, 15
-_POLL_MS = 20
 _ENTRY_BYTES = 500
 
 _compiled: Cache[Regex | str] = Cache(4 * MIB)
@@ -85,7 +83,8 @@ class Regex:
             if len(pattern) <= _SMALL_CHARACTERS and unicode_classes <= _SMALL_UNICODE_CLASSES:
                 program = regex_process.describe(patterns, _SMALL_PROGRAM_BYTES)
             if not (is_small := program != TOO_LARGE):
-                program = _in_process(0, "describe", patterns) or TOO_LARGE
+                answer = _in_process(Frame("describe", [0, patterns]))
+                program = answer.fields["program"] if answer else TOO_LARGE
             regex = program if isinstance(program, str) else cls(pattern, is_small, *program)
             _compiled.put(patterns, regex, _ENTRY_BYTES + sum(map(sys.getsizeof, patterns)))
         if isinstance(regex, str):
@@ -113,9 +112,8 @@ class Regex:
         is_plain = all(isinstance(part, str) or part <= 9 for part in template)
         batches = self._batches(values, 3 * self.instructions + len(template)) if is_plain else None
         if batches is None:
-            parts = [part.encode() if isinstance(part, str) else part for part in template]
-            expanded = self._apply(values, parts, 3 * most_bytes + 100 * len(values))
-            return pa.array(expanded, pa.binary()).view(pa.string())
+            expanded = pa.py_buffer(self._apply(values, template, 3 * most_bytes + 100 * len(values)))
+            return pa.StringArray.from_buffers(len(values), expanded, expanded[4 * (len(values) + 1) :])
         rewrite = "".join(
             part.replace("\\", "\\\\") if isinstance(part, str) else f"\\{part}" for part in template
         )
@@ -150,14 +148,17 @@ class Regex:
             _found.put(key, found, _ENTRY_BYTES + found.nbytes)
         return found.copy()
 
-    def _apply(self, values: pa.StringArray, template: list[bytes | int] | None, answer_bytes: int) -> Any:
+    def _apply(
+        self, values: pa.StringArray, template: Sequence[str | int] | None, answer_bytes: int
+    ) -> bytes:
         offsets, data = _own_buffers(values)
         size_bytes = 2 * (offsets.nbytes + data.nbytes)
         with work.holding(size_bytes):
-            answer = _in_process(size_bytes + answer_bytes, "apply", self.pattern, offsets, data, template)
+            fields = [size_bytes + answer_bytes, len(values), self.pattern, template]
+            answer = _in_process(Frame("apply", fields, b"".join([offsets.data, data.data])))
         if answer is None:
             raise ExecutionError("a regular expression ran out of memory: use a simpler one")
-        return answer
+        return answer.body
 
 
 def _with_checkpoints(
@@ -181,30 +182,31 @@ def _cpu_seconds(pid: int, started: float) -> float:
     return (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
 
 
-def _in_process(data_bytes: int, operation: str, *arguments: Any) -> Any:
-    """None if it ran out of memory."""
-    command, pipe = [sys.executable, "-P", regex_process.__file__], subprocess.PIPE
+def _in_process(request: Frame) -> Frame | None:
+    """The request's first field is the memory that its data may take. None if the process ran out of it."""
+    command, pipe = [sys.executable, "-P", "-m", regex_process.__name__], subprocess.PIPE
+    started, counted_seconds, answer = time.monotonic(), 0.0, None
+
+    def checkpoint() -> None:
+        nonlocal counted_seconds
+        seconds = _cpu_seconds(child.pid, started)
+        work.add_child_seconds(seconds - counted_seconds)
+        counted_seconds = seconds
+        work.checkpoint()
+
     # Its own session keeps a terminal's Ctrl-C from it.
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True) as child:
         assert child.stdin and child.stdout and child.stderr
         try:
-            marshal.dump((data_bytes, operation, arguments), child.stdin)
-            child.stdin.flush()
-            output, started, counted_seconds = select.poll(), time.monotonic(), 0.0
-            output.register(child.stdout)
-            work.checkpoint()
-            while not output.poll(_POLL_MS):
-                seconds = _cpu_seconds(child.pid, started)
-                work.add_child_seconds(seconds - counted_seconds)
-                counted_seconds = seconds
-                work.checkpoint()
-            reply, complaint = child.stdout.read(), child.stderr.read()
+            with suppress(ConnectionError):  # Its exit status says why it left.
+                framing.send(child.stdin.fileno(), request)
+                answer = framing.receive(child.stdout.fileno(), checkpoint=checkpoint)
+            complaint = child.stderr.read()
             child.wait()
         finally:
             child.kill()
-    if child.returncode == 0:
-        answer, seconds = marshal.loads(reply)
-        work.add_child_seconds(seconds - counted_seconds)
+    if answer is not None:
+        work.add_child_seconds(answer.fields["seconds"] - counted_seconds)
         return answer
     if child.returncode == -signal.SIGABRT or b"MemoryError" in complaint or b"allocate" in complaint:
         return None

@@ -1,19 +1,22 @@
 """Runs one regular expression in a process that can be killed. It imports little, to start quickly.
 
-One marshalled request comes on stdin. The answer and the CPU time that it took go to stdout.
+One frame comes on stdin, and one with the answer and the CPU time that it took goes to stdout.
+Strings travel in a frame's body as Arrow lays them out: 32-bit offsets, and then the text.
 """
 
+import array
 import contextlib
-import marshal
+import itertools
 import os
 import resource
-import sys
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import re2
+
+from . import framing
 
 # Parsing a pattern can take a thousand times its length, and RE2's own limit does not cover that.
 OWN_BYTES = 192 << 20
@@ -38,18 +41,19 @@ def describe(patterns: Sequence[str], max_bytes: int = 8 << 20) -> Program | str
     return compiled.programsize, compiled.groups, dict(compiled.groupindex)
 
 
-def _apply(pattern: str, offsets: bytes, data: bytes, template: list[bytes | int] | None) -> Any:
-    """A byte for each value, 1 if it matches; with a template, each value's expansion."""
-    compiled, ends = compile_regex(pattern), memoryview(offsets).cast("i")
-    values = (data[ends[i] : ends[i + 1]] for i in range(len(ends) - 1))
+def _apply(strings: bytes, count: int, pattern: str, template: list[str | int] | None) -> bytes:
+    """A byte for each string, 1 if it matches; with a template, each string's expansion."""
+    text_start = 4 * (count + 1)
+    compiled, offsets = compile_regex(pattern), memoryview(strings)[:text_start].cast("i")
+    values = (strings[text_start + start : text_start + end] for start, end in itertools.pairwise(offsets))
     if template is None:
         return bytes(compiled.search(value) is not None for value in values)
-    return [
-        b"".join(part if isinstance(part, bytes) else match[part] or b"" for part in template)
-        if match
-        else b""
+    parts = [part.encode() if isinstance(part, str) else part for part in template]
+    expanded = [
+        b"".join(part if isinstance(part, bytes) else match[part] or b"" for part in parts) if match else b""
         for match in map(compiled.search, values)
     ]
+    return b"".join([array.array("i", itertools.accumulate(map(len, expanded), initial=0)), *expanded])
 
 
 def _end_with_parent() -> None:
@@ -58,13 +62,13 @@ def _end_with_parent() -> None:
 
 
 def main() -> None:
-    data_bytes, operation, arguments = marshal.load(sys.stdin.buffer)
+    operation, (data_bytes, *arguments), strings = framing.receive(0)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (OWN_BYTES + data_bytes,) * 2)
-    answer = describe(*arguments) if operation == "describe" else _apply(*arguments)
-    marshal.dump((answer, time.process_time()), sys.stdout.buffer)
-    sys.stdout.buffer.flush()
+    program = describe(*arguments) if operation == "describe" else None
+    body = _apply(strings, *arguments) if operation == "apply" else b""
+    framing.send(1, framing.Frame("answer", {"program": program, "seconds": time.process_time()}, body))
     os._exit(0)
 
 

@@ -3,15 +3,17 @@
 import itertools
 import logging
 import queue
+import select
+import socket
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
 
-from .messages import Cancel, Capacity, Done, Failed, Farewell, Submit
+from promlake.common import framing
+from promlake.common.framing import Frame
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +21,7 @@ _CONNECT_SECONDS = 60.0
 # A driver whose cluster has gone just waits for it, so silence is the only sign.
 _SILENCE_SECONDS = 10.0
 _RETRY_SECONDS = (1.0, 2.0, 5.0, 15.0)
-_POLL_SECONDS = 0.1
+_POLL_MS = 100
 
 
 class TaskLostError(Exception):
@@ -36,7 +38,7 @@ class Cluster:
         self._numbers = itertools.count()
         self._lock = threading.Lock()  # Guards the next two.
         self._waiting: dict[int, Future[bytes]] = {}
-        self._outbox: queue.SimpleQueue[Submit | Cancel | None] | None = None
+        self._outbox: queue.SimpleQueue[Frame | None] | None = None
         self._failures = 0
         self._closing = threading.Event()
         self._keeper = threading.Thread(target=self._keep_connected, name="promlake-ray", daemon=True)
@@ -55,7 +57,7 @@ class Cluster:
                 future.set_exception(TaskLostError("the cluster cannot be reached"))
             else:
                 self._waiting[number] = future
-                self._outbox.put(Submit(number, task))
+                self._outbox.put(Frame("submit", number, task))
         return number, future
 
     def cancel(self, number: int) -> bool:
@@ -63,7 +65,7 @@ class Cluster:
         with self._lock:
             if self._waiting.pop(number, None) is None or self._outbox is None:
                 return False
-            self._outbox.put(Cancel(number))
+            self._outbox.put(Frame("cancel", number))
             return True
 
     def close(self) -> None:
@@ -88,7 +90,7 @@ class Cluster:
 
     def _run_driver(self) -> str:
         """Returns why it ended."""
-        ours, theirs = Pipe()
+        ours, theirs = socket.socketpair()
         with ours:
             with theirs:
                 module = f"{__package__}.driver"
@@ -100,12 +102,12 @@ class Cluster:
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
-            outbox: queue.SimpleQueue[Submit | Cancel | None] = queue.SimpleQueue()
+            outbox: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
             sender = threading.Thread(target=_send_all, args=(outbox, ours), name="promlake-ray", daemon=True)
             sender.start()
             try:
                 return self._receive(ours, outbox)
-            except (EOFError, OSError):
+            except OSError:
                 return "its driver process ended; log_level debug shows that process's output"
             finally:
                 self._lose_tasks()
@@ -114,25 +116,27 @@ class Cluster:
                 outbox.put(None)
                 sender.join()
 
-    def _receive(self, driver: Connection, outbox: queue.SimpleQueue[Submit | Cancel | None]) -> str:
+    def _receive(self, driver: socket.socket, outbox: queue.SimpleQueue[Frame | None]) -> str:
         patience, heard_at = _CONNECT_SECONDS, time.monotonic()
+        readable = select.poll()
+        readable.register(driver, select.POLLIN)
         while not self._closing.is_set():
-            if not driver.poll(_POLL_SECONDS):
+            if not readable.poll(_POLL_MS):
                 if time.monotonic() > heard_at + patience:
                     return f"it did not answer for {patience:.0f} s"
                 continue
-            match message := driver.recv():
-                case Farewell():
-                    return message.reason
-                case Capacity():
-                    patience, heard_at = _SILENCE_SECONDS, time.monotonic()
-                    self._note_capacity(message.cpus, outbox)
-                case Done() | Failed():
-                    self._deliver(message)
-            del message
+            frame = framing.receive(driver.fileno())
+            if frame.kind == "farewell":
+                return str(frame.fields)
+            if frame.kind == "capacity":
+                patience, heard_at = _SILENCE_SECONDS, time.monotonic()
+                self._note_capacity(frame.fields, outbox)
+            else:
+                self._deliver(frame)
+            del frame  # A result may be large.
         return "the server is stopping"
 
-    def _note_capacity(self, cpus: int, outbox: queue.SimpleQueue[Submit | Cancel | None]) -> None:
+    def _note_capacity(self, cpus: int, outbox: queue.SimpleQueue[Frame | None]) -> None:
         if self._outbox is None or cpus != self.cpus:
             level = logging.INFO if cpus else logging.WARNING
             logger.log(level, "Ray at %s has %d CPUs", self._address, cpus)
@@ -140,16 +144,17 @@ class Cluster:
             self._outbox = outbox
         self.cpus, self._failures = cpus, 0
 
-    def _deliver(self, message: Done | Failed) -> None:
+    def _deliver(self, frame: Frame) -> None:
+        number, failure = (frame.fields, None) if frame.kind == "done" else frame.fields
         with self._lock:
-            future = self._waiting.pop(message.number, None)
+            future = self._waiting.pop(number, None)
         if future is None:
             return
-        if isinstance(message, Done):
+        if failure is None:
             self.last_result_at = time.monotonic()
-            future.set_result(message.result)
+            future.set_result(frame.body)
         else:
-            future.set_exception(TaskLostError(message.reason))
+            future.set_exception(TaskLostError(failure))
 
     def _lose_tasks(self) -> None:
         self.cpus = 0
@@ -159,9 +164,9 @@ class Cluster:
             future.set_exception(TaskLostError("the cluster was lost"))
 
 
-def _send_all(outbox: queue.SimpleQueue[Submit | Cancel | None], driver: Connection) -> None:
+def _send_all(outbox: queue.SimpleQueue[Frame | None], driver: socket.socket) -> None:
     """On a thread of its own, so that a driver that hangs holds up no query."""
     with suppress(OSError):
-        while (message := outbox.get()) is not None:
-            driver.send(message)
-            del message
+        while (frame := outbox.get()) is not None:
+            framing.send(driver.fileno(), frame)
+            del frame

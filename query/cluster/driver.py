@@ -1,6 +1,10 @@
 """The process that talks to Ray for the server:  python -m promlake.query.cluster.driver ADDRESS SOCKET
 
 It is not the server's own, since a Ray driver takes over signals, and exits when it loses its cluster.
+
+The server sends the frames `submit` and `cancel`, each with a task's number. The driver sends `done` or
+`failed` for each task, `capacity` with the cluster's CPUs, and `farewell` with the reason why it ends.
+Tasks and their results pass through as bodies, which it does not look into.
 """
 
 import functools
@@ -14,11 +18,13 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from .messages import REPORT_SECONDS, Cancel, Capacity, Done, Failed, Farewell, Submit
+from promlake.common import framing
+from promlake.common.framing import Frame
 
+# How often it sends `capacity`, which also shows that it can still reach the cluster.
+_REPORT_SECONDS = 0.5
 # How often Ray starts a task again whose worker or node has died.
 _RETRIES = 3
 
@@ -46,10 +52,10 @@ def _remote_function() -> Any:
 
 
 class _Driver:
-    def __init__(self, server: Connection) -> None:
+    def __init__(self, server: int) -> None:
         self._server = server
-        self._requests: queue.SimpleQueue[Submit | Cancel] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[Done | Failed | Capacity | Farewell] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Frame] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Frame] = queue.SimpleQueue()
         self._running: dict[int, Any] = {}
 
     def run(self, address: str) -> NoReturn:
@@ -63,23 +69,23 @@ class _Driver:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
             threading.Thread(target=self._serve, daemon=True).start()
             while True:
-                self._replies.put(Capacity(int(ray.cluster_resources().get("CPU", 0))))
-                time.sleep(REPORT_SECONDS)
+                self._replies.put(Frame("capacity", int(ray.cluster_resources().get("CPU", 0))))
+                time.sleep(_REPORT_SECONDS)
         except Exception as error:
             self._leave(error)
 
     def _listen(self) -> NoReturn:
         """It ends the process with the server, whatever Ray is waiting for. Ray then stops the tasks."""
-        with suppress(EOFError, OSError):
+        with suppress(OSError):
             while True:
-                self._requests.put(self._server.recv())
+                self._requests.put(framing.receive(self._server))
         os._exit(0)
 
     def _reply(self) -> NoReturn:
         with suppress(OSError):
-            while not isinstance(reply := self._replies.get(), Farewell):
-                self._server.send(reply)
-            self._server.send(reply)
+            while (reply := self._replies.get()).kind != "farewell":
+                framing.send(self._server, reply)
+            framing.send(self._server, reply)
         os._exit(1)
 
     def _serve(self) -> NoReturn:
@@ -88,35 +94,35 @@ class _Driver:
         try:
             function = _remote_function()
             while True:
-                request = self._requests.get()
-                if isinstance(request, Submit):
-                    task = self._running[request.number] = function.remote(request.task)
-                    task.future().add_done_callback(functools.partial(self._pass_on, request.number))
-                elif (task := self._running.pop(request.number, None)) is not None:
+                kind, number, body = self._requests.get()
+                if kind == "submit":
+                    task = self._running[number] = function.remote(body)
+                    task.future().add_done_callback(functools.partial(self._pass_on, number))
+                elif (task := self._running.pop(number, None)) is not None:
                     ray.cancel(task)
-                del request, task
+                del body, task
         except Exception as error:
             self._leave(error)
 
     def _pass_on(self, number: int, future: Future[bytes]) -> None:
         if self._running.pop(number, None) is not None:
-            error = future.exception()
-            self._replies.put(
-                Done(number, future.result()) if error is None else Failed(number, _told(error))
-            )
+            if (error := future.exception()) is None:
+                self._replies.put(Frame("done", number, future.result()))
+            else:
+                self._replies.put(Frame("failed", [number, _in_one_line(error)]))
 
     def _leave(self, error: Exception) -> NoReturn:
-        self._replies.put(Farewell(_told(error)))
+        self._replies.put(Frame("farewell", _in_one_line(error)))
         while True:
             time.sleep(1)
 
 
-def _told(error: BaseException) -> str:
-    """In one line, without the traceback that Ray wraps around a task's own error."""
+def _in_one_line(error: BaseException) -> str:
+    """Without the traceback that Ray wraps around a task's own error."""
     error = getattr(error, "cause", None) or error
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
 
 
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[2]), False)
-    _Driver(Connection(int(sys.argv[2]))).run(sys.argv[1])
+    _Driver(int(sys.argv[2])).run(sys.argv[1])

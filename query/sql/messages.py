@@ -1,15 +1,15 @@
 """What the server and a SQL worker say to each other.
 
-The server sends a `Request` as one line of JSON. The worker answers in frames: STARTED, then either FAILED,
-or RESULT, any number of DATA, and DONE.
+The server sends a `Request`. The worker answers with STARTED, then either FAILED, or RESULT, any number of
+DATA, and DONE.
 """
 
-import struct
 from dataclasses import dataclass
-from enum import IntEnum, StrEnum
+from enum import StrEnum
 
-FRAME_HEADER = struct.Struct("<BI")
-MAX_FRAME_BYTES = 2**20
+# A worker runs clients' SQL, so the server takes no larger frame from it.
+MAX_FRAME_BYTES = 16 * 2**20
+DATA_BYTES = 2**20
 # The HTTP headers that carry a `Summary`.
 TRUNCATED_HEADER = "X-Promlake-Truncated"
 INCOMPLETE_HEADER = "X-Promlake-Incomplete"
@@ -19,12 +19,14 @@ class IncompleteAnswerWarning(UserWarning):
     """The rows may not be all, which the caller has chosen to accept."""
 
 
-class Frame(IntEnum):
-    STARTED = 1  # The query's process id, in digits.
-    RESULT = 2  # JSON: a `Summary`.
-    DATA = 3
-    DONE = 4
-    FAILED = 5  # JSON: a `Failure` and a message.
+class Reply(StrEnum):
+    """The kinds of frame that a worker sends."""
+
+    STARTED = "started"  # With the id of the query's process.
+    RESULT = "result"  # With a `Summary`.
+    DATA = "data"  # Its body is the next piece of the result.
+    DONE = "done"
+    FAILED = "failed"  # With a `Failure` and a message.
 
 
 class Failure(StrEnum):

@@ -2,7 +2,6 @@
 
 import os
 import resource
-import select
 import shutil
 import signal
 import socket
@@ -14,15 +13,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import orjson
-
+from promlake.common import framing
 from promlake.common.errors import ExecutionError, QueryTimeoutError
+from promlake.common.framing import BadFrameError, Frame
 from promlake.common.units import format_duration
 from promlake.query.meter import Meter
 
-from .messages import FRAME_HEADER, Frame, Origin, Request
+from .messages import MAX_FRAME_BYTES, Origin, Request
 
-_POLL_MS = 40
 # The server's environment may hold tokens, and a bucket's credentials.
 _INHERITED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "HOME")
 _WORKER_VARIABLES = {
@@ -82,8 +80,6 @@ class Worker:
             )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
-        self._readable = select.poll()
-        self._readable.register(self._replies, select.POLLIN)
         self._lock = threading.Lock()  # Once it is reaped, its id may be another process's.
 
     def is_alive(self) -> bool:
@@ -91,14 +87,19 @@ class Worker:
             return self._process.poll() is None
 
     def send(self, request: Request) -> None:
-        line = memoryview(orjson.dumps(request) + b"\n")
         with suppress(BrokenPipeError):  # `receive` reports it.
-            while line:
-                line = line[self._requests.write(line) :]
+            framing.send(self._requests.fileno(), Frame("query", request))
 
-    def receive(self, watch: Watch) -> tuple[Frame, bytes]:
-        kind, size = FRAME_HEADER.unpack(self._read(FRAME_HEADER.size, watch))
-        return Frame(kind), self._read(size, watch)
+    def receive(self, watch: Watch) -> Frame:
+        try:
+            return framing.receive(self._replies.fileno(), MAX_FRAME_BYTES, watch.check)
+        except BadFrameError as error:
+            raise ExecutionError(f"the query's process gave an answer that cannot be read: {error}") from None
+        except ConnectionError:
+            raise ExecutionError(
+                "the query's process died, most likely for lack of memory. "
+                "Narrow the query, or raise sql_max_memory."
+            ) from None
 
     def kill(self) -> None:
         with self._lock, suppress(ProcessLookupError):
@@ -113,17 +114,3 @@ class Worker:
         self._replies.close()
         self.control.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def _read(self, size: int, watch: Watch) -> bytes:
-        pieces = []
-        while size:
-            watch.check()
-            if self._readable.poll(_POLL_MS):
-                pieces.append(self._replies.read(size))
-                if not pieces[-1]:
-                    raise ExecutionError(
-                        "the query's process died, most likely for lack of memory. "
-                        "Narrow the query, or raise sql_max_memory."
-                    )
-                size -= len(pieces[-1])
-        return b"".join(pieces)

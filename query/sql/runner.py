@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import orjson
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from promlake.common.errors import (
@@ -24,10 +23,11 @@ from promlake.common.errors import (
     QueryTimeoutError,
     RetryLaterError,
 )
+from promlake.common.framing import Frame
 from promlake.common.units import MIB, format_bytes, milliseconds
 from promlake.query.meter import Meter
 
-from .messages import Failure, Format, Frame, Origin, Request, Summary
+from .messages import Failure, Format, Origin, Reply, Request, Summary
 from .process import Watch, Worker
 from .settings import SqlSettings
 
@@ -127,18 +127,17 @@ class SqlRunner:
         outcome = "stopped"
         worker, is_reusable = self._take(), False
         try:
-            kind, body = self._start(worker, request, watch)
-            if kind is Frame.RESULT:
-                summary = Summary(**orjson.loads(body))
+            frame = self._start(worker, request, watch)
+            if frame.kind == Reply.RESULT:
+                summary = Summary(**frame.fields)
                 on_result(summary)
                 watch.deadline = None  # Sending takes as long as the client does, which the guard bounds.
-                while (frame := worker.receive(watch))[0] is Frame.DATA:
-                    yield frame[1]
-                kind, body = frame
+                while (frame := worker.receive(watch)).kind == Reply.DATA:
+                    yield frame.body
                 outcome = "truncated" if summary.truncation else "success"
             is_reusable = True
-            if kind is Frame.FAILED:
-                failure, message = orjson.loads(body)
+            if frame.kind == Reply.FAILED:
+                failure, message = frame.fields
                 raise _error_of(failure, message, request)
         except PromlakeError as error:
             outcome = _OUTCOMES.get(type(error), "stopped")
@@ -148,14 +147,14 @@ class SqlRunner:
             watch.release()
             self._give_back(worker, is_reusable)
 
-    def _start(self, worker: Worker, request: Request, watch: Watch) -> tuple[Frame, bytes]:
+    def _start(self, worker: Worker, request: Request, watch: Watch) -> Frame:
         for _ in range(_ATTEMPTS):
-            kind, body = self._attempt(worker, request, watch)
-            if kind is not Frame.FAILED or orjson.loads(body)[0] != Failure.FILE:
+            frame = self._attempt(worker, request, watch)
+            if frame.kind != Reply.FAILED or frame.fields[0] != Failure.FILE:
                 break
-        return kind, body
+        return frame
 
-    def _attempt(self, worker: Worker, request: Request, watch: Watch) -> tuple[Frame, bytes]:
+    def _attempt(self, worker: Worker, request: Request, watch: Watch) -> Frame:
         """The result is whole before its first frame, so no file is read after that."""
         with ExitStack() as stack:
             broker = None
@@ -164,11 +163,11 @@ class SqlRunner:
 
                 broker = stack.enter_context(closing(Broker(self._new_listing(), worker.control)))
             worker.send(request)
-            watch.pid = int(worker.receive(watch)[1])
-            kind, body = worker.receive(watch)
+            watch.pid = int(worker.receive(watch).fields)
+            frame = worker.receive(watch)
             if broker is not None and broker.error is not None:
                 raise broker.error
-            return kind, body
+            return frame
 
     def _take(self) -> Worker:
         with self._lock:

@@ -15,14 +15,16 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import duckdb
-import orjson
 import pyarrow as pa
 
+from promlake.common import framing
 from promlake.common.errors import BadInputError, IncompleteAnswerError, OverLimitError, PromlakeError
+from promlake.common.framing import Frame
 
 from .bucket.channel import CHANNELS, Channels
 from .bucket.merged_snapshot import MergedSnapshot
@@ -33,7 +35,7 @@ from .files.directory_snapshot import DirectorySnapshot, copies_folder, folders_
 from .files.filesystem import add_listed_files
 from .files.snapshot import REMOTE, Ask, Snapshot
 from .formats import BATCH_ROWS, encode
-from .messages import FRAME_HEADER, MAX_FRAME_BYTES, Failure, Format, Frame, Origin, Request, Summary
+from .messages import DATA_BYTES, Failure, Format, Origin, Reply, Request, Summary
 from .statement import check_statement
 
 # Shares of a query's memory. The rest is for what DuckDB does not count, and for encoding.
@@ -67,10 +69,9 @@ def main(origin: str, directory: str, scratch: str, descriptor: str = "") -> Non
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     warnings.simplefilter("ignore")  # Those about gaps go into the reply.
     try:
-        while line := sys.stdin.buffer.readline():
-            if not _run_in_child(setup, Request(**orjson.loads(line)), output):
-                break
-            shutil.rmtree(copies_folder(scratch), ignore_errors=True)
+        with suppress(ConnectionError):  # The server has closed our input.
+            while _run_in_child(setup, Request(**framing.receive(sys.stdin.fileno()).fields), output):
+                shutil.rmtree(copies_folder(scratch), ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -80,10 +81,8 @@ def _run_in_child(setup: _Setup, request: Request, output: int) -> bool:
     child_gone, child_alive = os.pipe()
     if (child := os.fork()) == 0:
         try:
-            for kind, body in _frames(setup, request):
-                frame = memoryview(FRAME_HEADER.pack(kind, len(body)) + body)
-                while frame:
-                    frame = frame[os.write(output, frame) :]
+            for frame in _frames(setup, request):
+                framing.send(output, frame)
             os._exit(0)
         except BrokenPipeError:
             pass
@@ -91,16 +90,17 @@ def _run_in_child(setup: _Setup, request: Request, output: int) -> bool:
             traceback.print_exc()
         os._exit(1)
     os.close(child_alive)
-    ready = select.select([child_gone, sys.stdin], [], [])[0]
-    # The input is either closed, or holds the next request, which can come just before the child exits.
-    if child_gone not in ready and not sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+    ended = select.poll()
+    ended.register(child_gone, select.POLLHUP)
+    ended.register(sys.stdin, select.POLLHUP)
+    if child_gone not in dict(ended.poll()):
         os.kill(child, signal.SIGKILL)
     os.close(child_gone)
     return os.waitpid(child, 0)[1] == 0
 
 
-def _frames(setup: _Setup, request: Request) -> Iterator[tuple[Frame, bytes]]:
-    yield Frame.STARTED, b"%d" % os.getpid()
+def _frames(setup: _Setup, request: Request) -> Iterator[Frame]:
+    yield Frame(Reply.STARTED, os.getpid())
     try:
         snapshot, connection = _open(setup, request)
         check_statement(connection, request.query)
@@ -108,14 +108,14 @@ def _frames(setup: _Setup, request: Request) -> Iterator[tuple[Frame, bytes]]:
         summary = Summary(truncation, "; ".join(snapshot.warnings()) or None)
         if summary.warnings and request.format != Format.JSON and not request.allow_partial:
             raise (IncompleteAnswerError if summary.gaps else OverLimitError)(summary.refusal)
-        yield Frame.RESULT, orjson.dumps(summary)
+        yield Frame(Reply.RESULT, summary)
         for piece in encode(connection, rows.to_reader(), Format(request.format), summary):
-            for start in range(0, len(piece), MAX_FRAME_BYTES):
-                yield Frame.DATA, piece[start : start + MAX_FRAME_BYTES]
-        yield Frame.DONE, b""
+            for start in range(0, len(piece), DATA_BYTES):
+                yield Frame(Reply.DATA, body=piece[start : start + DATA_BYTES])
+        yield Frame(Reply.DONE)
     except (duckdb.Error, pa.ArrowException, PromlakeError, MemoryError, OSError) as error:
         message = message_of(error).replace(f"{setup.directory}/", "")[:_MAX_MESSAGE_CHARACTERS]
-        yield Frame.FAILED, orjson.dumps([_failure_of(error), message])
+        yield Frame(Reply.FAILED, [_failure_of(error), message])
 
 
 def _open(setup: _Setup, request: Request) -> tuple[Snapshot, duckdb.DuckDBPyConnection]:

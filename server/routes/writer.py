@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.errors import BadInputError
-from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
+from promlake.common.units import MIN_TIME_MS
 from promlake.query.guard.read import Kind
 from promlake.query.meter import Meter
 from promlake.server.http.statuses import NotFoundError
@@ -42,7 +42,6 @@ async def status(request: Request) -> Response:
             "document": document.to_body(),
             "count": reader.change_count,
             "earliest_changed_ms": earliest_ms,
-            "complete_ms": MAX_TIME_MS,  # Version 1 of the messages requires it.
         }
         yield Message(header).encode()
 

@@ -5,12 +5,12 @@ import socket
 import threading
 from contextlib import suppress
 
-import orjson
-
+from promlake.common import framing
 from promlake.common.errors import ExecutionError, PromlakeError
+from promlake.common.framing import Frame
 from promlake.query.sql.files.listing import Listing
 
-from .channel import CHANNELS, Message, receive, send
+from .channel import CHANNELS, Answer
 
 logger = logging.getLogger(__name__)
 
@@ -52,19 +52,20 @@ class Broker:
     def _serve(self, channel: socket.socket) -> None:
         with channel, suppress(OSError):
             while True:
-                send(channel, *self._answer(receive(channel, _MAX_CALL_BYTES)[1]))
+                call = framing.receive(channel.fileno(), _MAX_CALL_BYTES)
+                framing.send(channel.fileno(), self._answer(call))
 
-    def _answer(self, call: bytes) -> tuple[Message, bytes]:
+    def _answer(self, call: Frame) -> Frame:
         try:
-            answer = self._listing.ask(*orjson.loads(call))
-            return (
-                (Message.BYTES, answer) if isinstance(answer, bytes) else (Message.JSON, orjson.dumps(answer))
-            )
+            answer = self._listing.ask(call.kind, *call.fields)
+            if isinstance(answer, bytes):
+                return Frame(Answer.BYTES, body=answer)
+            return Frame(Answer.VALUE, answer)
         except FileNotFoundError as error:
-            return Message.MISSING, str(error.filename or error).encode()
+            return Frame(Answer.MISSING, str(error.filename or error))
         except PromlakeError as error:
             self.error = self.error or error
         except Exception:
             logger.exception("Could not serve a SQL query's files")
             self.error = self.error or ExecutionError("a file could not be read; the server's log says why")
-        return Message.FAILED, str(self.error).encode()
+        return Frame(Answer.FAILED, str(self.error))

@@ -1,4 +1,4 @@
-"""What query nodes and writers send each other: a JSON header and named arrays, as an Arrow stream."""
+"""What query nodes and writers send each other: a frame whose body is named arrays, as an Arrow stream."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from promlake.common import framing
 from promlake.common.arrays import arrow_of, numpy_of
 from promlake.common.errors import BadInputError
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
@@ -20,9 +20,10 @@ from promlake.model.matchers import Selector
 from promlake.storage.catalog.tombstones import selectors_of
 
 PATH_PREFIX = "/api/v1/writer/"
-# A server answers every version up to its own, so writers are upgraded before query nodes.
-VERSION = 1
-MEDIA_TYPE = "application/vnd.apache.arrow.stream"
+# The kind of every frame. Raise its number when a call or an answer changes: a server takes no other.
+PROTOCOL = "promlake-writer/2"
+MEDIA_TYPE = "application/octet-stream"
+SAME_RELEASE = "writers and query nodes must run the same release of promlake"
 
 
 class Message(NamedTuple):
@@ -35,22 +36,21 @@ class Message(NamedTuple):
             if isinstance(values, np.ndarray):
                 values = arrow_of(values.ravel())
             columns[name] = pa.LargeListArray.from_arrays(arrow_of(np.array([0, len(values)])), values)
-        header = orjson.dumps({**self.header, "version": VERSION})
-        batch = pa.RecordBatch.from_pydict(columns, metadata={"promlake": header})
+        batch = pa.RecordBatch.from_pydict(columns)
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema) as stream:
             stream.write_batch(batch)
-        return bytes(sink.getvalue())
+        return framing.encode(framing.Frame(PROTOCOL, dict(self.header), sink.getvalue()))
 
     @classmethod
     def decode(cls, content: bytes) -> Message:
         try:
-            batch = pa.ipc.open_stream(content).read_next_batch()
+            protocol, header, body = framing.decode(content)
+            if protocol != PROTOCOL:
+                raise ValueError(f"it is {protocol[:50]!r}, not {PROTOCOL!r}")
+            batch = pa.ipc.open_stream(body).read_next_batch()
             batch.validate(full=True)
-            header = orjson.loads(batch.schema.metadata[b"promlake"])
-            if header["version"] > VERSION:
-                raise ValueError(f"it has version {header['version']}: upgrade the writers first")
-            return cls(header, {name: batch[name].values for name in batch.schema.names})
+            return cls({**header}, {name: batch[name].values for name in batch.schema.names})
         except (
             pa.ArrowException,
             OSError,
@@ -60,7 +60,9 @@ class Message(NamedTuple):
             TypeError,
             AttributeError,
         ) as error:
-            raise BadInputError(f"the body is not a message between promlake servers: {error}") from None
+            raise BadInputError(
+                f"the body is not a message between promlake servers ({error}); {SAME_RELEASE}"
+            ) from None
 
     def selectors(self) -> list[Selector]:
         entries = self.header.get("selectors", [])

@@ -13,7 +13,7 @@ from promlake.common.errors import BadInputError, DataDirectoryError, OverLimitE
 from promlake.common.prefetch import awaited
 from promlake.storage.bucket.settings import BucketSettings
 
-from .messages import MEDIA_TYPE, PATH_PREFIX, Message
+from .messages import MEDIA_TYPE, PATH_PREFIX, SAME_RELEASE, Message
 
 _CALLS_AT_ONCE = 64
 _CONNECT_SECONDS = 2.0
@@ -78,6 +78,8 @@ class WriterClient:
             reason = reply.json()["error"]
         if reply.status_code in (401, 403):
             reason += "; set writer_token_file to a token with the cluster scope"
+        if reply.status_code == 400 and SAME_RELEASE not in reason:
+            reason = f"{reason[:400]}; {SAME_RELEASE}"
         if reply.status_code == 422:
             raise OverLimitError(f"at {self}: {reason[:1000]}")
         raise WriterError(f"{self} answered {reply.status_code} ({reason[:500]})")

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from promlake.common import framing
 from promlake.common.errors import BadInputError, DataDirectoryError, RetryLaterError
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS
 from promlake.storage.bucket.calls.answers import ReadCall
@@ -202,3 +203,14 @@ def test_a_writer_refuses_a_malformed_call(operation, header, ids):
     arrays = {"metric_codes": np.zeros(2, np.int32), "metric_names": pa.array(["up"]), "ids": np.array(ids)}
     with pytest.raises(BadInputError):
         ReadCall(operation, Message({"span_ms": [MIN_TIME_MS, MAX_TIME_MS], **header}, arrays).encode())
+
+
+def test_a_message_of_another_release_is_refused_with_the_remedy():
+    sink = pa.BufferOutputStream()
+    earlier = pa.RecordBatch.from_pydict({}, metadata={"promlake": '{"version":1}'})
+    with pa.ipc.new_stream(sink, earlier.schema) as stream:
+        stream.write_batch(earlier)
+    later = framing.decode(Message({}).encode())._replace(kind="promlake-writer/999")
+    for content in (sink.getvalue().to_pybytes(), framing.encode(later)):
+        with pytest.raises(BadInputError, match="must run the same release"):
+            Message.decode(content)
