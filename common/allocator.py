@@ -9,10 +9,17 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
+_libc = ctypes.CDLL(None)
+
 
 def keep_freed_memory() -> None:
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):
-        libc.mallopt(_M_ARENA_MAX, 2)
-        libc.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
-        libc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
+    if hasattr(_libc, "malloc_trim"):
+        _libc.mallopt(_M_ARENA_MAX, 2)
+        _libc.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
+
+
+def return_free_memory() -> None:
+    """On its own, glibc keeps freed pages that lie below any still in use."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)

@@ -16,6 +16,7 @@ _STORE_REASONS = (
     "max_active_series",
     "max_active_series_per_job",
     "max_active_series_per_metric",
+    "memory_limit",
 )
 
 

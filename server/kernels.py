@@ -9,13 +9,17 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from promlake.common.container import container_memory_bytes
 from promlake.common.errors import PromlakeError
 from promlake.common.jit import KERNELS, Kernel
+from promlake.common.units import MIB
 
 _NAMESPACE = "promlake"
 _PACKAGES = ("common", "model", "storage", "ingest", "query", "rules")
-# Each holds some 300 MiB, and there are too few modules to keep more of them busy.
+# There are too few modules to keep more of them busy.
 _MAX_COMPILERS = 8
+# The process that waits for the compilers takes less than one of them.
+_COMPILER_BYTES = 340 * MIB
 
 
 def missing_kernels() -> list[Kernel]:
@@ -29,8 +33,11 @@ def missing_kernels() -> list[Kernel]:
     return [kernel for kernel in KERNELS if not kernel.is_cached()]
 
 
-def compile_kernels(kernels: Sequence[Kernel], stopping: threading.Event | None = None) -> None:
-    """Returns once these are cached, or soon after `stopping` is set."""
+def compile_kernels(
+    kernels: Sequence[Kernel], stopping: threading.Event | None = None, memory_bytes: int = 0
+) -> None:
+    """Returns once these are cached, or soon after `stopping` is set. 0 bytes mean the container's."""
+    room = max((memory_bytes or container_memory_bytes()) // _COMPILER_BYTES - 1, 1)
     stopping = stopping or threading.Event()
     # The largest first, so that the compilers finish together.
     modules = sorted(
@@ -39,7 +46,7 @@ def compile_kernels(kernels: Sequence[Kernel], stopping: threading.Event | None 
     command = [sys.executable, "-P", "-m", __name__, *modules]
     compilers = [
         subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
-        for _ in range(min(usable_cores(), len(modules), _MAX_COMPILERS))
+        for _ in range(min(usable_cores(), len(modules), room, _MAX_COMPILERS))
     ]
     try:
         while any(compiler.poll() is None for compiler in compilers):

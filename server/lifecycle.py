@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
+from promlake.common.allocator import return_free_memory
 from promlake.common.yaml_source import ConfigError
 
 from . import runtime
@@ -37,6 +38,7 @@ OnReady = Callable[[str, threading.Event], None]
 
 # The first requests after a restart load the kernels that they need, and should not queue behind the rest.
 _PRELOAD_DELAY_SECONDS = 3.0
+_MEMORY_INTERVAL_SECONDS = 2.0
 
 
 def serve(source: SettingsSource, on_ready: OnReady | None = None) -> None:
@@ -83,6 +85,7 @@ class _Process:
         loop.add_signal_handler(signal.SIGINT, self._stop)
         loop.add_signal_handler(signal.SIGHUP, self._spawn, self._reload)
         logger.info("Listening on %s", self._url)
+        logger.info("%s", self._settings.memory_plan.describe())
         if warning := exposure_warning(self._listener, self._settings):
             logger.warning("%s", warning)
         self._spawn(self._start)
@@ -133,7 +136,7 @@ class _Process:
             check_before_compiling(self._settings)
             self._front.phase = "compiling its kernels, which only the first start does"
             logger.info("Compiling %d kernels. This happens once: later starts use the cache.", len(missing))
-            compile_kernels(missing, self._stopping)
+            compile_kernels(missing, self._stopping, self._settings.memory_limit)
         if self._stopping.is_set():
             return
         self._front.phase = "opening its data directory"
@@ -149,7 +152,9 @@ class _Process:
 
         if not self._stopping.wait(_PRELOAD_DELAY_SECONDS):
             load_kernels(self._stopping)
-        runtime.return_free_memory(self._stopping)
+        while self._services is not None and not self._stopping.wait(_MEMORY_INTERVAL_SECONDS):
+            self._services.fit_reads_to_series()
+            return_free_memory()
 
     def _reload(self) -> None:
         self._has_started.wait()

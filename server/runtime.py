@@ -1,21 +1,15 @@
 """Settings of the Python process itself: logging, threads and memory."""
 
-import ctypes
 import gc
 import logging
 import os
 import resource
 import sys
-import threading
 import time
 from contextlib import suppress
 
 from promlake.common.allocator import keep_freed_memory
 from promlake.common.no_pandas import hide_pandas
-
-_TRIM_INTERVAL_SECONDS = 2.0
-
-_libc = ctypes.CDLL(None)
 
 
 def start_logging(level: str) -> None:
@@ -51,9 +45,3 @@ def settle_process() -> None:
     """What start-up made stays for good, so the collector need never pause to look at it."""
     gc.freeze()
     gc.enable()
-
-
-def return_free_memory(stopping: threading.Event) -> None:
-    """Runs until stopped. On its own, glibc keeps freed pages that lie below any still in use."""
-    while hasattr(_libc, "malloc_trim") and not stopping.wait(_TRIM_INTERVAL_SECONDS):
-        _libc.malloc_trim(0)

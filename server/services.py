@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from prometheus_client import Gauge, Info
 
 from promlake.common.errors import RetryLaterError
-from promlake.common.units import now_ms
+from promlake.common.units import format_bytes, now_ms
 from promlake.common.yaml_source import ConfigError
 from promlake.ingest.receiver import Receiver
 from promlake.query.api.reads import Reads
@@ -31,7 +31,7 @@ from promlake.storage.layout import Layout
 from promlake.storage.store import Store
 from promlake.storage.write.registrar import LimitUse
 
-from .configuration import SettingsSource
+from .configuration import SettingsSource, fit_to_memory
 from .http.access import Access
 from .http.front import Front
 from .http.listener import advertised_url
@@ -149,7 +149,7 @@ class Services:
             try:
                 loaded = self._source.load()
                 fixed = {name: getattr(self.settings, name) for name in FIXED_AT_START}
-                settings = loaded.model_copy(update=fixed)
+                settings = fit_to_memory(loaded.model_copy(update=fixed))
                 access = Access(settings, self._front.access.is_loopback)
                 groups = load_rules(settings)
                 self._check_protection_stays(settings)
@@ -174,6 +174,17 @@ class Services:
             logger.warning("These settings change only at the next restart: %s", ", ".join(waiting))
         logger.info("Reloaded the settings")
         return waiting
+
+    def fit_reads_to_series(self) -> None:
+        """Active series take their memory from reads, and give it back as they end."""
+        active_series = max((use.series for use in self.limit_uses(0)), default=0)
+        with self._reload_lock:
+            settings = self.settings.fitted_to_memory(active_series)
+            if settings.read_memory != self.settings.read_memory:
+                size = format_bytes(settings.read_memory)
+                logger.info("With %s active series, read_memory is now %s", f"{active_series:,}", size)
+                self.settings = settings
+                self.reads.reconfigure(settings)
 
     def _check_protection_stays(self, settings: Settings) -> None:
         """A file that is read while half written must not open the server to everyone."""

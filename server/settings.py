@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from promlake.common.container import container_memory_bytes
 from promlake.common.errors import BadInputError
 from promlake.common.units import KIB, MIB, ByteSize, Duration
 from promlake.ingest.settings import IngestSettings
@@ -25,6 +26,8 @@ from promlake.query.sql.settings import SqlSettings
 from promlake.rules.settings import RuleSettings
 from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.settings import RetentionOverride, StoreSettings
+
+from .memory_plan import SIZED_SETTINGS, MemoryPlan
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|((?:[\w-]{1,63}\.?)*+)):([0-9]{1,5})", re.ASCII)
 
@@ -72,6 +75,11 @@ class ServerSettings(BaseModel):
     listen: Annotated[str, AfterValidator(_check_address)] = Field(
         default="127.0.0.1:9201",
         description="The host and port to serve on. `:9201` means every interface, and port 0 any free port.",
+    )
+    memory_limit: ByteSize = Field(
+        default=0,
+        description="The memory that the server and its child processes stay within. "
+        "0 means the container's limit, or else the machine's memory.",
     )
     enable_admin_api: bool = Field(
         default=False, description="Allow deleting series and taking snapshots, under /api/v1/admin/tsdb/."
@@ -123,6 +131,32 @@ class Settings(
 ):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        given = {name: getattr(self, name) for name in SIZED_SETTINGS if name in self.model_fields_set}
+        defaults = {name: Settings.model_fields[name].default for name in SIZED_SETTINGS}
+        return MemoryPlan(
+            self.memory_limit,
+            # Where the default is 0, that value asks for the plan's.
+            {name: size for name, size in given.items() if size or defaults[name]},
+            defaults,
+            self.role,
+            relabels=bool(self.write_relabel_configs),
+            merges_replicas=bool(self.ha_replica_label),
+        )
+
+    @property
+    def max_series_in_memory(self) -> int:
+        return self.memory_plan.max_series
+
+    def fitted_to_memory(self, active_series: int = 0) -> Self:
+        """A copy with the plan's sizes, which do not count as set. Raises ValueError if they cannot fit."""
+        limited = self.model_copy(update={"memory_limit": self.memory_limit or container_memory_bytes()})
+        plan = limited.memory_plan
+        plan.check()
+        given = self.model_fields_set - (set(SIZED_SETTINGS) - set(plan.given))
+        return self.model_construct(given, **dict(limited) | plan.sizes(active_series))
+
     @model_validator(mode="before")
     @classmethod
     def _drop_replica_label_in_a_pair(cls, given: Any) -> Any:
@@ -163,6 +197,7 @@ class Settings(
 FIXED_AT_START = (
     "data_dir",
     "listen",
+    "memory_limit",
     *(name for name in StoreSettings.model_fields if "active_series" not in name),
     *BucketSettings.model_fields,
     *EngineSettings.model_fields,

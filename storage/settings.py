@@ -64,3 +64,8 @@ class StoreSettings(BaseModel):
         default=128 * MIB,
         description="Memory for the index of series, beyond what the series being written need.",
     )
+
+    @property
+    def max_series_in_memory(self) -> int:
+        """0 means no limit. A server's settings work it out from `memory_limit`."""
+        return 0

@@ -1,9 +1,9 @@
 """The memory that all reads share."""
 
-import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
+
+from promlake.common.container import container_memory_bytes
 
 from .settings import GuardSettings
 
@@ -11,32 +11,6 @@ _DEFAULT_SHARE = 0.25
 # Kept for cheap reads and alerts, so that large reads cannot shut them out.
 _RESERVED_SHARE = 0.125
 _POLL_SECONDS = 0.05
-
-
-def container_memory_bytes(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    """The least of the machine's memory and the limits on this process's cgroup and its parents."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for line in _read_text(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers == "":
-            root, name = cgroups, "memory.max"
-        elif "memory" in controllers.split(","):
-            root, name = cgroups / "memory", "memory.limit_in_bytes"
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        texts = (_read_text(root / folder / name).strip() for folder in (group, *group.parents))
-        limits += [int(text) for text in texts if text.isdigit()]
-    return min(limits)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
 
 
 class MemoryPool:

@@ -54,8 +54,9 @@ def command(
         raise ConfigError("\n".join(problems))
     print("The settings are valid.")
     for name, text in shown_settings(settings).items():
-        if text != default_text(name):
+        if name in settings.model_fields_set and text != default_text(name):
             print(f"  {name}: {text}")
+    print(f"On this machine, {settings.memory_plan.describe()}.")
     if groups:
         print(f"The rules are valid: {sum(len(group.rules) for group in groups)} in {len(groups)} groups.")
 

@@ -21,10 +21,13 @@ from .lag import Lag
 from .screening import refusal_of, take_points
 
 JOB = "job"
-_LIMITS = {
-    outcome.OVER_TOTAL: ("max_active_series", "the server"),
-    outcome.OVER_JOB: ("max_active_series_per_job", "its job"),
-    outcome.OVER_METRIC: ("max_active_series_per_metric", "its metric"),
+_NO_LIMIT = np.iinfo(np.int64).max
+# Each limit on active series, and the label within whose values it counts them.
+_LIMIT_LABELS = {
+    "max_active_series": "",
+    "max_active_series_per_job": JOB,
+    "max_active_series_per_metric": METRIC_NAME,
+    "memory_limit": "",
 }
 
 
@@ -50,19 +53,25 @@ class Registrar:
         self.configure(settings)
 
     def configure(self, settings: StoreSettings) -> None:
-        self.limits: dict[str, int] = {name: getattr(settings, name) for name, _ in _LIMITS.values()}
-        self._limits = np.array([limit or np.iinfo(np.int64).max for limit in self.limits.values()])
+        self.limits = {
+            "max_active_series": settings.max_active_series,
+            "max_active_series_per_job": settings.max_active_series_per_job,
+            "max_active_series_per_metric": settings.max_active_series_per_metric,
+            "memory_limit": settings.max_series_in_memory,
+        }
+        total = min("max_active_series", "memory_limit", key=lambda name: self.limits[name] or _NO_LIMIT)
+        self._enforced = {
+            outcome.OVER_TOTAL: (total, "the server"),
+            outcome.OVER_JOB: ("max_active_series_per_job", "its job"),
+            outcome.OVER_METRIC: ("max_active_series_per_metric", "its metric"),
+        }
+        self._limits = np.array([self.limits[name] or _NO_LIMIT for name, _ in self._enforced.values()])
         self.window_ms = milliseconds(settings.active_series_window)
 
     def share_used(self, limit: str) -> float:
-        used = dict(
-            zip(
-                self.limits,
-                (self.series.active, self.series.most_in_a_job, self.series.most_in_a_metric),
-                strict=True,
-            )
-        )
-        return used[limit] / self.limits[limit] if self.limits[limit] else 0.0
+        series = self.series
+        used = {"": series.active, JOB: series.most_in_a_job, METRIC_NAME: series.most_in_a_metric}
+        return used[_LIMIT_LABELS[limit]] / self.limits[limit] if self.limits[limit] else 0.0
 
     def limit_uses(self, count: int) -> list[LimitUse]:
         """For each limit that is set, the `count` jobs or metrics that are nearest to it."""
@@ -73,9 +82,9 @@ class Registrar:
             METRIC_NAME: series.largest_metrics(count),
         }
         return [
-            LimitUse(setting, limit, label, *use)
-            for (setting, limit), (label, uses) in zip(self.limits.items(), largest.items(), strict=True)
-            for use in (uses if limit else ())
+            LimitUse(setting, self.limits[setting], label, *use)
+            for setting, label in _LIMIT_LABELS.items()
+            for use in (largest[label] if self.limits[setting] else ())
         ]
 
     def resolve(
@@ -90,10 +99,12 @@ class Registrar:
         ids[unknown], still_missing = self.series.touch(batch.fingerprints, missing)
         if still_missing and len(refused := points.series[ids == outcome.MISSING]):
             result.over_limit.append(refused)
-            for code, (setting, whose) in _LIMITS.items():
+            for code, (setting, whose) in self._enforced.items():
                 if len(over := refused[outcomes[refused] == code]):
+                    unit = " active series fit in it" if setting == "memory_limit" else ""
                     cause = (
-                        f"is a new series, and {whose} has reached {setting} ({self.limits[setting]:,}). "
+                        f"is a new series, and {whose} has reached {setting} "
+                        f"({self.limits[setting]:,}{unit}). "
                         "Drop some series at the sender, or raise that setting"
                     )
                     result.refusals.append(refusal_of(batch, over[0], setting, len(over), cause))

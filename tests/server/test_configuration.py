@@ -138,7 +138,7 @@ def test_stray_variables_only_warn():
         "PROMLAKE_B_PORT",
     ]
     source = SettingsSource({}, dict.fromkeys(["PROMLAKE_RETENSION", "HOME", *from_kubernetes], "1d"))
-    assert source.load() == Settings()
+    assert source.load() == SettingsSource().load()
     [warning] = source.warnings()
     assert "PROMLAKE_RETENSION" in warning and "did you mean 'PROMLAKE_RETENTION'" in warning
 

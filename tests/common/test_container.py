@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from promlake.query.guard.memory import container_memory_bytes
+from promlake.common.container import container_memory_bytes
 
 
 @pytest.mark.parametrize(
