@@ -1,5 +1,6 @@
 """`promlake demo`: history with a progress bar, what to try next, then live data."""
 
+import os
 import shlex
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -59,13 +60,15 @@ def _watch_server(url: str, sender: Sender) -> None:
 
 def _next_steps(nodes: int, samples: int, data_dir: Path, url: str) -> str:
     incidents = "\n".join(f"  - {incident}" for incident in INCIDENTS)
+    # `uv run` sets this variable, and puts promlake on the PATH of no other terminal.
+    promlake = "uv run promlake" if "UV_RUN_RECURSION_DEPTH" in os.environ else "promlake"
     return f"""
 {nodes} simulated GPU nodes have written {samples:,} samples to {data_dir}, and go on every 15 s.
 
 Try:
   The console      {url}/
-  PromQL           promlake query --url {url} {shlex.quote(EXAMPLE_PROMQL)}
-  SQL              promlake sql --url {url} "{EXAMPLE_SQL}"
+  PromQL           {promlake} query --url {url} {shlex.quote(EXAMPLE_PROMQL)}
+  SQL              {promlake} sql --url {url} "{EXAMPLE_SQL}"
   Alerts           curl {url}/api/v1/alerts
   Grafana          add {url} as a Prometheus data source; grafana/ in the repository has dashboards
 

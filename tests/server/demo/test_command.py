@@ -31,7 +31,7 @@ def test_the_demo_serves_history_and_live_data_and_leaves_nothing_behind(tmp_pat
 
         assert value("count(DCGM_FI_DEV_GPU_UTIL)") == 128
         assert value("max(count_over_time(node_load1[2h]))") >= 240
-        suggestions = re.findall(r"  promlake (.*)", text)
+        suggestions = re.findall(r"  (?:uv run )?promlake (.*)", text)
         assert len(suggestions) == 2
         for suggestion in suggestions:
             run = subprocess.run([*PROMLAKE, *shlex.split(suggestion)], capture_output=True, text=True)
