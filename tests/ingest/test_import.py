@@ -12,9 +12,10 @@ from promlake.common.errors import BadInputError
 from promlake.ingest.history.endpoints import Source, Span
 from promlake.ingest.history.slices import series_groups
 from promlake.query.promql.parser import parse_selector
-from tests.support.peers import Prometheus, wait_until
+from tests.support.peers import Prometheus
 from tests.support.remote_write import STALE, Histogram, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 NOW_S = int(time.time())
 # Longer than one of the importer's windows.
@@ -76,7 +77,7 @@ def test_an_interrupted_import_resumes_and_leaves_rate_right_across_the_cutover(
     arguments = (prometheus.url, server, tmp_path, "--start", "now-6h", "--series-per-read", "5")
 
     slow = start_import(*arguments, "--samples-per-second", "20")
-    wait_until(lambda: list(tmp_path.glob("*.json")) or slow.poll() is not None)
+    wait_for(lambda: list(tmp_path.glob("*.json")) or slow.poll() is not None)
     slow.send_signal(signal.SIGKILL)
     assert "Copied" not in slow.communicate()[0]
 

@@ -10,8 +10,9 @@ from promlake.ingest import relabel_cache
 from promlake.ingest.relabel_cache import Relabeller
 from promlake.ingest.settings import IngestSettings, RelabelRule
 from tests.ingest.decoding import decode, rows_of
-from tests.support.peers import Prometheus, wait_until
+from tests.support.peers import Prometheus
 from tests.support.remote_write import write
+from tests.support.waiting import wait_for
 
 CASES = [
     [{"action": "keep", "source_labels": ["a", "b"], "regex": "x.*;.*|;"}],
@@ -82,7 +83,7 @@ def test_every_action_agrees_with_prometheus(tmp_path):
                 series = receiver.api("series", {"match[]": '{case!=""}'})
                 return series if len({labels["case"] for labels in series}) == len(CASES) else None
 
-            wait_until(received)
+            wait_for(received)
         series = receiver.api("series", {"match[]": '{case!=""}'})
     for number, rules in enumerate(CASES):
         theirs = [

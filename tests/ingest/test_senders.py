@@ -7,8 +7,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
 
-from tests.support.peers import NodeExporter, Prometheus, PrometheusAgent, Vmagent, scrape_config, wait_until
+from tests.support.peers import NodeExporter, Prometheus, PrometheusAgent, Vmagent, scrape_config
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 MESSAGES = {"v1": "prometheus.WriteRequest", "v2": "io.prometheus.write.v2.Request"}
 
@@ -83,7 +84,7 @@ def test_prometheus_and_promlake_hold_the_same_samples(server, application, tmp_
         with prometheus:
             # On a busy machine scrapes time out, so the range lasts until each target has had two good ones.
             up = f'up{{sender="{version}"}}'
-            wait_until(lambda: len(result(server, up)) == 3)
+            wait_for(lambda: len(result(server, up)) == 3)
             since = int(time.time())
 
             def complete_range():
@@ -91,11 +92,11 @@ def test_prometheus_and_promlake_hold_the_same_samples(server, application, tmp_
                 good = result(server, f"sum_over_time({up}[{now - since}s]) >= 2", now)
                 return len(good) == 3 and (f"[{now - since}s]", now)
 
-            span, at = wait_until(complete_range)
-            wait_until(lambda: len(result(server, f"timestamp({up}) > {at}")) == 3)
+            span, at = wait_for(complete_range)
+            wait_for(lambda: len(result(server, f"timestamp({up}) > {at}")) == 3)
             theirs = prometheus.query('{job!=""}' + span, at)
             failures = prometheus.query('{__name__=~"prometheus_remote_storage_.*_failed_total"} > 0')
-            wait_until(lambda: "node_load1" in server.get("/api/v1/metadata").json()["data"])
+            wait_for(lambda: "node_load1" in server.get("/api/v1/metadata").json()["data"])
 
     assert by_labels(result(server, f'{{sender="{version}"}}{span}', at)) == by_labels(theirs)
     assert len(theirs) > 500
@@ -110,7 +111,7 @@ def test_vmagent_with_zstd(server, application, tmp_path):
     config = scrape_config({"vm": [application]})
     flags = [f"-remoteWrite.url={server.url}/api/v1/write", "-remoteWrite.forceVMProto"]
     with Vmagent(tmp_path, *flags, config=config):
-        [found] = wait_until(lambda: result(server, 'last_over_time(jobs_total{job="vm"}[5m])'))
+        [found] = wait_for(lambda: result(server, 'last_over_time(jobs_total{job="vm"}[5m])'))
     assert (found["metric"]["queue"], found["value"][1]) == ("größe", "3")
     assert exported(server, 'promlake_ingest_requests_total{outcome="invalid"}') == 0
     assert exported(server, 'promlake_ingest_requests_total{outcome="unsupported"}') == 0
@@ -123,7 +124,7 @@ def test_vmagent_keeps_zstd_when_a_series_is_refused(tmp_path):
     with Server(tmp_path / "data", "--max-label-size", "1KiB") as server, exporting(registry) as target:
         flags = [f"-remoteWrite.url={server.url}/api/v1/write"]
         with Vmagent(tmp_path / "vmagent", *flags, config=scrape_config({"vm": [target]})) as vmagent:
-            wait_until(lambda: exported(vmagent, "vmagent_remotewrite_packets_dropped_total") >= 3)
+            wait_for(lambda: exported(vmagent, "vmagent_remotewrite_packets_dropped_total") >= 3)
             assert exported(vmagent, "vmagent_remotewrite_retries_count_total") == 0
             assert "Downgrading" not in vmagent.log
         assert result(server, "count_over_time(narrow[5m]) >= 3")
@@ -149,12 +150,12 @@ def test_a_pair_and_a_shard_when_one_of_the_pair_is_killed(server, tmp_path):
             return stack.enter_context(PrometheusAgent(tmp_path / replica, config=config))
 
         first, _ = agent("a", "paired"), agent("shard", "alone")
-        wait_until(lambda: samples("paired"))
+        wait_for(lambda: samples("paired"))
         agent("b", "paired")
-        wait_until(lambda: exported(server, 'promlake_ingest_discarded_total{reason="ha_standby"}') > 24)
+        wait_for(lambda: exported(server, 'promlake_ingest_discarded_total{reason="ha_standby"}') > 24)
         first.kill()
         killed_s = time.time()
-        wait_until(
+        wait_for(
             lambda: all(samples(one) and samples(one)[-1][0] > killed_s + 3 for one in ("paired", "alone"))
         )
     for (earlier_s, earlier), (later_s, later) in itertools.pairwise(samples("paired")):

@@ -10,8 +10,8 @@ from promlake.common.errors import RetryLaterError
 from promlake.common.units import MINUTE_MS, SECOND_MS
 from tests.rules.rig import START_MS, Rig, group
 from tests.rules.webhook import Webhook
-from tests.support.peers import wait_until
 from tests.support.remote_write import Histogram, Series
+from tests.support.waiting import wait_for
 
 HOT = {"alert": "Hot", "expr": "temperature > 80"}
 TOTAL = {"record": "total", "expr": "sum(temperature)"}
@@ -169,9 +169,9 @@ def test_an_alert_in_late_samples_is_sent_as_firing_though_another_node_is_dead(
         nodes.run(0.5, silent="ab", b=90)
         nodes.run(1, silent="ab", b=20)
         nodes.run(0.5, silent="a")
-        assert all(is_firing(posted, rig) for posted in wait_until(alertmanager.posted_alerts))
+        assert all(is_firing(posted, rig) for posted in wait_for(alertmanager.posted_alerts))
         nodes.run(1, silent="a")
-        wait_until(lambda: not is_firing(alertmanager.posted_alerts()[-1], rig))
+        wait_for(lambda: not is_firing(alertmanager.posted_alerts()[-1], rig))
         sent = len(alertmanager.posted_alerts())
         nodes.run(0.5)  # The same intervals run once more.
         rig.stop()
@@ -184,21 +184,21 @@ def test_an_alert_that_ends_while_alertmanager_is_away_still_reaches_it_as_firin
         alertmanager.status = 503
         nodes = Nodes(rig)
         nodes.run(0.75, a=90)
-        wait_until(lambda: len(alertmanager.requests) > 1)
+        wait_for(lambda: len(alertmanager.requests) > 1)
         nodes.run(2, a=20)
         alertmanager.status = 200
-        assert is_firing(wait_until(alertmanager.posted_alerts)[0], rig)
+        assert is_firing(wait_for(alertmanager.posted_alerts)[0], rig)
 
 
 def test_an_alert_that_has_fired_for_a_while_also_waits_for_alertmanager_to_resolve(tmp_path):
     with Webhook() as alertmanager, Rig(tmp_path, group(HOT), alertmanager_url=[alertmanager.url]) as rig:
         nodes = Nodes(rig)
         nodes.run(1, a=90)
-        wait_until(alertmanager.posted_alerts)
+        wait_for(alertmanager.posted_alerts)
         alertmanager.status = 503
         nodes.run(1, a=20)
         alertmanager.status = 200
-        wait_until(lambda: not is_firing(alertmanager.posted_alerts()[-1], rig))
+        wait_for(lambda: not is_firing(alertmanager.posted_alerts()[-1], rig))
 
 
 def test_a_full_disk_leaves_no_hole_and_stops_no_alert(tmp_path, monkeypatch):

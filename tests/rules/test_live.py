@@ -9,8 +9,9 @@ from prometheus_client import CollectorRegistry, Gauge, start_http_server
 from promlake.common.durable import read_document
 from tests.rules.rig import group, write_rules
 from tests.rules.webhook import Webhook
-from tests.support.peers import Alertmanager, PrometheusAgent, scrape_config, wait_until
+from tests.support.peers import Alertmanager, PrometheusAgent, scrape_config
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 # Over ranges, since on a busy machine a scrape may time out and end its series.
 RULES = group(
@@ -38,7 +39,7 @@ def has_saved_an_alert(server):
 
 
 def wait_for_evaluation(server, moment):
-    wait_until(lambda: server.query(f"timestamp(clock:newest) > {moment}")["result"])
+    wait_for(lambda: server.query(f"timestamp(clock:newest) > {moment}")["result"])
 
 
 def test_killing_either_of_two_servers_gives_one_notification_and_loses_no_interval(tmp_path):
@@ -68,14 +69,14 @@ def test_killing_either_of_two_servers_gives_one_notification_and_loses_no_inter
         config = scrape_config(targets, [f"{server.url}/api/v1/write" for server in (first, second)])
         stack.enter_context(PrometheusAgent(tmp_path / "agent", config=config))
 
-        wait_until(lambda: webhook.bodies)
-        wait_until(lambda: first.query("count_over_time(up[1m]) > 4")["result"])
-        wait_until(lambda: has_saved_an_alert(first))
+        wait_for(lambda: webhook.bodies)
+        wait_for(lambda: first.query("count_over_time(up[1m]) > 4")["result"])
+        wait_for(lambda: has_saved_an_alert(first))
         first.kill()
         start = int(time.time()) + 1
         expiry = alertmanager.get("/api/v2/alerts").json()[0]["endsAt"]
-        wait_until(lambda: alertmanager.get("/api/v2/alerts").json()[0]["endsAt"] > expiry)
-        wait_until(lambda: second.query(f"clock:newest > {start + 4}")["result"])
+        wait_for(lambda: alertmanager.get("/api/v2/alerts").json()[0]["endsAt"] > expiry)
+        wait_for(lambda: second.query(f"clock:newest > {start + 4}")["result"])
         restarted = time.time()
         first.start()
         assert [alert["state"] for alert in first.data("/api/v1/alerts")["alerts"]] == ["firing"]
@@ -91,7 +92,7 @@ def test_killing_either_of_two_servers_gives_one_notification_and_loses_no_inter
         wait_for_evaluation(first, time.time() + 2)
         assert [body["status"] for body in webhook.bodies] == ["firing"]
         temperature.set(20)
-        wait_until(lambda: len(webhook.bodies) > 1)
+        wait_for(lambda: len(webhook.bodies) > 1)
     assert [body["status"] for body in webhook.bodies] == ["firing", "resolved"]
     [alert] = webhook.bodies[0]["alerts"]
     assert alert["labels"] == {
@@ -118,7 +119,7 @@ def test_a_reload_takes_good_rules_and_keeps_the_old_ones_for_bad(tmp_path):
         write_rules(tmp_path / "more.yml", [group({"record": "more", "expr": "2"}, name="other")])
         write_rules(path, [group({"record": "new", "expr": "1"})])
         server.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: names() == ["more", "new"])
-        assert wait_until(lambda: server.query("more")["result"])[0]["value"][1] == "2"
+        wait_for(lambda: names() == ["more", "new"])
+        assert wait_for(lambda: server.query("more")["result"])[0]["value"][1] == "2"
         # Grafana's spellings without brackets.
         assert names(rule_name="new") == names(rule_group="test") == names(file=str(path)) == ["new"]

@@ -10,9 +10,10 @@ from promlake.common.units import now_ms
 from tests.rules.rig import group, write_rules
 from tests.rules.webhook import Webhook
 from tests.storage.bucket.support import Cluster
-from tests.support.peers import Alertmanager, wait_until
+from tests.support.peers import Alertmanager
 from tests.support.remote_write import write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 QUICK = {"interval": "1s", "query_offset": "2s"}
 HOT = {"alert": "Hot", "expr": "temperature > 80"}
@@ -80,11 +81,9 @@ def notified(webhook, status):
 
 def wait_until_sent(agent, server):
     """And until rules have seen it, so that they know its nodes."""
-    wait_until(
-        lambda: server.query(f"count(temperature{{node=~'{'|'.join(agent.temperatures)}'}})")["result"]
-    )
+    wait_for(lambda: server.query(f"count(temperature{{node=~'{'|'.join(agent.temperatures)}'}})")["result"])
     moment = now_ms() / 1000 + 3
-    wait_until(lambda: server.query(f"timestamp(nodes) > {moment}")["result"])
+    wait_for(lambda: server.query(f"timestamp(nodes) > {moment}")["result"])
 
 
 def counts_since(server, start_ms, end_ms):
@@ -101,17 +100,17 @@ def test_silent_nodes_delay_no_alert_and_are_in_the_recorded_count_once_they_del
     wait_until_sent(agent, server)
     start_ms = now_ms()
     agent.silent = "ab"
-    wait_until(lambda: [each["value"][1] for each in server.query("nodes")["result"]] == ["8"])
+    wait_for(lambda: [each["value"][1] for each in server.query("nodes")["result"]] == ["8"])
     assert "provisional" in server.get("/api/v1/query", {"query": "nodes"}).json()["infos"][0]
     agent.temperatures |= {"a": 90, "c": 90}
-    wait_until(lambda: notified(webhook, "firing") == ["Hotc"])
+    wait_for(lambda: notified(webhook, "firing") == ["Hotc"])
     agent.temperatures |= {"a": 20, "c": 20}
-    wait_until(lambda: notified(webhook, "resolved") == ["Hotc"])
+    wait_for(lambda: notified(webhook, "resolved") == ["Hotc"])
     end_ms = start_ms + (now_ms() - start_ms) // 1000 * 1000
     agent.silent = ""
-    wait_until(lambda: notified(webhook, "resolved") == ["Hota", "Hotc"])
+    wait_for(lambda: notified(webhook, "resolved") == ["Hota", "Hotc"])
     assert notified(webhook, "firing") == ["Hota", "Hotc"]
-    wait_until(lambda: counts_since(server, start_ms, end_ms) == ["10"] * ((end_ms - start_ms) // 1000))
+    wait_for(lambda: counts_since(server, start_ms, end_ms) == ["10"] * ((end_ms - start_ms) // 1000))
 
 
 def test_a_dead_writer_keeps_its_alerts_and_a_new_query_pod_takes_them_over(
@@ -140,26 +139,26 @@ def test_a_dead_writer_keeps_its_alerts_and_a_new_query_pod_takes_them_over(
     first.extra = own_metrics
     wait_until_sent(second, node)
     second.temperatures["b"] = 90
-    wait_until(lambda: notified(webhook, "firing") == ["Hotb"])
+    wait_for(lambda: notified(webhook, "firing") == ["Hotb"])
 
     start_ms = now_ms()
     b.kill()
     first.temperatures["a"] = 90
-    wait_until(lambda: notified(webhook, "firing") == ["Hota", "Hotb", "WriterDown"])
+    wait_for(lambda: notified(webhook, "firing") == ["Hota", "Hotb", "WriterDown"])
     first.temperatures["a"] = 20
-    wait_until(lambda: notified(webhook, "resolved") == ["Hota"])
+    wait_for(lambda: notified(webhook, "resolved") == ["Hota"])
     [listed] = node.data("/api/v1/rules")["groups"]
     assert "may be incomplete" in listed["rules"][0]["lastError"]
     end_ms = start_ms + (now_ms() - start_ms) // 1000 * 1000
     b.start()
-    wait_until(lambda: notified(webhook, "resolved") == ["Hota", "WriterDown"])
-    wait_until(lambda: counts_since(a, start_ms, end_ms) == ["2"] * ((end_ms - start_ms) // 1000))
+    wait_for(lambda: notified(webhook, "resolved") == ["Hota", "WriterDown"])
+    wait_for(lambda: counts_since(a, start_ms, end_ms) == ["2"] * ((end_ms - start_ms) // 1000))
 
     [before] = node.data("/api/v1/alerts")["alerts"]
     first.extra = list
     node.kill()
     node = cluster.query_node(*flags, directory="new pod")
-    [after] = wait_until(lambda: node.data("/api/v1/alerts")["alerts"])
+    [after] = wait_for(lambda: node.data("/api/v1/alerts")["alerts"])
     assert (after["state"], after["activeAt"]) == ("firing", before["activeAt"])
     wait_until_sent(second, node)
     assert [each["metric"]["alertstate"] for each in node.query('ALERTS{node="b"}')["result"]] == ["firing"]

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from promlake.rules.notifier import Notifier
 from promlake.rules.settings import RuleSettings
 from tests.rules.webhook import Webhook
-from tests.support.peers import wait_until
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -39,13 +39,13 @@ def test_a_bounded_queue_keeps_the_newest_state_until_alertmanager_is_back(recei
         settings = RuleSettings(alertmanager_url=[receiver.url, healthy.url], alert_queue_capacity=3)
         with closing(Notifier(settings, registry)) as notifier:
             notifier.send(alerts("a", "b", "c"))
-            wait_until(lambda: len(received(healthy)) == 3)
+            wait_for(lambda: len(received(healthy)) == 3)
             notifier.send(alerts("b", "d", state="resolved"))
             attempts = len(receiver.requests)
-            wait_until(lambda: len(receiver.requests) > attempts + 1)
+            wait_for(lambda: len(receiver.requests) > attempts + 1)
             assert (count(registry, "queued", receiver), count(registry, "dropped_total", receiver)) == (3, 1)
             receiver.status = 200
-            wait_until(lambda: count(registry, "queued", receiver) == 0)
+            wait_for(lambda: count(registry, "queued", receiver) == 0)
     assert received(receiver) == [("b", "resolved"), ("c", "firing"), ("d", "resolved")]
     assert count(registry, "sent_total", healthy) == 5
 
@@ -55,7 +55,7 @@ def test_alerts_refused_as_invalid_do_not_block_later_ones(receiver):
     receiver.status = 400
     with closing(Notifier(RuleSettings(alertmanager_url=[receiver.url]), registry)) as notifier:
         notifier.send(alerts("bad"))
-        wait_until(lambda: count(registry, "dropped_total", receiver) == 1)
+        wait_for(lambda: count(registry, "dropped_total", receiver) == 1)
         receiver.status = 200
         notifier.send(alerts(*map(str, range(1000))))
     assert [name for name, _ in received(receiver)] == list(map(str, range(1000)))
@@ -68,7 +68,7 @@ def test_a_password_in_the_url_is_sent_and_never_shown(receiver, caplog):
     url = receiver.url.replace("//", "//me:s3cret%21@") + "/prefix/"
     with closing(Notifier(RuleSettings(alertmanager_url=[url]), registry)) as notifier:
         notifier.send(alerts("a"))
-        wait_until(lambda: "Cannot send alerts" in caplog.text)
+        wait_for(lambda: "Cannot send alerts" in caplog.text)
     path, headers = receiver.requests[0]
     assert path == "/prefix/api/v2/alerts"
     assert headers["Authorization"] == "Basic " + base64.b64encode(b"me:s3cret!").decode()
@@ -79,7 +79,7 @@ def test_a_reload_changes_where_alerts_go(receiver):
     with Webhook() as new, closing(Notifier(RuleSettings(alertmanager_url=[receiver.url]))) as notifier:
         notifier.reconfigure(RuleSettings(alertmanager_url=[new.url]))
         notifier.send(alerts("a"))
-        assert wait_until(lambda: received(new)) == [("a", "firing")]
+        assert wait_for(lambda: received(new)) == [("a", "firing")]
     assert received(receiver) == []
 
 

@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.rules.webhook import Webhook
-from tests.support.peers import Prometheus, wait_until
+from tests.support.peers import Prometheus
 from tests.support.remote_write import STALE, Histogram, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 RULES = str(Path(__file__).with_name("proof_rules.yml"))
 SECONDS = 14
@@ -63,10 +64,10 @@ def run_both(directory):
             *("--external-labels", "site=north"),
         )
         with ours, theirs:
-            wait_until(lambda: theirs.api("alertmanagers", {})["activeAlertmanagers"])
+            wait_for(lambda: theirs.api("alertmanagers", {})["activeAlertmanagers"])
             for server in (theirs, ours):
                 write(server.url, [({"__name__": "warm_up"}, [(int(time.time() - 40) * 1000, 1)])])
-                wait_until(lambda server=server: has_evaluated(server, 0))
+                wait_for(lambda server=server: has_evaluated(server, 0))
             missed_before = missed_evaluations(theirs)
             start = int(time.time()) + 2
             for server in (theirs, ours):
@@ -76,11 +77,11 @@ def run_both(directory):
             if time.time() >= start + QUERY_OFFSET_SECONDS:
                 return None
             for server in (theirs, ours):
-                wait_until(lambda server=server: has_evaluated(server, start + SECONDS))
+                wait_for(lambda server=server: has_evaluated(server, start + SECONDS))
             if missed_evaluations(theirs) != missed_before:
                 return None
             # What is still on its way to either webhook. If it never comes, the comparison says so.
-            wait_until(
+            wait_for(
                 lambda: (
                     len(their_alerts.posted_alerts()) == len(our_alerts.posted_alerts())
                     or time.time() > start + SECONDS + 15

@@ -7,9 +7,10 @@ import time
 import duckdb
 import pytest
 
-from tests.support.peers import NodeExporter, Prometheus, scrape_config, wait_until
+from tests.support.peers import NodeExporter, Prometheus, scrape_config
 from tests.support.requirements import require_peer
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 QUERIES = [
     '{job="node"}',
@@ -30,10 +31,10 @@ def scraped(request, tmp_path_factory):
         config = scrape_config(targets, write_to, protobuf_message=request.param)
         flags = ["--scrape.discovery-reload-interval=100ms", "--enable-feature=metadata-wal-records"]
         with Prometheus(folder / "prometheus", *flags, config=config) as prometheus:
-            wait_until(lambda: prometheus.query("count_over_time(up[1m]) >= 4"))
+            wait_for(lambda: prometheus.query("count_over_time(up[1m]) >= 4"))
             end = int(time.time())
             # With one shard, samples arrive in order.
-            wait_until(lambda: server.query(f"timestamp(up) > {end}")["result"])
+            wait_for(lambda: server.query(f"timestamp(up) > {end}")["result"])
             yield server, prometheus, end
 
 

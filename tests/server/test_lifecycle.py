@@ -6,10 +6,10 @@ from http.client import IncompleteRead
 import psutil
 import pytest
 
-from tests.support.peers import wait_until
 from tests.support.raw_http import connect, read_reply
 from tests.support.remote_write import body, headers, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 # Some minutes of work, without any stored data.
 SLOW_QUERY = "query=quantile_over_time(0.5,vector(time())[100d:1m])&start=0&end=660000&step=60"
@@ -22,7 +22,7 @@ def sample(name):
 def start_slow_query(server):
     connection = connect(server.url)
     connection.sendall(f"GET /api/v1/query_range?{SLOW_QUERY} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
-    wait_until(lambda: is_running_slow_query(server))
+    wait_for(lambda: is_running_slow_query(server))
     return connection
 
 
@@ -34,7 +34,7 @@ def test_a_first_start_is_healthy_and_stoppable_while_it_compiles(tmp_path):
     server = Server(tmp_path / "data", env={"NUMBA_CACHE_DIR": str(tmp_path / "cache")}).start(wait=False)
     try:
         assert server.get("/-/healthy").status_code == 200
-        compilers = wait_until(lambda: psutil.Process(server.pid).children() or server.process.poll())
+        compilers = wait_for(lambda: psutil.Process(server.pid).children() or server.process.poll())
         assert "Compiling" in server.log, server.log
         assert server.get("/-/healthy").status_code == 200
         for reply in (server.get("/-/ready"), server.get("/api/v1/labels"), server.post("/api/v1/write")):
@@ -71,7 +71,7 @@ def test_sigterm_finishes_a_write_in_hand_and_cuts_off_a_long_read(tmp_path):
             writer.sendall(head.encode() + b"\r\n" + content[:5])
             with start_slow_query(server) as reader:
                 server.process.terminate()
-                wait_until(lambda: "Stopping" in server.log)
+                wait_for(lambda: "Stopping" in server.log)
                 writer.sendall(content[5:])
                 assert read_reply(writer)[0] == 204
                 assert reader.recv(1) == b""
@@ -83,7 +83,7 @@ def test_sigterm_finishes_a_write_in_hand_and_cuts_off_a_long_read(tmp_path):
 
 def test_hanging_up_cancels_a_query(server):
     start_slow_query(server).close()
-    wait_until(lambda: not is_running_slow_query(server), 10)
+    wait_for(lambda: not is_running_slow_query(server), 10)
     assert 'code="499",handler="/api/v1/query_range"' in server.get("/metrics").text
 
 
@@ -107,7 +107,7 @@ def test_a_reload_applies_everything_or_nothing(tmp_path):
 
         rules.write_text("groups: [{name: second, rules: [{record: r, expr: up}]}]")
         os.kill(server.pid, signal.SIGHUP)
-        wait_until(lambda: "Reloaded" in server.log)
+        wait_for(lambda: "Reloaded" in server.log)
         assert state() == (["second"], True, True)
         assert server.data("/api/v1/status/flags")["retention"] == "30d"
         assert server.post("/-/reload").text == "retention changes at the next restart\n"
@@ -127,7 +127,7 @@ def test_a_reply_that_fails_midway_cannot_pass_as_whole(tmp_path):
         write(server.url, series)
         with connect(server.url) as connection:
             connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
-            wait_until(lambda: "Broke off a reply" in server.log)
+            wait_for(lambda: "Broke off a reply" in server.log)
             with pytest.raises((IncompleteRead, ConnectionResetError)):
                 read_reply(connection)
         assert "Traceback" not in server.log and "ASGI" not in server.log

@@ -11,8 +11,9 @@ from promlake.server.configuration import SettingsSource
 from promlake.server.setting_forms import shown_settings, variable_of
 from promlake.storage.bucket.object_store.bucket import Bucket
 from promlake.storage.bucket.settings import BucketSettings
-from tests.support.peers import free_port, wait_until
+from tests.support.peers import free_port
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 PASSWORDS = [
     *(f"s3cret{odd}s3cret" for odd in [*"\"'\\ \t\n@/?#,:[]{}%=*é\u2100\u2028", "://", "[x]"]),
@@ -97,7 +98,7 @@ def test_a_running_server(tmp_path):
     url = f'http://u:s3cret"s3cret@127.0.0.1:{free_port()}'
     flags = ["--alertmanager-url", url, "--external-url", url, "--rules", tmp_path / "rules.yaml"]
     with Server(tmp_path / "data", *flags, "--log-level", "debug") as server:
-        wait_until(lambda: "Cannot send alerts" in server.log)
+        wait_for(lambda: "Cannot send alerts" in server.log)
         paths = ["status/flags", "status/runtimeinfo", "alertmanagers", "alerts", "rules"]
         replies = [server.get(f"/api/v1/{path}").text for path in paths] + [server.get("/metrics").text]
     assert "http://<secret>@127.0.0.1" in replies[0]

@@ -17,7 +17,7 @@ from promlake.server.commands import info as info_command
 from promlake.storage.maintenance.check import check
 from promlake.storage.maintenance.info import describe
 from tests.storage.helpers import MIDNIGHT_MS, batch_of, metric_value, open_store, series
-from tests.support.peers import wait_until
+from tests.support.waiting import wait_for
 
 
 def write_noise(store, start_ms, rows, metric="m", step_ms=1, pods=10):
@@ -77,13 +77,13 @@ def test_a_disk_that_promlake_fills_has_room_to_flush_seal_and_expire(disk_of_si
     with open_store(
         data, retention="1d", head_samples=4_000_000, background=True, registry=registry
     ) as store:
-        wait_until(is_full)
+        wait_for(is_full)
         store.flush()
         assert stored_rows(data) == accepted * 20_000 and shutil.disk_usage(data).used > 5 * MIB
         assert not list(data.glob("log/*")) and not list(data.glob("recent/*/*"))
         clock.let_pass(DAY_MS)
         store.maintain()
-        wait_until(lambda: metric_value(registry, "storage_room_bytes") > 10 * MIB)
+        wait_for(lambda: metric_value(registry, "storage_room_bytes") > 10 * MIB)
         write_noise(store, MIDNIGHT_MS + DAY_MS + HOUR_MS, 20_000)
     assert stored_rows(data) == 20_000 and not check(data).problems
     assert metric_value(registry, "log_failures_total") == 0 and "flush failed" not in caplog.text

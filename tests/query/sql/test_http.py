@@ -15,9 +15,10 @@ import pytest
 
 from promlake.common.errors import BadInputError, IncompleteAnswerError, PromlakeError
 from promlake.query import Client
-from tests.support.peers import free_port, wait_until
+from tests.support.peers import free_port
 from tests.support.remote_write import Histogram, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 ENDLESS = "SELECT count(*) FROM range(1e15::BIGINT) WHERE hash(range) = 1"
 TEXTS = ["=1+1", "@x", "-2+3", "\t=a", "+Inf", "-1.5", 'a,"b"\n', "x;=1", "é"]
@@ -202,10 +203,10 @@ def test_a_wide_result_is_cut_to_fit(server):
 def test_a_hang_up_or_a_crash_ends_only_that_query(server):
     with pytest.raises(httpx.ReadTimeout):
         server.post("/api/v1/sql", {"query": ENDLESS}, timeout=2)
-    wait_until(lambda: not workers(server))
+    wait_for(lambda: not workers(server))
     with ThreadPoolExecutor() as pool:
         running = pool.submit(ask, server, ENDLESS)
-        wait_until(lambda: len(workers(server)) == 2)
+        wait_for(lambda: len(workers(server)) == 2)
         victim = workers(server)[1]
         assert ask(server, "SELECT 1").is_success
         victim.kill()
@@ -224,13 +225,13 @@ def test_workers_end_on_timeout_when_idle_and_with_the_server(tmp_path):
         reply = ask(server, ENDLESS)
         assert reply.status_code == 503 and "sql_timeout, which is 5s" in reply.json()["error"]
         assert ask(server, "SELECT count(*) FROM samples").json()["data"]["rows"] == [[0]]
-        wait_until(lambda: not workers(server))
+        wait_for(lambda: not workers(server))
         assert 'promlake_sql_queries_total{outcome="timeout"} 1' in server.get("/metrics").text
         pool.submit(ask, server, ENDLESS)
-        wait_until(lambda: len(workers(server)) == 2)
+        wait_for(lambda: len(workers(server)) == 2)
         query_process = workers(server)[1]
         server.kill()
-        wait_until(lambda: not query_process.is_running() and not list(scratch.glob("promlake-sql-*")))
+        wait_for(lambda: not query_process.is_running() and not list(scratch.glob("promlake-sql-*")))
 
 
 def test_the_client_returns_frames(server):

@@ -11,9 +11,9 @@ from promlake.query.api.usage import MetricUsage
 from promlake.query.guard.read import Kind
 from promlake.query.meter import Meter
 from tests.storage.helpers import batch_of, open_store, series
-from tests.support.peers import wait_until
 from tests.support.remote_write import compress, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 USED = ["by_query", "by_list", "by_pattern_1", "by_variable", "by_sql", "by_like", "by_tilde", "by_rule"]
 USED_BY_JOB = ["query", "regex", "rule", "federation", "remote", "variable", "exemplars"]
@@ -62,7 +62,7 @@ def test_usage_counts_every_reader_and_survives_a_crash(tmp_path):
         server.data("/api/v1/sql", {"query": sql})
 
         saved = tmp_path / "data/state/usage.json"
-        wait_until(lambda: saved.exists() and all(name in saved.read_text() for name in ("by_sql", '"rule')))
+        wait_for(lambda: saved.exists() and all(name in saved.read_text() for name in ("by_sql", '"rule')))
         before = server.data("/api/v1/status/usage")
         server.kill()
         server.start()

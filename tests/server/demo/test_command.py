@@ -6,8 +6,8 @@ import sys
 
 import httpx
 
-from tests.support.peers import wait_until
 from tests.support.server import START_TIMEOUT_SECONDS
+from tests.support.waiting import wait_for
 
 PROMLAKE = [sys.executable, "-m", "promlake.server"]
 
@@ -20,7 +20,7 @@ def test_the_demo_serves_history_and_live_data_and_leaves_nothing_behind(tmp_pat
         command = [*PROMLAKE, "demo", "--nodes", "16", "--hours", "1", "--listen", "127.0.0.1:0"]
         demo = subprocess.Popen(command, env=environment, cwd=tmp_path, stdout=file, stderr=file)
     try:
-        wait_until(lambda: "Ctrl-C" in output.read_text() or demo.poll() is not None, START_TIMEOUT_SECONDS)
+        wait_for(lambda: "Ctrl-C" in output.read_text() or demo.poll() is not None, START_TIMEOUT_SECONDS)
         text = output.read_text()
         assert demo.poll() is None, text
         url = re.search(r"Listening on (\S+)", text)[1]
@@ -37,8 +37,8 @@ def test_the_demo_serves_history_and_live_data_and_leaves_nothing_behind(tmp_pat
             run = subprocess.run([*PROMLAKE, *shlex.split(suggestion)], capture_output=True, text=True)
             assert "foundation" in run.stdout, run.stderr
         latest = value("max(timestamp(node_load1))")
-        wait_until(lambda: value("max(timestamp(node_load1))") > latest)
-        assert wait_until(lambda: value('up{job="promlake"}')) == 1
+        wait_for(lambda: value("max(timestamp(node_load1))") > latest)
+        assert wait_for(lambda: value('up{job="promlake"}')) == 1
     finally:
         demo.terminate()
         status = demo.wait(60)

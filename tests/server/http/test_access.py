@@ -16,10 +16,11 @@ from promlake.server.http.credentials import Credentials
 from promlake.server.http.listener import exposure_warning, listen
 from promlake.server.http.statuses import ForbiddenError
 from promlake.server.settings import Settings
-from tests.support.peers import PrometheusAgent, free_port, scrape_config, wait_until
+from tests.support.peers import PrometheusAgent, free_port, scrape_config
 from tests.support.raw_http import exchange
 from tests.support.requirements import require_program
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 SCOPES = ("write", "read", "sql", "admin", "cluster")
 CLIENTS = """\
@@ -199,14 +200,14 @@ def test_tls_with_a_real_sender_and_rotation_without_a_restart(tmp_path):
             authorization={"credentials": "s3cret-write"},
         )
         with agent:
-            wait_until(lambda: server.query("up")["result"])
+            wait_for(lambda: server.query("up")["result"])
         with pytest.raises(httpx.TransportError):
             httpx.get(server.url.replace("https:", "http:") + "/-/ready")
 
         make_certificate(tmp_path)
         (tmp_path / "reader.token").write_text("s3cret-new")
         os.kill(server.pid, signal.SIGHUP)
-        wait_until(lambda: "Reloaded" in server.log)
+        wait_for(lambda: "Reloaded" in server.log)
         with httpx.Client(
             base_url=server.url, verify=ssl.create_default_context(cafile=certificate)
         ) as client:

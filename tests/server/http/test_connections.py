@@ -12,10 +12,10 @@ import pytest
 
 from tests.server.http.test_access import make_certificate
 from tests.server.test_lifecycle import SLOW_QUERY
-from tests.support.peers import wait_until
 from tests.support.raw_http import connect, read_reply
 from tests.support.remote_write import body, headers
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 MIB = 1 << 20
 WRITE_HEAD = b"POST /api/v1/write HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
@@ -84,11 +84,11 @@ def test_more_connections_than_files(confined, opening):
 def test_slow_reads_leave_connections_for_writes_and_probes(confined):
     anew = {"Connection": "close"}
     with crowd(confined, 600, f"GET /api/v1/query_range?{SLOW_QUERY} HTTP/1.1\r\n\r\n".encode()):
-        wait_until(lambda: "ulimit -n, 1024" in confined.get("/api/v1/labels", headers=anew).text, 20)
+        wait_for(lambda: "ulimit -n, 1024" in confined.get("/api/v1/labels", headers=anew).text, 20)
         content = body([({"__name__": "beside_reads"}, [(int(time.time() * 1000), 1.0)])])
         assert confined.post("/api/v1/write", content=content, headers=headers() | anew).status_code == 204
         assert confined.get("/-/ready", headers=anew).status_code == 200
-    wait_until(lambda: confined.get("/api/v1/labels", headers=anew).is_success)
+    wait_for(lambda: confined.get("/api/v1/labels", headers=anew).is_success)
 
 
 def test_more_stalled_handshakes_than_files(tmp_path):
@@ -127,7 +127,7 @@ def test_unfinished_bodies_make_way_and_stay_bounded(confined, path, is_tricklin
     head = (WRITE_HEAD % (2 * MIB)).replace(b"/api/v1/write", path)
     with crowd(confined, 100, head + bytes(MIB)) as connections:
         # No more than 64 MiB is kept.
-        dropped = wait_until(lambda: len(found := answered_or_closed(connections)) >= 36 and found)
+        dropped = wait_for(lambda: len(found := answered_or_closed(connections)) >= 36 and found)
         for connection in connections * is_trickling:
             connection.sendall(b"\0")
         assert_healthy_clients_are_served(confined)
@@ -137,7 +137,7 @@ def test_unfinished_bodies_make_way_and_stay_bounded(confined, path, is_tricklin
 
 def test_unfinished_heads_make_way(confined):
     with crowd(confined, 70, b"GET /api/v1/query?query=" + b"1" * MIB) as connections:
-        wait_until(lambda: len(answered_or_closed(connections)) >= 7)
+        wait_for(lambda: len(answered_or_closed(connections)) >= 7)
         with connect(confined.url) as healthy:
             healthy.sendall(b"GET /api/v1/query?query=1&padding=%b HTTP/1.1\r\n\r\n" % (b"1" * 3 * MIB))
             assert read_reply(healthy)[0] == 200

@@ -13,9 +13,9 @@ from promlake.common.units import DAY_MS, HOUR_MS, MINUTE_MS, now_ms
 from promlake.storage.bucket.calls.messages import Message
 from tests.storage.bucket.support import Cluster, start_together
 from tests.storage.helpers import MIDNIGHT_MS
-from tests.support.peers import wait_until
 from tests.support.remote_write import STALE, Exemplar, Histogram, Metadata, Series, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 START_MS, END_MS = MIDNIGHT_MS - HOUR_MS, MIDNIGHT_MS + 2 * HOUR_MS
 # Tests that share the servers keep to their own days.
@@ -163,7 +163,7 @@ def test_the_guard_and_access_cover_the_whole_query(lake):
     denied = reply_to(lake.node, "requests_total", now_ms()).json()
     lake.token.write_text("cluster-token\n")
     assert "cluster scope" in denied["warnings"][0]
-    wait_until(lambda: len(lake.node.data("/api/v1/query", team)["result"]) == 40)
+    wait_for(lambda: len(lake.node.data("/api/v1/query", team)["result"]) == 40)
     refused = reply_to(lake.strict, "count(requests_total)", GUARD_MS)
     assert refused.status_code == 422 and "max_query_series" in refused.json()["error"]
     cost = lake.strict.data("/api/v1/query_cost", team)
@@ -201,7 +201,7 @@ def test_a_writer_that_is_down_gives_a_warning_or_an_error(lake):
     b.url = None  # It comes back at another address.
     b.start()
     for server in (strict, lenient):
-        wait_until(lambda server=server: reply_to(server, "up", open_ms).json().keys() == {"status", "data"})
+        wait_for(lambda server=server: reply_to(server, "up", open_ms).json().keys() == {"status", "data"})
         assert counted(server, open_ms) == "2"
 
 
@@ -220,17 +220,17 @@ def test_rules_on_a_query_node_see_all_writers_and_store_in_one(lake):
     group = {"name": "g", "interval": "1s", "query_offset": "0s", "rules": rules}
     lake.rules.write_text(yaml.safe_dump({"groups": [group]}))
     assert node.post("/-/reload").is_success
-    wait_until(lambda: node.query('ALERTS{alertstate="firing"}')["result"])
+    wait_for(lambda: node.query('ALERTS{alertstate="firing"}')["result"])
     assert a.query("all:requests")["result"][0]["value"][1] == "4" and not b.query("all:requests")["result"]
-    assert wait_until(lambda: node.query("histogram_count(all:latency)")["result"])[0]["value"][1] == "4"
+    assert wait_for(lambda: node.query("histogram_count(all:latency)")["result"])[0]["value"][1] == "4"
 
     a.kill()  # A sum that lacks its part is not stored.
     time.sleep(2)
     a.start()
     resumed = time.time()
     stamp = "timestamp(all:requests)"
-    wait_until(lambda: any(float(found["value"][1]) > resumed for found in node.query(stamp)["result"]))
-    wait_until(lambda: node.query("min_over_time(all:requests[5m])")["result"][0]["value"][1] == "4")
+    wait_for(lambda: any(float(found["value"][1]) > resumed for found in node.query(stamp)["result"]))
+    wait_for(lambda: node.query("min_over_time(all:requests[5m])")["result"][0]["value"][1] == "4")
     assert not b.query("all:requests")["result"]
 
 

@@ -9,7 +9,7 @@ from promlake.storage.bucket.object_store.gaps import Absence, shared, with_abse
 from tests.storage.bucket.support import Cluster, hours_of, open_lake, open_writer, start_together
 from tests.storage.helpers import MIDNIGHT_MS, read_from, write
 from tests.support import remote_write
-from tests.support.peers import wait_until
+from tests.support.waiting import wait_for
 
 HALF_PAST_MS = [MIDNIGHT_MS + hour * HOUR_MS + 30 * MINUTE_MS for hour in range(8)]
 
@@ -74,7 +74,7 @@ def test_a_pair_warns_of_exactly_what_neither_writer_has(tmp_path):
         for path in a.data_dir.glob("state/store*"):
             path.unlink()
         a.start()
-        wait_until(lambda: "lost its disk" in warnings_at(node, missed))
+        wait_for(lambda: "lost its disk" in warnings_at(node, missed))
         assert all(
             "lost its disk" in warnings_at(a, time_ms) for time_ms in (late, early, both, missed, later)
         )
@@ -84,7 +84,7 @@ def test_a_pair_warns_of_exactly_what_neither_writer_has(tmp_path):
 
         for note in a.data_dir.glob("quarantine/*.note.json"):
             note.unlink()
-        wait_until(lambda: not a.get("/api/v1/labels").json().get("warnings"))
+        wait_for(lambda: not a.get("/api/v1/labels").json().get("warnings"))
         assert not warnings_at(node, missed)
 
 

@@ -8,8 +8,9 @@ import pytest
 from promlake.common.units import HOUR_MS
 from tests.storage.bucket.support import Cluster, files_in
 from tests.storage.helpers import MIDNIGHT_MS, read_glob
-from tests.support.peers import Minio, wait_until
+from tests.support.peers import Minio
 from tests.support.remote_write import Exemplar, Histogram, Series, write
+from tests.support.waiting import wait_for
 
 HOURS = 340
 END_MS = MIDNIGHT_MS + HOURS * HOUR_MS
@@ -48,7 +49,7 @@ def test_a_thousand_objects_through_an_outage_a_crash_and_a_lost_disk(tmp_path):
         write(writer.url, history)
         with ThreadPoolExecutor() as pool:
             flushing = pool.submit(writer.post, "/api/v1/admin/flush")
-            wait_until(lambda: uploads(writer) > 200)
+            wait_for(lambda: uploads(writer) > 200)
             s3.kill()
             assert flushing.result().status_code == 503
 
@@ -60,10 +61,10 @@ def test_a_thousand_objects_through_an_outage_a_crash_and_a_lost_disk(tmp_path):
             s3.start()
             before = uploads(writer)
             pool.submit(writer.post, "/api/v1/admin/flush")
-            wait_until(lambda: uploads(writer) > before + 100)
+            wait_for(lambda: uploads(writer) > before + 100)
             writer.kill()
         writer.start().flush()
-        wait_until(lambda: not files_in(writer.data_dir, "samples/*/*/*.parquet"))
+        wait_for(lambda: not files_in(writer.data_dir, "samples/*/*/*.parquet"))
         assert counted(writer) == 2 * HOURS + 1
         writer.stop()
 
@@ -83,7 +84,7 @@ def test_a_thousand_objects_through_an_outage_a_crash_and_a_lost_disk(tmp_path):
         failed = count(node)
         assert failed.status_code == 503 and "object store" in failed.json()["error"]
         s3.start()
-        assert wait_until(lambda: count(node).is_success) and counted(node) == 2 * HOURS + 1
+        assert wait_for(lambda: count(node).is_success) and counted(node) == 2 * HOURS + 1
         assert s3.client_environment["AWS_SECRET_ACCESS_KEY"] not in writer.log + node.log
 
         wrong = Cluster(

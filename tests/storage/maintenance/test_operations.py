@@ -14,9 +14,9 @@ from promlake.common.durable import folder_bytes
 from promlake.common.units import HOUR_MS, MIB
 from tests.storage.helpers import MIDNIGHT_MS, open_store, read_glob, series
 from tests.storage.helpers import write as append
-from tests.support.peers import wait_until
 from tests.support.remote_write import write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 NOW_MS = int(time.time()) * 1000
 
@@ -56,7 +56,7 @@ def test_a_full_disk(small_disk):
         for number in range(7):
             write(server.url, request(number, rng))
         for number, restart in ((7, False), (8, True)):
-            wait_until(lambda: len(list(small_disk.glob("data/log/*"))) <= 1)
+            wait_for(lambda: len(list(small_disk.glob("data/log/*"))) <= 1)
             fill(small_disk / "ballast")
             if restart:
                 server.kill()
@@ -87,9 +87,9 @@ def test_a_lower_size_limit_frees_a_full_disk_and_takes_no_more_than_it_must(sma
     limit_bytes = folder_bytes(data) * 3 // 4
     fill(small_disk / "ballast")
     with Server(data, "--retention", 0, "--retention-size", limit_bytes) as server:
-        wait_until(lambda: write(server.url, request(0, rng, 1, 1), check=False).is_success)
+        wait_for(lambda: write(server.url, request(0, rng, 1, 1), check=False).is_success)
         span = {"match[]": "m", "start": MIDNIGHT_MS / 1000, "end": MIDNIGHT_MS / 1000 + 1}
-        wait_until(lambda: not server.data("/api/v1/series", span))
+        wait_for(lambda: not server.data("/api/v1/series", span))
         (kept,) = server.query("count_over_time(m[1d])", MIDNIGHT_MS / 1000 + 36_000)["result"]
         assert kept["value"][1] == "30000"
     assert promlake("check", "--data-dir", data).returncode == 0
@@ -105,7 +105,7 @@ def test_snapshot_restore_delete_and_the_tools(tmp_path):
         assert server.post("/api/v1/admin/tsdb/delete_series", {"match[]": '{pod="3"}'}).status_code == 204
         assert stored(server) == 1800
         assert server.data("/api/v1/sql", {"query": "SELECT count(*) FROM samples"})["rows"] == [[1800]]
-        wait_until(lambda: "promlake_pending_tombstones 0.0" in server.get("/metrics").text)
+        wait_for(lambda: "promlake_pending_tombstones 0.0" in server.get("/metrics").text)
         assert len(read_glob(data)) == 1800
         (day,) = json.loads(promlake("info", "--data-dir", data, "--json").stdout)["days"]
         assert sum(partition["rows"] for partition in day["partitions"]) == 1800
