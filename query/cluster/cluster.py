@@ -1,4 +1,8 @@
-"""The server's view of a Ray cluster: it keeps a driver process alive, and hands it tasks."""
+"""The server's view of a Ray cluster: it keeps a driver process alive, and hands it tasks.
+
+Query threads submit and cancel. One thread of its own reads the driver's frames and restarts it, and another
+writes to it. The lock guards the tasks that wait for a result, and the queue to the current driver.
+"""
 
 import itertools
 import logging
@@ -33,7 +37,7 @@ class Cluster:
 
     def __init__(self, address: str) -> None:
         self.cpus = 0
-        self.last_result_at = 0.0
+        self._last_result_at = self._resume_at = 0.0
         self._address = address
         self._numbers = itertools.count()
         self._lock = threading.Lock()  # Guards the next two.
@@ -47,6 +51,17 @@ class Cluster:
     @property
     def running_tasks(self) -> int:
         return len(self._waiting)
+
+    def obstacle(self) -> str | None:
+        """Why no task should be sent now."""
+        if not self.cpus:
+            return "the cluster is out of reach, or has no CPUs"
+        return "the cluster has lately been too busy" if time.monotonic() < self._resume_at else None
+
+    def note_stall(self, since: float, pause_seconds: float) -> None:
+        """If no other query got a result either, the next ones are spared the same wait."""
+        if self._last_result_at < since:
+            self._resume_at = time.monotonic() + pause_seconds
 
     def submit(self, task: bytes) -> tuple[int, Future[bytes]]:
         """A number for `cancel`, and the result, which may be a TaskLostError."""
@@ -151,7 +166,7 @@ class Cluster:
         if future is None:
             return
         if failure is None:
-            self.last_result_at = time.monotonic()
+            self._last_result_at = time.monotonic()
             future.set_result(frame.body)
         else:
             future.set_exception(TaskLostError(failure))

@@ -1,4 +1,4 @@
-"""Operators whose input is evaluated piece by piece, on Ray."""
+"""Operators whose input is evaluated shard by shard, on Ray."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from promlake.query.engine.timing import SelectorRange
 from promlake.query.promql.nodes import Aggregate, Expr
 
 from .dispatch import Dispatcher
-from .pieces import Piece, blocks_of, fold_steps
+from .shards import Shard, blocks_of, fold_steps
 from .splitting import Cut, Extent, cut
 from .states import depends_on_order, merged
 
@@ -58,11 +58,11 @@ class Operand:
         )
         return cut(grid, extent, max(tasks, 1), min_slices, min_ranges)
 
-    def piece(
+    def shard(
         self, grid: Grid, first: int, end: int, aggregation: str | None, targets: Rows, size: int
-    ) -> Piece:
+    ) -> Shard:
         timing, delays = self._context.timing, self._context.delays_name_removal
-        return Piece(self._expr, timing, delays, self._whole_ms, grid, first, end, aggregation, targets, size)
+        return Shard(self._expr, timing, delays, self._whole_ms, grid, first, end, aggregation, targets, size)
 
     def _span_ms(self, grid: Grid) -> int:
         return max(map(_length_ms, self._context.timing.selector_ranges(self._expr, grid)), default=1)
@@ -83,7 +83,7 @@ class RemoteFolded(Folded):
     def __init__(self, node: Aggregate, vector: Operator, operand: Operand) -> None:
         super().__init__(node, vector)
         self._operand = operand
-        # Each piece slices its own steps further, as its input needs.
+        # Each shard slices its own steps further, as its input needs.
         self.held_bytes_per_step -= vector.held_bytes_per_step
         self.max_span_ms = MAX_TIME_MS
 
@@ -91,33 +91,33 @@ class RemoteFolded(Folded):
         operand = self._operand
         is_sequential = False
         with closing(
-            operand.dispatcher.results(operand.selection, self._pieces(grid, state.nbytes))
+            operand.dispatcher.results(operand.selection, self._shards(grid, state.nbytes))
         ) as results:
-            for piece, partial in results:
-                steps, groups = _steps_of(piece.grid, grid), self._groups.ids[piece.first : piece.end]
-                touched = np.empty(piece.size, np.int64)
-                touched[piece.targets] = groups
-                if piece.first == 0:
+            for shard, partial in results:
+                steps, groups = _steps_of(shard.grid, grid), self._groups.ids[shard.first : shard.end]
+                touched = np.empty(shard.size, np.int64)
+                touched[shard.targets] = groups
+                if shard.first == 0:
                     state[:, touched, steps] = partial.values
                     is_sequential = partial.might_overflow
                 elif is_sequential := is_sequential or partial.might_overflow:
-                    self._fold_one_by_one(piece, state, steps, groups)
+                    self._fold_one_by_one(shard, state, steps, groups)
                 else:
                     state[:, touched, steps] = merged(self._fold, state[:, touched, steps], partial.values)
 
-    def _pieces(self, grid: Grid, state_bytes: int) -> Iterator[Piece]:
+    def _shards(self, grid: Grid, state_bytes: int) -> Iterator[Shard]:
         slices, ranges = self._operand.cut(grid, state_bytes=state_bytes)
         watches_overflow = len(ranges) > 1 and depends_on_order(self._fold)
         for part in slices:
             for first, end in ranges:
                 groups = labelsets.group_keys(self._groups.ids[first:end], self._groups.size)
-                piece = self._operand.piece(part, first, end, self._node.op, groups.ids, groups.size)
-                yield piece._replace(watches_overflow=watches_overflow)
+                shard = self._operand.shard(part, first, end, self._node.op, groups.ids, groups.size)
+                yield shard._replace(watches_overflow=watches_overflow)
 
-    def _fold_one_by_one(self, piece: Piece, state: Cells, steps: slice, groups: Rows) -> None:
+    def _fold_one_by_one(self, shard: Shard, state: Cells, steps: slice, groups: Rows) -> None:
         """Whether a sum overflows depends on the order of its terms, which only this keeps."""
-        with self._operand.dispatcher.here(piece, self._operand.selection, counts_samples=False) as context:
-            for own, block in blocks_of(piece, context):
+        with self._operand.dispatcher.here(shard, self._operand.selection, counts_samples=False) as context:
+            for own, block in blocks_of(shard, context):
                 place = slice(steps.start + own.start, steps.start + own.stop)
                 fold_steps(self._node.op, state, place, block.cells, groups[block.rows])
 
@@ -133,12 +133,12 @@ class RemoteSeries(Operator):
     def tasks(self, grid: Grid) -> Iterator[Task]:
         operand = self._operand
         slices, ranges = operand.cut(grid, cells_bytes=self.labels.size * grid.size * CELL_BYTES)
-        pieces = (
-            operand.piece(part, first, end, None, np.arange(end - first), end - first)
+        shards = (
+            operand.shard(part, first, end, None, np.arange(end - first), end - first)
             for first, end in ranges
             for part in slices
         )
-        with closing(operand.dispatcher.results(operand.selection, pieces)) as results:
+        with closing(operand.dispatcher.results(operand.selection, shards)) as results:
             for first, end in ranges:
                 with self.context.meter.holding((end - first) * grid.size * CELL_BYTES):
                     cells = np.empty((end - first, grid.size))

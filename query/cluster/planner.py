@@ -1,4 +1,8 @@
-"""Plans a large query as usual, but for the parts that are worth sending to Ray."""
+"""Plans a large query as usual, but for the parts that are worth sending to Ray.
+
+Those are per-series expressions. Under an aggregation without a parameter, such as `sum` or `stddev`, a task
+returns a partial aggregate for each group. Under anything else, such as `topk`, it returns each series.
+"""
 
 from __future__ import annotations
 

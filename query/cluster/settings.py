@@ -49,7 +49,8 @@ class RaySettings(BaseModel):
     )
     ray_worker_cache_size: ByteSize = Field(
         default=GIB,
-        description="Disk that each Ray worker process may use for what it fetched from the bucket.",
+        description="Disk that each Ray worker process may use in `TMPDIR`. Its caches in memory "
+        "are as large as the server's.",
     )
 
     @model_validator(mode="after")

@@ -11,7 +11,7 @@ from promlake.common.errors import ExecutionError
 from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.settings import StoreSettings
 
-from .pieces import Partial, Piece
+from .shards import Shard, ShardResult
 
 if TYPE_CHECKING:
     from promlake.storage.read.reader import Reader
@@ -28,30 +28,30 @@ class BucketAccess(NamedTuple):
     only_writer: str | None
 
 
-class Task(NamedTuple):
-    """`lake` is a pickled `BucketAccess`. Tasks with the same `query` may share a reader."""
+class ShardTask(NamedTuple):
+    """`access` is a pickled `BucketAccess`. Tasks with the same `query` may share a reader."""
 
-    lake: bytes
+    access: bytes
     query: str
-    piece: Piece
+    shard: Shard
     fingerprints: NDArray[np.uint64]
     max_samples: int
     max_memory_bytes: int
 
 
-class Gaps(NamedTuple):
+class MissingData(NamedTuple):
     """What a reader could not see. One absent writer of an HA pair causes no warning."""
 
     warnings: frozenset[str]
     absent_writers: frozenset[str]
 
     @classmethod
-    def of(cls, reader: Reader, piece: Piece) -> Gaps:
-        wanted = piece.wanted
+    def of(cls, reader: Reader, shard: Shard) -> MissingData:
+        wanted = shard.wanted
         assert wanted is not None
         return cls(frozenset(reader.warnings), reader.absent_writers(wanted.start_ms, wanted.end_ms))
 
-    def beyond(self, known: Gaps) -> str | None:
+    def beyond(self, known: MissingData) -> str | None:
         """One that `known` lacks, in words."""
         absent = [
             f"it cannot reach the writer {name!r}" for name in self.absent_writers - known.absent_writers
@@ -59,13 +59,13 @@ class Gaps(NamedTuple):
         return min(self.warnings - known.warnings or absent, default=None)
 
 
-class Outcome(NamedTuple):
+class TaskResult(NamedTuple):
     """Without a `partial`, either the query is at fault, or the cost shows which limit stopped the task."""
 
-    partial: Partial | None
+    partial: ShardResult | None
     error: ExecutionError | None
     notes: dict[str, tuple[int, int]]
-    gaps: Gaps
+    missing: MissingData
     samples: int
     peak_memory_bytes: int
     seconds: float

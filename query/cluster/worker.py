@@ -7,6 +7,7 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +19,9 @@ from promlake.query.engine.context import SERIES_BYTES
 from promlake.query.engine.scheduler import Scheduler
 from promlake.query.meter import Meter
 
-from .pieces import PieceContext, evaluate
-from .tasks import Outcome, Task
-from .worker_store import WorkerStore
+from .shards import ShardContext, evaluate
+from .tasks import ShardTask, TaskResult
+from .worker_store import WorkerStore, claim_cache_folder
 
 # A query's tasks follow each other closely. After this long, what they shared is dropped.
 _IDLE_SECONDS = 5.0
@@ -32,7 +33,7 @@ class _LimitReachedError(Exception):
 
 
 class _TaskMeter(Meter):
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: ShardTask) -> None:
         super().__init__()
         self.stopped = threading.Event()
         self._task = task
@@ -56,15 +57,16 @@ class _TaskMeter(Meter):
             raise _LimitReachedError
 
 
-class _Worker:
+class TaskRunner:
     """All work is on one other thread. Ray cancels by interrupting the main one, anywhere, even in a lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache_folder: Path) -> None:
+        self._cache_folder = cache_folder
         self._thread = ThreadPoolExecutor(1, "promlake-task")
-        self._lake: WorkerStore | None = None
+        self._store: WorkerStore | None = None
         self._idle_timer: threading.Timer | None = None
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: ShardTask) -> TaskResult:
         meter = _TaskMeter(task)
         try:
             outcome = self._thread.submit(self._work, task, meter)
@@ -74,42 +76,42 @@ class _Worker:
         finally:
             meter.stopped.set()
 
-    def _work(self, task: Task, meter: _TaskMeter) -> Outcome:
+    def _work(self, task: ShardTask, meter: _TaskMeter) -> TaskResult:
         meter.checkpoint()
         if self._idle_timer is not None:
             self._idle_timer.cancel()
-        lake, is_sound = self._lake_for(task), False
+        store, is_sound = self._store_for(task), False
         try:
             with working_for(meter):
-                outcome = _outcome_of(task, lake, meter)
-            is_sound = not any(outcome.gaps)
+                outcome = _outcome_of(task, store, meter)
+            is_sound = not any(outcome.missing)
             return outcome
         finally:
-            self._idle_timer = threading.Timer(_IDLE_SECONDS, self._thread.submit, [lake.forget_query])
+            self._idle_timer = threading.Timer(_IDLE_SECONDS, self._thread.submit, [store.forget_query])
             self._idle_timer.daemon = True
             self._idle_timer.start()
             if not is_sound:  # A reader that has missed something would go on saying so.
-                lake.forget_query()
+                store.forget_query()
 
-    def _lake_for(self, task: Task) -> WorkerStore:
+    def _store_for(self, task: ShardTask) -> WorkerStore:
         """Ray gives each server worker processes of its own, so this hardly ever changes."""
-        if self._lake is not None and self._lake.access != task.lake:
-            self._lake.close()
-            self._lake = None
-        self._lake = self._lake or WorkerStore(task.lake)
-        return self._lake
+        if self._store is not None and self._store.access != task.access:
+            self._store.close()
+            self._store = None
+        self._store = self._store or WorkerStore(task.access, self._cache_folder)
+        return self._store
 
 
-def _outcome_of(task: Task, lake: WorkerStore, meter: _TaskMeter) -> Outcome:
+def _outcome_of(task: ShardTask, store: WorkerStore, meter: _TaskMeter) -> TaskResult:
     started = time.monotonic()
-    piece, series = lake.series_of(task, meter)
+    shard, series = store.series_of(task, meter)
     # With one thread, a scheduler never uses its pool.
-    context = PieceContext(piece, series, meter, Scheduler(ThreadPoolExecutor(1), 1, meter))
+    context = ShardContext(shard, series, meter, Scheduler(ThreadPoolExecutor(1), 1, meter))
     partial, error = None, None
     try:
-        meter.reserve(2 * piece.result_bytes + SERIES_BYTES * lake.selected_series)
+        meter.reserve(2 * shard.result_bytes + SERIES_BYTES * store.selected_series)
         with np.errstate(all="ignore"):
-            partial = evaluate(piece, context)
+            partial = evaluate(shard, context)
     except _LimitReachedError:
         pass
     except OverLimitError:
@@ -117,16 +119,16 @@ def _outcome_of(task: Task, lake: WorkerStore, meter: _TaskMeter) -> Outcome:
     except ExecutionError as raised:
         error = raised
     cost = meter.samples, meter.peak_memory_bytes, time.monotonic() - started
-    return Outcome(partial, error, context.notes.positions, lake.gaps(piece), *cost)
+    return TaskResult(partial, error, context.notes.positions, store.missing(shard), *cost)
 
 
 @functools.cache
-def _worker() -> _Worker:
+def _runner() -> TaskRunner:
     pa.set_memory_pool(pa.system_memory_pool())
     keep_freed_memory()
-    return _Worker()
+    return TaskRunner(claim_cache_folder())
 
 
 def run(task: bytes) -> bytes:
-    """A pickled `Task` in, a pickled `Outcome` out."""
-    return pickle.dumps(_worker().run(pickle.loads(task)), pickle.HIGHEST_PROTOCOL)
+    """A pickled `ShardTask` in, a pickled `TaskResult` out."""
+    return pickle.dumps(_runner().run(pickle.loads(task)), pickle.HIGHEST_PROTOCOL)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import functools
 import os
 import pickle
 import shutil
@@ -20,8 +19,8 @@ from promlake.storage.bucket.query_node.merged_reader import MergedReader
 from promlake.storage.bucket.query_node.merged_selection import MergedSelection
 from promlake.storage.bucket.query_node.merged_store import MergedStore
 
-from .pieces import Piece, SeriesRange
-from .tasks import Gaps, Task
+from .shards import SeriesRange, Shard
+from .tasks import MissingData, ShardTask
 
 _FOLDER_PREFIX = "promlake-ray-"
 
@@ -29,10 +28,10 @@ _FOLDER_PREFIX = "promlake-ray-"
 class WorkerStore:
     """For one thread. A query's reader opens after the server's did, so it sees at least as much."""
 
-    def __init__(self, access: bytes) -> None:
+    def __init__(self, access: bytes, cache_folder: Path) -> None:
         self.access = access
         settings, only_writer = pickle.loads(access)
-        self._lake = MergedStore(settings, _cache_folder(), only_writer=only_writer)
+        self._store = MergedStore(settings, cache_folder, only_writer=only_writer)
         self._meter = Meter()
         self._query = ""
         self._reader: MergedReader | None = None
@@ -40,17 +39,17 @@ class WorkerStore:
 
     def close(self) -> None:
         self.forget_query()
-        self._lake.close()
+        self._store.close()
 
-    def series_of(self, task: Task, meter: Meter) -> tuple[Piece, SeriesRange]:
-        """Without the series that have no rows near the piece's steps, since their labels are not known."""
-        piece, wanted = task.piece, task.piece.wanted
+    def series_of(self, task: ShardTask, meter: Meter) -> tuple[Shard, SeriesRange]:
+        """Without the series that have no rows near the shard's steps, since their labels are not known."""
+        shard, wanted = task.shard, task.shard.wanted
         assert wanted is not None
-        wanted = SelectorRange(wanted.selector, *piece.selected_ms)
+        wanted = SelectorRange(wanted.selector, *shard.selected_ms)
         self._meter = meter
         if self._reader is None or task.query != self._query:
             self.forget_query()
-            self._query, self._reader = task.query, self._lake.reader(lambda: self._meter.checkpoint())
+            self._query, self._reader = task.query, self._store.reader(lambda: self._meter.checkpoint())
         if self._selected is None or self._selected[0] != wanted:
             self._selected = None
             self._selected = wanted, self._reader.select([wanted.selector.matchers], *wanted[1:])
@@ -58,15 +57,15 @@ class WorkerStore:
         numbers, _ = group_fingerprints(np.concatenate([selection.fingerprints, task.fingerprints]))
         is_here = numbers[len(selection) :] < len(selection)
         own = selection.only(task.fingerprints[is_here])
-        return piece._replace(targets=piece.targets[is_here]), SeriesRange(own, 0, len(own))
+        return shard._replace(targets=shard.targets[is_here]), SeriesRange(own, 0, len(own))
 
     @property
     def selected_series(self) -> int:
         return 0 if self._selected is None else len(self._selected[1])
 
-    def gaps(self, piece: Piece) -> Gaps:
+    def missing(self, shard: Shard) -> MissingData:
         assert self._reader is not None
-        return Gaps.of(self._reader, piece)
+        return MissingData.of(self._reader, shard)
 
     def forget_query(self) -> None:
         if self._reader is not None:
@@ -74,8 +73,7 @@ class WorkerStore:
         self._reader = self._selected = None
 
 
-@functools.cache
-def _cache_folder() -> Path:
+def claim_cache_folder() -> Path:
     """This process's, locked until it ends. Ray kills its workers, so each removes what others left."""
     parent = Path(tempfile.gettempdir())
     for left in parent.glob(f"{_FOLDER_PREFIX}*"):

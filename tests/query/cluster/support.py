@@ -2,12 +2,12 @@
 
 import importlib.util
 import re
-import time
 
 from benchmarks.ray_cluster import ENVIRONMENT, RayCluster
 from benchmarks.service import free_port
 from tests.support.requirements import missing
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 _FLAGS = ("--retention", "0", "--enable-admin-api", "--rate-limits-observe-only", "--result-cache-size", "0")
 
@@ -42,13 +42,5 @@ def metric(server, name):
     return sum(map(float, values))
 
 
-def wait_until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (outcome := condition()):
-        assert time.monotonic() < deadline, "it did not happen"
-        time.sleep(0.02)
-    return outcome
-
-
 def wait_for_cpus(server, cpus):
-    wait_until(lambda: metric(server, "cpus") == cpus)
+    wait_for(lambda: metric(server, "cpus") == cpus)

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
-import duckdb
 import psutil
 import pytest
 
@@ -28,11 +27,11 @@ from tests.query.cluster.support import (
     ray_cluster,
     require_module,
     wait_for_cpus,
-    wait_until,
 )
 from tests.storage.bucket.support import start_together
 from tests.support.remote_write import write
 from tests.support.requirements import CHECKOUT
+from tests.support.waiting import wait_for
 
 START_MS = 1_735_689_600_000 - 3 * HOUR_MS
 END_MS = START_MS + 6 * HOUR_MS
@@ -131,7 +130,7 @@ def freeze_a_task(lake):
                 return node, process
             process.resume()
 
-    return wait_until(attempt)
+    return wait_for(attempt)
 
 
 def wait_until_idle(lake):
@@ -144,8 +143,8 @@ def wait_until_idle(lake):
         psutil.cpu_percent(0.3)
         return all(process.cpu_percent() < 10 for process in workers)
 
-    wait_until(lambda: not busy_workers(lake) and not metric(lake.node, "running_tasks"), 30)
-    wait_until(is_idle, 30)
+    wait_for(lambda: not busy_workers(lake) and not metric(lake.node, "running_tasks"), 30)
+    wait_for(is_idle, 30)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +244,7 @@ def test_the_end_of_a_query_ends_its_tasks(lake, way):
     with counted(lake.node, 'tasks_total{outcome="cancelled"}', "fallbacks_total") as growth:
         with socket.create_connection((host, int(port)), 60) as connection:
             connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
-            [(_, worker)] = wait_until(lambda: busy_workers(lake))
+            [(_, worker)] = wait_for(lambda: busy_workers(lake))
             if way == "cancel":
                 [read] = lake.node.get("/api/v1/status/running_queries").json()["data"]
                 assert lake.node.post("/api/v1/admin/cancel_query", {"id": read["id"]}).is_success
@@ -263,7 +262,7 @@ def test_a_query_does_not_wait_for_a_busy_cluster(lake):
         wait_for_cpus(impatient, 2)
         hog = {"query": ENDLESS.replace('i="0"', 'i=~"0|1"'), "time": END_MS / 1000}
         hogging = pool.submit(lake.node.post, "/api/v1/query", hog)
-        wait_until(lambda: len(busy_workers(lake)) == 2)
+        wait_for(lambda: len(busy_workers(lake)) == 2)
         try:
             assert [ask(impatient).content for _ in range(2)] == [expected] * 2
         finally:
@@ -275,15 +274,23 @@ def test_a_query_does_not_wait_for_a_busy_cluster(lake):
     wait_until_idle(lake)
 
 
-def test_ray_data_agrees_with_duckdb(lake):
+def test_the_example_for_ray_data_agrees_with_sql_and_counts_a_pair_once(lake):
     require_module("pandas")
     fleet = Fleet(
         12, END_MS - 3 * HOUR_MS, interval_ms=MINUTE_MS, job_minutes=40, metrics="DCGM_FI_DEV_GPU_.*"
     )
     Sender(f"{lake.second.url}/api/v1/write").send_history(fleet, END_MS, lambda: None)
-    lake.second.flush()
+    query = """
+        SELECT coalesce(labels['namespace'], ''), avg(value)
+        FROM samples WHERE metric = 'DCGM_FI_DEV_GPU_UTIL' GROUP BY 1
+    """
+    expected = dict(lake.local.post("/api/v1/sql", {"query": query}).json()["data"]["rows"])
+    for writer, offset_ms in ((lake.first, 0), (lake.second, 4000)):
+        scrapes = [(START_MS + offset_ms + minute * MINUTE_MS, 7.0) for minute in range(100)]
+        write(writer.url, [({"__name__": "DCGM_FI_DEV_GPU_UTIL", "namespace": "pair"}, scrapes)])
+        writer.flush()
     example = (CHECKOUT / "docs/ray.md").read_text().partition("## Large SQL")[2]
-    program, statement = (re.search(rf"```{kind}\n(.*?)```", example, re.S)[1] for kind in ("python", "sql"))
+    program = re.search(r"```python\n(.*?)```", example, re.S)[1]
     bucket = lake.directory / "bucket"
     run = subprocess.run(
         [sys.executable, "-c", program],
@@ -294,18 +301,16 @@ def test_ray_data_agrees_with_duckdb(lake):
         timeout=300,
     )
     assert run.returncode == 0, run.stderr[-5000:]
-    with duckdb.connect() as database:
-        database.execute("SET VARIABLE lake = ?", [str(bucket)])
-        expected = dict(database.execute(statement).fetchall())
-    assert len(expected) > 2
-    assert json.loads(run.stdout.splitlines()[-1]) == pytest.approx(expected, rel=1e-12)
+    totals = json.loads(run.stdout.splitlines()[-1])
+    assert len(expected) > 2 and totals["count"]["pair"] == 100
+    assert totals["mean"] == pytest.approx(expected | {"pair": 7.0}, rel=1e-9)
 
 
 @pytest.mark.parametrize("victim", ["worker", "node"])
 def test_a_killed_worker_or_node_changes_no_byte(lake, victim):
     with all_on_ray(lake.node, 2), ThreadPoolExecutor() as pool:
         expected = ask(lake.node, **SLOW)
-        wait_until(lambda: not busy_workers(lake))
+        wait_for(lambda: not busy_workers(lake))
         asking = pool.submit(ask, lake.node, **SLOW)
         node, process = freeze_a_task(lake)
         assert not asking.done()
@@ -315,7 +320,7 @@ def test_a_killed_worker_or_node_changes_no_byte(lake, victim):
 
 def test_the_server_outlives_the_cluster_and_finds_the_next(lake):
     slow, expected = ask(lake.node, **SLOW).content, ask(lake.node).content
-    wait_until(lambda: not busy_workers(lake))
+    wait_for(lambda: not busy_workers(lake))
     with counted(lake.node, 'fallbacks_total{reason="failed"}') as failed, ThreadPoolExecutor() as pool:
         asking = pool.submit(ask, lake.node, **SLOW)
         freeze_a_task(lake)
@@ -338,4 +343,4 @@ def test_the_server_outlives_the_cluster_and_finds_the_next(lake):
             assert difference(QUERY, ask(lake.node).json(), json.loads(expected)) is None
         [driver] = psutil.Process(lake.node.pid).children()
         lake.node.kill()
-        wait_until(lambda: not driver.is_running() or driver.status() == psutil.STATUS_ZOMBIE)
+        wait_for(lambda: not driver.is_running() or driver.status() == psutil.STATUS_ZOMBIE)

@@ -10,11 +10,10 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
-from promlake.common.errors import DataDirectoryError
 from promlake.common.units import HOUR_MS, MINUTE_MS
 from promlake.query.cluster import offload, worker
-from promlake.query.cluster import worker_store as worker_lake
 from promlake.query.cluster.settings import RaySettings
+from promlake.query.cluster.worker_store import claim_cache_folder
 from promlake.query.engine.engine import Engine, Grid
 from promlake.query.engine.settings import EngineSettings
 from promlake.query.meter import Meter
@@ -32,15 +31,10 @@ def cluster_of_one_worker(tmp_path, monkeypatch):
         result.set_result(pickle.dumps(runner.run(pickle.loads(task))))
         return 0, result
 
-    runner = worker._Worker()
-    cluster = SimpleNamespace(cpus=1, submit=submit, cancel=lambda number: False)
+    runner = worker.TaskRunner(tmp_path / "worker")
+    cluster = SimpleNamespace(cpus=1, obstacle=lambda: None, submit=submit, cancel=lambda number: False)
     monkeypatch.setattr(offload, "Cluster", lambda address: cluster)
     monkeypatch.setattr(claim, "LISTING_SECONDS", 0)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    worker_lake._cache_folder.cache_clear()
-    yield
-    if runner._lake is not None:
-        runner._lake.close()
 
 
 def scrapes(times_ms):
@@ -90,9 +84,8 @@ def test_the_server_reads_what_its_tasks_cannot_reach(tmp_path):
     assert metric_value(registry, "ray_tasks_total", outcome="done") > 0
 
 
-def test_tasks_that_cannot_open_the_bucket_leave_one_folder(tmp_path):
-    settings = lake_settings(tmp_path / "bucket", writer_token_file=tmp_path / "absent")
-    for _ in range(3):
-        with pytest.raises(DataDirectoryError, match="writer_token_file"):
-            worker_lake.WorkerStore(pickle.dumps((settings, None)))
-    assert len(list(tmp_path.glob("promlake-ray-*"))) == 1
+def test_a_worker_removes_the_caches_of_dead_workers_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "promlake-ray-dead" / "cache").mkdir(parents=True)
+    living = {claim_cache_folder(), claim_cache_folder()}
+    assert len(living) == 2 and set(tmp_path.glob("promlake-ray-*")) == living

@@ -1,4 +1,4 @@
-"""Cutting a query into pieces and merging their results changes no answer. These tests need no Ray."""
+"""Cutting a query into shards and merging their results changes no answer. These tests need no Ray."""
 
 import json
 import math
@@ -38,11 +38,13 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture
-def pieces(monkeypatch):
+def shards(monkeypatch):
     """Those evaluated so far. The cluster is out of reach, so the server evaluates them all itself."""
     seen, evaluate = [], dispatch.evaluate
-    monkeypatch.setattr(offload, "Cluster", lambda address: SimpleNamespace(cpus=0))
-    monkeypatch.setattr(dispatch, "evaluate", lambda piece, at: seen.append(piece) or evaluate(piece, at))
+    monkeypatch.setattr(
+        offload, "Cluster", lambda address: SimpleNamespace(cpus=0, obstacle=lambda: "it is down")
+    )
+    monkeypatch.setattr(dispatch, "evaluate", lambda shard, at: seen.append(shard) or evaluate(shard, at))
     return seen
 
 
@@ -66,25 +68,25 @@ def reply(store, query, grid, task_samples=None, min_samples=0, meter=None, **se
 
 
 @pytest.mark.parametrize("delayed_name_removal", [False, True])
-def test_generated_queries(store, pieces, monkeypatch, delayed_name_removal):
+def test_generated_queries(store, shards, monkeypatch, delayed_name_removal):
     rng, cut_queries = random.Random(int(delayed_name_removal)), 0
     maker = QueryMaker(rng)
     for number in range(150):
         query = maker.query() if number % 2 else f"{rng.choice(FOLDS)} by (job) ({maker.vector(number % 4)})"
         grid = Grid.instant(END_MS - 61_000) if number % 5 == 0 or "[" in query[-40:].split(")")[-1] else GRID
         whole = reply(store, query, grid, delayed_name_removal=delayed_name_removal)
-        pieces.clear()
+        shards.clear()
         with monkeypatch.context() as patch:
             if number % 3 == 0:
                 patch.setattr(context, "BLOCK_CELLS", 16)
                 patch.setattr(context, "HELD_BYTES", 6000)
-            in_pieces = reply(store, query, grid, 300, delayed_name_removal=delayed_name_removal)
-        assert difference(query, in_pieces, whole) is None, query
-        assert (in_pieces.get("warnings"), in_pieces.get("infos")) == (
+            in_shards = reply(store, query, grid, 300, delayed_name_removal=delayed_name_removal)
+        assert difference(query, in_shards, whole) is None, query
+        assert (in_shards.get("warnings"), in_shards.get("infos")) == (
             whole.get("warnings"),
             whole.get("infos"),
         )
-        cut_queries += len(pieces) > 1
+        cut_queries += len(shards) > 1
     assert cut_queries > 50
 
 
@@ -102,9 +104,9 @@ def test_generated_queries(store, pieces, monkeypatch, delayed_name_removal):
         "histogram_quantile(0.9, max by (le) (rate(latency_seconds_bucket[2m])))",
     ],
 )
-def test_modifiers_notes_and_errors_come_out_exactly(store, pieces, query):
+def test_modifiers_notes_and_errors_come_out_exactly(store, shards, query):
     assert reply(store, query, GRID, 20) == reply(store, query, GRID)
-    assert pieces
+    assert shards
 
 
 @pytest.mark.parametrize(
@@ -116,13 +118,13 @@ def test_modifiers_notes_and_errors_come_out_exactly(store, pieces, query):
         "count(migrating)",
     ],
 )
-def test_series_that_become_one_and_native_histograms_are_not_cut(store, pieces, query):
+def test_series_that_become_one_and_native_histograms_are_not_cut(store, shards, query):
     assert reply(store, query, GRID, 20) == reply(store, query, GRID)
-    assert not pieces
+    assert not shards
 
 
-def test_infinities_nan_and_overflow_come_out_as_in_order(tmp_path, pieces):
-    """Each step has other values for the same three series, and each series is a piece."""
+def test_infinities_nan_and_overflow_come_out_as_in_order(tmp_path, shards):
+    """Each step has other values for the same three series, and each series is a shard."""
     ordinary, huge = (1.5, -0.0, math.inf, -math.inf, math.nan), (1e308, -1e308, 1e200, math.inf, 2.0)
     with open_store(tmp_path) as store:
         for name, values in (("ordinary", product(ordinary, repeat=3)), ("huge", product(huge, repeat=3))):
@@ -131,25 +133,25 @@ def test_infinities_nan_and_overflow_come_out_as_in_order(tmp_path, pieces):
             append_grid(store, [{"__name__": name, "i": i} for i in "abc"], grid.times_ms(), columns)
             for fold in FOLDS:
                 query = f"{fold}({name})"
-                pieces.clear()
+                shards.clear()
                 assert difference(query, reply(store, query, grid, 1), reply(store, query, grid)) is None, (
                     query
                 )
-                assert [piece.first for piece in pieces] == [0, 1, 2]
+                assert [shard.first for shard in shards] == [0, 1, 2]
 
 
-def test_only_a_query_over_the_threshold_is_cut_and_only_its_large_selectors(store, pieces):
+def test_only_a_query_over_the_threshold_is_cut_and_only_its_large_selectors(store, shards):
     query = 'sum(requests_total) / sum(sparse{instance="a:1"})'
     meter = Meter()
     whole = reply(store, query, GRID, meter=meter)
     assert reply(store, query, GRID, 10**9, min_samples=2 * meter.samples) == whole
-    assert not pieces
+    assert not shards
     assert reply(store, query, GRID, 10**9, min_samples=meter.samples // 2) == whole
-    assert [piece.wanted.selector.name for piece in pieces] == ["requests_total"]
+    assert [shard.wanted.selector.name for shard in shards] == ["requests_total"]
 
 
 @pytest.mark.parametrize("query", ["sum(sum by (i) (x))", "topk(1, max_over_time(x[10m]))"])
-def test_results_fit_the_query_s_memory(tmp_path, pieces, query):
+def test_results_fit_the_query_s_memory(tmp_path, shards, query):
     """Whole, the inner result would take more than the limit."""
     times_ms = START_MS + np.arange(1500) * MINUTE_MS
     values = np.random.default_rng(0).integers(0, 10**9, (2000, len(times_ms)))
@@ -157,7 +159,7 @@ def test_results_fit_the_query_s_memory(tmp_path, pieces, query):
     with open_store(tmp_path) as store:
         append_grid(store, [{"__name__": "x", "i": str(i)} for i in range(len(values))], times_ms, values)
         assert reply(store, query, grid, 10**9, meter=meter) == reply(store, query, grid)
-    assert len(pieces) > 8
+    assert len(shards) > 8
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A piece of a query: some series at some steps. It gives the same result wherever it is evaluated."""
+"""A shard of a query: some series at some steps. It gives the same result wherever it is evaluated."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from promlake.storage.read.reader import Reader
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     """The per-series `expr`, for the selected series `first:end`.
 
     With an `aggregation`, the result is a fold's state for `size` groups, and `targets` has each series'
@@ -75,7 +75,7 @@ class Piece(NamedTuple):
         )
 
 
-class Partial(NamedTuple):
+class ShardResult(NamedTuple):
     """`might_overflow` says that the order in which its values are added may matter beyond rounding."""
 
     values: Cells
@@ -106,21 +106,21 @@ class SeriesRange(Selection):
         return self._whole.estimate_samples(start_ms, end_ms) * len(self) / len(self._whole)
 
 
-class PieceContext(Context):
+class ShardContext(Context):
     """Its one selector's series are given, and already paid for."""
 
-    def __init__(self, piece: Piece, series: SeriesRange, meter: Meter, scheduler: Scheduler) -> None:
-        super().__init__(cast("Reader", None), meter, scheduler, piece.timing, piece.delays_name_removal)
+    def __init__(self, shard: Shard, series: SeriesRange, meter: Meter, scheduler: Scheduler) -> None:
+        super().__init__(cast("Reader", None), meter, scheduler, shard.timing, shard.delays_name_removal)
         self._series = series
 
     def select(self, wanted: SelectorRange) -> Selection:
         return self._series
 
 
-def blocks_of(piece: Piece, context: PieceContext) -> Iterator[tuple[slice, Block]]:
-    """Each with its place among the piece's steps."""
-    vector, done = Planner(context).vector(piece.expr, piece.grid), 0
-    for grid in vector.slices(piece.grid):
+def blocks_of(shard: Shard, context: ShardContext) -> Iterator[tuple[slice, Block]]:
+    """Each with its place among the shard's steps."""
+    vector, done = Planner(context).vector(shard.expr, shard.grid), 0
+    for grid in vector.slices(shard.grid):
         for block in vector.blocks(grid):
             yield slice(done, done + grid.size), block
         done += grid.size
@@ -137,14 +137,14 @@ def fold_steps(aggregation: str, state: Cells, steps: slice, cells: Cells, group
     state[:, touched, steps] = part
 
 
-def evaluate(piece: Piece, context: PieceContext) -> Partial:
+def evaluate(shard: Shard, context: ShardContext) -> ShardResult:
     """The caller reserves the result's memory."""
-    values = absent_cells(*piece.shape) if piece.aggregation is None else np.zeros(piece.shape)
+    values = absent_cells(*shard.shape) if shard.aggregation is None else np.zeros(shard.shape)
     is_risky = False
-    for steps, block in blocks_of(piece, context):
-        if piece.aggregation is None:
-            values[0, piece.targets[block.rows], steps] = block.cells
+    for steps, block in blocks_of(shard, context):
+        if shard.aggregation is None:
+            values[0, shard.targets[block.rows], steps] = block.cells
         else:
-            fold_steps(piece.aggregation, values, steps, block.cells, piece.targets[block.rows])
-            is_risky = is_risky or (piece.watches_overflow and might_overflow(block.cells))
-    return Partial(values, is_risky)
+            fold_steps(shard.aggregation, values, steps, block.cells, shard.targets[block.rows])
+            is_risky = is_risky or (shard.watches_overflow and might_overflow(block.cells))
+    return ShardResult(values, is_risky)
