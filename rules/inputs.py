@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from promlake.common.lazy import lazy
 from promlake.model.matchers import Selector
-from promlake.query.api.reads import Scan
 from promlake.query.engine.provisional import Layer, may_select
+from promlake.query.guard.read import SelectorRange
 from promlake.query.promql.nodes import VectorSelector
 
 from .assumptions import Assumption
@@ -74,7 +74,7 @@ class Rule:
         # What an alerting rule records holds only the alerts that it is sure of.
         return Bound.EXACT if readers and isinstance(self.spec, AlertSpec) else bound
 
-    def missing(self, scans: Sequence[Scan], time_ms: int) -> Missing:
+    def missing(self, scans: Sequence[SelectorRange], time_ms: int) -> Missing:
         doubts: set[Doubt] = set()
         overdue: dict[Selector, Overdue] = {}
         provisional: dict[int, Provisional] = {}
@@ -95,7 +95,7 @@ class Rule:
                 doubts.update(doubt.through(shared & self._shared) for doubt in found if doubt is not None)
         return Missing(frozenset(doubts), overdue, list(provisional.values()))
 
-    def provisional_for(self, scan: Scan, reader: tuple[int, int]) -> Sequence[Provisional]:
+    def provisional_for(self, scan: SelectorRange, reader: tuple[int, int]) -> Sequence[Provisional]:
         """Its open intervals within the scan, of those that ran before the reader's time and position."""
         known = self.state.provisional
         if not known:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from promlake.query.api.reads import Scan
 from promlake.query.engine.provisional import Layer
+from promlake.query.guard.read import SelectorRange
 
 from .alerts import NO_ALERTS, Alert, AlertKey, Alerts, Findings
 from .assumptions import Assumption
@@ -56,7 +56,7 @@ class Interval:
 
     time_ms: int
     read_ms: int
-    scans: Sequence[Scan] | None = None
+    scans: Sequence[SelectorRange] | None = None
     outcome: Outcome | None = None  # None until it has run.
     # The results that these fall on are kept from the store.
     withheld: Doubts = NO_DOUBTS

@@ -1,1 +1,1 @@
-"""Each kind of read. All of them enter through reads.py."""
+"""One file for each kind of read. Each is a `Read` (guard/read.py), which a route gives to `Reads.serve`."""

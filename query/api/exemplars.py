@@ -9,22 +9,21 @@ import numpy as np
 import orjson
 
 from promlake.common.errors import BadInputError
-from promlake.common.units import MINUTE_MS
 from promlake.model.tables import Table
 from promlake.query.engine.numbers import format_value
-from promlake.query.guard.read import Answer, Kind, Plan, Read, Scan, Survey
+from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.guard.refusals import check_reply, check_reply_bytes
 from promlake.query.guard.settings import GuardSettings
-from promlake.query.meter import Cost, Meter
+from promlake.query.meter import Meter
 from promlake.query.promql.nodes import VectorSelector, walk
 
-from .envelope import enveloped, small_answer
+from .envelope import Envelope
 from .expressions import parse_query
+from .lookups import SELECTED_SERIES_BYTES
 
 if TYPE_CHECKING:
-    from promlake.storage.read.reader import Reader, Selection
+    from promlake.storage.read.reader import Selection
 
-_SELECTED_SERIES_BYTES = 50
 _SERIES_PER_READ = 2048
 _EXEMPLARS_PER_CHUNK = 2048
 
@@ -33,34 +32,29 @@ class Exemplars(Read):
     def __init__(self, text: str, start_ms: int, end_ms: int) -> None:
         if end_ms < start_ms:
             raise BadInputError("end timestamp must not be before start timestamp")
-        topic = (start_ms // MINUTE_MS, end_ms - start_ms)
-        super().__init__(Kind.EXEMPLARS, text, key=(start_ms, end_ms), topic=topic)
+        super().__init__(Kind.EXEMPLARS, text, key=(start_ms, end_ms))
         self._start_ms = start_ms
         self._end_ms = end_ms
-        self._scans: list[Scan] = []
 
-    def parse(self) -> Sequence[Scan]:
+    def parse(self) -> Sequence[SelectorRange]:
         selectors = (node for node in walk(parse_query(self.text)) if isinstance(node, VectorSelector))
-        self._scans = [Scan(selector.matchers, self._start_ms, self._end_ms) for selector in selectors]
-        return self._scans
+        return [SelectorRange(selector.matchers, self._start_ms, self._end_ms) for selector in selectors]
 
-    def plan(self, reader: Reader, meter: Meter, survey: Survey, settings: GuardSettings) -> Plan:
-        def work() -> Answer:
-            if not self._scans:
-                return small_answer([])
-            meter.reserve(survey.series * _SELECTED_SERIES_BYTES)
-            selection = reader.select([scan.selector for scan in self._scans], self._start_ms, self._end_ms)
-            meter.add_series(len(selection))
-            chunks, size_bytes = [], 0
-            if selection.has_rows(Table.EXEMPLARS):
-                for chunk in self._series_chunks(selection, meter, settings):
-                    meter.checkpoint()
-                    meter.reserve(len(chunk))
-                    check_reply_bytes(size_bytes := size_bytes + len(chunk), settings.max_reply_size)
-                    chunks.append(chunk)
-            return lambda: enveloped([b"[", *chunks, b"]"], reader.warnings)
-
-        return Plan(Cost(series=survey.series), work)
+    def answer(self, attempt: Attempt) -> Envelope:
+        if not self.ranges:
+            return Envelope.around([])
+        reader, meter, settings = attempt.reader, attempt.meter, attempt.settings
+        meter.reserve(attempt.series * SELECTED_SERIES_BYTES)
+        selection = reader.select([each.selector for each in self.ranges], self._start_ms, self._end_ms)
+        meter.add_series(len(selection))
+        chunks, size_bytes = [], 0
+        if selection.has_rows(Table.EXEMPLARS):
+            for chunk in self._series_chunks(selection, meter, settings):
+                meter.checkpoint()
+                meter.reserve(len(chunk))
+                check_reply_bytes(size_bytes := size_bytes + len(chunk), settings.max_reply_size)
+                chunks.append(chunk)
+        return Envelope(lambda: [b"[", *chunks, b"]"], reader.warnings)
 
     def _series_chunks(self, selection: Selection, meter: Meter, settings: GuardSettings) -> Iterator[bytes]:
         """Python runs for each exemplar and each series that has one: they are sparse."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cramjam
@@ -15,10 +15,11 @@ from promlake.common.errors import BadInputError, OverLimitError
 from promlake.common.units import MAX_TIME_MS, MIB, MIN_TIME_MS, format_bytes
 from promlake.model.matchers import Matcher, MatchOp
 from promlake.model.tables import Table
-from promlake.query.guard.read import Scan
+from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.guard.refusals import check_reply_bytes
 from promlake.query.meter import Cost, Meter
 
+from .completeness import only_if_complete
 from .external_labels import with_external_labels
 from .remote_read_encoding import encode_series, varint
 
@@ -49,32 +50,31 @@ class _Query(NamedTuple):
     matchers: list[tuple[str, MatchOp, str]]
 
 
-class RemoteRead:
+class RemoteRead(Read):
     """Raises BadInputError for a body that is not a Snappy-compressed ReadRequest."""
+
+    # It is compressed already.
+    may_compress = False
 
     def __init__(self, body: bytes, external_labels: Mapping[str, str]) -> None:
         self._external_labels = external_labels
         self._queries = _decode_request(body)
-        self._scans: list[Scan] = []
-
-    @property
-    def text(self) -> str:
         selectors = (
             ",".join(f"{name}{op}{orjson.dumps(value).decode()}" for name, op, value in query.matchers)
             for query in self._queries
         )
-        return " ".join(f"{{{selector}}}" for selector in selectors)
+        super().__init__(Kind.REMOTE_READ, " ".join(f"{{{selector}}}" for selector in selectors))
 
-    def scans(self) -> list[Scan]:
-        self._scans = [
-            Scan([self._matcher(*matcher) for matcher in query.matchers], query.start_ms, query.end_ms)
+    def parse(self) -> list[SelectorRange]:
+        return [
+            SelectorRange([self._matcher(*each) for each in query.matchers], query.start_ms, query.end_ms)
             for query in self._queries
         ]
-        return self._scans
 
-    def price(self, reader: Reader, meter: Meter) -> Cost:
+    def estimate(self, attempt: Attempt) -> Cost:
+        reader, meter = attempt.reader, attempt.meter
         series = samples = 0
-        for selector, start_ms, end_ms in self._scans:
+        for selector, start_ms, end_ms in self.ranges:
             if start_ms > end_ms:
                 continue
             with meter.holding(reader.count_series([selector], start_ms, end_ms) * _BYTES_PER_SERIES):
@@ -83,11 +83,14 @@ class RemoteRead:
                 samples += selection.estimate_samples(start_ms, end_ms)
         return Cost(series, samples)
 
-    def chunks(self, reader: Reader, meter: Meter) -> Iterator[bytes]:
+    def answer(self, attempt: Attempt) -> Iterator[bytes]:
+        return only_if_complete(attempt.reader, self._chunks(attempt.reader, attempt.meter))
+
+    def _chunks(self, reader: Reader, meter: Meter) -> Generator[bytes, None, None]:
         """The reply starts with its own length, so all of it is held, compressed, before any is sent."""
         blocks: list[bytes] = []
         reply_bytes = 0
-        for scan in self._scans:
+        for scan in self.ranges:
             result_blocks, result_bytes = [], 0
             for encoded in self._encoded_series(reader, scan, meter):
                 result_bytes += len(encoded)
@@ -109,7 +112,7 @@ class RemoteRead:
             return Matcher(name, MatchOp.REGEX, "|" + re2.escape(value))
         return Matcher(name, op, value)
 
-    def _encoded_series(self, reader: Reader, scan: Scan, meter: Meter) -> Iterator[memoryview]:
+    def _encoded_series(self, reader: Reader, scan: SelectorRange, meter: Meter) -> Iterator[memoryview]:
         start_ms, end_ms = scan.start_ms, scan.end_ms
         if start_ms > end_ms:
             return

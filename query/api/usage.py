@@ -18,10 +18,11 @@ from promlake.common.errors import DamagedFileError
 from promlake.common.units import HOUR_MS, MAX_TIME_MS, now_ms
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp, Selector
-from promlake.query.guard.read import Kind, Scan
+from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.meter import Meter
 from promlake.storage.layout import Layout
 
+from .envelope import Envelope
 from .sql_metrics import metrics_read_by
 
 if TYPE_CHECKING:
@@ -31,6 +32,10 @@ logger = logging.getLogger(__name__)
 
 # As in /api/v1/status/tsdb.
 ACTIVE_MS = 2 * HOUR_MS
+_ONE_OF_SEVERAL = (
+    "Only the reads sent to this server are seen here, and others that share its bucket may use any metric. "
+    "So it cannot know which are unused, and lists none."
+)
 
 _DOCUMENT, _VERSION = "metric usage", 1
 # Typing in an editor causes the others. Dashboard variables use series and label values.
@@ -84,7 +89,7 @@ class MetricUsage:
         self._saver.join()
         self._save()
 
-    def record(self, kind: Kind, text: str, scans: Sequence[Scan]) -> None:
+    def record(self, kind: Kind, text: str, scans: Sequence[SelectorRange]) -> None:
         """The guard's hook."""
         if kind in _IGNORED:
             return
@@ -175,13 +180,30 @@ class MetricUsage:
             logger.warning("Cannot save the use of metrics, and will try again: %s", error)
 
 
-def _uses_of_scan(scan: Scan, kind: Kind, text: str) -> list[_Use]:
+class UsageReport(Read):
+    """The arguments are those of `MetricUsage.report`."""
+
+    def __init__(self, usage: MetricUsage, limit: int, start_ms: int, is_shared: bool) -> None:
+        super().__init__(Kind.CARDINALITY, "status/usage")
+        self._usage, self._limit, self._start_ms, self._is_shared = usage, limit, start_ms, is_shared
+
+    def parse(self) -> Sequence[SelectorRange]:
+        end_ms = now_ms()
+        return [SelectorRange([], end_ms - ACTIVE_MS, end_ms)]
+
+    def answer(self, attempt: Attempt) -> Envelope:
+        reader = attempt.reader
+        report = self._usage.report(reader, attempt.meter, self._limit, self._start_ms, self._is_shared)
+        return Envelope.around(report, [*[_ONE_OF_SEVERAL] * self._is_shared, *reader.warnings])
+
+
+def _uses_of_scan(scan: SelectorRange, kind: Kind, text: str) -> list[_Use]:
     """What is too long to remember is left out of a selector, which then only matches more."""
     for matcher in scan.selector:
         if matcher.name == METRIC_NAME and not matcher.is_negated:
             if matcher.literals is not None and len(matcher.literals) <= _MAX_NAMES_IN_A_READ:
                 return [("names", name[:_MAX_CHARACTERS]) for name in matcher.literals.to_pylist()]
-            if len(matcher.value) <= _MAX_CHARACTERS and not Scan([matcher], 0, 0).is_catch_all:
+            if len(matcher.value) <= _MAX_CHARACTERS and not SelectorRange([matcher], 0, 0).is_catch_all:
                 return [("patterns", matcher.value)]
     # Editors and browsers of metrics list names in these ways.
     if kind.is_lookup and (scan.is_catch_all or text.startswith(f"{METRIC_NAME} ")):

@@ -2,10 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
+MAX_BUCKETS = 10_000
 
 
 class Allowance(NamedTuple):
@@ -40,25 +39,21 @@ class TokenBucket:
         return max(-self.tokens(now), 0) / self.allowance.rate
 
 
-class RecentTable(Generic[K, V]):
-    """Forgets the entry that was used longest ago."""
+class BucketTable:
+    """When it is full, it forgets the bucket that was used longest ago."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._entries: OrderedDict[K, V] = OrderedDict()
+    def __init__(self) -> None:
+        self._buckets: OrderedDict[Hashable, TokenBucket] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._buckets)
 
-    def get(self, key: K) -> V | None:
-        value = self._entries.get(key)
-        if value is not None:
-            self._entries.move_to_end(key)
-        return value
-
-    def put(self, key: K, value: V) -> V:
-        self._entries[key] = value
-        self._entries.move_to_end(key)
-        if len(self._entries) > self._capacity:
-            self._entries.popitem(last=False)
-        return value
+    def bucket(self, key: Hashable, allowance: Allowance, now: float) -> TokenBucket:
+        bucket = self._buckets.get(key)
+        # A changed limit starts afresh, so that raising one helps at once.
+        if bucket is None or bucket.allowance != allowance:
+            bucket = self._buckets[key] = TokenBucket(allowance, now)
+        self._buckets.move_to_end(key)
+        if len(self._buckets) > MAX_BUCKETS:
+            self._buckets.popitem(last=False)
+        return bucket

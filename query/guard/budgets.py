@@ -7,13 +7,11 @@ from enum import StrEnum
 
 from promlake.common.errors import RateLimitedError
 
-from .buckets import Allowance, RecentTable, TokenBucket
-from .client import Client, ClientKey
+from .buckets import Allowance, BucketTable, TokenBucket
+from .client import Client
 from .prices import Price
 from .read import Kind
 from .settings import ClientLimits, GuardSettings
-
-MAX_BUCKETS = 10_000
 
 
 class Budget(StrEnum):
@@ -30,12 +28,10 @@ class Budget(StrEnum):
 
 class Budgets:
     def __init__(self) -> None:
-        self._clients: RecentTable[tuple[ClientKey | None, Budget, bool], TokenBucket] = RecentTable(
-            MAX_BUCKETS
-        )
+        self._table = BucketTable()
 
     def __len__(self) -> int:
-        return len(self._clients)
+        return len(self._table)
 
     def refusal(
         self, client: Client, budget: Budget, price: Price, settings: GuardSettings
@@ -65,15 +61,10 @@ class Budgets:
                 getattr(limits, f"{budget}_burst") or default.burst,
             )
         share = settings.wide_read_share if is_wide else 1.0
-        buckets = []
-        for owner, allowance in ((client.key, own), (None, default.scaled(settings.global_budget_factor))):
-            key, allowance = (owner, budget, is_wide), allowance.scaled(share)
-            bucket = self._clients.get(key)
-            # A changed limit starts afresh, so that raising one helps at once.
-            if bucket is None or bucket.allowance != allowance:
-                bucket = self._clients.put(key, TokenBucket(allowance, now))
-            buckets.append(bucket)
-        return buckets
+        return [
+            self._table.bucket((owner, budget, is_wide), allowance.scaled(share), now)
+            for owner, allowance in ((client.key, own), (None, default.scaled(settings.global_budget_factor)))
+        ]
 
 
 def _applies(limits: ClientLimits, client: Client) -> bool:

@@ -1,152 +1,215 @@
-"""Reads of different sizes run on different threads, so that a small one never waits for a large one."""
+"""The threads that reads run on, and the order in which reads get them.
 
-from __future__ import annotations
+A read's lane says how much it matters, and its size how much it costs. It waits only for reads of its own
+lane and size, so a small read never waits for a large one. Each queue has its own lock, and any thread may
+call anything here.
+"""
 
 import math
 import os
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import Any, TypeVar
 
-from promlake.common.units import MIB
+from promlake.common.errors import QueryCancelledError, RetryLaterError
 
-from .pacing import Pacer
-from .prices import Price
+from .pacing import Priority
 from .read import Kind
 from .settings import GuardSettings
-from .turns import Turns
-from .workers import Workers
 
-QUICK_LOOKUP_SECONDS = 0.05
+T = TypeVar("T")
+_Task = tuple[Future[Any], Callable[[], Any]]
+
+
+class Lane(StrEnum):
+    NORMAL = "normal"
+    ALERT = "alert"
+    SQL = "sql"
+    BACKGROUND = "background"
+
+
+class Size(StrEnum):
+    SMALL = "small"
+    MEDIUM = "medium"
+    LARGE = "large"
+    # Not a read, but the next piece of a long reply, which must not wait behind whole reads.
+    PIECE = "piece"
+
+
+SMALL_LOOKUP_SECONDS = 0.05
 # Lower than for lookups, since samples that are not cached take several times their price.
-_QUICK_SECONDS = 0.02
+_SMALL_SECONDS = 0.02
 _MEDIUM_SECONDS = 0.25
-_FORWARDED_SECONDS = 0.05
-_QUICK_OVERRUN_SECONDS = 0.25
-_FORWARDED_OVERRUN_SECONDS = 1.0
-_MEDIUM_OVERRUN_SECONDS = 3.0
-# A dashboard's requests come with short gaps, in which wide reads should not start up again.
-_LINGER_SECONDS = 0.05
-# Of one core, while writes are queueing.
-_SHARE_BESIDE_INGEST = 0.25
-_BACKGROUND_UNSENT_BYTES = 32 * MIB
-# Quick reads are mostly Python, and more threads would only contend for the GIL.
-_QUICK_THREADS = 4
-# Where reads wait for the network, a small one waits for most of its time.
-_REMOTE_QUICK_THREADS = 16
+# A read that has taken this long while others wait was priced too low. Each is a price of the next size.
+_OVERRUN_SECONDS = {Size.SMALL: _MEDIUM_SECONDS, Size.MEDIUM: 3.0}
+# Small reads are mostly Python, and more threads would only contend for the GIL.
+_SMALL_THREADS = 4
+# On a query node, a small read waits for the network for most of its time.
+_REMOTE_SMALL_THREADS = 16
+_TURN_SECONDS = 0.008
+# Locks are not fair, so a read could be passed over again and again.
+_MOST_TURNS_WAITED = 3
+_NO_THREAD_LIMIT = 2**16
 
 
-class Lane:
-    def __init__(
-        self,
-        name: str,
-        pacer: Pacer,
-        overrun_seconds: float = math.inf,
-        is_urgent: bool = False,
-        is_background: bool = False,
-    ) -> None:
-        """A read that costs more than `overrun_seconds` must leave if others are waiting.
+def size_of(kind: Kind, price_seconds: float) -> Size:
+    # SQL cannot be priced. A rule has a thread of its own, which it never needs to give up.
+    if kind in (Kind.SQL, Kind.RULE) or price_seconds > _MEDIUM_SECONDS:
+        return Size.LARGE
+    is_small = price_seconds <= (SMALL_LOOKUP_SECONDS if kind.is_lookup else _SMALL_SECONDS)
+    return Size.SMALL if is_small else Size.MEDIUM
 
-        Urgent lanes may use the reserve of memory. Background lanes give way to the interactive ones.
-        """
-        self.name = name
-        self.pacer = pacer
-        self.overrun_seconds = overrun_seconds
-        self.is_urgent = is_urgent
-        self.is_background = is_background
-        self.workers = Workers(name, 1)
-        # Threads of their own, or each piece of a long reply would queue behind whole reads.
-        self.senders = Workers(f"{name}-reply", 1)
-        # The memory of each reply that is being sent. Each operation on it is atomic.
+
+def lane_of(kind: Kind, size: Size, is_alert: bool, must_give_way: bool) -> Lane:
+    if kind is Kind.SQL:
+        return Lane.SQL
+    # A writer cannot tell which of a query node's calls serve its alerts.
+    if (is_alert and not kind.is_lookup) or (kind is Kind.FORWARDED and size is Size.SMALL):
+        return Lane.ALERT
+    return Lane.BACKGROUND if must_give_way else Lane.NORMAL
+
+
+class FairQueue:
+    """Runs up to `max_running` tasks at once. The owners of the waiting ones take turns."""
+
+    def __init__(self, lane: Lane, size: Size, max_running: int = 1, max_queued: float = math.inf) -> None:
+        self.lane, self.size = lane, size
+        self.max_running, self.max_queued = max_running, max_queued
+        self.overrun_seconds = _OVERRUN_SECONDS.get(size, math.inf)
+        if lane is Lane.BACKGROUND:
+            self.priority = Priority.BACKGROUND
+        else:
+            self.priority = Priority.URGENT if lane is Lane.ALERT or size is Size.SMALL else Priority.ORDINARY
+        self.running = self.queued = 0
+        # The memory of each of its reads whose reply is being sent. Each operation on it is atomic.
         self.unsent_bytes: dict[object, int] = {}
+        # It starts a thread only when none is idle, so `max_running` is what bounds them.
+        self.threads = ThreadPoolExecutor(_NO_THREAD_LIMIT, f"read-{lane}-{size}")
+        self._lock = threading.Lock()
+        self._waiting: dict[Hashable, deque[_Task]] = {}
+        self._is_closed = False
 
     @property
-    def is_backed_up(self) -> bool:
-        """Paced replies leave slowly, and would pile up if new reads kept starting."""
-        return self.is_background and sum(list(self.unsent_bytes.values())) > _BACKGROUND_UNSENT_BYTES
+    def has_room(self) -> bool:
+        return self.running < self.max_running
+
+    def submit(self, owner: Hashable, function: Callable[[], T]) -> Future[T]:
+        """When the queue is full, the newest task of the owner with the most in it fails."""
+        future: Future[T] = Future()
+        task, evicted = (future, function), None
+        with self._lock:
+            if self._is_closed:
+                raise QueryCancelledError("the server is shutting down")
+            if self.has_room:
+                self.threads.submit(self._work, [task])
+                self.running += 1
+                return future
+            self._waiting.setdefault(owner, deque()).append(task)
+            self.queued += 1
+            if self.queued > self.max_queued:
+                busiest = max(self._waiting, key=lambda each: (len(self._waiting[each]), each == owner))
+                evicted, _ = self._remove(busiest, self._waiting[busiest][-1])
+        future.add_done_callback(lambda _: self._withdraw(owner, task))
+        if evicted is not None and evicted.set_running_or_notify_cancel():
+            evicted.set_exception(
+                RetryLaterError(
+                    f"The server is busy: {self.max_queued} {self.size} reads are waiting in its {self.lane} "
+                    "lane (max_queued_reads). Try again shortly, with fewer requests at once."
+                )
+            )
+        return future
+
+    def close(self) -> None:
+        """Wait for the tasks that were submitted, and end the threads."""
+        with self._lock:
+            self._is_closed = True
+        self.threads.shutdown()
+
+    def _withdraw(self, owner: Hashable, task: _Task) -> None:
+        if task[0].cancelled():
+            with self._lock:
+                if task in self._waiting.get(owner, ()):
+                    self._remove(owner, task)
+
+    def _remove(self, owner: Hashable, task: _Task) -> _Task:
+        self._waiting[owner].remove(task)
+        self.queued -= 1
+        if not self._waiting[owner]:
+            del self._waiting[owner]
+        return task
+
+    def _work(self, inbox: list[_Task]) -> None:
+        """Tasks come in a list so that a thread does not keep the result of a finished one alive."""
+        while inbox:
+            _run(*inbox.pop())
+            with self._lock:
+                if self._waiting and self.running <= self.max_running:
+                    owner = next(iter(self._waiting))
+                    # To the back of the line.
+                    tasks = self._waiting[owner] = self._waiting.pop(owner)
+                    inbox.append(self._remove(owner, tasks[0]))
+                else:
+                    self.running -= 1
+
+
+def _run(future: Future[Any], function: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class Turns:
+    """Small reads finish sooner one after another than by sharing the GIL."""
+
+    def __init__(self, turn_seconds: float = _TURN_SECONDS) -> None:
+        self._turn_seconds = turn_seconds
+        self._lock = threading.Lock()
+        self._ends_at = 0.0
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Nobody waits for a read that has overrun its turn."""
+        give_up_at = time.monotonic() + _MOST_TURNS_WAITED * self._turn_seconds
+        is_mine = self._lock.acquire(blocking=False)
+        while not is_mine and (left := min(self._ends_at, give_up_at) - time.monotonic()) > 0:
+            is_mine = self._lock.acquire(timeout=left)
+        if is_mine:
+            self._ends_at = time.monotonic() + self._turn_seconds
+        try:
+            yield
+        finally:
+            if is_mine:
+                self._lock.release()
 
 
 class Lanes:
-    def __init__(
-        self, settings: GuardSettings, ingest_is_behind: Callable[[], bool], is_remote: bool = False
-    ) -> None:
-        """`is_remote`: the data is on other machines, so a read waits for the network, and they work."""
-        self.is_remote = is_remote
-        self._ingest_is_behind = ingest_is_behind
-        self._interactive_until = 0.0
-        self._quick_turns = Turns()
-        self.pacers = {
-            "urgent": Pacer(_SHARE_BESIDE_INGEST, ingest_is_behind),
-            "ordinary": Pacer(_SHARE_BESIDE_INGEST, ingest_is_behind),
-            "background": Pacer(settings.wide_read_share, self._background_must_give_way),
-        }
-        urgent, ordinary, background = self.pacers.values()
-        self.quick = Lane("quick", urgent, _QUICK_OVERRUN_SECONDS, is_urgent=True)
-        self.forwarded = Lane("forwarded", urgent, _FORWARDED_OVERRUN_SECONDS, is_urgent=True)
-        self.alert = Lane("alert", urgent, is_urgent=True)
-        self.medium = Lane("medium", ordinary, _MEDIUM_OVERRUN_SECONDS)
-        self.large = Lane("large", ordinary)
-        self.sql = Lane("sql", ordinary)
-        self.pricing = Lane("pricing", background, _QUICK_OVERRUN_SECONDS, is_background=True)
-        self.lookup = Lane("lookup", background, is_background=True)
-        self.wide_lookup = Lane("wide_lookup", background, is_background=True)
-        self.wide_query = Lane("wide_query", background, is_background=True)
-        # Freeing a stopped read may close files or end a process.
-        self.cleaner = Workers("cleaner", 1)
+    def __init__(self, settings: GuardSettings, is_remote: bool) -> None:
+        self._is_remote = is_remote
+        self.queues = {(lane, size): FairQueue(lane, size) for lane in Lane for size in Size}
+        # Reads that wait for the network must overlap instead.
+        self.turns = {} if is_remote else {self.queues[Lane.NORMAL, Size.SMALL]: Turns()}
         self.reconfigure(settings)
-
-    def __iter__(self) -> Iterator[Lane]:
-        yield from (self.quick, self.forwarded, self.alert, self.medium, self.large, self.sql)
-        yield from (self.pricing, self.lookup, self.wide_lookup, self.wide_query)
 
     def reconfigure(self, settings: GuardSettings) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        size = settings.max_concurrent_reads or max(cores, 2) * (2 if self.is_remote else 1)
-        self.pacers["background"].share = settings.wide_read_share
-        for lane in self:
-            lane.workers.size = lane.senders.size = 1 if lane.is_background else size
-            lane.workers.max_queued = settings.max_queued_reads
-        self.quick.workers.size = _REMOTE_QUICK_THREADS if self.is_remote else _QUICK_THREADS
-        self.forwarded.workers.size = self.forwarded.senders.size = max(size, _QUICK_THREADS)
-
-    def entrance_for(self, kind: Kind) -> Lane:
-        """The lane in which a small read is parsed, priced and answered in one go."""
-        return self.forwarded if kind is Kind.FORWARDED else self.quick
-
-    def turn_in(self, lane: Lane) -> AbstractContextManager[None]:
-        return self._quick_turns.taken() if lane is self.quick and not self.is_remote else nullcontext()
-
-    def lane_for(self, kind: Kind, price: Price, is_alert: bool) -> Lane:
-        if kind is Kind.SQL:
-            return self.sql
-        if kind is Kind.FORWARDED and price.seconds <= _FORWARDED_SECONDS:
-            return self.forwarded
-        if (
-            price.seconds <= (QUICK_LOOKUP_SECONDS if kind.is_lookup else _QUICK_SECONDS)
-            and not price.is_wide
-        ):
-            return self.quick
-        if kind.is_lookup:
-            return self.wide_lookup if price.is_wide else self.lookup
-        if is_alert:
-            return self.alert
-        if price.is_wide:
-            return self.wide_query
-        return self.medium if price.seconds <= _MEDIUM_SECONDS else self.large
-
-    def note_work(self, lane: Lane) -> None:
-        """Called as a read works, at each checkpoint."""
-        if lane.is_urgent or lane is self.medium:
-            self.note_demand()
-
-    def note_demand(self) -> None:
-        self._interactive_until = time.monotonic() + _LINGER_SECONDS
-
-    def _background_must_give_way(self) -> bool:
-        return time.monotonic() < self._interactive_until or self._ingest_is_behind()
+        threads = settings.max_concurrent_reads or max(cores, 2) * (2 if self._is_remote else 1)
+        small_threads = _REMOTE_SMALL_THREADS if self._is_remote else _SMALL_THREADS
+        for (lane, size), queue in self.queues.items():
+            queue.max_queued = math.inf if size is Size.PIECE else settings.max_queued_reads
+            if lane is Lane.BACKGROUND:
+                queue.max_running = 1
+            elif size is Size.SMALL:
+                queue.max_running = small_threads if lane is Lane.NORMAL else max(small_threads, threads)
+            else:
+                queue.max_running = threads
 
     def close(self) -> None:
-        for lane in self:
-            lane.workers.close()
-            lane.senders.close()
-        self.cleaner.close()
+        for queue in self.queues.values():
+            queue.close()

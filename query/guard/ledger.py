@@ -2,16 +2,16 @@
 
 import heapq
 import threading
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from promlake.common.units import DAY_MS, format_time
 
-from .client import Client
+from .client import Client, ClientKey
 from .read import Kind
-from .ticket import Ticket
+from .request import Request
 
 MAX_ENTRIES = 1000
 _KEPT_MS = DAY_MS
@@ -37,30 +37,30 @@ class Ranking:
         self._lock = threading.Lock()
         self._entries: dict[Hashable, _Entry] = {}
 
-    def add(self, ticket: Ticket, weight: float, outcome: str, error: str) -> None:
-        client = ticket.client
-        key = (client.key, client.panel, client.rule, ticket.kind, ticket.text)
+    def add(self, request: Request, weight: float, outcome: str, error: str) -> None:
+        client = request.client
+        key = (client.key, client.panel, client.rule, request.kind, request.text)
         with self._lock:
             entry = self._entries.get(key)
             if entry is None:
                 if len(self._entries) >= MAX_ENTRIES:
-                    self._entries = dict(self._heaviest(MAX_ENTRIES // 2, ticket.started_ms))
-                entry = self._entries[key] = _Entry(client, ticket.kind, ticket.text)
+                    self._entries = dict(self._heaviest(MAX_ENTRIES // 2, request.started_ms))
+                entry = self._entries[key] = _Entry(client, request.kind, request.text)
             entry.weight += weight
             entry.count += 1
-            entry.last_ms = ticket.started_ms
-            entry.max_cost_seconds = max(entry.max_cost_seconds, ticket.seconds)
+            entry.last_ms = request.started_ms
+            entry.max_cost_seconds = max(entry.max_cost_seconds, request.seconds)
             entry.outcome, entry.error = outcome, error
 
     def top(self, count: int, now_ms: int) -> list[_Entry]:
         with self._lock:
             return [entry for _, entry in self._heaviest(count, now_ms)]
 
-    def top_clients(self, count: int, now_ms: int) -> list[tuple[tuple[str, str, str], float]]:
-        totals: Counter[Any] = Counter()
+    def top_clients(self, count: int, now_ms: int) -> list[tuple[ClientKey, float]]:
+        totals: defaultdict[ClientKey, float] = defaultdict(float)
         for entry in self.top(MAX_ENTRIES, now_ms):
-            totals[entry.client.key] += entry.weight  # type: ignore[assignment]
-        return list(totals.most_common(count))
+            totals[entry.client.key] += entry.weight
+        return heapq.nlargest(count, totals.items(), key=lambda item: item[1])
 
     def _heaviest(self, count: int, now_ms: int) -> list[tuple[Hashable, _Entry]]:
         recent = (item for item in self._entries.items() if item[1].last_ms > now_ms - _KEPT_MS)
@@ -70,19 +70,19 @@ class Ranking:
 class Ledger:
     def __init__(self) -> None:
         # Rules add and remove theirs from other threads; each operation on it is atomic.
-        self.running: dict[int, Ticket] = {}
+        self.running: dict[int, Request] = {}
         # Requests that have ended while their work is on its way to a checkpoint. Replaced whole.
-        self._stopping: list[tuple[Ticket, Callable[[], bool]]] = []
+        self._stopping: list[Request] = []
         self.expensive = Ranking()
         self.refused = Ranking()
 
     def list_running(self) -> list[dict[str, Any]]:
-        stopping = (ticket for ticket, is_running in self._stopping if is_running())
-        return [ticket.describe() for ticket in (*stopping, *list(self.running.values()))]
+        stopping = (request for request in self._stopping if request.is_being_worked_on)
+        return [request.describe() for request in (*stopping, *list(self.running.values()))]
 
-    def keep_listed(self, ticket: Ticket, is_running: Callable[[], bool]) -> None:
+    def keep_listed(self, request: Request) -> None:
         """Call it on the event loop."""
-        self._stopping = [entry for entry in (*self._stopping, (ticket, is_running)) if entry[1]()]
+        self._stopping = [each for each in (*self._stopping, request) if each.is_being_worked_on]
 
     def list_expensive(self, count: int, now_ms: int) -> list[dict[str, Any]]:
         return [
@@ -94,14 +94,14 @@ class Ledger:
     def list_refused(self, count: int, now_ms: int) -> list[dict[str, Any]]:
         return [_describe(entry) for entry in self.refused.top(count, now_ms)]
 
-    def cancel(self, ticket_id: int) -> bool:
+    def cancel(self, request_id: int) -> bool:
         """Also cancels the requests that share its work, or the work would go on."""
-        target = self.running.get(ticket_id)
+        target = self.running.get(request_id)
         if target is None:
             return False
-        for ticket in list(self.running.values()):
-            if ticket is target or (ticket.work is not None and ticket.work is target.work):
-                ticket.cancel()
+        for request in list(self.running.values()):
+            if request is target or (request.run is not None and request.run is target.run):
+                request.cancel()
         return True
 
 

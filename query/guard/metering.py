@@ -1,4 +1,7 @@
-"""The meter that enforces the limits while a read runs."""
+"""The meter that enforces the limits while a read runs.
+
+Any of the read's threads may count and reserve memory. Only one inside `working` is timed and paused.
+"""
 
 import math
 import threading
@@ -10,8 +13,9 @@ from promlake.common import work
 from promlake.common.errors import QueryCancelledError, RetryLaterError
 from promlake.query.meter import Cost, Meter
 
-from .lanes import Lane, Lanes
+from .lanes import FairQueue, Lane, Size
 from .memory import MemoryPool
+from .pacing import Pacer, Priority
 from .prices import work_seconds
 from .read import Kind
 from .refusals import check_scanned, too_much_memory
@@ -23,8 +27,8 @@ _CLOCK_TOLERANCE = 5
 _STREAMING_MEMORY_WAIT_SECONDS = 5.0
 
 
-class OutgrewLane(Exception):
-    """The estimate was low. The read starts again in a slower lane."""
+class Overran(Exception):
+    """The estimate was low. The read starts again among larger reads."""
 
 
 class MemoryIsShort(Exception):
@@ -37,25 +41,23 @@ class MemoryIsShort(Exception):
 class GuardedMeter(Meter):
     """Meters one attempt at a read. `check_wanted` raises once the read is no longer wanted."""
 
+    _queue: FairQueue
+
     def __init__(
         self,
         kind: Kind,
         settings: GuardSettings,
         pool: MemoryPool,
-        lanes: Lanes,
+        pacer: Pacer,
+        is_remote: bool,
         stopped: threading.Event,
-        check_wanted: Callable[[], object] = lambda: None,
+        check_wanted: Callable[[], object] | None,
     ) -> None:
         super().__init__()
-        self.busy_seconds = 0.0
-        self.can_restart = True
-        self._kind = kind
-        self._settings = settings
-        self._pool = pool
-        self._lanes = lanes
-        self._lane = lanes.quick
-        self._stopped = stopped
-        self._check_wanted = check_wanted
+        self._kind, self._settings, self._pool, self._pacer = kind, settings, pool, pacer
+        self._is_remote, self._stopped, self._check_wanted = is_remote, stopped, check_wanted
+        self._busy_seconds = 0.0
+        self._can_restart = True
         # SQL runs in another process, so its thread's own CPU time says nothing.
         self._clock = time.monotonic if kind is Kind.SQL else work.cpu_seconds
         self._thread = threading.local()
@@ -73,7 +75,7 @@ class GuardedMeter(Meter):
     def seconds(self) -> float:
         """The clock catches what the counts miss, such as a costly regular expression."""
         tolerance = 1 if self._kind is Kind.SQL else _CLOCK_TOLERANCE
-        return max(work_seconds(self._kind, self.cost), self.busy_seconds / tolerance)
+        return max(work_seconds(self._kind, self.cost), self._busy_seconds / tolerance)
 
     @property
     def memory_limit_bytes(self) -> int:
@@ -90,52 +92,59 @@ class GuardedMeter(Meter):
     @property
     def max_threads(self) -> int:
         # Only the read's own thread can be paused.
-        if self._lane.is_background or self._lane.pacer.must_give_way():
+        if self._queue.lane is Lane.BACKGROUND or self._pacer.must_give_way(self._queue.priority):
             return 1
         return super().max_threads
 
     @contextmanager
-    def working(self, lane: Lane) -> Iterator[None]:
+    def working(self, queue: FairQueue) -> Iterator[None]:
         """Make the calling thread the read's own: it is timed and paced."""
-        self._lane = lane
+        self._queue = queue
         self._start_tick(0.0)
         try:
             with work.working_for(self):
                 yield
         finally:
-            self._tick()
+            self._end_tick()
             self._thread.next_tick = math.inf
 
     def checkpoint(self) -> None:
         self._raise_if_unwanted()
         if time.monotonic() < getattr(self._thread, "next_tick", math.inf):
             return
-        lane = self._lane
-        worked_seconds = self._tick()
-        if lane.is_background and self._lanes.is_remote:
-            # While it waits, a writer works for it. That time is paced, though not charged.
-            worked_seconds = time.monotonic() - self._thread.tick_start
-        lane.pacer.pause(worked_seconds, self._stopped)
+        queue = self._queue
+        self._end_tick()
+        self._pacer.pause(queue.priority, self._stopped)
         self._start_tick(_TICK_SECONDS)
         self._raise_if_unwanted()
-        is_in_the_way = self.can_restart and lane.workers.queued
-        if is_in_the_way and max(self.seconds, self.busy_seconds) > lane.overrun_seconds:
-            raise OutgrewLane
+        is_in_the_way = self._can_restart and queue.queued
+        if is_in_the_way and max(self.seconds, self._busy_seconds) > queue.overrun_seconds:
+            raise Overran
 
     def _start_tick(self, seconds: float) -> None:
         thread, now = self._thread, time.monotonic()
         thread.clock, thread.tick_start, thread.next_tick = self._clock(), now, now + seconds
 
-    def _tick(self) -> float:
-        worked_seconds = self._clock() - self._thread.clock
-        self.busy_seconds += worked_seconds
-        self._lanes.note_work(self._lane)
-        return worked_seconds
+    def _end_tick(self) -> None:
+        queue, worked_seconds = self._queue, self._clock() - self._thread.clock
+        self._busy_seconds += worked_seconds
+        if queue.lane is Lane.BACKGROUND:
+            if self._is_remote:
+                # While it waits, a writer works for it. That time is paced, though not charged.
+                worked_seconds = time.monotonic() - self._thread.tick_start
+        elif queue.priority is Priority.URGENT or queue.size is Size.MEDIUM:
+            self._pacer.note_demand()
+        self._pacer.charge(queue.priority, worked_seconds)
 
     def _raise_if_unwanted(self) -> None:
         if self._stopped.is_set():
             raise QueryCancelledError("query was cancelled")
-        self._check_wanted()
+        if self._check_wanted is not None:
+            self._check_wanted()
+
+    @property
+    def _may_use_reserve(self) -> bool:
+        return self._queue.priority is Priority.URGENT
 
     def add_series(self, count: int) -> None:
         super().add_series(count)
@@ -148,7 +157,7 @@ class GuardedMeter(Meter):
     def wait_for_memory(self, size_bytes: int) -> None:
         """Take this much in advance. Call it only while the read holds nothing."""
         size_bytes = min(size_bytes, self.memory_limit_bytes)
-        self._pool.take(size_bytes, self._lane.is_urgent, self._raise_if_unwanted)
+        self._pool.take(size_bytes, self._may_use_reserve, self._raise_if_unwanted)
         self._advance_bytes = self._taken_bytes = size_bytes
 
     def expect_memory(self, size_bytes: int) -> None:
@@ -157,7 +166,9 @@ class GuardedMeter(Meter):
             self._advance_bytes = max(self._advance_bytes, min(size_bytes, self.memory_limit_bytes))
             self._take_up_to(self._advance_bytes)
 
-    def return_advance(self) -> None:
+    def commit(self) -> None:
+        """The reply has begun: the read cannot start again, and needs no advance of memory."""
+        self._can_restart = False
         self._advance_bytes = 0
         self.release(0)
 
@@ -189,8 +200,8 @@ class GuardedMeter(Meter):
         if self._is_closed:
             # A straggling thread: nobody would give this memory back.
             raise QueryCancelledError("query was cancelled")
-        if not self._pool.try_take(missing_bytes, self._lane.is_urgent):
-            if self.can_restart:
+        if not self._pool.try_take(missing_bytes, self._may_use_reserve):
+            if self._can_restart:
                 raise MemoryIsShort(total_bytes)
             self._wait_while_streaming(missing_bytes)
         self._taken_bytes = total_bytes

@@ -11,9 +11,10 @@ from promlake.common.units import now_ms
 from promlake.query.meter import Cost
 
 from .budgets import Budget
-from .lanes import Lanes
+from .lanes import Lane, Lanes
 from .ledger import Ledger
 from .memory import MemoryPool
+from .pacing import Pacer
 from .read import Kind
 from .refusals import OUTCOMES
 
@@ -23,24 +24,29 @@ _TOP_CLIENTS = 10
 
 class GuardMetrics(Collector):
     def __init__(
-        self, registry: CollectorRegistry | None, lanes: Lanes, pool: MemoryPool, ledger: Ledger
+        self, registry: CollectorRegistry | None, lanes: Lanes, pacer: Pacer, pool: MemoryPool, ledger: Ledger
     ) -> None:
         self._lanes = lanes
+        self._pacer = pacer
         self._pool = pool
         self._ledger = ledger
 
         def counter(name: str, description: str, *labels: str) -> Counter:
             return Counter(f"promlake_{name}_total", description, labels, registry=registry)
 
-        self.reads = counter("reads", "Reads, by how they ended.", "kind", "outcome")
+        self.reads = counter("reads", f"Reads, by how they ended: {', '.join(OUTCOMES)}.", "kind", "outcome")
         self.cost = counter("read_cost_seconds", "Seconds of work that reads cost.", "kind")
         self._series = counter("read_series", "Series that reads touched.")
         self._samples = counter("read_samples", "Samples that reads scanned.")
         self.reply_bytes = counter("read_reply_bytes", "Bytes of replies, before compression.")
         self.by_lane = counter("reads_by_lane", "Reads that were served, by the lane that ran them.", "lane")
         self.shared = counter("reads_shared", "Requests that joined an identical one in flight.")
-        self.restarts = counter("read_restarts", "Reads that began again in another lane.", "reason")
-        self.held = counter("reads_held", "Replies held back because their client is in a loop.", "reason")
+        self._restarts = counter(
+            "read_restarts", "Reads that began again, for being slow or short of memory.", "reason"
+        )
+        self.held = counter(
+            "reads_held", "Replies held back for a flood of lookups or of refusals.", "reason"
+        )
         self.over_budget = counter(
             "reads_over_budget", "Reads past a budget, refused or only observed.", "budget", "action"
         )
@@ -57,8 +63,8 @@ class GuardMetrics(Collector):
             (self.reads, (Kind, OUTCOMES)),
             (self.cost, (Kind,)),
             (self.duration, (Kind,)),
-            (self.by_lane, ([lane.name for lane in lanes],)),
-            (self.restarts, (("slow", "memory"),)),
+            (self.by_lane, (Lane,)),
+            (self._restarts, (("slow", "memory"),)),
             (self.held, (("repeated", "refused"),)),
             (self.over_budget, (Budget, ("refused", "observed"))),
         ):
@@ -67,16 +73,20 @@ class GuardMetrics(Collector):
         if registry is not None:
             registry.register(self)
 
+    def count_restart(self, reason: str) -> None:
+        self._restarts.labels(reason).inc()
+
     def count_scanned(self, cost: Cost) -> None:
         self._series.inc(cost.series)
         self._samples.inc(cost.samples)
 
     def collect(self) -> Iterator[Metric]:
-        running = GaugeMetricFamily("promlake_reads_running", "Reads on a thread now.", labels=["lane"])
-        queued = GaugeMetricFamily("promlake_reads_queued", "Reads waiting for a thread.", labels=["lane"])
-        for lane in self._lanes:
-            running.add_metric([lane.name], lane.workers.running + lane.senders.running)
-            queued.add_metric([lane.name], lane.workers.queued)
+        labels = ["lane", "size"]
+        running = GaugeMetricFamily("promlake_reads_running", "Reads on a thread now.", labels=labels)
+        queued = GaugeMetricFamily("promlake_reads_queued", "Reads waiting for a thread.", labels=labels)
+        for key, queue in self._lanes.queues.items():
+            running.add_metric(key, queue.running)
+            queued.add_metric(key, queue.queued)
         yield from (running, queued)
 
         paused = CounterMetricFamily(
@@ -84,8 +94,8 @@ class GuardMetrics(Collector):
             "Time for which reads gave way to writes or to cheaper reads.",
             labels=["priority"],
         )
-        for priority, pacer in self._lanes.pacers.items():
-            paused.add_metric([priority], pacer.paused_seconds)
+        for priority, seconds in self._pacer.paused_seconds.items():
+            paused.add_metric([priority], seconds)
         yield paused
 
         pool = self._pool

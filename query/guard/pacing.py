@@ -1,4 +1,4 @@
-"""Makes reads give way to more important work.
+"""Makes reads give way to more important work. Any thread may call it.
 
 Pausing does what a lower thread priority cannot: a starved thread may be holding the GIL.
 """
@@ -6,32 +6,61 @@ Pausing does what a lower thread priority cannot: a starved thread may be holdin
 import threading
 import time
 from collections.abc import Callable
+from enum import StrEnum
 
+# Of one core, for urgent and for ordinary reads, while writes are queueing.
+_SHARE_BESIDE_INGEST = 0.25
+# A dashboard's requests come with short gaps, in which background reads should not start up again.
+_LINGER_SECONDS = 0.05
 # Work too short to matter never pauses.
 _FREE_SECONDS = 0.02
 _POLL_SECONDS = 0.02
 
 
+class Priority(StrEnum):
+    """Each has a share of its own, so that small reads and alerts never sit out a large read's pause."""
+
+    URGENT = "urgent"
+    ORDINARY = "ordinary"
+    BACKGROUND = "background"
+
+
 class Pacer:
-    """While `must_give_way()`, the threads that share a pacer use `share` of one core between them."""
+    """While they must give way, the reads of one priority use a share of one core between them."""
 
-    def __init__(self, share: float, must_give_way: Callable[[], bool]) -> None:
-        self.share = share
-        self.must_give_way = must_give_way
-        self.paused_seconds = 0.0
+    def __init__(self, background_share: float, ingest_is_behind: Callable[[], bool]) -> None:
+        self.background_share = background_share
+        self.paused_seconds = dict.fromkeys(Priority, 0.0)
+        self._ingest_is_behind = ingest_is_behind
+        self._demand_until = 0.0
+        # Guards `paused_seconds` and `_resume_at`.
         self._lock = threading.Lock()
-        self._resume_at = 0.0
+        self._resume_at = dict.fromkeys(Priority, 0.0)
 
-    def pause(self, worked_seconds: float, stopped: threading.Event) -> None:
-        if not self.must_give_way():
-            self._resume_at = 0.0
+    def note_demand(self) -> None:
+        """Somebody is waiting for an answer, so background reads give way for a moment."""
+        self._demand_until = time.monotonic() + _LINGER_SECONDS
+
+    def must_give_way(self, priority: Priority) -> bool:
+        is_in_demand = priority is Priority.BACKGROUND and time.monotonic() < self._demand_until
+        return is_in_demand or self._ingest_is_behind()
+
+    def charge(self, priority: Priority, worked_seconds: float) -> None:
+        """Work that is done lengthens the next pause of any read of this priority."""
+        if not self.must_give_way(priority):
+            self._resume_at[priority] = 0.0
             return
-        start = time.monotonic()
+        share = self.background_share if priority is Priority.BACKGROUND else _SHARE_BESIDE_INGEST
         with self._lock:
-            earliest = start - worked_seconds - _FREE_SECONDS / self.share
-            resume_at = self._resume_at = max(self._resume_at, earliest) + worked_seconds / self.share
-        while (left := resume_at - time.monotonic()) > 0 and self.must_give_way():
+            earliest = time.monotonic() - worked_seconds - _FREE_SECONDS / share
+            self._resume_at[priority] = max(self._resume_at[priority], earliest) + worked_seconds / share
+
+    def pause(self, priority: Priority, stopped: threading.Event) -> None:
+        start, resume_at = time.monotonic(), self._resume_at[priority]
+        if resume_at <= start:
+            return
+        while (left := resume_at - time.monotonic()) > 0 and self.must_give_way(priority):
             if stopped.wait(min(left, _POLL_SECONDS)):
                 break
         with self._lock:
-            self.paused_seconds += time.monotonic() - start
+            self.paused_seconds[priority] += time.monotonic() - start

@@ -33,6 +33,7 @@ class Pieces:
             raise
         self.is_gzip = may_gzip and len(plain) >= _SMALLEST_GZIPPED_BYTES
         self._compressor = isal_zlib.compressobj(_LEVEL, wbits=_GZIP_FRAMING) if self.is_gzip else None
+        self.is_whole = self.is_finished
         self.current = self._compress(plain)
 
     def advance(self) -> None:

@@ -5,18 +5,24 @@ from typing import NamedTuple
 from promlake.query.meter import Cost
 
 from .read import Kind
+from .settings import GuardSettings
 
 _SAMPLE_SECONDS = 10e-9
 _SERIES_SECONDS = 300e-9
 # Label lookups only mark dictionary entries.
 _LABEL_LOOKUP_SERIES_SECONDS = 10e-9
 _REPLY_BYTE_SECONDS = 8e-9
-TYPICAL_LABEL_SET_BYTES = 300
+_TYPICAL_LABEL_SET_BYTES = 300
 
 
 class Price(NamedTuple):
     seconds: float
     is_wide: bool = False
+
+
+def is_cheap_lookup(kind: Kind, price: Price, settings: GuardSettings) -> bool:
+    """No budget is charged for one, and none refuses it."""
+    return kind.is_lookup and not price.is_wide and price.seconds < settings.cheap_lookup_cost
 
 
 def work_seconds(kind: Kind, cost: Cost) -> float:
@@ -32,5 +38,5 @@ def reply_seconds(size_bytes: int) -> float:
 def estimated_seconds(kind: Kind, estimate: Cost) -> float:
     """A query's reply is paid for once it is known: its estimate ignores filters and topk."""
     is_listing = kind in (Kind.SERIES, Kind.FEDERATE)
-    reply_bytes = estimate.series * TYPICAL_LABEL_SET_BYTES if is_listing else 0
+    reply_bytes = estimate.series * _TYPICAL_LABEL_SET_BYTES if is_listing else 0
     return work_seconds(kind, estimate) + reply_seconds(reply_bytes)

@@ -1,11 +1,12 @@
-"""What the guard needs to know about a read."""
+"""How a read is declared to the guard."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import ExitStack
 from enum import StrEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from promlake.model.matchers import MatchOp, Selector
 from promlake.query.meter import Cost, Meter
@@ -42,11 +43,16 @@ class Kind(StrEnum):
         """Answered from the index alone."""
         return self in _LOOKUPS
 
+    @property
+    def is_internal(self) -> bool:
+        """No budget and no blocked pattern applies to it, and it is never wide."""
+        return self in (Kind.RULE, Kind.FORWARDED)
+
 
 _LOOKUPS = frozenset({Kind.SERIES, Kind.LABEL_NAMES, Kind.LABEL_VALUES, Kind.METADATA, Kind.CARDINALITY})
 
 
-class Scan(NamedTuple):
+class SelectorRange(NamedTuple):
     """A selector, and the time range that it reads."""
 
     selector: Selector
@@ -72,55 +78,75 @@ class Scan(NamedTuple):
         )
 
 
-class Survey(NamedTuple):
-    """Counts from the index, taken before any series is collected."""
+class SeriesCount(NamedTuple):
+    """From the index, before any series is collected."""
 
     series: int = 0
     catch_all_series: int = 0
 
 
-# Makes the reply's bytes. If the read is shared, it is called once for each client.
-Answer = Callable[[], Iterable[bytes]]
+class Attempt:
+    """One try at answering a read, on one view of the store. `series` is what `Read.count` found."""
 
+    reader: Reader
 
-class Plan(NamedTuple):
-    estimate: Cost
-    work: Callable[[], Answer]
+    def __init__(self, meter: Meter, settings: GuardSettings, series: int, change_count: int) -> None:
+        self.meter, self.settings, self.series = meter, settings, series
+        self.change_count = change_count
+        self.estimate = Cost()
+        # Whatever `Read.estimate` has built for `Read.answer`.
+        self.prepared: Any = None
+        self.resources = ExitStack()
+
+    def close(self) -> None:
+        self.prepared = None
+        self.resources.close()
 
 
 class Read(ABC):
-    """The guard calls `parse` once, then `survey`, `plan` and the plan's work, never on the event loop.
+    """Subclass this for each kind of read. Only `answer` is required.
 
-    It may abandon a plan at any point before the reply's first byte, and ask for another.
+    The guard calls `parse`, `count`, `estimate` and `answer` in that order, never on the event loop. Until
+    the reply's first byte it may give up an attempt and repeat steps, so keep large things on the attempt.
     """
 
-    def __init__(
-        self, kind: Kind, text: str, key: Hashable | None = None, topic: Hashable | None = None
-    ) -> None:
-        """Reads with equal `key` have the same answer, and with equal `topic` about the same price."""
+    may_compress = True
+    # What `parse` returned.
+    ranges: Sequence[SelectorRange] = ()
+
+    def __init__(self, kind: Kind, text: str, key: Hashable | None = None) -> None:
+        """Reads with equal kind, text and `key` have the same answer, and may share a run."""
         self.kind = kind
         self.text = text
         self.key = None if key is None else (kind, text, key)
-        # A hash, because topics are remembered and a text may be megabytes long.
-        self.topic = None if topic is None else hash((kind, text, topic))
 
-    def parse(self) -> Sequence[Scan]:
+    def parse(self) -> Sequence[SelectorRange]:
         return ()
 
-    def is_catch_all(self, scan: Scan) -> bool:
-        return self.kind is not Kind.FORWARDED and scan.is_catch_all
+    def is_catch_all(self, selected: SelectorRange) -> bool:
+        return selected.is_catch_all
 
-    def survey(self, reader: Reader, scans: Sequence[Scan], settings: GuardSettings) -> Survey:
+    def count(self, attempt: Attempt) -> SeriesCount:
+        return self.count_ranges(attempt, self.ranges)
+
+    def count_ranges(self, attempt: Attempt, ranges: Sequence[SelectorRange]) -> SeriesCount:
         series = catch_all_series = 0
-        for scan in scans:
-            if series > settings.max_query_series:
+        for selected in ranges:
+            if (room := attempt.settings.max_query_series - series) < 0:
                 break
-            room = settings.max_query_series - series
-            count = reader.count_series([scan.selector], scan.start_ms, scan.end_ms, stop_after=room)
+            selector, start_ms, end_ms = selected
+            count = attempt.reader.count_series([selector], start_ms, end_ms, stop_after=room)
             series += count
-            if count and self.is_catch_all(scan):
+            if count and self.is_catch_all(selected):
                 catch_all_series += count
-        return Survey(series, catch_all_series)
+        return SeriesCount(series, catch_all_series)
+
+    def estimate(self, attempt: Attempt) -> Cost:
+        return Cost(series=attempt.series)
 
     @abstractmethod
-    def plan(self, reader: Reader, meter: Meter, survey: Survey, settings: GuardSettings) -> Plan: ...
+    def answer(self, attempt: Attempt) -> Iterable[bytes]:
+        """The reply's body. A generator is pulled as the client reads, and closed at the end.
+
+        With a `key`, it is iterated once for each client, so it cannot be a generator.
+        """

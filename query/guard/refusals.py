@@ -1,7 +1,11 @@
 """Why a read was not served, in words for its client and in one word for the metrics."""
 
 import asyncio
+from collections.abc import Sequence
 
+import pyarrow as pa
+
+from promlake.common import work
 from promlake.common.errors import (
     BadInputError,
     ExecutionError,
@@ -11,12 +15,14 @@ from promlake.common.errors import (
     RateLimitedError,
     RetryLaterError,
 )
+from promlake.common.regex import Regex
 from promlake.common.units import HOUR_MS, format_bytes, format_duration
 from promlake.model.labels import LabelTable
 from promlake.query.meter import Cost
+from promlake.query.promql.printer import selector_text
 
-from .read import Scan
-from .settings import GuardSettings
+from .read import Read, SelectorRange
+from .settings import BlockedRead, GuardSettings
 
 # An estimate counts whole hours of each series, so only one well over a cap proves anything.
 # Between the cap and this, the read starts and the meter decides.
@@ -57,6 +63,28 @@ def outcome_of(error: BaseException | None) -> str:
     if error is None:
         return SERVED
     return next((outcome for kind, outcome in _OUTCOMES.items() if isinstance(error, kind)), "failed")
+
+
+class Blocklist:
+    def __init__(self, entries: Sequence[BlockedRead]) -> None:
+        self._entries = [(Regex.anywhere(entry.pattern), entry) for entry in entries]
+
+    def check(self, read: Read) -> None:
+        if not self._entries:
+            return
+        # Printed afresh, so that other spacing, quotes or order do not evade a pattern.
+        spellings = [read.text]
+        for selected in read.ranges:
+            work.checkpoint()
+            spellings.append(selector_text(selected.selector))
+        encoded = pa.array([spelling.encode(errors="replace") for spelling in spellings], pa.string())
+        for pattern, entry in self._entries:
+            if pattern.matches(encoded).any():
+                reason = f" The reason given: {entry.reason}" if entry.reason else ""
+                raise BlockedError(
+                    f"This read matches the pattern `{entry.pattern}` in blocked_reads. "
+                    f"Change the read, or ask this server's operator.{reason}"
+                )
 
 
 def over_cap(cost: str, setting: str, cap: str, remedy: str = _FILTER) -> OverLimitError:
@@ -114,14 +142,16 @@ def check_listing(labels: LabelTable, max_bytes: int, points: int = 0) -> None:
         check_reply_bytes(other_bytes + int(labels.text_bytes(_PAIR_BYTES).sum()), max_bytes)
 
 
-def check_bare_selector(series: int, scan: Scan, seen_ms: int, settings: GuardSettings) -> None:
-    """Refuse a query that returns what it selects, before it runs. Its steps look at `seen_ms` of the scan.
+def check_bare_selector(series: int, selected: SelectorRange, seen_ms: int, settings: GuardSettings) -> None:
+    """Refuse a query that returns what it selects, before it runs. Its steps look at `seen_ms` of its range.
 
     The index counts whole hours, and under churn few of an hour's series are there at any one time.
     A catch-all gets no such benefit of the doubt: it is nearly always a mistake, and a costly one.
     """
-    counted_ms = (scan.end_ms // HOUR_MS - scan.start_ms // HOUR_MS + 1) * HOUR_MS
-    churn = 1 if scan.is_catch_all else counted_ms / max(min(seen_ms, scan.end_ms - scan.start_ms), 1)
+    counted_ms = (selected.end_ms // HOUR_MS - selected.start_ms // HOUR_MS + 1) * HOUR_MS
+    churn = (
+        1 if selected.is_catch_all else counted_ms / max(min(seen_ms, selected.end_ms - selected.start_ms), 1)
+    )
     if series > settings.max_reply_series * max(churn, ESTIMATE_TOLERANCE):
         check_reply(series, 0, settings)
 

@@ -1,11 +1,10 @@
-"""A reply's body, ready to send."""
+"""A reply's body, ready to send. Used only on the event loop."""
 
 from __future__ import annotations
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from promlake.common.errors import QueryCancelledError
 from promlake.common.units import KIB, MIB, format_duration, milliseconds
@@ -13,11 +12,7 @@ from promlake.common.units import KIB, MIB, format_duration, milliseconds
 from .memory import MemoryPool
 from .pieces import PIECE_BYTES, Pieces
 from .refusals import SlowReaderError
-from .run import Run
-from .settings import GuardSettings
-from .ticket import Ticket
-
-__all__ = ["LongReply", "Reply", "SlowReaderError"]
+from .request import Request
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -45,37 +40,30 @@ class LongReply(Reply):
 
     def __init__(
         self,
-        run: Run,
+        request: Request,
         pieces: Pieces,
-        ticket: Ticket,
+        make_piece: Callable[[Pieces], Awaitable[Pieces]],
         pool: MemoryPool,
-        settings: GuardSettings,
         on_close: Callable[[BaseException | None], None],
     ) -> None:
         super().__init__(None, pieces.is_gzip)
-        self._run = run
-        self._pieces = pieces
-        self._ticket = ticket
-        self._pool = pool
-        self._patience = settings.slow_reader_timeout
+        self._request, self._pieces, self._make_piece, self._pool = request, pieces, make_piece, pool
         self._on_close: Callable[[BaseException | None], None] | None = on_close
         self._seconds_behind = 0.0
-        ticket.reply_bytes = pieces.plain_bytes
+        request.reply_bytes = pieces.plain_bytes
         pool.overdraw(_BUFFER_BYTES)
 
     async def send(self, write: Write) -> None:
         """If this raises, part of the reply is missing, and the connection must be aborted."""
-        ticket, pieces = self._ticket, self._pieces
-        make_piece = partial(self._run.more_pieces, pieces)
+        pieces = self._pieces
         try:
             while True:
                 for start in range(0, len(pieces.current), PIECE_BYTES):
                     await self._write(write, pieces.current[start : start + PIECE_BYTES])
                 if pieces.is_finished:
                     break
-                async with ticket.waiting():
-                    await asyncio.wrap_future(self._run.lane.senders.submit(ticket.client.key, make_piece))
-                ticket.reply_bytes = pieces.plain_bytes
+                await self._make_piece(pieces)
+                self._request.reply_bytes = pieces.plain_bytes
         except BaseException as error:
             self._close(error)
             raise
@@ -85,24 +73,20 @@ class LongReply(Reply):
         self._close(QueryCancelledError("the reply was not sent"))
 
     async def _write(self, write: Write, piece: bytes) -> None:
-        start = time.monotonic()
+        patience, start = self._request.settings.slow_reader_timeout, time.monotonic()
+        sending = asyncio.ensure_future(write(piece))
         try:
-            async with self._ticket.waiting(
-                self._patience.total_seconds() - self._seconds_behind, self._too_slow
-            ):
-                await write(piece)
+            await self._request.wait_for_client(sending, patience.total_seconds() - self._seconds_behind)
         finally:
-            waited_seconds = time.monotonic() - start
-            self._ticket.network_seconds += waited_seconds
-        self._seconds_behind = max(
-            self._seconds_behind + waited_seconds - len(piece) / _SLOWEST_BYTES_PER_SECOND, 0
-        )
-
-    def _too_slow(self) -> SlowReaderError:
-        patience = format_duration(milliseconds(self._patience))
-        return SlowReaderError(
-            f"the client fell {patience} behind in reading its reply (slow_reader_timeout)"
-        )
+            is_stalled = sending.cancel()
+        if is_stalled:
+            behind = format_duration(milliseconds(patience))
+            raise SlowReaderError(
+                f"the client fell {behind} behind in reading its reply (slow_reader_timeout)"
+            )
+        sending.result()
+        lost_seconds = time.monotonic() - start - len(piece) / _SLOWEST_BYTES_PER_SECOND
+        self._seconds_behind = max(self._seconds_behind + lost_seconds, 0)
 
     def _close(self, error: BaseException | None) -> None:
         on_close, self._on_close = self._on_close, None

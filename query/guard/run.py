@@ -1,134 +1,124 @@
-"""One execution of a read, on the lanes' threads. Several identical requests may wait for it."""
+"""One execution of a read, which several identical requests may wait for.
+
+`advance` is called by one thread at a time. Once the read is answered, several may make pieces of its reply.
+`stop` and the properties are for any thread: `_lock` settles who frees what the run holds.
+"""
 
 from __future__ import annotations
 
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from typing import TYPE_CHECKING
 
 from promlake.common.errors import PromlakeError, QueryCancelledError
+from promlake.common.units import MIB
 from promlake.query.meter import Cost
 
-from .blocklist import Blocklist
 from .client import Client
-from .lanes import QUICK_LOOKUP_SECONDS, Lane, Lanes
+from .lanes import SMALL_LOOKUP_SECONDS, FairQueue, Lane, Lanes, Size, lane_of, size_of
 from .memory import MemoryPool
-from .metering import GuardedMeter, MemoryIsShort, OutgrewLane
-from .metrics import GuardMetrics
+from .metering import GuardedMeter, MemoryIsShort, Overran
+from .pacing import Pacer
 from .pieces import Pieces
-from .prices import Price, estimated_seconds
-from .read import Answer, Kind, Plan, Read, Scan, Survey
-from .refusals import check_scanned
+from .prices import Price, estimated_seconds, is_cheap_lookup
+from .read import Attempt, Kind, Read, SelectorRange
+from .refusals import Blocklist, check_scanned
 from .settings import GuardSettings
 
 if TYPE_CHECKING:
-    from promlake.storage.read.reader import Readable, Reader
+    from promlake.storage.read.reader import Readable
 
-Observer = Callable[[Kind, str, Sequence[Scan]], None]
+Observer = Callable[[Kind, str, Sequence[SelectorRange]], None]
 
-# A long text takes long to parse, so it is kept out of the quick lane.
-_QUICK_TEXT_CHARACTERS = 16_384
+# A longer text takes too long to parse among the small reads.
+_SMALL_TEXT_CHARACTERS = 16_384
+# Paced replies leave slowly, and would pile up if new background reads kept starting.
+_BACKGROUND_UNSENT_BYTES = 32 * MIB
 _POLL_SECONDS = 0.02
 
 
+class State(IntEnum):
+    """A run takes these in order. If it lets go of its attempt, it goes back from ESTIMATED to COUNTED."""
+
+    NEW = auto()
+    PARSED = auto()
+    COUNTED = auto()
+    ESTIMATED = auto()
+    ANSWERED = auto()
+
+
 @dataclass(slots=True)
-class Facilities:
-    """What all runs share."""
+class RunContext:
+    """What all runs share. `is_remote`: the store's readers wait for other machines."""
 
     store: Readable
+    is_remote: bool
     settings: GuardSettings
     blocklist: Blocklist
     pool: MemoryPool
     lanes: Lanes
-    metrics: GuardMetrics
+    pacer: Pacer
+    count_restart: Callable[[str], None]
     observers: list[Observer] = field(default_factory=list)
-
-    def announce(self, kind: Kind, text: str, scans: Sequence[Scan]) -> None:
-        for observer in self.observers:
-            observer(kind, text, scans)
-
-
-def is_cheap_lookup(kind: Kind, price: Price, settings: GuardSettings) -> bool:
-    return kind.is_lookup and not price.is_wide and price.seconds < settings.cheap_lookup_cost
 
 
 class Run:
-    """Each call of `advance` either answers, or leaves a higher `price` and the `lane` to continue in.
-
-    A cheap read is parsed, priced and answered in one call. Any other waits to be admitted.
-    """
+    """`is_flood`: it is one of a flood of cheap lookups. `check_wanted` raises to stop it."""
 
     def __init__(
-        self, read: Read, client: Client, facilities: Facilities, known_price: Price | None, is_crowd: bool
+        self,
+        read: Read,
+        client: Client,
+        context: RunContext,
+        is_flood: bool = False,
+        check_wanted: Callable[[], object] | None = None,
     ) -> None:
-        self.kind = read.kind
-        self.price = known_price
+        self.read, self.client, self._context = read, client, context
+        self._settings, self._is_flood, self._check_wanted = context.settings, is_flood, check_wanted
+        self.state = State.NEW
+        # None until its series are counted. It never falls, so a run cannot move back and forth.
+        self.price: Price | None = None
+        # A read with a catch-all selector counts as wide until its count shows that it is not.
+        self.has_catch_all = self.is_wide = False
         self.is_admitted = False
-        # It will wait for an identical run to end, even if its lane has room.
-        self.must_wait = False
-        self.meter: GuardedMeter | None = None
-        # Set once answered: the whole reply, or its start.
+        self.queue = self._choose_queue()
+        # Once answered: the whole reply, or its start.
         self.pieces: Pieces | None = None
-        self.is_whole = False
-        self._read = read
-        self._client = client
-        self._facilities = facilities
-        self._settings = facilities.settings
-        self._scans: Sequence[Scan] | None = None
-        self._has_catch_all = False
-        self._survey: Survey | None = None
-        self._memory_hint_bytes = 0
-        # Of abandoned attempts.
-        self._unmetered_seconds = 0.0
 
-        # The current attempt.
-        self._resources = ExitStack()
-        self._reader: Reader | None = None
-        self._plan: Plan | None = None
-        self._answer: Answer | None = None
-        self._change_count: int | None = None
+        self._series = 0
+        self._answer: Iterable[bytes] = ()
+        self._attempt: Attempt | None = None
+        self._meter: GuardedMeter | None = None
+        self._abandoned_seconds = 0.0
+        self._memory_hint_bytes = 0
 
         self._lock = threading.Lock()
+        self._stopped = threading.Event()
         self._threads_inside = 0
         self._entered_at = self._earlier_running_seconds = 0.0
-        self._stopped = threading.Event()
-
-        lanes = facilities.lanes
-        self._entrance = lanes.entrance_for(read.kind)
-        if read.kind is Kind.FORWARDED:
-            self.lane = self._entrance
-        elif known_price is not None:
-            self.lane = lanes.lane_for(read.kind, known_price, client.is_alert)
-        elif is_crowd:
-            self.lane = lanes.lookup
-        else:
-            self.lane = lanes.quick if len(read.text) <= _QUICK_TEXT_CHARACTERS else lanes.medium
 
     @property
     def seconds(self) -> float:
-        """What it has cost so far."""
-        return self._unmetered_seconds + (meter.seconds if (meter := self.meter) else 0)
+        """What it has cost so far, in seconds of work."""
+        return self._abandoned_seconds + (meter.seconds if (meter := self._meter) else 0)
 
     @property
     def cost(self) -> Cost:
-        return meter.cost if (meter := self.meter) else Cost()
-
-    @property
-    def is_wide(self) -> bool:
-        """A read with a catch-all selector counts as wide until a survey shows that it is not."""
-        if self._survey is not None:
-            return self._survey.catch_all_series > self._settings.wide_read_series
-        return self._has_catch_all
+        return meter.cost if (meter := self._meter) else Cost()
 
     @property
     def is_current(self) -> bool:
-        """Whether its answer will include every write acknowledged until now."""
-        return self._change_count in (None, self._facilities.store.change_count)
+        """Whether its answer is still to come, and will include every write acknowledged until now."""
+        attempt = self._attempt
+        is_fresh = attempt is None or attempt.change_count == self._context.store.change_count
+        return is_fresh and self.state is not State.ANSWERED and not self._stopped.is_set()
 
+    @property
     def is_running(self) -> bool:
         return self._threads_inside > 0
 
@@ -138,139 +128,178 @@ class Run:
             latest_seconds = time.monotonic() - self._entered_at if self._threads_inside else 0
             return self._earlier_running_seconds + latest_seconds
 
-    def advance(self) -> None:
-        lane = self.lane
-        with self._facilities.lanes.turn_in(lane), self._inside():
+    def advance(self, will_wait: bool = False) -> State:
+        """Take steps until it is answered, belongs in another `queue`, or must be admitted at its `price`.
+
+        A small read takes them all in one call. With `will_wait`, the next call will not follow at once.
+        """
+        queue = self.queue
+        turns = self._context.lanes.turns.get(queue)
+        with turns.taken() if turns else nullcontext(), self._inside():
             try:
-                self._advance(lane)
-            except OutgrewLane:
-                self._restart("slow", lane.overrun_seconds)
+                self._take_steps(queue)
+            except Overran:
+                self._restart("slow", queue.overrun_seconds)
             except MemoryIsShort as short:
                 self._memory_hint_bytes = max(short.needed_bytes, 2 * self._memory_hint_bytes)
-                self._restart("memory", 2 * QUICK_LOOKUP_SECONDS)
+                # At a price that keeps it from waiting for memory among the small reads.
+                self._restart("memory", 2 * SMALL_LOOKUP_SECONDS)
+            if self.state is State.ANSWERED:
+                return self.state
+            # A read that waits holds nothing. An estimate is costly, so one that need not wait is kept.
+            if self.state is not State.ESTIMATED or will_wait or not self.queue.has_room:
+                self._abandon_attempt()
+            return self.state
 
-    def more_pieces(self, pieces: Pieces | None) -> Pieces:
+    def next_piece(self, pieces: Pieces | None) -> Pieces:
         """The next piece of a long reply. With None, the start of another copy of it."""
         with self._inside():
-            assert self.meter and self._answer
-            with self.meter.working(self.lane):
-                self.meter.checkpoint()
+            assert self._meter
+            with self._meter.working(self.queue):
+                self._meter.checkpoint()
                 if pieces is None:
-                    return self._first_piece(self._answer, self.meter)
+                    return self._first_piece(self._meter)
                 pieces.advance()
                 return pieces
 
-    def stop(self) -> None:
-        """Never blocks. The last thread to leave frees what the run holds."""
+    def stop(self, may_block: bool = False) -> None:
+        """If threads are at work on it, the last one to leave frees what it holds."""
         with self._lock:
-            if self._stopped.is_set():
-                return
+            must_free = not self._stopped.is_set() and not self._threads_inside and self._attempt is not None
             self._stopped.set()
-            if not self._threads_inside and self.meter is not None and not self.is_whole:
-                self._facilities.lanes.cleaner.submit(None, self._free)
+            if must_free and not may_block:
+                # Freeing may close files or end a process.
+                self.queue.threads.submit(self._free)
+        if must_free and may_block:
+            self._free()
 
-    def _advance(self, lane: Lane) -> None:
-        read, lanes = self._read, self._facilities.lanes
-        meter = self.meter or self._new_meter()
-        if self._scans is None:
-            with meter.working(lane):
-                self._scans = self._parse()
-            if self._has_catch_all and lane is lanes.quick and not self._client.is_alert:
-                # Even counting may mean a pass over the whole index.
-                self.lane = lanes.pricing
-                return
-        while lane.is_backed_up and not self._stopped.wait(_POLL_SECONDS):
-            pass
-        with meter.working(lane):
-            meter.checkpoint()
-            reader = self._reader or self._open_reader(meter)
-            if self._survey is None:
-                self._survey = read.survey(reader, self._scans, self._settings)
-                self._reprice(Cost(series=self._survey.series))
-            if self._plan is None and (self.lane is self._entrance or self._may_work_in(lane)):
-                self._plan = read.plan(reader, meter, self._survey, self._settings)
-                self._reprice(self._plan.estimate)
-            if self._plan is not None and self._may_work_in(lane):
-                self._work(self._plan, meter)
-                return
-        if self._plan is None or self.must_wait or not self.lane.workers.has_room:
-            # A waiting read holds nothing.
-            self._abandon()
+    def _take_steps(self, queue: FairQueue) -> None:
+        if queue.lane is Lane.BACKGROUND and queue.size is not Size.SMALL:
+            while sum(list(queue.unsent_bytes.values())) > _BACKGROUND_UNSENT_BYTES:
+                if self._stopped.wait(_POLL_SECONDS):
+                    break
+        meter = self._meter = self._meter or self._new_meter()
+        with meter.working(queue):
+            while self.state is not State.ANSWERED and self.queue is queue and self._may_go_on():
+                meter.checkpoint()
+                match self.state:
+                    case State.NEW:
+                        self._parse()
+                    case State.PARSED:
+                        self._count(self._current_attempt(meter))
+                    case State.COUNTED:
+                        self._estimate(self._current_attempt(meter))
+                    case State.ESTIMATED:
+                        self._work(self._current_attempt(meter), meter)
+                self.state = State(self.state + 1)
+                self.queue = self._choose_queue()
 
-    def _parse(self) -> Sequence[Scan]:
-        read = self._read
-        scans = read.parse()
-        if read.kind is not Kind.FORWARDED:
-            self._facilities.blocklist.check(read.text, scans)
-        self._facilities.announce(read.kind, read.text, scans)
-        self._has_catch_all = any(map(read.is_catch_all, scans))
-        return scans
+    def _may_go_on(self) -> bool:
+        """Admission is a trip to the event loop, which small reads are spared."""
+        if self.price is None or self.is_admitted:
+            return True
+        if self.read.kind.is_lookup:
+            return is_cheap_lookup(self.read.kind, self.price, self._settings)
+        # Its budget was checked on arrival, and is charged at the end.
+        return self.queue.size is Size.SMALL and not self.is_wide
+
+    def _choose_queue(self) -> FairQueue:
+        kind = self.read.kind
+        must_give_way = self._is_flood or (self.has_catch_all if kind.is_lookup else self.is_wide)
+        if self.price is not None or kind is Kind.RULE:
+            size = size_of(kind, self.price.seconds if self.price else 0)
+            must_give_way |= kind.is_lookup and size is not Size.SMALL
+        else:
+            is_long = len(self.read.text) > _SMALL_TEXT_CHARACTERS and kind is not Kind.FORWARDED
+            size = Size.MEDIUM if is_long else Size.SMALL
+        return self._context.lanes.queues[lane_of(kind, size, self.client.is_alert, must_give_way), size]
+
+    def _parse(self) -> None:
+        read = self.read
+        read.ranges = read.parse()
+        if not read.kind.is_internal:
+            self._context.blocklist.check(read)
+            # Even counting a catch-all may mean a pass over the whole index, so that gives way too.
+            self.has_catch_all = self.is_wide = any(map(read.is_catch_all, read.ranges))
+        for observer in self._context.observers:
+            observer(read.kind, read.text, read.ranges)
+
+    def _count(self, attempt: Attempt) -> None:
+        self._series, catch_all_series = self.read.count(attempt)
+        attempt.series = self._series
+        self.is_wide &= catch_all_series > self._settings.wide_read_series
+        self._reprice(Cost(series=self._series))
+
+    def _estimate(self, attempt: Attempt) -> None:
+        attempt.estimate = self.read.estimate(attempt)
+        self._reprice(attempt.estimate)
+
+    def _work(self, attempt: Attempt, meter: GuardedMeter) -> None:
+        meter.expect_memory(attempt.estimate.memory_bytes)
+        self._answer = self.read.answer(attempt)
+        self.pieces = self._first_piece(meter)
+        attempt.resources.callback(self.pieces.close)
+        attempt.prepared = None
+        meter.commit()
+        if not self.pieces.is_whole:
+            self.queue.unsent_bytes[self] = meter.memory_bytes
+            attempt.resources.callback(self.queue.unsent_bytes.pop, self)
+
+    def _first_piece(self, meter: GuardedMeter) -> Pieces:
+        may_gzip = self.client.accepts_gzip and self.read.may_compress
+        return Pieces(self._answer, may_gzip, meter.checkpoint, meter.max_reply_bytes)
 
     def _new_meter(self) -> GuardedMeter:
-        shared = self._facilities
-        self.meter = GuardedMeter(self._read.kind, self._settings, shared.pool, shared.lanes, self._stopped)
-        self._resources.callback(self.meter.close)
-        return self.meter
+        context = self._context
+        return GuardedMeter(
+            self.read.kind,
+            self._settings,
+            context.pool,
+            context.pacer,
+            context.is_remote,
+            self._stopped,
+            self._check_wanted,
+        )
 
-    def _open_reader(self, meter: GuardedMeter) -> Reader:
-        if self._memory_hint_bytes:
-            meter.wait_for_memory(self._memory_hint_bytes)
-        store = self._facilities.store
-        self._change_count = store.change_count
-        reader = self._reader = self._resources.enter_context(store.reader(checkpoint=meter.checkpoint))
-        return reader
+    def _current_attempt(self, meter: GuardedMeter) -> Attempt:
+        if self._attempt is None:
+            if self._memory_hint_bytes:
+                meter.wait_for_memory(self._memory_hint_bytes)
+            store = self._context.store
+            attempt = self._attempt = Attempt(meter, self._settings, self._series, store.change_count)
+            attempt.reader = attempt.resources.enter_context(store.reader(checkpoint=meter.checkpoint))
+        return self._attempt
 
     def _reprice(self, estimate: Cost) -> None:
         check_scanned(estimate, self._settings, is_estimate=True)
-        self._raise_price(estimated_seconds(self._read.kind, estimate))
+        self._raise_price(estimated_seconds(self.read.kind, estimate))
 
     def _raise_price(self, seconds: float) -> None:
-        """It never falls, so a read cannot go back and forth between lanes."""
         self.price = Price(max(seconds, self.price.seconds if self.price else 0), self.is_wide)
-        self.lane = self._facilities.lanes.lane_for(self._read.kind, self.price, self._client.is_alert)
 
-    def _may_work_in(self, lane: Lane) -> bool:
-        if self.price is None or self.lane is not self._entrance:
-            return self.is_admitted and self.lane is lane
-        # A query's budget was checked on arrival.
-        kind = self._read.kind
-        return self.is_admitted or not kind.is_lookup or is_cheap_lookup(kind, self.price, self._settings)
+    def _restart(self, reason: str, least_price_seconds: float) -> None:
+        self._context.count_restart(reason)
+        self._abandon_attempt()
+        self._raise_price(least_price_seconds)
+        self.queue = self._choose_queue()
 
-    def _work(self, plan: Plan, meter: GuardedMeter) -> None:
-        meter.expect_memory(plan.estimate.memory_bytes)
-        self._answer = plan.work()
-        pieces = self._first_piece(self._answer, meter)
-        self._resources.callback(pieces.close)
-        self._plan = None
-        meter.can_restart = False
-        meter.return_advance()
-        self.is_whole = pieces.is_finished
-        if self.is_whole:
-            self._free()
-        else:
-            self.lane.unsent_bytes[self] = meter.memory_bytes
-            self._resources.callback(self.lane.unsent_bytes.pop, self)
-        self.pieces = pieces
-
-    def _first_piece(self, answer: Answer, meter: GuardedMeter) -> Pieces:
-        return Pieces(answer(), self._client.accepts_gzip, meter.checkpoint, meter.max_reply_bytes)
-
-    def _restart(self, reason: str, at_least_seconds: float) -> None:
-        self._facilities.metrics.restarts.labels(reason).inc()
-        self._abandon()
-        self._raise_price(at_least_seconds)
-
-    def _abandon(self) -> None:
+    def _abandon_attempt(self) -> None:
         self._free()
-        self._unmetered_seconds, self.meter = self.seconds, None
-        self._change_count = None
+        self._abandoned_seconds, self._meter = self.seconds, None
+        self.state = min(self.state, State.COUNTED)
 
     def _free(self) -> None:
-        self._reader = self._plan = self._answer = None
-        self._resources.close()
+        attempt, self._attempt, self._answer = self._attempt, None, ()
+        try:
+            if attempt is not None:
+                attempt.close()
+        finally:
+            if self._meter is not None:
+                self._meter.close()
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
+        """Counts the threads at work on it."""
         with self._lock:
             if self._stopped.is_set():
                 raise QueryCancelledError("query was cancelled")
@@ -279,15 +308,22 @@ class Run:
             self._threads_inside += 1
         try:
             yield
-        except PromlakeError as error:
-            # The frames hold the read's arrays, and an error can outlive the read by far.
-            traceback.clear_frames(error.__traceback__)
+        except BaseException as error:
+            if isinstance(error, PromlakeError):
+                # The frames hold the read's arrays, and an error can outlive the read by far.
+                traceback.clear_frames(error.__traceback__)
+            # A piece that fails is one client's loss. Before the answer, a failure is everybody's.
+            if self.state is not State.ANSWERED:
+                self._stopped.set()
             raise
         finally:
             with self._lock:
                 self._threads_inside -= 1
-                if not self._threads_inside:
+                if is_last := not self._threads_inside:
                     self._earlier_running_seconds += time.monotonic() - self._entered_at
-                is_last = self._stopped.is_set() and not self._threads_inside
-            if is_last:
+                # A rule goes on using its result.
+                if self.pieces and self.pieces.is_whole and self.read.kind is not Kind.RULE:
+                    self._stopped.set()
+                must_free = is_last and self._stopped.is_set()
+            if must_free:
                 self._free()

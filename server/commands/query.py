@@ -121,7 +121,7 @@ def _ask_server(url: str, token: str | None, query: str, times_ms: dict[str, int
 
 def _ask_directory(directory: Path, query: str, times_ms: dict[str, int]) -> dict[str, Any]:
     """The reply that a server on this directory would give, without its limits."""
-    from promlake.query.api.reads import range_grid
+    from promlake.query.api.expressions import range_grid
     from promlake.query.engine.encoding import result_chunks
     from promlake.query.engine.engine import Engine, Grid
     from promlake.query.meter import Meter

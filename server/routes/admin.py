@@ -2,17 +2,13 @@
 
 import asyncio
 import logging
-from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.errors import BadInputError
-from promlake.common.units import DAY_MS, now_ms
 from promlake.query.api.lookups import matching_work, parse_matches
-from promlake.query.api.reads import Kind
-from promlake.query.meter import Meter
+from promlake.query.api.pattern_trial import PatternTrial
 from promlake.server.http.statuses import DisabledError
-from promlake.storage.read.reader import Reader
 
 from .replies import success
 from .requests import client_of, read_params, services_of
@@ -47,16 +43,8 @@ async def delete_series(request: Request) -> Response:
     services = services_of(request)
     with matching_work() as work:
         selectors = await asyncio.to_thread(work.run, lambda: parse_matches(matches))
-        # Reads and writes match a delete's selectors too, so a costly one must show before it is stored.
         if patterns := [[matcher] for selector in selectors for matcher in selector if matcher.is_pattern]:
-
-            def try_patterns(reader: Reader, meter: Meter) -> list[bytes]:
-                present_ms = now_ms()
-                for end_ms in {min(time_range_ms[1], present_ms), present_ms}:
-                    work.run(partial(reader.count_series, patterns, end_ms - DAY_MS, end_ms))
-                return []
-
-            await services.reads.run(client_of(request), Kind.METADATA, "delete_series", try_patterns)
+            await services.reads.serve(client_of(request), PatternTrial(patterns, time_range_ms[1], work))
     await services.maintain(lambda store: store.delete_series(selectors, *time_range_ms))
     client = client_of(request)
     logger.info("%s deleted series: %.1000r", client.identity or client.address, matches)

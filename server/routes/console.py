@@ -1,7 +1,6 @@
 """The web console's files, and the report on unused metrics that it shows."""
 
 import functools
-from collections.abc import Iterator
 from importlib import resources
 from pathlib import PurePath
 from urllib.parse import urlencode
@@ -10,17 +9,12 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from promlake.common.units import now_ms
-from promlake.query.api.envelope import enveloped
-from promlake.query.api.usage import ACTIVE_MS
-from promlake.query.guard.read import Kind, Scan
-from promlake.query.meter import Meter
+from promlake.query.api.usage import UsageReport
 from promlake.query.promql.functions import AGGREGATIONS, FUNCTIONS
 from promlake.server.http.statuses import JSON, NotFoundError
-from promlake.storage.read.reader import Reader
 
-from .replies import CompressibleResponse, ReplyResponse
-from .requests import GET_AND_POST, client_of, read_params, services_of
+from .replies import CompressibleResponse, serve
+from .requests import GET_AND_POST, read_params, services_of
 
 router = APIRouter()
 
@@ -40,10 +34,6 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 _DEFAULT_LIMIT = 100
-_ONE_OF_SEVERAL = (
-    "Only the reads sent to this server are seen here, and others that share its bucket may use any metric. "
-    "So it cannot know which are unused, and lists none."
-)
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
@@ -71,18 +61,11 @@ async def asset(request: Request) -> Response:
 
 @router.api_route("/api/v1/status/usage", methods=GET_AND_POST)
 async def usage(request: Request) -> Response:
-    services, end_ms = services_of(request), now_ms()
+    services = services_of(request)
     params, is_shared = await read_params(request), services.settings.object_store is not None
     limit, start_ms = params.count("limit", _DEFAULT_LIMIT), params.time_ms("start", 0)
-    active = Scan([], end_ms - ACTIVE_MS, end_ms)
-
-    def work(reader: Reader, meter: Meter) -> Iterator[bytes]:
-        report = services.usage.report(reader, meter, limit, start_ms, is_shared)
-        return enveloped([orjson.dumps(report)], [*[_ONE_OF_SEVERAL] * is_shared, *reader.warnings])
-
-    client = client_of(request)
-    reply = await services.reads.run(client, Kind.CARDINALITY, "status/usage", work, scans=lambda: [active])
-    return ReplyResponse(reply)
+    read = UsageReport(services.usage, limit, start_ms, is_shared)
+    return await serve(request, read)
 
 
 def _file(name: str) -> Response:

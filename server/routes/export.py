@@ -8,9 +8,8 @@ import re
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.units import HOUR_MS, milliseconds, now_ms
-from promlake.query.api.federate import Federation
+from promlake.query.api.federate.federation import Federation
 from promlake.query.api.remote_read import RemoteRead
-from promlake.query.guard.read import Kind
 
 from .replies import ReplyResponse
 from .requests import GET_AND_POST, client_of, read_params, services_of
@@ -34,14 +33,7 @@ async def federate(request: Request) -> Response:
     federation = Federation(
         matches, start_ms, end_ms, services.settings.external_labels, allow_utf8, as_protobuf
     )
-    reply = await services.reads.run(
-        client,
-        Kind.FEDERATE,
-        " ".join(matches),
-        federation.chunks,
-        scans=federation.scans,
-        can_warn=False,
-    )
+    reply = await services.reads.serve(client, federation)
     if federation.left_out_series:
         _warn_of_left_out_histograms(client.identity or client.address, end_ms // HOUR_MS)
     escaping = "allow-utf-8" if allow_utf8 else "underscores"
@@ -52,16 +44,7 @@ async def federate(request: Request) -> Response:
 async def remote_read(request: Request) -> Response:
     services = services_of(request)
     read = await asyncio.to_thread(RemoteRead, await request.body(), services.settings.external_labels)
-    reply = await services.reads.run(
-        client_of(request),
-        Kind.REMOTE_READ,
-        read.text,
-        read.chunks,
-        scans=read.scans,
-        price=read.price,
-        compress=False,
-        can_warn=False,
-    )
+    reply = await services.reads.serve(client_of(request), read)
     return ReplyResponse(reply, "application/x-protobuf", {"content-encoding": "snappy"})
 
 

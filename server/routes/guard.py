@@ -1,4 +1,7 @@
-"""What a query would cost, what is running, and who has cost or been refused the most."""
+"""What is running, and who has cost or been refused the most.
+
+These do not pass the guard: they read no stored data, and must answer when it is overwhelmed.
+"""
 
 import logging
 from typing import Any
@@ -6,13 +9,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.units import now_ms
-from promlake.query.api.reads import Kind, range_grid
-from promlake.query.engine.grid import Grid
 from promlake.query.guard.ledger import MAX_ENTRIES
-from promlake.server.http.parameters import Parameters
+from promlake.query.guard.read import Kind
 from promlake.server.http.statuses import NotFoundError
 
-from .replies import ReplyResponse, success
+from .replies import success
 from .requests import GET_AND_POST, client_of, read_params, services_of
 
 logger = logging.getLogger(__name__)
@@ -21,29 +22,6 @@ router = APIRouter(prefix="/api/v1")
 
 _DEFAULT_LIMIT = 20
 _HIDDEN = "(another account's: it needs the admin scope)"
-
-
-@router.api_route("/query_cost", methods=GET_AND_POST)
-async def query_cost(request: Request) -> Response:
-    params = await read_params(request)
-    return await _cost(request, params, Grid.instant(params.time_ms("time", now_ms())))
-
-
-@router.api_route("/query_range_cost", methods=GET_AND_POST)
-async def query_range_cost(request: Request) -> Response:
-    params = await read_params(request)
-    grid = range_grid(params.time_ms("start"), params.time_ms("end"), params.required_duration_ms("step"))
-    return await _cost(request, params, grid)
-
-
-async def _cost(request: Request, params: Parameters, grid: Grid) -> Response:
-    reply = await services_of(request).reads.query_cost(
-        client_of(request), params.text("query", ""), grid, lookback_ms=params.duration_ms("lookback_delta")
-    )
-    return ReplyResponse(reply)
-
-
-# The rest do not pass the guard: they read no stored data, and must answer when it is overwhelmed.
 
 
 @router.api_route("/status/running_queries", methods=GET_AND_POST)

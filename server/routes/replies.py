@@ -9,10 +9,11 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from promlake.common.units import KIB
+from promlake.query.guard.read import Read
 from promlake.query.guard.reply import Reply
 from promlake.server.http.statuses import JSON
 
-from .requests import accepts_gzip, services_of
+from .requests import accepts_gzip, client_of, services_of
 
 _MIN_GZIP_BYTES = 4 * KIB
 # The guard's own deadline comes first, so that it can record why the reply ended.
@@ -22,6 +23,11 @@ _STALL_MARGIN_SECONDS = 1
 def success(data: object) -> Response:
     """For what is already in memory and did not come through the guard."""
     return CompressibleResponse(orjson.dumps({"status": "success", "data": data}), media_type=JSON)
+
+
+async def serve(request: Request, read: Read, timeout_ms: int | None = None) -> Response:
+    """For a read whose answer is JSON."""
+    return ReplyResponse(await services_of(request).reads.serve(client_of(request), read, timeout_ms))
 
 
 class CompressibleResponse(Response):

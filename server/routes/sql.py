@@ -3,10 +3,9 @@
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.units import format_bytes
-from promlake.query.guard.read import Kind
-from promlake.query.meter import Cost
-from promlake.query.sql.messages import INCOMPLETE_HEADER, TRUNCATED_HEADER, Format, Summary
-from promlake.query.sql.runner import MAX_QUERY_BYTES, STARTING_MEMORY_BYTES
+from promlake.query.api.sql import SqlStatement
+from promlake.query.sql.messages import INCOMPLETE_HEADER, TRUNCATED_HEADER, Format
+from promlake.query.sql.runner import MAX_QUERY_BYTES
 from promlake.server.http.parameters import invalid
 
 from .replies import ReplyResponse
@@ -28,20 +27,10 @@ async def sql(request: Request) -> Response:
     wanted = Format(format_name)
     if (partial := params.text("allow_partial", "false")) not in ("true", "false"):
         raise invalid("allow_partial", "choose true or false")
-    allow_partial = partial == "true"
 
-    summaries: list[Summary] = []
-    reply = await services.reads.run(
-        client_of(request),
-        Kind.SQL,
-        query,
-        lambda reader, meter: services.sql.run(query, wanted, limit, allow_partial, meter, summaries.append),
-        price=lambda reader, meter: Cost(memory_bytes=STARTING_MEMORY_BYTES),
-        timeout_ms=params.duration_ms("timeout"),
-        compress=wanted is not Format.PARQUET,
-    )
-    # The guard returns once the body has begun, and so after the summary.
-    notes = {TRUNCATED_HEADER: summaries[-1].truncation, INCOMPLETE_HEADER: summaries[-1].gaps}
+    read = SqlStatement(services.sql, query, wanted, limit, allow_partial=partial == "true")
+    reply = await services.reads.serve(client_of(request), read, params.duration_ms("timeout"))
+    notes = {TRUNCATED_HEADER: read.summary.truncation, INCOMPLETE_HEADER: read.summary.gaps}
     headers = {name: text.encode("unicode_escape").decode() for name, text in notes.items() if text}
     if wanted is not Format.JSON:
         headers["Content-Disposition"] = f'attachment; filename="result.{wanted}"'

@@ -5,22 +5,19 @@ import os
 import platform
 import socket
 import threading
-from collections.abc import Iterator
 
-import orjson
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
 from promlake.common.errors import BadInputError
 from promlake.common.units import format_time, now_ms
-from promlake.query.guard.read import Kind
-from promlake.query.meter import Meter
+from promlake.query.api.cardinality import CardinalityLookup
+from promlake.query.api.limits import LimitsReport
 from promlake.server.setting_forms import shown_settings, value_text
 from promlake.server.version import PROMETHEUS_VERSION, promlake_version
-from promlake.storage.read.reader import Reader
 
-from .replies import CompressibleResponse, ReplyResponse, success
-from .requests import GET_AND_POST, client_of, read_params, services_of
+from .replies import CompressibleResponse, serve, success
+from .requests import GET_AND_POST, read_params, services_of
 
 router = APIRouter()
 
@@ -82,20 +79,12 @@ async def cardinality(request: Request) -> Response:
     if not 0 < limit <= _MAX_CARDINALITY_ROWS:
         raise BadInputError(f"limit must be a positive number, up to {_MAX_CARDINALITY_ROWS}")
     start_ms, end_ms = (params.time_ms(name) if params.text(name) else None for name in ("start", "end"))
-    return ReplyResponse(
-        await services_of(request).reads.cardinality(client_of(request), limit, start_ms, end_ms)
-    )
+    return await serve(request, CardinalityLookup(limit, start_ms, end_ms))
 
 
 @router.api_route("/api/v1/status/limits", methods=GET_AND_POST)
 async def limits(request: Request) -> Response:
-    services = services_of(request)
-
-    def work(reader: Reader, meter: Meter) -> Iterator[bytes]:
-        uses = [use._asdict() for use in services.limit_uses(_NEAREST_TO_A_LIMIT)]
-        yield orjson.dumps({"status": "success", "data": uses})
-
-    return ReplyResponse(await services.reads.run(client_of(request), Kind.METADATA, "status/limits", work))
+    return await serve(request, LimitsReport(lambda: services_of(request).limit_uses(_NEAREST_TO_A_LIMIT)))
 
 
 @router.api_route("/api/v1/targets", methods=GET_AND_POST)

@@ -1,14 +1,13 @@
 """A writer's calls for query nodes. Their reads were priced there, and here meet only the caps."""
 
 import asyncio
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.errors import BadInputError
 from promlake.common.units import MIN_TIME_MS
-from promlake.query.guard.read import Kind
+from promlake.query.api.forwarded import ForwardedCall
 from promlake.query.meter import Meter
 from promlake.server.http.statuses import NotFoundError
 from promlake.storage.bucket.calls.answers import ReadCall
@@ -32,7 +31,7 @@ async def status(request: Request) -> Response:
     require_writer(request)
     services, body = services_of(request), await request.body()
 
-    def work(reader: Reader, meter: Meter) -> Iterator[bytes]:
+    def work(reader: Reader, meter: Meter) -> bytes:
         asked = Message.decode(body).header
         document = services.writer_document()
         earliest_ms = MIN_TIME_MS
@@ -43,9 +42,9 @@ async def status(request: Request) -> Response:
             "count": reader.change_count,
             "earliest_changed_ms": earliest_ms,
         }
-        yield Message(header).encode()
+        return Message(header).encode()
 
-    reply = await services.reads.run(client_of(request), Kind.FORWARDED, "status", work, compress=False)
+    reply = await services.reads.serve(client_of(request), ForwardedCall("status", work))
     return ReplyResponse(reply, MEDIA_TYPE)
 
 
@@ -107,18 +106,16 @@ async def read(request: Request, operation: str) -> Response:
     require_writer(request)
     body = await request.body()
 
-    def work(reader: Reader, meter: Meter) -> Iterator[bytes]:
+    def work(reader: Reader, meter: Meter) -> bytes:
         def charge(series: int, size_bytes: int) -> None:
             meter.add_series(series)
             meter.reserve(size_bytes)
 
         assert isinstance(reader, StoredReader)
-        yield ReadCall(operation, body).answer(reader, charge)
+        return ReadCall(operation, body).answer(reader, charge)
 
     reads, client = services_of(request).reads, client_of(request)
-    return ReplyResponse(
-        await reads.run(client, Kind.FORWARDED, operation[:100], work, compress=False), MEDIA_TYPE
-    )
+    return ReplyResponse(await reads.serve(client, ForwardedCall(operation[:100], work)), MEDIA_TYPE)
 
 
 def require_writer(request: Request) -> None:

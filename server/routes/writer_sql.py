@@ -1,14 +1,14 @@
 """A writer's calls for the SQL of query nodes: lease a snapshot, ask about its files, and end the lease."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.errors import BadInputError, IncompleteAnswerError
-from promlake.query.guard.read import Kind
+from promlake.query.api.forwarded import ForwardedCall
 from promlake.query.meter import Meter
 from promlake.storage.bucket.calls.messages import MEDIA_TYPE, PATH_PREFIX, Message
 from promlake.storage.read.reader import Reader
@@ -76,10 +76,8 @@ async def _read_call(request: Request) -> tuple["Leases", str, Mapping]:
 
 
 async def _guarded(request: Request, text: str, work: Callable[[Meter], Message]) -> Response:
-    def body(reader: Reader, meter: Meter) -> Iterator[bytes]:
-        yield work(meter).encode()
+    def body(reader: Reader, meter: Meter) -> bytes:
+        return work(meter).encode()
 
-    reply = await services_of(request).reads.run(
-        client_of(request), Kind.FORWARDED, text, body, compress=False
-    )
+    reply = await services_of(request).reads.serve(client_of(request), ForwardedCall(text, body))
     return ReplyResponse(reply, MEDIA_TYPE)

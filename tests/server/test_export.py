@@ -223,6 +223,6 @@ def test_any_request_is_read_or_refused(message):
     for body in (message, compress(message), compress(b"\x0a" + bytes([len(message) % 128]) + message)):
         try:
             read = RemoteRead(body, {})
-            assert read.text.count("{") == len(read.scans())
+            assert read.text.count("{") == len(read.parse())
         except BadInputError as error:
             assert str(error)

@@ -7,9 +7,12 @@ import pytest
 
 from promlake.common.errors import IncompleteAnswerError
 from promlake.common.units import now_ms
-from promlake.query.api.reads import Client, Kind, Reads
+from promlake.query.api.completeness import only_if_complete
+from promlake.query.api.reads import Reads
 from promlake.query.engine.engine import Engine
 from promlake.query.engine.settings import EngineSettings
+from promlake.query.guard.client import Client
+from promlake.query.guard.read import Kind, Read
 from tests.server.test_export import PROTOBUF, request_for_all_of_up
 from tests.storage.helpers import batch_of, open_store, series
 from tests.support.peers import wait_until
@@ -93,16 +96,20 @@ def test_exports_fail_on_damage(tmp_path):
 def test_a_warning_that_appears_midway_breaks_the_reply_off(tmp_path):
     time_ms, sent = now_ms(), []
 
-    def work(reader, meter):
+    def chunks(reader):
         yield bytes(1 << 20)
         reader.select([], time_ms, time_ms).read(0, 1, time_ms, time_ms)
         yield b"the rest"
+
+    class Export(Read):
+        def answer(self, attempt):
+            return only_if_complete(attempt.reader, chunks(attempt.reader))
 
     async def keep(piece):
         sent.append(piece)
 
     async def read(reads):
-        reply = await reads.run(Client(), Kind.FEDERATE, "up", work, compress=False, can_warn=False)
+        reply = await reads.serve(Client(), Export(Kind.FEDERATE, "up"))
         with pytest.raises(IncompleteAnswerError, match="parquet"):
             await reply.send(keep)
 

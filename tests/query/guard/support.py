@@ -2,14 +2,15 @@
 
 import asyncio
 import threading
-import time
 
 import orjson
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from promlake.query.api.queries import Query
+from promlake.query.engine.engine import Grid
 from promlake.query.guard.client import Client
-from promlake.query.guard.read import Kind
+from promlake.query.guard.read import Kind, Read
 from promlake.query.meter import Cost
 
 START = 1_700_000_000 // 3600 * 3600
@@ -55,14 +56,6 @@ def metric(server, name, **labels):
     )
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (outcome := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return outcome
-
-
 async def until(condition):
     async with asyncio.timeout(PATIENCE_SECONDS):
         while not condition():
@@ -83,6 +76,29 @@ async def data_of(reply):
     return orjson.loads(await body_of(reply))["data"]
 
 
+def query(reads, text, time_ms, timeout_ms=None):
+    return reads.serve(
+        ANYONE, Query(reads.results, reads.provisional, text, Grid.instant(time_ms)), timeout_ms
+    )
+
+
+class ScriptedRead(Read):
+    """Estimated at `samples`, and answered by `work(meter)`."""
+
+    def __init__(self, work, samples=0, kind=Kind.REMOTE_READ, text="scripted", ranges=()):
+        super().__init__(kind, text)
+        self._work, self._samples, self._ranges = work, samples, ranges
+
+    def parse(self):
+        return self._ranges
+
+    def estimate(self, attempt):
+        return Cost(attempt.series, self._samples)
+
+    def answer(self, attempt):
+        return self._work(attempt.meter)
+
+
 class HeldRead:
     """A read of a chosen price that keeps its thread and its memory until it is let go."""
 
@@ -92,12 +108,11 @@ class HeldRead:
         self._let_go = threading.Event()
         self._memory_bytes = memory_bytes
         self._real_samples = real_samples
-        estimate = Cost(samples=int(seconds * 1e8))
         self.task = asyncio.create_task(
-            reads.run(client, kind, "held", self._work, price=lambda reader, meter: estimate)
+            reads.serve(client, ScriptedRead(self._work, int(seconds * 1e8), kind))
         )
 
-    def _work(self, reader, meter):
+    def _work(self, meter):
         self.starts += 1
         meter.reserve(self._memory_bytes)
         meter.add_samples(self._real_samples)

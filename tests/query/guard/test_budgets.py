@@ -9,15 +9,19 @@ import pytest
 from pydantic import ValidationError
 
 from promlake.common.errors import OverLimitError, RateLimitedError
-from promlake.query.guard.budgets import MAX_BUCKETS, Budget, Budgets
+from promlake.query.api.labels import LabelNamesLookup, LabelValuesLookup
+from promlake.query.api.metadata import MetadataLookup
+from promlake.query.api.series import SeriesLookup
+from promlake.query.guard.buckets import MAX_BUCKETS
+from promlake.query.guard.budgets import Budget, Budgets
 from promlake.query.guard.client import Client
 from promlake.query.guard.prices import Price, estimated_seconds, reply_seconds
-from promlake.query.guard.read import Kind, Scan
+from promlake.query.guard.read import Kind, SelectorRange
 from promlake.query.guard.refusals import check_scanned
 from promlake.query.guard.settings import GuardSettings
 from promlake.query.meter import Cost
 from promlake.query.promql.parser import parse_selector
-from tests.query.guard.support import ANYONE, END, START, metric, reconfigure
+from tests.query.guard.support import ANYONE, END, START, metric, query, reconfigure
 
 RANGE_MS = (START * 1000, END * 1000)
 WIDE_LOOKUP = ("/api/v1/series", {"match[]": '{le!=""}', "limit": 40000})
@@ -38,9 +42,9 @@ def tiny_budgets(**others):
 
 
 @pytest.fixture
-def frozen_repeats(monkeypatch):
-    """Every loop is tight and no verdict expires, however slow the machine."""
-    monkeypatch.setattr("promlake.query.guard.repeats.time", SimpleNamespace(monotonic=lambda: 0.0))
+def frozen_clock(monkeypatch):
+    """Every loop is tight, however slow the machine."""
+    monkeypatch.setattr("promlake.query.guard.loops.time", SimpleNamespace(monotonic=lambda: 0.0))
 
 
 def statuses(server, request, count=2, headers=None):
@@ -121,10 +125,8 @@ def test_observe_only_logs_and_serves_while_the_caps_hold(server):
     assert statuses(server, LOOKUP) == [422, 422]
 
 
-def test_repeated_refusals_do_no_work_and_a_tight_loop_is_held_back(make_reads, registry, frozen_repeats):
+def test_a_client_that_is_refused_in_a_tight_loop_is_held_back(make_reads, registry, frozen_clock):
     reads = make_reads(max_lookup_series=10, lookup_burst=1e-9, lookup_rate=1e-9, repeat_delay="1ms")
-    parsed = []
-    reads.observe(lambda *read: parsed.append(read))
 
     def held():
         return registry.get_sample_value("promlake_reads_held_total", {"reason": "refused"})
@@ -132,33 +134,78 @@ def test_repeated_refusals_do_no_work_and_a_tight_loop_is_held_back(make_reads, 
     async def loop(count):
         for _ in range(count):
             with pytest.raises(OverLimitError):
-                await reads.series(ANYONE, ['{le!=""}'], *RANGE_MS)
+                await reads.serve(ANYONE, SeriesLookup(['{le!=""}'], *RANGE_MS))
             with pytest.raises(RateLimitedError):
-                await reads.label_names(ANYONE, ['{le!=""}'], *RANGE_MS)
+                await reads.serve(ANYONE, LabelNamesLookup(['{le!=""}'], *RANGE_MS))
 
     async def scenario():
-        await reads.label_names(ANYONE, ['{le!=""}'], *RANGE_MS)
+        await reads.serve(ANYONE, LabelNamesLookup(['{le!=""}'], *RANGE_MS))
         await loop(40)
         assert not held()
-        await loop(200)
+        await loop(20)
         assert held()
 
     asyncio.run(scenario())
-    assert len(parsed) == 2
 
 
-def test_a_crowd_on_one_cheap_lookup_is_slowed_but_a_single_loop_is_not(make_reads, registry, frozen_repeats):
+def test_a_crowd_on_one_cheap_lookup_is_slowed_but_a_single_loop_is_not(make_reads, registry, frozen_clock):
     reads = make_reads(repeat_delay="1ms")
 
     async def loop():
         for _ in range(100):
-            assert (await reads.metadata(ANYONE)).body
+            assert (await reads.serve(ANYONE, MetadataLookup())).body
 
     async def scenario():
         await loop()
         assert not registry.get_sample_value("promlake_reads_held_total", {"reason": "repeated"})
         await asyncio.gather(loop(), loop(), loop())
         assert registry.get_sample_value("promlake_reads_held_total", {"reason": "repeated"})
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("selector", ['gpu_util{{instance="node-{}"}}', "metric_{}"])
+def test_a_flood_of_distinct_cheap_lookups_gives_way(make_reads, registry, frozen_clock, selector):
+    reads, numbers = make_reads(repeat_delay="1ms"), itertools.count()
+
+    def served(lane):
+        return registry.get_sample_value("promlake_reads_by_lane_total", {"lane": lane})
+
+    async def flood(count):
+        for _ in range(count):
+            await reads.serve(ANYONE, SeriesLookup([selector.format(next(numbers))], *RANGE_MS))
+
+    async def scenario():
+        await asyncio.gather(*(flood(25) for _ in range(20)))
+        before, normal_before = served("background"), served("normal")
+        await asyncio.gather(
+            *(flood(1) for _ in range(20)),
+            reads.serve(ANYONE, LabelValuesLookup("gpu", ["gpu_util"], *RANGE_MS)),
+            query(reads, 'gpu_util{instance="node-0001"}', END * 1000),
+        )
+        assert served("background") - before >= 12
+        assert served("normal") - normal_before >= 2
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("selector", ['gpu_util{{instance="node-{}"}}', '{{gpu!="",job!="{}"}}'])
+def test_a_dashboards_lookup_passes_a_flood_or_a_storm_at_its_address(make_reads, frozen_clock, selector):
+    reads, numbers = make_reads(repeat_delay="0"), itertools.count()
+
+    def ask():
+        return reads.serve(ANYONE, SeriesLookup([selector.format(next(numbers))], *RANGE_MS, limit=1))
+
+    async def scenario():
+        for _ in range(450):
+            await ask()
+        reads.reconfigure(GuardSettings(repeat_delay="1h"))
+        crowd = [asyncio.create_task(ask()) for _ in range(20)]
+        own = reads.serve(ANYONE, SeriesLookup(['gpu_util{job="gpu",gpu="1"}'], *RANGE_MS))
+        assert (await asyncio.wait_for(asyncio.create_task(own), 60)).body
+        for task in crowd:
+            task.cancel()
+        await asyncio.wait(crowd)
 
     asyncio.run(scenario())
 
@@ -199,7 +246,7 @@ def test_the_table_of_clients_is_bounded_and_never_forgets_the_global_budget():
     ],
 )
 def test_which_selectors_ask_for_nothing_in_particular(selector, is_catch_all):
-    assert Scan(parse_selector(selector), 0, 0).is_catch_all == is_catch_all
+    assert SelectorRange(parse_selector(selector), 0, 0).is_catch_all == is_catch_all
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from concurrent.futures import wait
 import pytest
 
 from promlake.common.units import DAY_MS, now_ms
+from promlake.query.guard.lanes import FairQueue, Lane, Size, Turns
 from promlake.query.guard.ledger import MAX_ENTRIES, Ranking
-from promlake.query.guard.pacing import Pacer
+from promlake.query.guard.pacing import Pacer, Priority
 from promlake.query.guard.pieces import PIECE_BYTES, Pieces
 from promlake.query.guard.read import Kind
-from promlake.query.guard.ticket import MAX_SHOWN_CHARACTERS, Ticket, Timeouts
-from promlake.query.guard.turns import Turns
-from promlake.query.guard.workers import Workers
+from promlake.query.guard.request import MAX_SHOWN_CHARACTERS, Request
+from promlake.query.guard.settings import GuardSettings
 from tests.query.guard.support import ANYONE
 
 
@@ -35,8 +35,8 @@ def test_pieces_add_up_to_the_reply(size_bytes, may_gzip):
     assert pieces.plain_bytes == size_bytes
 
 
-def test_workers_keep_their_bounds_through_cancellations_and_overflow():
-    workers, chance, inside, most = Workers("test", 3, max_queued=20), random.Random(1), [], []
+def test_a_queue_keeps_its_bounds_through_cancellations_and_overflow():
+    queue, chance, inside, most = FairQueue(Lane.NORMAL, Size.LARGE, 3, 20), random.Random(1), [], []
 
     def task():
         inside.append(1)
@@ -46,21 +46,24 @@ def test_workers_keep_their_bounds_through_cancellations_and_overflow():
 
     futures = []
     for _ in range(2000):
-        futures.append(workers.submit(chance.randrange(4), task))
+        futures.append(queue.submit(chance.randrange(4), task))
         chance.choice(futures[-30:]).cancel()
-        assert workers.queued <= 20
+        assert queue.queued <= 20
     assert not wait([future for future in futures if not future.cancelled()], timeout=60).not_done
-    workers.close()
-    assert (workers.running, workers.queued) == (0, 0) and max(most) <= 3
+    queue.close()
+    assert (queue.running, queue.queued) == (0, 0) and max(most) <= 3
 
 
 def test_a_pause_ends_when_the_read_is_stopped_or_nothing_is_more_important():
-    stopped, answers = threading.Event(), iter([True, True, False])
+    stopped, answers, priority = threading.Event(), iter([True, True, False]), Priority.BACKGROUND
     pacer = Pacer(0.001, lambda: next(answers))
-    pacer.pause(3600, stopped)
-    assert pacer.paused_seconds > 0 and next(answers, None) is None
+    pacer.charge(priority, 3600)
+    pacer.pause(priority, stopped)
+    assert pacer.paused_seconds[priority] > 0 and next(answers, None) is None
     stopped.set()
-    Pacer(0.001, lambda: True).pause(3600, stopped)
+    pacer = Pacer(0.001, lambda: True)
+    pacer.charge(priority, 3600)
+    pacer.pause(priority, stopped)
 
 
 @pytest.mark.parametrize(
@@ -83,10 +86,10 @@ def test_a_read_waits_for_a_turn_but_not_for_one_that_is_overrun(turn_seconds, o
 
 
 def test_a_ranking_is_bounded_keeps_its_heaviest_and_forgets_after_a_day():
-    ranking = Ranking()
-    ranking.add(Ticket(ANYONE, Kind.QUERY, "x" * 1_000_000, Timeouts(1, 1)), 100, "served", "")
+    ranking, settings = Ranking(), GuardSettings()
+    ranking.add(Request(ANYONE, Kind.QUERY, "x" * 1_000_000, settings), 100, "served", "")
     for number in range(3 * MAX_ENTRIES):
-        ranking.add(Ticket(ANYONE, Kind.QUERY, str(number), Timeouts(1, 1)), 1, "served", "")
+        ranking.add(Request(ANYONE, Kind.QUERY, str(number), settings), 1, "served", "")
     entries = ranking.top(10 * MAX_ENTRIES, now_ms())
     assert len(entries) <= MAX_ENTRIES
     assert entries[0].weight == 100 and len(entries[0].text) < MAX_SHOWN_CHARACTERS + 50

@@ -11,7 +11,8 @@ import pytest
 from promlake.common import regex
 from promlake.common.errors import BadInputError, QueryCancelledError, QueryTimeoutError
 from promlake.common.regex import Regex
-from tests.query.guard.support import ANYONE, END, START, data_of, until
+from promlake.query.api.series import SeriesLookup
+from tests.query.guard.support import ANYONE, END, START, data_of, query, until
 
 # Its automaton has too many states to remember, so RE2 takes every step that it can.
 COSTLY = "(.*[0-7].{20}|.*[a-f].{15}|.?){25}x"
@@ -49,13 +50,13 @@ async def stopped(reads, registry):
         await asyncio.to_thread(reads.close)
 
 
-@pytest.mark.parametrize("query", QUERIES.values(), ids=QUERIES)
+@pytest.mark.parametrize("text", QUERIES.values(), ids=QUERIES)
 @pytest.mark.parametrize("ending", ["timeout", "hang-up", "cancel", "shutdown"])
-def test_a_costly_pattern_stops_with_its_request(make_reads, registry, query, ending):
+def test_a_costly_pattern_stops_with_its_request(make_reads, registry, text, ending):
     async def scenario():
         reads = make_reads()
         timeout_ms = 500 if ending == "timeout" else None
-        task = asyncio.create_task(reads.query(ANYONE, query, TIME_MS, timeout_ms=timeout_ms))
+        task = asyncio.create_task(query(reads, text, TIME_MS, timeout_ms=timeout_ms))
         await until(lambda: task.done() or has_worked(reads))
         if ending == "hang-up":
             task.cancel()
@@ -75,7 +76,7 @@ def test_thousands_of_selectors_stop_at_a_hang_up(make_reads, registry):
     async def scenario():
         reads = make_reads()
         matches = [f'{{uuid=~"{COSTLY}{i}"}}' for i in range(9000)]
-        task = asyncio.create_task(reads.series(ANYONE, matches, TIME_MS, TIME_MS))
+        task = asyncio.create_task(reads.serve(ANYONE, SeriesLookup(matches, TIME_MS, TIME_MS)))
         await until(lambda: has_worked(reads))
         task.cancel()
         await stopped(reads, registry)
@@ -87,19 +88,19 @@ def test_a_blocked_pattern_stops_too(make_reads, registry):
     async def scenario():
         reads = make_reads(blocked_reads=[{"pattern": COSTLIER}])
         with pytest.raises(QueryTimeoutError):
-            await reads.query(ANYONE, "up # " + "".join(UUIDS) * 100, TIME_MS, timeout_ms=500)
+            await query(reads, "up # " + "".join(UUIDS) * 100, TIME_MS, timeout_ms=500)
         await stopped(reads, registry)
 
     asyncio.run(scenario())
 
 
-def test_costly_patterns_leave_the_quick_lane_to_a_panel(make_reads):
+def test_costly_patterns_leave_the_small_threads_to_a_panel(make_reads):
     async def scenario():
         reads = make_reads()
         queries = [f'costly{{text=~"{COSTLIER}{i}"}}' for i in range(4)]
-        tasks = [asyncio.create_task(reads.query(ANYONE, query, TIME_MS)) for query in queries]
+        tasks = [asyncio.create_task(query(reads, text, TIME_MS)) for text in queries]
         await until(lambda: has_worked(reads, 4))
-        reply = await reads.query(ANYONE, 'count(gpu_util{instance="node-0001"})', END * 1000)
+        reply = await query(reads, 'count(gpu_util{instance="node-0001"})', END * 1000)
         assert (await data_of(reply))["result"][0]["value"][1] == "8"
         assert not any(task.done() for task in tasks)
         for task in tasks:

@@ -9,10 +9,11 @@ import pytest
 
 from promlake.common.errors import OverLimitError, QueryCancelledError, QueryTimeoutError, RetryLaterError
 from promlake.common.units import MIB
+from promlake.query.api.labels import LabelValuesLookup
+from promlake.query.api.series import SeriesLookup
 from promlake.query.guard.client import Client
-from promlake.query.guard.read import Kind, Scan
+from promlake.query.guard.read import Kind, SelectorRange
 from promlake.query.guard.settings import GuardSettings
-from promlake.query.meter import Cost
 from promlake.query.promql.parser import parse, parse_selector
 from tests.query.guard.support import (
     ANYONE,
@@ -22,25 +23,27 @@ from tests.query.guard.support import (
     GPUS,
     START,
     HeldRead,
+    ScriptedRead,
     body_of,
     data_of,
+    query,
     until,
 )
 
 RANGE_MS = (START * 1000, END * 1000)
-QUICK, MEDIUM, LARGE = 0, 0.1, 5
+SMALL, MEDIUM, LARGE = 0, 0.1, 5
 
 
-def queued(registry, lane):
-    return registry.get_sample_value("promlake_reads_queued", {"lane": lane})
+def queued(registry, size, lane="normal"):
+    return registry.get_sample_value("promlake_reads_queued", {"lane": lane, "size": size})
 
 
 def memory(registry):
     return registry.get_sample_value("promlake_read_memory_bytes")
 
 
-async def fill_quick_lane(reads):
-    return [await HeldRead(reads, QUICK).started() for _ in range(4)]
+async def fill_small_threads(reads):
+    return [await HeldRead(reads, SMALL).started() for _ in range(4)]
 
 
 async def finish(*held):
@@ -59,8 +62,11 @@ def test_cheap_reads_alerts_and_rules_pass_while_expensive_reads_queue(make_read
         waiting = [HeldRead(reads, MEDIUM), HeldRead(reads, LARGE)]
         await until(lambda: queued(registry, "medium") == queued(registry, "large") == 1)
 
-        assert (await data_of(await reads.query(ANYONE, "count(gpu_util)", END * 1000)))["result"]
-        assert len(await data_of(await reads.label_values(ANYONE, "gpu", ["gpu_util"], *RANGE_MS))) == 8
+        assert (await data_of(await query(reads, "count(gpu_util)", END * 1000)))["result"]
+        assert (
+            len(await data_of(await reads.serve(ANYONE, LabelValuesLookup("gpu", ["gpu_util"], *RANGE_MS))))
+            == 8
+        )
         await (await HeldRead(reads, LARGE, replace(ANYONE, is_alert=True)).started()).finish()
         assert await asyncio.to_thread(rule) == [GPUS]
 
@@ -94,12 +100,7 @@ def test_waiting_for_a_turn_has_its_own_timeout_and_a_requests_timeout_covers_it
     reads = make_reads(max_concurrent_reads=1)
 
     def ask(**options):
-        estimate = Cost(samples=10**9)
-        return asyncio.create_task(
-            reads.run(
-                ANYONE, Kind.REMOTE_READ, "", lambda *_: [b"done"], price=lambda *_: estimate, **options
-            )
-        )
+        return asyncio.create_task(reads.serve(ANYONE, ScriptedRead(lambda _: [b"done"], 10**9), **options))
 
     async def scenario():
         first = await HeldRead(reads, LARGE).started()
@@ -116,12 +117,12 @@ def test_waiting_for_a_turn_has_its_own_timeout_and_a_requests_timeout_covers_it
     asyncio.run(scenario())
 
 
-def test_an_underestimated_read_leaves_the_quick_lane_when_others_wait(make_reads, registry):
+def test_an_underestimated_read_leaves_the_small_ones_when_others_wait(make_reads, registry):
     reads = make_reads(max_concurrent_reads=4)
 
     async def scenario():
-        hogs = [await HeldRead(reads, QUICK, real_samples=30_000_000).started() for _ in range(4)]
-        assert (await data_of(await reads.query(ANYONE, "1+1", 4000)))["result"] == [4, "2"]
+        hogs = [await HeldRead(reads, SMALL, real_samples=30_000_000).started() for _ in range(4)]
+        assert (await data_of(await query(reads, "1+1", 4000)))["result"] == [4, "2"]
         await finish(*hogs)
         assert max(hog.starts for hog in hogs) == 2
 
@@ -132,9 +133,11 @@ def test_identical_requests_run_once_and_each_gets_the_whole_reply(make_reads, r
     reads = make_reads()
 
     async def scenario():
-        held = await fill_quick_lane(reads)
+        held = await fill_small_threads(reads)
         requests = [
-            asyncio.create_task(reads.series(Client(address=f"10.0.0.{n}"), ["latency_bucket"], *RANGE_MS))
+            asyncio.create_task(
+                reads.serve(Client(address=f"10.0.0.{n}"), SeriesLookup(["latency_bucket"], *RANGE_MS))
+            )
             for n in range(6)
         ]
         await until(lambda: len(reads.ledger.running) == 4 + 6)
@@ -154,7 +157,7 @@ def test_a_request_never_shares_a_run_that_began_before_an_acknowledged_write(ma
 
     async def scenario():
         def ask():
-            return asyncio.create_task(reads.query(ANYONE, ENDLESS, END * 1000))
+            return asyncio.create_task(query(reads, ENDLESS, END * 1000))
 
         def shared():
             return registry.get_sample_value("promlake_reads_shared_total")
@@ -199,7 +202,7 @@ def test_a_read_waits_for_memory_that_others_hold_and_cheap_reads_still_pass(mak
         first = await HeldRead(reads, LARGE, memory_bytes=70 * MIB).started()
         second = HeldRead(reads, LARGE, memory_bytes=5 * MIB)
         await until(lambda: registry.get_sample_value("promlake_read_restarts_total", {"reason": "memory"}))
-        await (await HeldRead(reads, QUICK, memory_bytes=5 * MIB).started()).finish()
+        await (await HeldRead(reads, SMALL, memory_bytes=5 * MIB).started()).finish()
         assert not second.is_working
         await first.finish()
         await (await second.started()).finish()
@@ -215,7 +218,7 @@ def test_a_reply_stays_charged_until_it_is_sent_or_closed(make_reads, registry):
 
     async def scenario():
         for end in (body_of, lambda reply: asyncio.sleep(0, reply.close())):
-            reply = await reads.series(ANYONE, ["latency_bucket"], *RANGE_MS)
+            reply = await reads.serve(ANYONE, SeriesLookup(["latency_bucket"], *RANGE_MS))
             assert reply.body is None and memory(registry) > 2 * MIB
             await end(reply)
             await until(lambda: memory(registry) == 0)
@@ -226,7 +229,7 @@ def test_a_reply_stays_charged_until_it_is_sent_or_closed(make_reads, registry):
 def test_a_generator_is_pulled_only_as_the_client_reads_and_is_closed(make_reads):
     reads, made, closed = make_reads(), [], threading.Event()
 
-    def work(reader, meter):
+    def work(meter):
         try:
             while True:
                 made.append(1)
@@ -239,7 +242,7 @@ def test_a_generator_is_pulled_only_as_the_client_reads_and_is_closed(make_reads
 
     async def scenario():
         with pytest.raises(ConnectionError):
-            await (await reads.run(ANYONE, Kind.FEDERATE, "endless", work)).send(hang_up)
+            await (await reads.serve(ANYONE, ScriptedRead(work))).send(hang_up)
         await until(closed.is_set)
 
     asyncio.run(scenario())
@@ -250,17 +253,20 @@ def test_a_generator_is_pulled_only_as_the_client_reads_and_is_closed(make_reads
 def test_reads_give_way_only_while_writes_are_queueing(make_reads, registry, is_behind):
     reads = make_reads(ingest_is_behind=lambda: is_behind)
 
-    def work(reader, meter):
+    def work(meter):
         end = time.thread_time() + 0.1
         while time.thread_time() < end:
             meter.checkpoint()
         return [b"%d" % meter.max_threads]
 
-    reply = asyncio.run(
-        reads.run(ANYONE, Kind.REMOTE_READ, "busy", work, price=lambda *_: Cost(samples=10**8))
-    )
-    paused = registry.get_sample_value("promlake_read_paused_seconds_total", {"priority": "ordinary"})
-    assert (paused > 0) == (reply.body == b"1") == is_behind
+    start = time.monotonic()
+    reply = asyncio.run(reads.serve(ANYONE, ScriptedRead(work, 10**8)))
+    assert (reply.body == b"1") == is_behind
+    if is_behind:
+        # It had a quarter of a core at most. On a busy machine that takes no pause.
+        assert time.monotonic() - start > 0.3
+    else:
+        assert not registry.get_sample_value("promlake_read_paused_seconds_total", {"priority": "ordinary"})
 
 
 def test_a_rule_stops_at_its_timeout_at_shutdown_and_at_a_cap(make_reads):
@@ -279,6 +285,63 @@ def test_a_rule_stops_at_its_timeout_at_shutdown_and_at_a_cap(make_reads):
         evaluate(ENDLESS, stopping=stopping)
 
 
+def test_a_rules_result_is_limited_in_bytes_as_a_reply_is(make_reads):
+    reads = make_reads(max_reply_size="10KiB")
+    with reads.evaluate(parse("sum(gpu_util)"), END * 1000, text="few", rule="r") as result:
+        assert len(result) == 1
+    with (
+        pytest.raises(OverLimitError, match="max_reply_size is 10KiB"),
+        reads.evaluate(parse("gpu_util"), END * 1000, text="many", rule="r"),
+    ):
+        pass
+
+
+def test_a_rule_waits_for_memory_and_keeps_its_own_while_it_uses_its_result(make_reads, registry):
+    reads = make_reads(read_memory="80MiB", max_query_memory="70MiB")
+    starts = []
+
+    def work(reader, meter):
+        starts.append(1)
+        meter.reserve(20 * MIB)
+
+    async def scenario():
+        held = await HeldRead(reads, LARGE, memory_bytes=70 * MIB).started()
+        rule = asyncio.create_task(
+            asyncio.to_thread(reads.inspect, work, text="", rule="r", stopping=threading.Event())
+        )
+        await until(lambda: registry.get_sample_value("promlake_read_restarts_total", {"reason": "memory"}))
+        await held.finish()
+        await rule
+
+    asyncio.run(scenario())
+    assert len(starts) == 2
+    with reads.evaluate(parse("gpu_util"), END * 1000, text="gpu_util", rule="r"):
+        assert memory(registry) > 0
+    assert memory(registry) == 0
+
+
+def test_sql_and_wide_reads_hold_up_nothing_else(make_reads, registry):
+    reads = make_reads(max_concurrent_reads=1)
+    everything, let_go = [SelectorRange(parse_selector('{le!=""}'), *RANGE_MS)], threading.Event()
+
+    async def scenario():
+        wide = ScriptedRead(lambda _: [b"%d" % let_go.wait(60)], 10**9, ranges=everything)
+        wide_task = asyncio.create_task(reads.serve(ANYONE, wide))
+        where = {"lane": "background", "size": "large"}
+        await until(lambda: registry.get_sample_value("promlake_reads_running", where))
+        sql = [await HeldRead(reads, 0, kind=Kind.SQL).started(), HeldRead(reads, 0, kind=Kind.SQL)]
+        await until(lambda: queued(registry, "large", "sql") == 1)
+
+        for client in (ANYONE, replace(ANYONE, is_alert=True)):
+            await (await HeldRead(reads, LARGE, client).started()).finish()
+        assert len(await data_of(await reads.serve(ANYONE, SeriesLookup(['{gpu!=""}'], *RANGE_MS)))) == GPUS
+        let_go.set()
+        assert (await wide_task).body == b"1"
+        await finish(*sql)
+
+    asyncio.run(scenario())
+
+
 def test_observers_see_every_selector_with_its_range_off_the_event_loop(make_reads):
     reads, seen = make_reads(), []
 
@@ -291,8 +354,8 @@ def test_observers_see_every_selector_with_its_range_off_the_event_loop(make_rea
             pass
 
     async def scenario():
-        await reads.query(ANYONE, "a + b offset 1s", 5000)
-        await reads.series(ANYONE, ["c"], 0, 7000)
+        await query(reads, "a + b offset 1s", 5000)
+        await reads.serve(ANYONE, SeriesLookup(["c"], 0, 7000))
         await asyncio.to_thread(rule)
 
     reads.observe(observer)
@@ -304,21 +367,24 @@ def test_observers_see_every_selector_with_its_range_off_the_event_loop(make_rea
     ]
 
 
-def test_a_background_lane_starts_nothing_while_its_unsent_replies_are_large(make_reads, registry):
+def test_the_background_lane_starts_nothing_while_its_unsent_replies_are_large(make_reads, registry):
     reads, started = make_reads(), []
-    everything = [Scan(parse_selector('{le!=""}'), *RANGE_MS)]
+    everything = [SelectorRange(parse_selector('{le!=""}'), *RANGE_MS)]
 
-    def work(reader, meter):
+    def work(meter):
         started.append(1)
         meter.reserve(40 * MIB)
         return [bytes(MIB)] * 2
 
     def ask():
-        return asyncio.create_task(reads.run(ANYONE, Kind.FEDERATE, "wide", work, scans=lambda: everything))
+        return asyncio.create_task(
+            reads.serve(ANYONE, ScriptedRead(work, 0, Kind.FEDERATE, ranges=everything))
+        )
 
     async def scenario():
         first, second = await ask(), ask()
-        await until(lambda: registry.get_sample_value("promlake_reads_running", {"lane": "wide_query"}))
+        where = {"lane": "background", "size": "medium"}
+        await until(lambda: registry.get_sample_value("promlake_reads_running", where))
         await asyncio.wait([second], timeout=0.2)
         assert len(started) == 1
         await body_of(first)

@@ -9,9 +9,10 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 
-from tests.query.guard.support import END, ENDLESS, START, fleet, metric, reconfigure, wait_until
+from tests.query.guard.support import END, ENDLESS, START, fleet, metric, reconfigure
 from tests.support.remote_write import write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 PANEL = {"X-Dashboard-Uid": "fleet", "X-Panel-Id": "7", "X-Panel-Title": "<b>GPUs", "X-Grafana-User": "ann"}
 # About 40 MB, far more than the sockets' buffers hold.
@@ -42,26 +43,26 @@ def test_the_shorter_timeout_stops_the_work(server, settings, params):
     reply = server.get("/api/v1/query", {"query": ENDLESS, **params})
     assert (reply.status_code, reply.json()["errorType"]) == (503, "timeout")
     assert "100ms" in reply.json()["error"]
-    wait_until(lambda: is_idle(server))
+    wait_for(lambda: is_idle(server))
 
 
 def test_hanging_up_stops_the_work(server):
     cancelled = metric(server, "promlake_reads_total", outcome="cancelled")
     with send_raw(server, "/api/v1/query", {"query": ENDLESS}):
-        wait_until(lambda: any(read["samplesScanned"] for read in running(server)))
+        wait_for(lambda: any(read["samplesScanned"] for read in running(server)))
         assert not is_idle(server)
-    wait_until(lambda: is_idle(server))
+    wait_for(lambda: is_idle(server))
     with send_raw(server, *LONG_REPLY) as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
-    wait_until(lambda: is_idle(server))
+    wait_for(lambda: is_idle(server))
     assert metric(server, "promlake_reads_total", outcome="cancelled") == cancelled + 2
 
 
 def test_a_reader_that_stalls_is_cut_off_and_can_tell(server):
     reconfigure(server, slow_reader_timeout="300ms")
     with send_raw(server, *LONG_REPLY) as connection:
-        wait_until(lambda: metric(server, "promlake_reads_total", outcome="slow_reader"))
-        wait_until(lambda: is_idle(server))
+        wait_for(lambda: metric(server, "promlake_reads_total", outcome="slow_reader"))
+        wait_for(lambda: is_idle(server))
         received = b""
         with suppress(ConnectionResetError):
             while piece := connection.recv(1 << 20):
@@ -82,7 +83,7 @@ def test_a_reader_may_stall_for_as_long_as_the_setting_says(tmp_path):
     with Server(tmp_path / "data", *flags, python=launcher) as server:
         write(server.url, fleet())
         with send_raw(server, *LONG_REPLY):
-            wait_until(lambda: metric(server, "promlake_reads_total"))
+            wait_for(lambda: metric(server, "promlake_reads_total"))
         assert metric(server, "promlake_reads_total", outcome="slow_reader") == 1
 
 
@@ -92,7 +93,7 @@ def test_an_admin_finds_and_cancels_a_query_which_is_then_ranked_and_logged(serv
     with ThreadPoolExecutor(2) as pool:
         request = ("/api/v1/query", {"query": query, "time": END})
         replies = [pool.submit(server.get, *request, headers=PANEL) for _ in range(2)]
-        wait_until(lambda: [read["samplesScanned"] > 0 for read in running(server)] == [True, True])
+        wait_for(lambda: [read["samplesScanned"] > 0 for read in running(server)] == [True, True])
         read = running(server)[0]
         assert (read["query"], read["kind"]) == (query, "query")
         client = {"address": "127.0.0.1", "user": "ann", "dashboard": "fleet", "panel": "7"}
@@ -100,7 +101,7 @@ def test_an_admin_finds_and_cancels_a_query_which_is_then_ranked_and_logged(serv
         assert server.post("/api/v1/admin/cancel_query", {"id": read["id"]}).status_code == 200
         for reply in replies:
             assert (reply.result().status_code, reply.result().json()["errorType"]) == (499, "canceled")
-    wait_until(lambda: is_idle(server))
+    wait_for(lambda: is_idle(server))
     assert server.post("/api/v1/admin/cancel_query", {"id": read["id"]}).status_code == 404
 
     ranked = server.data("/api/v1/status/expensive_queries", {"limit": 0})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,15 +13,16 @@ from promlake.common.arrays import arrow_of, numpy_of, offsets_of, ranges_within
 from promlake.common.units import MIB, MIN_TIME_MS
 from promlake.model.labels import METRIC_NAME
 from promlake.model.tables import PAYLOADS, STALE_BITS, Table
-from promlake.query.guard.read import Scan
+from promlake.query.api.completeness import only_if_complete
+from promlake.query.api.external_labels import with_external_labels
+from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.guard.refusals import check_reply_bytes
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse_selector
 
-from .external_labels import with_external_labels
-from .federate_families import CUSTOM_BUCKETS_SCHEMA, GAUGE_HINT, Families, SeriesType
-from .federate_protobuf import encode_protobuf
-from .federate_text import encode_text
+from .families import CUSTOM_BUCKETS_SCHEMA, GAUGE_HINT, Families, SeriesType
+from .protobuf import encode_protobuf
+from .text import encode_text
 
 if TYPE_CHECKING:
     from promlake.storage.read.reader import Reader, Selection
@@ -46,7 +47,7 @@ class _Latest(NamedTuple):
     histograms: pa.RecordBatch
 
 
-class Federation:
+class Federation(Read):
     """Without `allow_utf8`, what a classic name may not hold becomes an underscore.
 
     Text has no form for histograms with exponential buckets. `left_out_series` counts them.
@@ -61,6 +62,7 @@ class Federation:
         allow_utf8: bool,
         as_protobuf: bool,
     ) -> None:
+        super().__init__(Kind.FEDERATE, " ".join(matches))
         self.left_out_series = 0
         self._matches = matches
         self._start_ms = start_ms
@@ -68,16 +70,17 @@ class Federation:
         self._external_labels = external_labels
         self._allow_utf8 = allow_utf8
         self._as_protobuf = as_protobuf
-        self._scans: list[Scan] = []
 
-    def scans(self) -> list[Scan]:
-        self._scans = [Scan(parse_selector(text), self._start_ms, self._end_ms) for text in self._matches]
-        return self._scans
+    def parse(self) -> list[SelectorRange]:
+        return [SelectorRange(parse_selector(text), self._start_ms, self._end_ms) for text in self._matches]
 
-    def chunks(self, reader: Reader, meter: Meter) -> Iterator[bytes]:
-        if not self._scans:
+    def answer(self, attempt: Attempt) -> Iterator[bytes]:
+        return only_if_complete(attempt.reader, self._chunks(attempt.reader, attempt.meter))
+
+    def _chunks(self, reader: Reader, meter: Meter) -> Generator[bytes, None, None]:
+        if not self.ranges:
             return
-        selection = reader.select([scan.selector for scan in self._scans], self._start_ms, self._end_ms)
+        selection = reader.select([each.selector for each in self.ranges], self._start_ms, self._end_ms)
         meter.add_series(len(selection))
         meter.reserve(len(selection) * _BYTES_PER_SERIES)
         latest = self._latest(selection, meter)

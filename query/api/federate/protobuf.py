@@ -26,7 +26,7 @@ from promlake.common.protobuf_writing import (
 )
 from promlake.query.meter import Meter
 
-from .federate_families import Families, SeriesType
+from .families import Families, SeriesType
 
 _METRIC_TYPES = {
     SeriesType.FLOAT: 3,

@@ -10,7 +10,7 @@ from promlake.common.errors import OverLimitError
 from promlake.common.units import GIB
 from promlake.query.meter import Meter
 
-from .federate_families import LABEL_CHARACTERS, METRIC_CHARACTERS, Families, SeriesType
+from .families import LABEL_CHARACTERS, METRIC_CHARACTERS, Families, SeriesType
 
 _BYTES_PER_LABEL = 6
 _BYTES_PER_LINE = 100

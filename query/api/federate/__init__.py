@@ -1,0 +1,1 @@
+"""/federate: federation.py reads the latest samples, and the others encode them."""

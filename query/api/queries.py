@@ -1,0 +1,116 @@
+"""A PromQL query, at an instant or over a range."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import orjson
+
+from promlake.common.units import milliseconds
+from promlake.query.cache.results import CachedQuery, ResultCache
+from promlake.query.engine.encoding import result_chunks
+from promlake.query.engine.engine import Grid, QueryResult
+from promlake.query.engine.provisional import PROVISIONAL_NOTE, Layer, ProvisionalResults, with_layers
+from promlake.query.guard.read import Attempt, Kind, SelectorRange, SeriesCount
+from promlake.query.guard.refusals import check_bare_selector, check_listing, check_reply
+from promlake.query.meter import Cost, Meter
+
+from .envelope import Envelope
+from .expressions import ExpressionRead, ranges_of
+
+
+class Query(ExpressionRead):
+    """Limit 0 means none."""
+
+    def __init__(
+        self,
+        cache: ResultCache,
+        provisional: ProvisionalResults,
+        text: str,
+        grid: Grid,
+        lookback_ms: int | None = None,
+        limit: int = 0,
+        with_stats: bool = False,
+    ) -> None:
+        kind = Kind.QUERY if grid.is_instant else Kind.QUERY_RANGE
+        super().__init__(kind, cache.engine, text, grid, lookback_ms, (limit, with_stats))
+        self._cache, self._provisional = cache, provisional
+        self._limit, self._with_stats = limit, with_stats
+        self._layers: list[Layer] = []
+        self._cached: CachedQuery | None = None
+        self._arrived = time.monotonic()
+        self._planning_seconds = 0.0
+
+    def parse(self) -> Sequence[SelectorRange]:
+        ranges = super().parse()
+        self._layers = self._provisional.layers_for(ranges)
+        # Stats describe the whole query, and provisional results change without a write.
+        if not self._with_stats and not self._layers:
+            self._cached = self._cache.query(self.text, self._expr, self._grid, self._lookback_ms)
+        return ranges
+
+    def count(self, attempt: Attempt) -> SeriesCount:
+        ranges = self.ranges
+        if self._cached is not None:
+            _, steps = self._cached.look_up(attempt.reader)
+            ranges = ranges_of(self._engine, self._expr, steps, self._lookback_ms)
+        counted = self.count_ranges(attempt, ranges)
+        if self._is_bare_selector and not self._limit:
+            lookback_ms = self._lookback_ms or milliseconds(self._engine.settings.lookback_delta)
+            check_bare_selector(counted.series, ranges[0], self._grid.size * lookback_ms, attempt.settings)
+        return counted
+
+    def estimate(self, attempt: Attempt) -> Cost:
+        start, meter = time.monotonic(), attempt.meter
+        if self._cached is None:
+            reader = with_layers(attempt.reader, self._layers)
+            attempt.prepared = self._engine.prepare(reader, self._expr, self._grid, meter, self._lookback_ms)
+        else:
+            attempt.prepared = self._cached.prepare(attempt.reader, meter)
+        self._planning_seconds = time.monotonic() - start
+        return attempt.prepared.estimate
+
+    def answer(self, attempt: Attempt) -> Envelope:
+        start = time.monotonic()
+        result = attempt.prepared.run().limit(self._limit)
+        check_reply(len(result), result.point_count, attempt.settings)
+        check_listing(result.labels, attempt.settings.max_reply_size, result.point_count)
+        stats = None
+        if self._with_stats:
+            queued_seconds = start - self._arrived - self._planning_seconds
+            stats = _stats(attempt.meter, queued_seconds, self._planning_seconds, time.monotonic() - start)
+        warnings = [*result.warnings, *attempt.reader.warnings]
+        infos = [*result.infos, PROVISIONAL_NOTE] if self._layers else result.infos
+        return Envelope(lambda: _data_chunks(result, stats), warnings, infos)
+
+
+def _data_chunks(result: QueryResult, stats: dict[str, Any] | None) -> Iterator[bytes]:
+    yield b'{"resultType":"%b","result":' % result.kind.value.encode()
+    yield from result_chunks(result)
+    yield b"}" if stats is None else b',"stats":%b}' % orjson.dumps(stats)
+
+
+def _stats(meter: Meter, queued: float, planning: float, running: float) -> dict[str, Any]:
+    """Prometheus's fields, then the real cost under the names that the estimate has."""
+    remote = meter.remote
+    on_ray = {
+        "tasks": remote.tasks,
+        "taskSeconds": remote.seconds,
+        "peakTaskMemoryBytes": remote.memory_bytes,
+    }
+    return {
+        "timings": {
+            "evalTotalTime": planning + running,
+            "resultSortTime": 0,
+            "queryPreparationTime": planning,
+            "innerEvalTime": running,
+            "execQueueTime": queued,
+            "execTotalTime": queued + planning + running,
+        },
+        # Samples stream here, so the peak is the number of values that would fill the peak memory.
+        "samples": {"totalQueryableSamples": meter.samples, "peakSamples": meter.peak_memory_bytes // 16},
+        "seriesTouched": meter.series,
+        "samplesScanned": meter.samples,
+        "peakMemoryBytes": meter.peak_memory_bytes,
+        **({"ray": on_ray} if remote.tasks else {}),
+    }

@@ -1,0 +1,57 @@
+"""The reads of promlake's own rules. Their results stay in the process, so they have no reply."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from promlake.query.engine.engine import Engine, Grid, QueryResult
+from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange, SeriesCount
+from promlake.query.guard.refusals import check_listing
+from promlake.query.meter import Cost, Meter
+from promlake.query.promql.nodes import Expr
+from promlake.storage.read.reader import Reader
+
+from .expressions import ranges_of
+
+
+class RuleQuery(Read):
+    def __init__(
+        self, engine: Engine, text: str, expr: Expr, grid: Grid, through: Callable[[Reader], Reader]
+    ) -> None:
+        super().__init__(Kind.RULE, text)
+        self._engine, self._expr, self._grid, self._through = engine, expr, grid, through
+        self._result: QueryResult | None = None
+
+    def parse(self) -> Sequence[SelectorRange]:
+        return ranges_of(self._engine, self._expr, self._grid)
+
+    def count(self, attempt: Attempt) -> SeriesCount:
+        # A count serves to choose a queue, and a rule waits in none. The estimate meets the caps.
+        return SeriesCount()
+
+    def estimate(self, attempt: Attempt) -> Cost:
+        attempt.reader.accept_partial()
+        reader = self._through(attempt.reader)
+        prepared = attempt.prepared = self._engine.prepare(reader, self._expr, self._grid, attempt.meter)
+        return prepared.estimate
+
+    def answer(self, attempt: Attempt) -> Iterable[bytes]:
+        result = attempt.prepared.run()
+        # The rule is about to write these labels out, as a reply would.
+        check_listing(result.labels, attempt.settings.max_reply_size)
+        self._result = result
+        return ()
+
+    def take_result(self) -> QueryResult:
+        result, self._result = self._result, None
+        assert result is not None
+        return result
+
+
+class RuleInspection(Read):
+    def __init__(self, text: str, work: Callable[[Reader, Meter], None]) -> None:
+        super().__init__(Kind.RULE, text)
+        self._work = work
+
+    def answer(self, attempt: Attempt) -> Iterable[bytes]:
+        attempt.reader.accept_partial()
+        self._work(attempt.reader, attempt.meter)
+        return ()

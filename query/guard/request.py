@@ -1,0 +1,150 @@
+"""One request, from its arrival until the last byte of its reply: its timeouts, and what it has cost."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from promlake.common.errors import QueryCancelledError
+from promlake.common.units import format_time, milliseconds, now_ms
+from promlake.query.meter import Cost
+
+from .client import Client
+from .prices import Price, reply_seconds
+from .read import Kind
+from .refusals import timed_out, waited_too_long
+from .run import Run
+from .settings import GuardSettings
+
+MAX_SHOWN_CHARACTERS = 2000
+_SHORTEST_WAIT_SECONDS = 0.005
+_numbers = itertools.count(1)
+
+
+def shown(text: str) -> str:
+    """Short enough to keep, and valid Unicode."""
+    if len(text) > MAX_SHOWN_CHARACTERS:
+        text = f"{text[:MAX_SHOWN_CHARACTERS]}… ({len(text):,} characters)"
+    return text.encode(errors="replace").decode()
+
+
+class Request:
+    """Its own `timeout_ms` covers both running and waiting in queues."""
+
+    def __init__(
+        self, client: Client, kind: Kind, text: str, settings: GuardSettings, timeout_ms: int | None = None
+    ) -> None:
+        self.id = next(_numbers)
+        self.client, self.kind, self.text, self.settings = client, kind, shown(text), settings
+        self.started_ms, self.started = now_ms(), time.monotonic()
+        self.run: Run | None = None
+        self.is_follower = False
+        # What the client's budget has been charged, once admitted.
+        self.charged: Price | None = None
+        self.is_exempt = kind.is_internal
+        # The part of a shared run that other requests have paid for.
+        self.prepaid_seconds = 0.0
+        self.reply_bytes = 0
+        # Spent waiting for the client to take its reply, which no timeout counts.
+        self.network_seconds = 0.0
+        self._timeout_ms = timeout_ms
+        self._run_seconds_before = 0.0
+        self._is_cancelled = False
+        self._woken = asyncio.Event()
+
+    @property
+    def seconds(self) -> float:
+        """What it has cost so far, in seconds of work."""
+        work_seconds = 0 if self.run is None else max(self.run.seconds - self.prepaid_seconds, 0)
+        return work_seconds + reply_seconds(self.reply_bytes)
+
+    @property
+    def lane(self) -> str:
+        return self.run.queue.lane.value if self.run else ""
+
+    @property
+    def is_being_worked_on(self) -> bool:
+        return self.run is not None and self.run.is_running
+
+    def follow(self, run: Run, is_follower: bool = False) -> None:
+        """From now on the run's time on a thread counts as running, and the rest as waiting in a queue."""
+        self.run, self.is_follower, self._run_seconds_before = run, is_follower, run.running_seconds()
+
+    def cancel(self) -> None:
+        """Call it on the event loop."""
+        self._is_cancelled = True
+        self._woken.set()
+
+    def check_wanted(self) -> float:
+        """Raises if it was cancelled or has timed out. Returns the least time that is left."""
+        self._raise_if_cancelled()
+        elapsed = time.monotonic() - self.started - self.network_seconds
+        running = self.run.running_seconds() - self._run_seconds_before if self.run else 0
+        run_timeout, queue_timeout = self.settings.query_timeout, self.settings.queue_timeout
+        in_all = math.inf
+        if self._timeout_ms is not None and (in_all := self._timeout_ms / 1000 - elapsed) <= 0:
+            raise timed_out(self._timeout_ms)
+        if (to_run := run_timeout.total_seconds() - running) <= 0:
+            raise timed_out(milliseconds(run_timeout))
+        if (to_wait := queue_timeout.total_seconds() - (elapsed - running)) <= 0:
+            raise waited_too_long(milliseconds(queue_timeout), self.lane)
+        return min(in_all, to_run, to_wait)
+
+    async def wait_for(self, work: Future[Any]) -> Any:
+        """Its result, unless the request is cancelled or times out first. Others may wait for it too."""
+        loop, woken = asyncio.get_running_loop(), self._woken
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(woken.set)
+
+        work.add_done_callback(wake)
+        while not work.done():
+            await self._sleep(max(self.check_wanted(), _SHORTEST_WAIT_SECONDS))
+        return work.result()
+
+    async def wait_for_client(self, sending: asyncio.Future[None], patience_seconds: float) -> None:
+        """Until `sending` is done, the patience is spent or the request is cancelled."""
+        start, woken = time.monotonic(), self._woken
+        sending.add_done_callback(lambda _: woken.set())
+        try:
+            while not sending.done() and (left := start + patience_seconds - time.monotonic()) > 0:
+                self._raise_if_cancelled()
+                await self._sleep(left)
+        finally:
+            self.network_seconds += time.monotonic() - start
+
+    async def _sleep(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self._woken.set)
+        try:
+            await self._woken.wait()
+        finally:
+            timer.cancel()
+            self._woken.clear()
+
+    def _raise_if_cancelled(self) -> None:
+        if self._is_cancelled:
+            raise QueryCancelledError("query was cancelled by an admin")
+
+    def describe(self) -> dict[str, Any]:
+        cost = self.run.cost if self.run else Cost()
+        return {
+            "id": self.id,
+            "kind": self.kind.value,
+            "query": self.text,
+            "client": self.client.describe(),
+            "started": format_time(self.started_ms),
+            "elapsedSeconds": round(time.monotonic() - self.started, 6),
+            "lane": self.lane,
+            "shared": self.is_follower,
+            "costSeconds": round(self.seconds, 6),
+            "replyBytes": self.reply_bytes,
+            "seriesTouched": cost.series,
+            "samplesScanned": cost.samples,
+            "peakMemoryBytes": cost.memory_bytes,
+        }

@@ -1,0 +1,79 @@
+"""Lets identical requests wait for one run. Used only on the event loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from functools import partial
+
+from .client import Client
+from .pacing import Priority
+from .pieces import Pieces
+from .read import Read
+from .run import Run, State
+
+
+class SharedRun:
+    """`earlier` is an identical run that began too long ago to be joined."""
+
+    def __init__(self, key: Hashable, run: Run, earlier: SharedRun | None) -> None:
+        self.key, self.run = key, run
+        self.request_count = 0
+        # The part of the run's cost that requests which have ended were charged.
+        self.paid_seconds = 0.0
+        self._ended: Future[None] = Future()
+        self._earlier_ended = None if earlier is None else earlier._ended
+        self._step: Future[State] | None = None
+        self._are_first_pieces_taken = False
+
+    def next_step(self, client: Client) -> Future[State] | Future[None]:
+        """What to wait for next. It starts the run's next step, unless another request has."""
+        run, step = self.run, self._step
+        if step is not None and (not step.done() or step.exception() or step.result() is State.ANSWERED):
+            return step
+        earlier = self._earlier_ended
+        will_wait = earlier is not None and not earlier.done()
+        if earlier and will_wait and run.is_admitted and run.queue.priority is not Priority.URGENT:
+            # Under steady writes no run stays current for long. Waiting gathers the latecomers into one.
+            return earlier
+        # All of Grafana can be one client, and a flood of one kind of read must not hold up its others.
+        owner = (client.key, run.read.kind, run.is_wide)
+        self._step = run.queue.submit(owner, partial(run.advance, will_wait))
+        return self._step
+
+    def take_first_pieces(self) -> Pieces | None:
+        """Only one request can continue the long reply that the run began."""
+        self._release_latecomers()
+        were_taken, self._are_first_pieces_taken = self._are_first_pieces_taken, True
+        return None if were_taken else self.run.pieces
+
+    def end(self) -> None:
+        self._release_latecomers()
+        self.run.stop()
+        step, self._step = self._step, None
+        if step is not None:
+            step.cancel()
+
+    def _release_latecomers(self) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+
+class SharedRuns:
+    def __init__(self) -> None:
+        self._latest: dict[Hashable, SharedRun] = {}
+
+    def join(self, read: Read, client: Client, new_run: Callable[[], Run]) -> SharedRun:
+        key = (read.key or object(), client.is_alert, client.accepts_gzip)
+        shared = self._latest.get(key)
+        if shared is None or not shared.run.is_current:
+            shared = self._latest[key] = SharedRun(key, new_run(), shared)
+        shared.request_count += 1
+        return shared
+
+    def leave(self, shared: SharedRun) -> None:
+        shared.request_count -= 1
+        if not shared.request_count:
+            shared.end()
+            if self._latest.get(shared.key) is shared:
+                del self._latest[shared.key]
