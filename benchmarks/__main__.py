@@ -21,7 +21,7 @@ PUBLISHED = CHECKOUT / "benchmarks" / "results"
 # Each is a module here with a function `run(bench)`.
 SCENARIOS = (
     *("ingest", "storm", "crashes", "history", "churn", "disk", "disk-real", "queries", "node-dashboard"),
-    *("long-range", "sql", "first-start", "scaling", "full-fleet", "bucket", "ray"),
+    *("long-range", "sql", "first-start", "scaling", "full-fleet", "memory-limit", "bucket", "ray"),
 )
 
 

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -174,28 +174,36 @@ def _own_buffers(values: pa.StringArray) -> tuple[NDArray[np.int32], NDArray[np.
     return offsets - offsets[0], data[offsets[0] : offsets[-1]]
 
 
-def _cpu_seconds(pid: int, started: float) -> float:
-    """Of a running child. Only Linux tells that, so elsewhere it is the time since it started."""
+def _usage(pid: int, started: float) -> tuple[float, int]:
+    """A child's CPU seconds and resident bytes. Only Linux tells them: elsewhere its age stands in."""
     if sys.platform != "linux":
-        return time.monotonic() - started
-    user_ticks, system_ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
-    return (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
+        return time.monotonic() - started, 0
+    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    user_ticks, system_ticks, pages = int(fields[11]), int(fields[12]), int(fields[21])
+    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")
 
 
 def _in_process(request: Frame) -> Frame | None:
     """The request's first field is the memory that its data may take. None if the process ran out of it."""
     command, pipe = [sys.executable, "-P", "-m", regex_process.__name__], subprocess.PIPE
-    started, counted_seconds, answer = time.monotonic(), 0.0, None
+    started, counted_seconds, counted_bytes, answer = time.monotonic(), 0.0, 0, None
 
     def checkpoint() -> None:
-        nonlocal counted_seconds
-        seconds = _cpu_seconds(child.pid, started)
+        """The request pays for the process's time, and for its memory as that grows."""
+        nonlocal counted_seconds, counted_bytes
+        seconds, size_bytes = _usage(child.pid, started)
         work.add_child_seconds(seconds - counted_seconds)
         counted_seconds = seconds
+        if size_bytes > counted_bytes:
+            held.enter_context(work.holding(size_bytes - counted_bytes))
+            counted_bytes = size_bytes
         work.checkpoint()
 
     # Its own session keeps a terminal's Ctrl-C from it.
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True) as child:
+    with (
+        ExitStack() as held,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True) as child,
+    ):
         assert child.stdin and child.stdout and child.stderr
         try:
             with suppress(ConnectionError):  # Its exit status says why it left.

@@ -19,6 +19,7 @@ x-promlake: &promlake
   depends_on:
     minio:
       condition: service_healthy
+  mem_limit: 2g  # promlake sizes itself from this.
   restart: unless-stopped
   stop_grace_period: 1m
   healthcheck:

@@ -13,6 +13,7 @@ services:
       PROMLAKE_ALLOWED_HOSTS: promlake
     ports: ["127.0.0.1:9201:9201"]
     volumes: [promlake:/data]
+    mem_limit: 4g  # promlake sizes itself from this.
     restart: unless-stopped
     stop_grace_period: 1m
     healthcheck:

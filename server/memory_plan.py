@@ -8,6 +8,7 @@ and new series are refused only once reads are down to their least.
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
 from promlake.common.units import MIB, format_bytes
@@ -30,16 +31,27 @@ _LEAST_SQL_BYTES = 256 * MIB
 
 # Each setting's share of the limit, unless the operator gives it. Its field's default is the most it gets.
 SHARES = {
-    "head_samples": 1 / 20 / _HEAD_SAMPLE_BYTES,
-    "max_write_queue_size": 1 / 64,
-    "relabel_cache_size": 1 / 10,
-    "sample_cache_size": 1 / 16,
-    "index_cache_size": 1 / 32,
-    "result_cache_size": 1 / 32,
-    "read_memory": 1 / 4,
+    "head_samples": Fraction(1, 20),
+    "max_write_queue_size": Fraction(1, 64),
+    "relabel_cache_size": Fraction(1, 10),
+    "sample_cache_size": Fraction(1, 16),
+    "index_cache_size": Fraction(1, 32),
+    "result_cache_size": Fraction(1, 32),
+    "read_memory": Fraction(1, 4),
 }
 # The last two are parts of `read_memory`.
 SIZED_SETTINGS = (*SHARES, "max_query_memory", "sql_max_memory")
+
+
+def derived_default_text(name: str, most: str) -> str:
+    """How one of SIZED_SETTINGS is derived, for help and the manual. `most` is its field's default."""
+    if name in SHARES:
+        source = f"{SHARES[name]} of memory_limit"
+    elif name == "max_query_memory":
+        source = "1/2 of read_memory"
+    else:
+        source = f"max_query_memory, at least {format_bytes(_LEAST_SQL_BYTES)}"
+    return source if most == "0B" else f"{source}, at most {most}"
 
 
 @dataclass(frozen=True)
@@ -96,8 +108,9 @@ class MemoryPlan:
         return f"memory_limit is {format_bytes(self.limit_bytes)}: {sizes}{series}"
 
     def _size_of(self, name: str) -> int:
-        share = int(self.limit_bytes * SHARES[name])
-        share -= share % (1000 if name == "head_samples" else MIB)
+        share = int(self.limit_bytes * SHARES[name]) // MIB * MIB
+        if name == "head_samples":
+            share = round(share // _HEAD_SAMPLE_BYTES, -3)
         return self.given.get(name, min(share, self.defaults[name] or share))
 
     @property

@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from promlake.common.masking import MASK, masked
 from promlake.common.units import format_bytes, format_duration, milliseconds, parse_bytes
 
+from .memory_plan import SIZED_SETTINGS, derived_default_text
 from .settings import Settings
 
 VARIABLE_PREFIX = "PROMLAKE_"
@@ -76,7 +77,8 @@ def value_hint(field: FieldInfo) -> str:
 
 
 def default_text(name: str) -> str:
-    return value_text(name, Settings.model_fields[name].get_default(call_default_factory=True))
+    text = value_text(name, Settings.model_fields[name].get_default(call_default_factory=True))
+    return derived_default_text(name, text) if name in SIZED_SETTINGS else text
 
 
 def shown_settings(settings: Settings) -> dict[str, str]:

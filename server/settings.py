@@ -70,7 +70,7 @@ class ServerSettings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     data_dir: _Path = Field(
-        default=Path("promlake-data"), description="The data directory. It is created if it is missing."
+        default=Path("promlake-data"), description="The data directory, which is created if missing."
     )
     listen: Annotated[str, AfterValidator(_check_address)] = Field(
         default="127.0.0.1:9201",

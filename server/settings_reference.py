@@ -1,8 +1,6 @@
 """Writes docs/settings.md:  python -m promlake.server.settings_reference > docs/settings.md"""
 
-from collections.abc import Iterator
-
-from pydantic import BaseModel
+from collections.abc import Iterable, Iterator
 
 from promlake.ingest.settings import IngestSettings
 from promlake.query.cluster.settings import RaySettings
@@ -13,74 +11,90 @@ from promlake.rules.settings import RuleSettings
 from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.settings import StoreSettings
 
+from .memory_plan import SIZED_SETTINGS
 from .setting_forms import Shape, default_text, nested_model, shape_of, value_hint
 from .settings import FIXED_AT_START, ServerSettings, Settings
 
-_SECTIONS: dict[str, type[BaseModel]] = {
-    "Server": ServerSettings,
-    "Storage": StoreSettings,
-    "The bucket": BucketSettings,
-    "Writes": IngestSettings,
-    "PromQL": EngineSettings,
-    "The guard": GuardSettings,
-    "SQL": SqlSettings,
-    "Rules and alerts": RuleSettings,
-    "Ray": RaySettings,
+_MAIN_SETTINGS = (
+    *("data_dir", "listen", "memory_limit", "retention", "retention_size", "auth_file", "tls_cert_file"),
+    *("rules", "fleet_rules", "alertmanager_url", "ha_replica_label", "object_store"),
+)
+# Each lists those of its settings that no earlier section has.
+_SECTIONS: dict[str, Iterable[str]] = {
+    "Server": ServerSettings.model_fields,
+    "Storage": StoreSettings.model_fields,
+    "The bucket": BucketSettings.model_fields,
+    "Writes": IngestSettings.model_fields,
+    "PromQL": EngineSettings.model_fields,
+    "The guard": GuardSettings.model_fields,
+    "SQL": SqlSettings.model_fields,
+    "Rules and alerts": RuleSettings.model_fields,
+    "Ray": RaySettings.model_fields,
 }
 
-_INTRODUCTION = """\
+_PAGE = """\
 <!-- Generated: python -m promlake.server.settings_reference > docs/settings.md -->
 
 # Settings
 
-Every setting can be given in three ways. A flag overrides a variable, and a variable overrides the file.
+Most servers need only these twelve. The brackets hold each default, or else the kind of value. A setting
+marked † changes only at a restart.
 
-| Kind | Flag | Variable | In the `--config` file |
-|---|---|---|---|
-| One value | `--data-dir /data` | `PROMLAKE_DATA_DIR=/data` | `data_dir: /data` |
-| Switch | `--fleet-rules`, `--no-fleet-rules` | `PROMLAKE_FLEET_RULES=true` | `fleet_rules: true` |
-| List | `--rules a.yml --rules b.yml` | `PROMLAKE_RULES=a.yml,b.yml` | `rules: [a.yml, b.yml]` |
-| Pairs | `--external-labels a=1,b=2` | `PROMLAKE_EXTERNAL_LABELS=a=1,b=2` | `external_labels: {a: 1, b: 2}` |
-| Entries | `--blocked-reads '{pattern: x}'` | `PROMLAKE_BLOCKED_READS='[{pattern: x}]'` | `blocked_reads: [{pattern: x}]` |
+{main}
 
-- A **duration** is whole numbers with units: `500ms`, `90s`, `1h30m`, `30d`, `2w`, `1y`. A **size** is bytes, or
-  a number with a unit: `512MiB`, `1.5TiB`. As in Prometheus, `MB` means the same as `MiB`.
-- The file is YAML, in UTF-8 or UTF-16, with any line endings. A relative path in it starts from its own folder.
-  `PROMLAKE_CONFIG` can name it.
-- A wrong value or an unknown key stops the start with status 2, naming its flag, variable, or file and line. An
-  unknown `PROMLAKE_*` variable is a warning. An empty one counts as unset.
-- `promlake check-config` takes the same flags as `serve`, or a file of settings and rule files as arguments. It
-  validates them all, with credentials and certificates, and prints the settings that differ from the defaults.
+## Giving a setting
+
+A flag (`--data-dir /data`) overrides a variable (`PROMLAKE_DATA_DIR=/data`), which overrides the YAML file
+named by `--config` or `PROMLAKE_CONFIG` (`data_dir: /data`). In that file, which may be UTF-8 or UTF-16, a
+relative path starts from the file's folder.
+
+- A switch is `--fleet-rules`, `--no-fleet-rules` or `PROMLAKE_FLEET_RULES=true`.
+- A list is a repeated flag, or `PROMLAKE_RULES=a.yml,b.yml`. Pairs are `a=1,b=2`. Entries are YAML:
+  `--blocked-reads '{{pattern: x}}'`.
+- A duration is whole numbers with units: `500ms`, `1h30m`, `2w`, `1y`. A size is bytes, or has a unit:
+  `1.5GiB`. `MB` means `MiB`.
+
+A wrong value or an unknown key stops the start, naming where it stands. An unknown `PROMLAKE_*` variable is a
+warning, and an empty one is unset. `promlake check-config` takes the flags of `serve`, or settings and rule
+files, and validates them with their credentials and certificates.
 
 ## Reloading
 
-SIGHUP or `POST /-/reload` reads the file of settings, `auth_file`, the certificate and the rule files again. If
-any is wrong, nothing changes, the log says why, and `promlake_config_last_reload_successful` is 0. Settings marked
-*restart* keep their values until the next start. Turning TLS on or off, or authentication off, takes a restart.
+SIGHUP or `POST /-/reload` reads the settings, `auth_file`, the certificate and the rule files again. If any
+is wrong, nothing changes and the log says why. Turning TLS on or off, or authentication off, takes a restart.
+
+## Memory
+
+These follow from `memory_limit`, as the start-up log and `status/flags` show. You can set any of them, provided
+that their sum fits.
+
+{memory}
 """  # noqa: E501
 
 
 def reference() -> str:
-    sections = ("\n".join(_section(title, model)) for title, model in _SECTIONS.items())
-    return "\n".join([_INTRODUCTION, *sections])
+    sections = [_PAGE.format(main=_list_of(_MAIN_SETTINGS), memory=_list_of(SIZED_SETTINGS))]
+    for title, names in _SECTIONS.items():
+        remaining = (name for name in names if name not in (*_MAIN_SETTINGS, *SIZED_SETTINGS))
+        sections.append(f"## {title}\n\n{_list_of(remaining)}\n")
+    return "\n".join(sections)
 
 
-def _section(title: str, model: type[BaseModel]) -> Iterator[str]:
-    yield f"## {title}\n"
-    yield "| Setting | Value | Default | Meaning |\n|---|---|---|---|"
-    for name in model.model_fields:
-        field, default = Settings.model_fields[name], default_text(name)
-        value = value_hint(field).replace("|", ", ")
-        if shape_of(field) is Shape.LIST:
-            value = "entries" if nested_model(field) else f"list of {value}"
-        meaning = str(field.description)
-        if entry := nested_model(field):
-            meaning += " Keys: " + ", ".join(f"`{key}`" for key in entry.model_fields) + "."
-        if name in FIXED_AT_START:
-            meaning += " (*restart*)"
-        cells = (f"`{name}`", value, f"`{default}`" if default else "", meaning.replace("|", "\\|"))
-        yield f"| {' | '.join(cells)} |"
-    yield ""
+def _list_of(names: Iterable[str]) -> str:
+    return "\n".join(" ".join(_item(name)) for name in names)
+
+
+def _item(name: str) -> Iterator[str]:
+    field = Settings.model_fields[name]
+    entry, kind = nested_model(field), value_hint(field)
+    default, *choices = dict.fromkeys([default_text(name), *kind.split("|")])
+    if shape_of(field) is Shape.LIST:
+        kind = "entries" if entry else "list"
+    alternatives = f"; or {', '.join(choices)}" if "|" in kind else ""
+    yield f"- **`{name}`**{'†' * (name in FIXED_AT_START)} ({default or kind}{alternatives}):"
+    yield str(field.description)
+    if entry:
+        yield "Keys: " + ", ".join(f"`{key}`" for key in entry.model_fields) + "."
 
 
 if __name__ == "__main__":

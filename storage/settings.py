@@ -24,14 +24,13 @@ class StoreSettings(BaseModel):
     )
     retention_overrides: tuple[RetentionOverride, ...] = Field(
         default=(),
-        description="Other retentions for some series, each a `selector` and a `retention`. "
+        description="Other retentions for some series. "
         "The first match wins. The data directory remembers them; `[]` removes them.",
     )
     retention_size: ByteSize | None = Field(
         default=None,
         description="The most disk that promlake's files may take before the oldest hours are deleted. "
-        "By default, or with 0, there is no limit. With object_store it limits "
-        "this writer's samples in the bucket.",
+        "0 means no limit. With object_store it limits this writer's samples in the bucket.",
     )
     max_active_series: int = Field(
         default=30_000_000,
@@ -53,9 +52,8 @@ class StoreSettings(BaseModel):
         default=4_000_000,
         ge=1,
         le=256_000_000,
-        description="Samples held in memory and the log before they are written to Parquet, "
-        "at 32 bytes each. The head grows to hold two samples for each active series, "
-        "up to four times this size.",
+        description="Samples held in memory and the log before they go to Parquet, at 32 bytes each. "
+        "The head grows to two for each active series, up to four times this.",
     )
     sample_cache_size: ByteSize = Field(
         default=256 * MIB, description="Memory for decoded samples and Parquet footers."

@@ -49,7 +49,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 10
-          # By default, all reads share a quarter of the memory limit.
+          # promlake sizes itself from the memory limit: see docs/deploy.md.
           resources:
             requests:
               cpu: "2"

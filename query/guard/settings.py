@@ -91,11 +91,11 @@ class GuardSettings(BaseModel):
     )
     read_memory: ByteSize = Field(
         default=0,
-        description="The memory that all reads share. 0 means a quarter of the container's limit, "
-        "or of the machine's memory.",
+        description="The memory that all reads share, with their SQL and regex processes. "
+        "Left out or 0, it shrinks when active series need the room.",
     )
     max_query_memory: ByteSize = Field(
-        default=0, description="The most memory that one read may hold. 0 means half of read_memory."
+        default=0, description="The most memory that one read may hold. 0 means the default."
     )
     query_timeout: Duration = Field(
         default=timedelta(minutes=2),

@@ -152,4 +152,4 @@ def test_the_reference_is_current_and_complete():
     page = (CHECKOUT / "docs/settings.md").read_text()
     assert page == reference(), "run: python -m promlake.server.settings_reference > docs/settings.md"
     for name, field in Settings.model_fields.items():
-        assert field.description and f"| `{name}` |" in page
+        assert field.description and page.count(f"- **`{name}`**") == 1

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from promlake.common import regex
-from promlake.common.errors import BadInputError, QueryCancelledError, QueryTimeoutError
+from promlake.common.errors import BadInputError, OverLimitError, QueryCancelledError, QueryTimeoutError
 from promlake.common.regex import Regex
 from promlake.query.api.series import SeriesLookup
 from tests.query.guard.support import ANYONE, END, START, data_of, query, until
@@ -80,6 +80,14 @@ def test_thousands_of_selectors_stop_at_a_hang_up(make_reads, registry):
         await until(lambda: has_worked(reads))
         task.cancel()
         await stopped(reads, registry)
+
+    asyncio.run(scenario())
+
+
+def test_a_patterns_process_counts_as_the_reads_memory(make_reads):
+    async def scenario():
+        with pytest.raises(OverLimitError, match="max_query_memory"):
+            await make_reads(max_query_memory="8MiB").query(ANYONE, QUERIES["one long value"], TIME_MS)
 
     asyncio.run(scenario())
 
