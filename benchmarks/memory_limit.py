@@ -14,7 +14,7 @@ from promlake.common.units import GIB, MINUTE_MS
 from promlake.server.demo.fleet import SCRAPE_INTERVAL_MS, Fleet
 
 from .bench import Bench
-from .clients import GRAFANA_TIMEOUT_SECONDS, Read, fetch, load_dashboard, node_dashboard, range_read
+from .clients import Read, fetch, load_dashboard, node_dashboard, range_read
 from .contenders import Contender, Promlake
 from .feeding import live_ingest, lost_samples, preload, start_before_now
 from .results import figure
@@ -24,6 +24,7 @@ from .usage import processes_of
 _HISTORY_MS = MINUTE_MS
 _SAMPLE_SECONDS = 0.05
 _CLIENTS_OF_EACH_KIND = 4
+_PATIENCE_SECONDS = 120
 # The first of each fills the caches. The others are meant to reach or pass what one read may hold.
 _QUERIES = (
     "sum by (mode) (rate(node_cpu_seconds_total[1m]))",
@@ -97,7 +98,7 @@ def _asking(bench: Bench, server: Contender, name: str, reads: Sequence[Read]) -
     def ask(client: int, stopped: threading.Event) -> None:
         for read in itertools.islice(itertools.cycle(reads), client, None):
             own = read._replace(dashboard=f"heavy-{client}")
-            statuses.append(fetch(server, own, GRAFANA_TIMEOUT_SECONDS, keep_body=False).status)
+            statuses.append(fetch(server, own, _PATIENCE_SECONDS, keep_body=False).status)
             if stopped.wait(0.2):
                 return
 
