@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +38,6 @@ class SettingsSource:
     flags: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     config_file: Path | None = None
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-
-    def with_defaults(self, **defaults: Any) -> "SettingsSource":
-        """For a command whose defaults differ from those of `serve`."""
-        return replace(self, defaults={**self.defaults, **defaults})
 
     def load(self) -> Settings:
         """Raises ConfigError, with a line for each mistake. None shows a secret."""
@@ -55,7 +50,7 @@ class SettingsSource:
     def _load(self) -> Settings:
         problems: list[str] = []
         nodes = dict(self._file_entries(problems))
-        values = {**self.defaults, **{name: self._from_file(name, node) for name, node in nodes.items()}}
+        values = {name: self._from_file(name, node) for name, node in nodes.items()}
         origins: dict[str, str] = {}
         for name, origin, given in self._variables_and_flags():
             try:

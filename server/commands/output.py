@@ -77,7 +77,14 @@ def choose_source(data_dir: Path | None, url: str | None) -> Path | str:
         raise BadInputError("give either --data-dir or --url, not both")
     if data_dir is not None:
         return choose_directory(data_dir)
-    return url or os.environ.get("PROMLAKE_URL") or choose_directory(None)
+    if url := url or os.environ.get("PROMLAKE_URL"):
+        return url
+    if not (directory := choose_directory(None)).exists():
+        raise PromlakeError(
+            f"There is no data directory at {directory.absolute()}. Name one with --data-dir, or ask a "
+            "running server or demo with --url."
+        )
+    return directory
 
 
 def choose_directory(data_dir: Path | None) -> Path:

@@ -72,14 +72,14 @@ _ORDINARY_JOBS = [
 
 
 @dataclass
-class State:
+class ClusterState:
     """Signals for every machine, and the variables that may have changed since the previous state."""
 
     signals: dict[str, NDArray[np.float64]]
     variables: dict[int, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
 
 
-class Cluster:
+class SimulatedCluster:
     """Machines are numbered: the nodes, then the control plane's replicas, then the pods without a node.
 
     Incidents begin in the hours before `incidents_ms`, and go on after it. All of them take 16 nodes.
@@ -97,10 +97,10 @@ class Cluster:
         self._runs: dict[Job, int] = {}
         self._described = False
 
-    def state_at(self, time_ms: int) -> State:
+    def state_at(self, time_ms: int) -> ClusterState:
         """Call it with rising times."""
         minute = (time_ms - self._incidents_ms) / MINUTE_MS
-        state = State(defaultdict(lambda: np.zeros(self.machines)))
+        state = ClusterState(defaultdict(lambda: np.zeros(self.machines)))
         if not self._described:
             self._describe_machines(state)
             self._described = True
@@ -117,7 +117,7 @@ class Cluster:
         state.signals["online"][self.pending_pods] = state.signals["has_pod"][self.pending_pods]
         return state
 
-    def _describe_machines(self, state: State) -> None:
+    def _describe_machines(self, state: ClusterState) -> None:
         for node in self.nodes:
             ip, variables = node_ip(node), state.variables[node]
             variables |= {"node": node_name(node), "ip": ip, "dcgm_address": f"{ip}:9400"}
@@ -132,7 +132,7 @@ class Cluster:
             ip = f"10.0.0.{replica + 1}"
             state.variables[machine] |= {"api_server_address": f"{ip}:6443", "etcd_address": f"{ip}:2381"}
 
-    def _run_job(self, state: State, job: Job, minute: float) -> None:
+    def _run_job(self, state: ClusterState, job: Job, minute: float) -> None:
         if minute < job.starts_minute:
             return
         run, started_minute = 0, max(job.starts_minute, -3 * 24 * 60)
@@ -154,7 +154,7 @@ class Cluster:
             for worker, machine in enumerate(machines):
                 state.variables[machine] |= _pod_variables(job, run, worker)
 
-    def _break_gpus(self, state: State, minute: float) -> None:
+    def _break_gpus(self, state: ClusterState, minute: float) -> None:
         def signal(name: str, node: int, value: float) -> None:
             if node in self.nodes:
                 state.signals[name][node] = value
@@ -178,7 +178,7 @@ class Cluster:
         signal("remap_failure0", 12, minute >= -60)
         signal("cordoned", 12, minute >= -55)
 
-    def _disturb_control_plane(self, state: State, minute: float) -> None:
+    def _disturb_control_plane(self, state: ClusterState, minute: float) -> None:
         state.signals["online"][self._joining] = minute >= -20
         state.signals["preflight"][self._joining] = -20 <= minute < -15
         state.signals["created_seconds"][self._joining] = (self._incidents_ms - 20 * MINUTE_MS) // 1000

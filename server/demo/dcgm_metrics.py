@@ -1,6 +1,6 @@
 """NVIDIA's dcgm-exporter on a node with eight H100s: its default fields, and two for ECC errors."""
 
-from .exporter import ZERO, Exporter, Shape, counter, follows, gauge
+from .exporter import ZERO, Exporter, SeriesShape, counter, follows, gauge
 
 GPUS_PER_NODE = 8
 
@@ -34,7 +34,7 @@ def dcgm_exporter() -> Exporter:
     return exporter
 
 
-def _device_fields(gpu: int) -> dict[str, Shape]:
+def _device_fields(gpu: int) -> dict[str, SeriesShape]:
     load, heat = f"load{gpu}", f"heat{gpu}"
     return {
         "SM_CLOCK": gauge(345, 1635, f"clock{gpu}", noise=0.006, step=15, ceiling=1980),
@@ -61,7 +61,7 @@ def _device_fields(gpu: int) -> dict[str, Shape]:
     }
 
 
-def _profiling_fields(load: str) -> dict[str, Shape]:
+def _profiling_fields(load: str) -> dict[str, SeriesShape]:
     return {
         "GR_ENGINE_ACTIVE": gauge(0, 0.98, load, noise=0.03, step=1e-6, ceiling=1),
         "PIPE_TENSOR_ACTIVE": gauge(0, 0.52, load, noise=0.06, step=1e-6),

@@ -15,7 +15,7 @@ GAUGE, COUNTER, BUCKET, SUM = range(4)
 LabelChoices = Mapping[str, str | Sequence[str]]
 
 
-class Shape(NamedTuple):
+class SeriesShape(NamedTuple):
     """A level of `base + gain * signal`: a gauge's value, or a counter's rise per second.
 
     For a bucket the level is its share of the observations, and for a sum their mean.
@@ -32,15 +32,15 @@ class Shape(NamedTuple):
     observations_per_second: float = 0
 
 
-def gauge(base: float, gain: float = 0, signal: str = "online", **options: float) -> Shape:
-    return Shape(GAUGE, base, gain, signal, **options)
+def gauge(base: float, gain: float = 0, signal: str = "online", **options: float) -> SeriesShape:
+    return SeriesShape(GAUGE, base, gain, signal, **options)
 
 
-def counter(base: float, gain: float = 0, signal: str = "online", **options: float) -> Shape:
-    return Shape(COUNTER, base, gain, signal, **{"noise": 0.15, "spread": 0.1, **options})
+def counter(base: float, gain: float = 0, signal: str = "online", **options: float) -> SeriesShape:
+    return SeriesShape(COUNTER, base, gain, signal, **{"noise": 0.15, "spread": 0.1, **options})
 
 
-def follows(signal: str) -> Shape:
+def follows(signal: str) -> SeriesShape:
     return gauge(0, 1, signal)
 
 
@@ -52,7 +52,7 @@ class Series(NamedTuple):
     """One series of every machine that runs the exporter. It exists while the signal `when` is not 0."""
 
     labels: dict[str, str]
-    shape: Shape
+    shape: SeriesShape
     when: str
     stream: int  # Series with the same stream, such as a histogram's, draw the same random numbers.
 
@@ -68,7 +68,9 @@ class Exporter:
     series: list[Series] = field(default_factory=list)
     types: dict[str, str] = field(default_factory=dict)
 
-    def add(self, name: str, shape: Shape, labels: LabelChoices | None = None, when: str = "online") -> None:
+    def add(
+        self, name: str, shape: SeriesShape, labels: LabelChoices | None = None, when: str = "online"
+    ) -> None:
         """A series for every combination of the label values."""
         self.types[name] = "counter" if shape.kind == COUNTER or name.endswith("_total") else "gauge"
         for chosen in _combinations(labels or {}):
@@ -77,7 +79,7 @@ class Exporter:
     def add_all(
         self,
         pattern: str,
-        shapes: Mapping[str, Shape],
+        shapes: Mapping[str, SeriesShape],
         labels: LabelChoices | None = None,
         when: str = "online",
     ) -> None:
@@ -98,9 +100,9 @@ class Exporter:
         self.types[name] = "histogram"
         slow_median = median * 12 if slowed_by else median
 
-        def shape(kind: int, usual: float, slow: float) -> Shape:
+        def shape(kind: int, usual: float, slow: float) -> SeriesShape:
             signal = slowed_by or "online"
-            return Shape(
+            return SeriesShape(
                 kind, usual, slow - usual, signal, 0.3, 0.2, float(kind == BUCKET), math.inf, per_second
             )
 
@@ -119,7 +121,7 @@ class Exporter:
         self.add("scrape_duration_seconds", gauge(duration_seconds, noise=0.2, step=1e-9), when=when)
         self.add("up", ONE, when=when)
 
-    def _append(self, name: str, labels: dict[str, str], shape: Shape, when: str, stream: int) -> None:
+    def _append(self, name: str, labels: dict[str, str], shape: SeriesShape, when: str, stream: int) -> None:
         common = {"__name__": name, "cluster": "demo", "job": self.job, **self.target_labels}
         self.series.append(Series(common | labels, shape, when, stream))
 

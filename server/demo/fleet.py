@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from promlake.common.units import SECOND_MS
 from promlake.model.tables import STALE_BITS
 
-from .cluster import Cluster
+from .cluster import SimulatedCluster
 from .dcgm_metrics import dcgm_exporter
 from .exporter import Exporter
 from .kubernetes_metrics import api_server, cadvisor, etcd, kubelet, node_state, pending_pod_state
@@ -69,7 +69,7 @@ class Fleet:
         self.interval_ms = interval_ms
         self.series_ended = 0
         self._scrapes = 0
-        self._cluster = cluster = Cluster(
+        self._cluster = cluster = SimulatedCluster(
             nodes, start_ms if incidents_ms is None else incidents_ms, job_minutes
         )
         on_nodes = [dcgm_exporter(), node_exporter(), kubelet(), cadvisor(), node_state()]

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.arrays import offsets_of
-from promlake.common.jit import I32, I64, U8, I64x2D, Int, MutU8, helper, kernel
+from promlake.common.jit import I32, I64, U8, I64x2D, MutU8, helper, kernel
+from promlake.common.protobuf_writing import put_varint
 from promlake.common.words import PADDING_BYTES, borrowed, copy_bytes
 
 _METRIC_TYPES = {"counter": 1, "gauge": 2, "histogram": 3, "summary": 5}
@@ -135,16 +136,6 @@ def _pieces_of(labels: Mapping[str, str]) -> list[bytes | tuple[str, str]]:
 
 
 @helper
-def _put_varint(message: MutU8, at: Int, number: int) -> Int:
-    while number >= 128:
-        message[at] = number & 127 | 128
-        number >>= 7
-        at += 1
-    message[at] = number
-    return at + 1
-
-
-@helper
 def _sample_bytes(ts_ms: int, value_bits: int) -> int:
     """Protobuf leaves out a value of zero."""
     size = 2 if value_bits == 0 else 11
@@ -167,10 +158,10 @@ def _encode(
     text_offsets: I64,
     text: U8,
     out: MutU8,
-) -> Int:
+) -> int:
     """Writes the plain protobuf, and returns its size."""
     text, out = borrowed(text), borrowed(out)
-    at: Int = np.int64(0)
+    at = 0
     for i in range(len(rows)):
         first, end, own = piece_offsets[rows[i]], piece_offsets[rows[i] + 1], machines[i] * slots
         size = 0
@@ -180,7 +171,7 @@ def _encode(
             piece = pieces[p] + (own if pieces[p] >= constants else 0)
             size += text_offsets[piece + 1] - text_offsets[piece]
         out[at] = 0x0A
-        at = _put_varint(out, at + 1, size)
+        at = put_varint(out, at + 1, size)
         for p in range(first, end):
             piece = pieces[p] + (own if pieces[p] >= constants else 0)
             length = text_offsets[piece + 1] - text_offsets[piece]
@@ -196,5 +187,5 @@ def _encode(
                     out[np.uint64(at + 1 + k)] = bits >> 8 * k & 255
                 at += 9
             out[at] = 0x10
-            at = _put_varint(out, at + 1, ts_ms[i, j])
+            at = put_varint(out, at + 1, ts_ms[i, j])
     return at

@@ -31,7 +31,7 @@ def max_connections() -> int:
     return open_file_limit() - min(open_file_limit() // 2, _MOST_FILES_KEPT_BACK)
 
 
-class Connections:
+class ConnectionLimiter:
     """At the limit, the connection that has waited longest for its client is closed to make room.
 
     If all are being served, new ones wait in the backlog. Used from the event loop only.

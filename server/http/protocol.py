@@ -3,7 +3,7 @@
 - A URL may be longer than the 65,535 bytes that httptools parses, as Grafana's are on a large fleet.
 - The head of a request, which is its URL and headers, is limited in size and in time.
 - A client that never sends a request, or stops taking its reply, is cut off.
-- `Connections` learns when it is the client's turn, so that it can close those that have waited longest.
+- `ConnectionLimiter` learns when it is the client's turn, and closes those that have waited longest.
 - A route can break off its reply, through `abort_connection` in the request's state.
 
 Each method runs on the event loop, and adds to uvicorn's method of the same name. Those are not uvicorn's
@@ -18,7 +18,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from promlake.common.units import MIB, format_bytes
 
-from .connections import STALL_SECONDS, Connections
+from .connections import STALL_SECONDS, ConnectionLimiter
 
 # Grafana puts a variable with every node of a fleet into a GET URL: 300 KB for 7,500 nodes.
 MAX_HEAD_BYTES = 4 * MIB
@@ -69,7 +69,7 @@ class Connection(HttpToolsProtocol):
     write_stall_seconds = STALL_SECONDS
 
     def __init__(
-        self, connections: Connections, key: Hashable, heads: UnfinishedHeads, **uvicorn_arguments: Any
+        self, connections: ConnectionLimiter, key: Hashable, heads: UnfinishedHeads, **uvicorn_arguments: Any
     ) -> None:
         super().__init__(**uvicorn_arguments)
         self._all_connections = connections

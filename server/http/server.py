@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 
-from .connections import Connections
+from .connections import ConnectionLimiter
 from .front import Front
 from .protocol import Connection, UnfinishedHeads
 
@@ -15,7 +15,7 @@ _KEEP_ALIVE_SECONDS = 330
 
 
 class HttpServer(uvicorn.Server):
-    """`Connections` accepts in uvicorn's place, which has no limit and cannot end a TLS handshake."""
+    """`ConnectionLimiter` accepts in uvicorn's place, which has no limit and cannot end a TLS handshake."""
 
     def __init__(self, front: Front, listener: socket.socket) -> None:
         config = uvicorn.Config(
@@ -32,7 +32,7 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._connections = Connections(listener, self._new_connection, lambda: front.access.tls)
+        self._connections = ConnectionLimiter(listener, self._new_connection, lambda: front.access.tls)
         self._heads = UnfinishedHeads()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

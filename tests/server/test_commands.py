@@ -107,3 +107,10 @@ def test_a_url_in_the_wrong_place_keeps_its_password(arguments, tmp_path):
     assert finished.returncode != 0
     assert "<secret>@127.0.0.1" in finished.stderr
     assert "s3cret" not in finished.stdout + finished.stderr
+
+
+@pytest.mark.parametrize("command", ["query", "sql"])
+def test_with_nothing_to_ask_both_ways_are_named(command, tmp_path):
+    finished = promlake(command, "1", cwd=tmp_path)
+    assert finished.returncode == 1
+    assert "--data-dir" in finished.stderr and "--url" in finished.stderr

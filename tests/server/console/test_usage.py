@@ -158,7 +158,8 @@ def test_every_view_and_macro_is_known(store, tmp_path):
 
 def test_a_flood_of_names_is_bounded_and_shortens_the_time_watched(store, tmp_path):
     with closing(MetricUsage(tmp_path)) as usage:
-        time.sleep(0.01)
+        opened_ms = now_ms()
+        wait_for(lambda: now_ms() > opened_ms)
         usage.record(Kind.SQL, "FROM metric_table('early')", [])
         before = report_of(usage, store)
         for batch in range(50):
