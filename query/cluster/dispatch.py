@@ -123,7 +123,7 @@ class Dispatcher:
     def _result_of(self, pending: _PendingShard, selection: Selection) -> ShardResult:
         outcome = None if pending.task is None else self._wait_for(pending.task[1])
         if outcome is not None:
-            if unseen := outcome.missing.beyond(MissingData.of(self._context.reader, pending.shard)):
+            if unseen := outcome.missing.beyond(MissingData.of(self._context.reader)):
                 self._metrics.tasks.labels("failed").inc()
                 self._fall_back("incomplete", f"a task could not read all of its data: {unseen}")
             else:

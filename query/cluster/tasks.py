@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.errors import ExecutionError
+from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 from promlake.storage.bucket.settings import BucketSettings
+from promlake.storage.read.reader import Reader
 from promlake.storage.settings import StoreSettings
 
 from .shards import Shard, ShardResult
-
-if TYPE_CHECKING:
-    from promlake.storage.read.reader import Reader
 
 
 class WorkerSettings(BucketSettings, StoreSettings):
@@ -46,10 +45,9 @@ class MissingData(NamedTuple):
     absent_writers: frozenset[str]
 
     @classmethod
-    def of(cls, reader: Reader, shard: Shard) -> MissingData:
-        wanted = shard.wanted
-        assert wanted is not None
-        return cls(frozenset(reader.warnings), reader.absent_writers(wanted.start_ms, wanted.end_ms))
+    def of(cls, reader: Reader) -> MissingData:
+        """At any time, since the bucket may not know of late samples that an absent writer has."""
+        return cls(frozenset(reader.warnings), reader.absent_writers(MIN_TIME_MS, MAX_TIME_MS))
 
     def beyond(self, known: MissingData) -> str | None:
         """One that `known` lacks, in words."""

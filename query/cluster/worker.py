@@ -119,7 +119,7 @@ def _outcome_of(task: ShardTask, store: WorkerStore, meter: _TaskMeter) -> TaskR
     except ExecutionError as raised:
         error = raised
     cost = meter.samples, meter.peak_memory_bytes, time.monotonic() - started
-    return TaskResult(partial, error, context.notes.positions, store.missing(shard), *cost)
+    return TaskResult(partial, error, context.notes.positions, store.missing(), *cost)
 
 
 @functools.cache

@@ -63,9 +63,9 @@ class WorkerStore:
     def selected_series(self) -> int:
         return 0 if self._selected is None else len(self._selected[1])
 
-    def missing(self, shard: Shard) -> MissingData:
+    def missing(self) -> MissingData:
         assert self._reader is not None
-        return MissingData.of(self._reader, shard)
+        return MissingData.of(self._reader)
 
     def forget_query(self) -> None:
         if self._reader is not None:

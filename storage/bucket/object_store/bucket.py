@@ -25,7 +25,7 @@ from .keys import MARKER
 
 PIECE_BYTES = 8 * MIB
 _RETRY_AFTER_SECONDS = 5.0
-_RETRIES = {
+RETRIES = {
     "max_retries": 3,
     "retry_timeout": timedelta(seconds=4),
     "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=1), "base": 2},
@@ -33,13 +33,13 @@ _RETRIES = {
 # `read_timeout` is the longest silence. An upload hears nothing until it has sent a whole piece.
 _TIMEOUTS = {"connect_timeout": "3s", "read_timeout": "20s", "timeout": "60s"}
 # For ranges, which queries wait for. A slow answer keeps arriving, so only `timeout` bounds it.
-_RANGE_TIMEOUTS = _TIMEOUTS | {"read_timeout": "8s"}
+RANGE_TIMEOUTS = _TIMEOUTS | {"read_timeout": "8s"}
 # For documents and listings, which a start, a stop and every query of a query node wait for.
 _SMALL_TIMEOUTS = _TIMEOUTS | {"read_timeout": "4s"}
 # A failure that took this long shows a bucket that hangs. Bulk requests then fail at once for a while, or
 # they would tie up the threads that also read local files. Any answer ends that.
-_HANG_SECONDS = 2.0
-_SHUN_SECONDS = 15.0
+HANG_SECONDS = 2.0
+SHUN_SECONDS = 15.0
 _BULK_OPERATIONS = ("get_range", "verify", "move", "delete")
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_"}
 
@@ -81,7 +81,7 @@ class Bucket:
                 obstore.store.LocalStore(self._folder, mkdir=True, automatic_cleanup=False)
                 if self._folder
                 else obstore.store.from_url(self.url, **_options(parts.scheme, settings, timeouts))
-                for timeouts in (_TIMEOUTS, _RANGE_TIMEOUTS, _SMALL_TIMEOUTS)
+                for timeouts in (_TIMEOUTS, RANGE_TIMEOUTS, _SMALL_TIMEOUTS)
             ]
             self._store, self._range_store, self._small_store = stores
         except (self._errors.BaseError, ValueError, OSError) as error:
@@ -108,7 +108,7 @@ class Bucket:
         return self.get_versioned(key)[0]
 
     def get_versioned(self, key: str) -> tuple[bytes, Version]:
-        with self._request("get", key):
+        with self.request("get", key):
             found = self._small_store.get(key)
             version = Version(found.meta["e_tag"], found.meta["version"])
             content = bytes(found.bytes())
@@ -116,7 +116,7 @@ class Bucket:
         return content, version
 
     def get_range(self, key: str, start: int, end: int, operation: str = "get_range") -> bytes:
-        with self._request(operation, key):
+        with self.request(operation, key):
             content = bytes(self._range_store.get_range(key, start=start, end=end))
         self._bytes.labels(operation).inc(len(content))
         return content
@@ -150,27 +150,27 @@ class Bucket:
             raise BucketError(f"{self.url}/{key} differs from what was uploaded. Check the object store.")
 
     def move(self, source: str, target: str) -> None:
-        with suppress(FileNotFoundError), self._request("move", source):
+        with suppress(FileNotFoundError), self.request("move", source):
             self._store.rename(source, target)
 
     def delete(self, key: str) -> None:
-        with suppress(FileNotFoundError), self._request("delete", key):
+        with suppress(FileNotFoundError), self.request("delete", key):
             self._store.delete(key)
 
     def keys(self, folder: str) -> list[str]:
-        with self._request("list", folder):
+        with self.request("list", folder):
             return [
                 entry["path"] for page in self._small_store.list(folder, chunk_size=1000) for entry in page
             ]
 
     def folders(self, folder: str) -> list[str]:
-        with self._request("list", folder):
+        with self.request("list", folder):
             listed = self._small_store.list_with_delimiter(folder)["common_prefixes"]
         return sorted(name.rpartition("/")[2] for name in listed)
 
     def _holds(self, key: str, size_bytes: int, checksum: int) -> bool:
         try:
-            with self._request("verify", key):
+            with self.request("verify", key):
                 if self._store.head(key)["size"] != size_bytes:
                     return False
             found = 0
@@ -183,7 +183,7 @@ class Bucket:
 
     def _put(self, key: str, content: Any, size_bytes: int, **options: Any) -> None:
         try:
-            with self._request("put", key):
+            with self.request("put", key):
                 (self._small_store if "mode" in options else self._store).put(key, content, **options)
                 if self._folder:  # The library does not wait for the disk.
                     for relative in (Path(key), *Path(key).parents):
@@ -193,7 +193,8 @@ class Bucket:
         self._bytes.labels("put").inc(size_bytes)
 
     @contextmanager
-    def _request(self, operation: str, key: str) -> Iterator[None]:
+    def request(self, operation: str, key: str) -> Iterator[None]:
+        """Every call to the library is inside this, which counts it and translates its errors."""
         self._requests.labels(operation).inc()
         started = time.monotonic()
         try:
@@ -211,8 +212,8 @@ class Bucket:
             raise LostRaceError from None
         except (self._errors.BaseError, OSError) as error:
             self.is_failing = True
-            if time.monotonic() - started >= _HANG_SECONDS:
-                self._shunned_until = time.monotonic() + _SHUN_SECONDS
+            if time.monotonic() - started >= HANG_SECONDS:
+                self._shunned_until = time.monotonic() + SHUN_SECONDS
             self._failures.labels(operation).inc()
             raise BucketError(
                 f"The object store failed on {self.url}/{key}: {_first_line(error)}", _RETRY_AFTER_SECONDS
@@ -258,7 +259,7 @@ def _options(scheme: str, settings: BucketSettings, timeouts: dict[str, str]) ->
     for name in ("allow_http", "proxy_url", *_TIMEOUTS):
         if name in config:
             client_options[name] = config.pop(name)
-    return {"config": config, "client_options": client_options, "retry_config": _RETRIES}
+    return {"config": config, "client_options": client_options, "retry_config": RETRIES}
 
 
 def _first_line(error: Exception) -> str:

@@ -21,7 +21,7 @@ from .object_cache import ObjectCache
 from .sparse_object import Ranges, SparseObject
 
 # Up to this size, fetching everything costs less than the round trips that would save some of it.
-_WHOLE_BYTES = 128 * 1024
+WHOLE_BYTES = 128 * 1024
 # For up to this many rows only their own label values are fetched; for more, whole dictionaries.
 _FEW_ROWS = 512
 # Matching rows this close together are fetched as one run.
@@ -38,12 +38,12 @@ class FetchedSegment(Segment):
         file = self._file = SparseObject(objects, writer_id, key, index)
         content = np.frombuffer(file.memory, np.uint8)
         # The list of arrays fits the first chunk.
-        file.need(file.ranges_of(content, 0, None if len(content) <= _WHOLE_BYTES else 1))
+        file.need(file.ranges_of(content, 0, None if len(content) <= WHOLE_BYTES else 1))
         fields = unpack(memoryview(file.memory)[HEADER_BYTES:])
         self._value_offsets, self._value_text = string_buffers(fields["values"])
         tables: list[Any] = [*string_buffers(fields["names"]), fields["first_pairs"], fields["blocks"]]
         self._label_tables: list[NDArray[Any]] = [self._value_offsets, self._value_text, fields["columns"]]
-        if sum(table.nbytes for table in self._label_tables) <= _WHOLE_BYTES:
+        if sum(table.nbytes for table in self._label_tables) <= WHOLE_BYTES:
             tables += self._label_tables
         file.need(*(file.ranges_of(table) for table in tables))
         super().__init__(name, day, fields)

@@ -105,7 +105,10 @@ class MergedSelection(Selection):
                 self._of_writer((number, i), table, first, end, *wide_ms) for i in range(len(group))
             )
             for other in others:
-                rows = _merge([rows, filling_gaps(rows, other)], everyone)
+                # Exemplars are events, so one that is near the first writer's is no copy of it.
+                rows = _merge(
+                    [rows, other if table is Table.EXEMPLARS else filling_gaps(rows, other)], everyone
+                )
             parts.append(assemble([rows.between(start_ms, end_ms)], end - first)[0] if margin_ms else rows)
         return _merge(parts, everyone)
 

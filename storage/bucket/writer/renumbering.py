@@ -27,7 +27,7 @@ from promlake.storage.wal.log import DamagedRecord, LogWriter, TornTail, log_fil
 from promlake.storage.wal.records import PointsRecord, Record, SeriesRecord
 
 # This many rows are sorted in memory, and become one run for the compactor.
-_RUN_ROWS = 4_000_000
+RUN_ROWS = 4_000_000
 
 
 class Renumbering(NamedTuple):
@@ -93,7 +93,7 @@ def _batches_of(catalog: Catalog, part: Part) -> Iterator[list[tuple[Keys, Assem
     def read(group: int) -> tuple[Keys, Assembled]:
         return catalog.read_part(part, lambda path: read_keyed(part, path, footer, group))
 
-    groups, size = range(len(footer.row_counts)), max(_RUN_ROWS // max(footer.row_counts), 1)
+    groups, size = range(len(footer.row_counts)), max(RUN_ROWS // max(footer.row_counts), 1)
     for first in groups[::size]:
         yield list(map(read, groups[first : first + size]))
 

@@ -68,7 +68,7 @@ def test_a_pair_that_fails_over_between_two_time_slices_gives_the_local_answer(t
 
 
 def test_the_server_reads_what_its_tasks_cannot_reach(tmp_path):
-    """They have its uploaded hours from the bucket, but nothing answers at the address that it advertises."""
+    """Nothing answers at the address that it advertises, and the bucket has not heard of its last hour."""
     grid, registry = Grid(MIDNIGHT_MS, 5 * MINUTE_MS, 73), CollectorRegistry()
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -81,7 +81,7 @@ def test_the_server_reads_what_its_tasks_cannot_reach(tmp_path):
             [(_, points, _)] = counts(store, grid, in_tasks(settings, registry))
     assert sum(count for _, count in points) == 360
     assert metric_value(registry, "ray_fallbacks_total", reason="incomplete") == 1
-    assert metric_value(registry, "ray_tasks_total", outcome="done") > 0
+    assert metric_value(registry, "ray_tasks_total", outcome="done") == 0
 
 
 def test_a_worker_removes_the_caches_of_dead_workers_alone(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ def bucket(tmp_path, monkeypatch):
 @pytest.fixture
 def requests(monkeypatch):
     """Counts requests to any bucket, and fails all from number `fail_from` on."""
-    real = Bucket._request
+    real = Bucket.request
 
     class Requests:
         count = 0
@@ -34,5 +34,5 @@ def requests(monkeypatch):
             raise BucketError("The object store failed.")
         return real(self, operation, key)
 
-    monkeypatch.setattr(Bucket, "_request", request)
+    monkeypatch.setattr(Bucket, "request", request)
     return Requests

@@ -35,7 +35,7 @@ def store(tmp_path, bucket):
 @pytest.fixture
 def hang(monkeypatch):
     """`hang(text)` makes requests for such keys hang until `hang.over` is set."""
-    real = Bucket._request
+    real = Bucket.request
 
     def start(text=""):
         def request(self, operation, key):
@@ -44,7 +44,7 @@ def hang(monkeypatch):
                 start.over.wait(2 * PATIENCE_SECONDS)
             return real(self, operation, key)
 
-        monkeypatch.setattr(Bucket, "_request", request)
+        monkeypatch.setattr(Bucket, "request", request)
 
     start.is_waited_for, start.over = threading.Event(), threading.Event()
     yield start

@@ -225,7 +225,7 @@ def test_rules_on_a_query_node_see_all_writers_and_store_in_one(lake):
     assert wait_for(lambda: node.query("histogram_count(all:latency)")["result"])[0]["value"][1] == "4"
 
     a.kill()  # A sum that lacks its part is not stored.
-    time.sleep(2)
+    wait_for(lambda: node.data("/api/v1/rules")["groups"][0]["rules"][0].get("lastError"))
     a.start()
     resumed = time.time()
     stamp = "timestamp(all:requests)"

@@ -130,11 +130,11 @@ def test_of_two_updates_to_one_version_in_a_folder_the_second_loses(bucket):
 
 
 def test_a_bucket_that_hangs_is_left_alone_until_it_answers(bucket, monkeypatch):
-    monkeypatch.setattr(bucket_module, "_HANG_SECONDS", 0)
-    monkeypatch.setattr(bucket_module, "_SHUN_SECONDS", 3600)
+    monkeypatch.setattr(bucket_module, "HANG_SECONDS", 0)
+    monkeypatch.setattr(bucket_module, "SHUN_SECONDS", 3600)
     opened = Bucket(lake_settings(bucket))
     opened.put("key", b"content")
-    with pytest.raises(BucketError), opened._request("get", "key"):
+    with pytest.raises(BucketError), opened.request("get", "key"):
         raise TimeoutError
     with pytest.raises(BucketError, match="stopped answering"):
         opened.get_range("key", 0, 3)

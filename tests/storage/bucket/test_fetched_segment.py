@@ -60,7 +60,7 @@ class Published:
 @pytest.fixture
 def published(bucket, whole, monkeypatch):
     """Chunks so small that a piece left out is missed."""
-    monkeypatch.setattr(fetched_segment, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(fetched_segment, "WHOLE_BYTES", 0)
     published = Published(bucket, whole)
     yield published
     published.objects.close()

@@ -35,7 +35,7 @@ def write_exemplars(store, samples):
 
 @pytest.fixture
 def old(tmp_path, bucket, requests, tiny_files, monkeypatch):
-    monkeypatch.setattr(renumbering, "_RUN_ROWS", 40)
+    monkeypatch.setattr(renumbering, "RUN_ROWS", 40)
     with open_writer(tmp_path / "old", bucket) as store:
         write(store, SEALED)
         requests.fail_from = 0
