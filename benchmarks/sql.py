@@ -9,7 +9,7 @@ import duckdb
 
 from promlake.common.units import HOUR_MS, format_time
 from promlake.query import connect
-from promlake.query.sql.files.partitions import hour_folder
+from promlake.query.sql.files.snapshot import hour_folder
 from promlake.query.sql.quoting import literal
 from promlake.server.demo.fleet import Fleet
 

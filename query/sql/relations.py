@@ -11,8 +11,7 @@ from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.tables import PAYLOADS, Table
 from promlake.query.flat_labels import column_names
 
-from .files.partitions import days_of
-from .files.snapshot import Partition, Snapshot, WriterFiles
+from .files.snapshot import Partition, Snapshot, WriterFiles, days_of
 from .merging import Share, margin_ms, merged_rows, merged_series
 from .quoting import FIRST_TIME_US, LAST_TIME_US, identifier, literal, timestamp
 from .scans import (

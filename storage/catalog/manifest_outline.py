@@ -1,6 +1,9 @@
 """A manifest's names and checksums, for a process that does without the kernels which `Manifest` loads."""
 
+from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from promlake.common import durable
 from promlake.storage.layout import PARQUET, SERIES
@@ -11,16 +14,31 @@ MANIFEST_KIND, MANIFEST_VERSION = "manifest", 1
 # A table, an hour of the day, and whether its files are sealed.
 FileSet = tuple[str, int, bool]
 SERIES_FILES: FileSet = (SERIES, 0, True)
-Outline = dict[FileSet, dict[str, Expected]]
+
+
+class Outline(NamedTuple):
+    """`repeating` are the sets that may hold a row twice, as after a copy of a file was adopted."""
+
+    files: dict[FileSet, dict[str, Expected]]
+    repeating: set[FileSet]
 
 
 def read_outline(path: Path) -> Outline:
-    """A manifest has no size of a series file, so that is 0."""
+    """A manifest has no size of a series file, so that is 0. An adopted one has no checksum."""
     body = durable.read_document(path, MANIFEST_KIND, MANIFEST_VERSION)
-    outline = {
-        SERIES_FILES: {file["name"] + PARQUET: Expected(0, None, file["checksum"]) for file in body["series"]}
-    }
+    series = {file["name"] + PARQUET: Expected(0, None, file["checksum"]) for file in body["series"]}
+    files = {SERIES_FILES: series}
+    key_ranges: dict[FileSet, list] = {}
     for part in body["parts"]:
-        files = outline.setdefault((part["table"], part["hour"], part["sequence"] == 0), {})
-        files[part["name"]] = Expected(part["bytes"], part["footer_crc32"])
-    return outline
+        file_set = (part["table"], part["hour"], part["sequence"] == 0)
+        files.setdefault(file_set, {})[part["name"]] = Expected(part["bytes"], part["footer_crc32"])
+        key_ranges.setdefault(file_set, []).append(part["keys"])
+    repeating = {file_set for file_set, ranges in key_ranges.items() if any_overlap(ranges)}
+    if any(file.checksum is None for file in series.values()):
+        repeating.add(SERIES_FILES)
+    return Outline(files, repeating)
+
+
+def any_overlap(key_ranges: Iterable[tuple[Any, Any]]) -> bool:
+    """Each range is a file's first and last key."""
+    return any(later[0] <= earlier[1] for earlier, later in pairwise(sorted(key_ranges)))

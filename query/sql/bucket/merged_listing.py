@@ -4,6 +4,7 @@ import secrets
 import time
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import astuple
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,19 +13,23 @@ import numpy as np
 from promlake.common.errors import IncompleteAnswerError, PromlakeError
 from promlake.common.prefetch import awaited
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.model.tables import Table
 from promlake.query.sql.files.listing import ListedFile, Listing, missing_file
+from promlake.query.sql.files.snapshot import Partition
 from promlake.storage.bucket.calls.messages import Message
 from promlake.storage.bucket.calls.writer_client import WriterClient
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.bucket.query_node.merged_store import MergedStore
 from promlake.storage.bucket.query_node.writer_status import WriterView
+from promlake.storage.catalog.manifest_outline import any_overlap
 from promlake.storage.catalog.tombstones import tombstone_entries
 from promlake.storage.parquet.checked_file import Expected
 
 from .leases import IDLE_SECONDS
+from .tier_listing import series_objects
 
 _END_SECONDS = 2.0
-_RENEW_SECONDS = IDLE_SECONDS / 8
+RENEW_SECONDS = IDLE_SECONDS / 8
 # Each part of an answer: the paths of the sealed files, and those of the unsealed.
 _Files = tuple[list[str], list[str]]
 
@@ -43,7 +48,7 @@ class MergedListing(Listing):
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """A long query may spend minutes in the bucket before it comes to a writer's files."""
-        if time.monotonic() - self._renewed_at > _RENEW_SECONDS:
+        if time.monotonic() - self._renewed_at > RENEW_SECONDS:
             self._renewed_at = time.monotonic()
             for name, opening in list(self._opening.items()):
                 if opening.done():
@@ -74,10 +79,13 @@ class MergedListing(Listing):
         for day in view.days:
             of_day = range(max(day * 24, first_hour), min(day * 24 + 24, stop_hour))
             closed = {hour for hour in of_day if hour not in opened}
-            for part in view.manifest(day).all_parts() if closed else ():
-                if part.location.table == table and part.location.hour in closed:
-                    path = self._in_bucket(name, keys.part_key(part), Expected.of_part(part))
-                    found.setdefault(part.location.hour, ([], []))[0].append(path)
+            for hour in closed:
+                if parts := view.manifest(day).parts_of(Table(table), hour):
+                    paths = [
+                        self._in_bucket(name, keys.part_key(one), Expected.of_part(one)) for one in parts
+                    ]
+                    may_repeat = any_overlap((part.first_key, part.last_key) for part in parts)
+                    found[hour] = astuple(Partition.of(paths, may_repeat, []))
         if opened:
             for hour, *files in self._ask_writer(name, "hours", table, sorted(opened)):
                 found[hour] = self._at_writer(name, *files)
@@ -93,13 +101,9 @@ class MergedListing(Listing):
         if name in self._opening and any(hour // 24 == day for hour in view.open_hours):
             return self._at_writer(name, *self._ask_writer(name, "series", day))
         published = view.files.published(day)
-        checksums = {file.name: file.checksum for file in published.manifest.series}
-        return [
-            self._in_bucket(
-                name, keys.series_key(day, file), Expected(index.series_bytes, None, checksums.get(file))
-            )
-            for file, index in published.indexes.items()
-        ], []
+        paths = [self._in_bucket(name, key, expected) for key, expected in series_objects(published).items()]
+        may_repeat = any(file.checksum is None for file in published.manifest.series)
+        return astuple(Partition.of(paths, may_repeat, []))
 
     def series_days(self, name: str, first_day: int, stop_day: int) -> list[int]:
         view = self._views[name]

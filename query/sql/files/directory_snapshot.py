@@ -1,6 +1,7 @@
 """The files that one query reads from a data directory.
 
-DuckDB checks no checksums, so it opens none of them itself: it reads through `ask`, which does.
+It owns the open files and the copies of the log's rows, until `close`. DuckDB checks no checksums, so it
+opens no file itself: it reads through `ask`, which does. Only `ask` may be called by several threads at once.
 """
 
 from __future__ import annotations
@@ -28,10 +29,9 @@ from promlake.storage.read.external import open_view
 
 from .disk_listing import DiskListing
 from .logged import MetricsById, logged_hours, positions_by_key, with_metrics, write_copy
-from .partitions import date_folder, hour_folder, stored_days
 from .remote_file import open_parquet
-from .snapshot import Ask, Partition, WriterFiles
-from .stored_files import Folder, StoredFiles
+from .snapshot import Ask, Partition, WriterFiles, date_folder, hour_folder
+from .stored_files import FolderFiles, StoredFiles
 
 if TYPE_CHECKING:
     from promlake.storage.catalog.tombstones import Tombstone
@@ -47,7 +47,7 @@ class DirectorySnapshot:
     """A `Snapshot`, and its only `WriterFiles`. The log's rows are copied to files in `scratch`.
 
     Up to `files_to_hold` sealed files are kept open, the newest first, so that they outlive a rewrite.
-    Where sealed files may have left for a bucket, `tier` lists them in place of the folders.
+    Where sealed files may have left for a bucket, `tier` asks a `TierListing` about those.
     """
 
     def __init__(self, directory: Path, scratch: str, files_to_hold: int, tier: Ask | None = None) -> None:
@@ -61,7 +61,7 @@ class DirectorySnapshot:
         self._resources = ExitStack()
         self._view = self._resources.enter_context(open_view(directory))
         self._disk = self._resources.enter_context(closing(DiskListing()))
-        self._stored = StoredFiles(self._layout)
+        self._stored = StoredFiles(self._layout, self._uploaded)
         self.group: str | None = None
         self.tombstones: Sequence[Tombstone] = self._view.tombstones
         self._damage_log = DamageLog(self._layout, read_only=True)
@@ -88,9 +88,7 @@ class DirectorySnapshot:
             return False
         self._hours.clear()
         self._gaps.clear()
-        self._stored = StoredFiles(self._layout)
-        if self._tier:
-            self._tier("forget")
+        self._stored = StoredFiles(self._layout, self._uploaded)
         return True
 
     def sources(self) -> Sequence[WriterFiles]:
@@ -98,7 +96,7 @@ class DirectorySnapshot:
 
     def warnings(self) -> list[str]:
         """Of known gaps. A damaged file is an error instead."""
-        return list(dict.fromkeys(self._gaps))
+        return list(dict.fromkeys(self._gaps + self._stored.warnings))
 
     def metadata(self) -> list[tuple[str, ...]]:
         if self._view.metadata_damage:
@@ -107,16 +105,11 @@ class DirectorySnapshot:
 
     def hours(self, table: Table, wanted: range) -> dict[int, Partition]:
         hours = self._unsealed_hours(table, wanted) | self._stored.hours(table, wanted)
-        listed = dict(self._tier("sealed", table, wanted.start, wanted.stop)) if self._tier else {}
-        hours.update(listed)
         for hour in sorted(hours, reverse=True):
             if (table, hour) not in self._hours:
-                sealed = self._sealed_files(
-                    f"{table}/{hour_folder(hour)}",
-                    partial(self._stored.sealed, table, hour),
-                    listed.get(hour, []),
-                )
-                self._hours[table, hour] = Partition(sealed, self._unsealed_files(table, hour))
+                look = partial(self._stored.sealed, table, hour)
+                stored, may_repeat = self._sealed_files(f"{table}/{hour_folder(hour)}", look)
+                self._hours[table, hour] = Partition.of(stored, may_repeat, self._unsealed_files(table, hour))
         found = {hour: self._hours[table, hour] for hour in hours}
         for finding in self._damage_within(table, wanted.start * HOUR_MS, wanted.stop * HOUR_MS - 1):
             first, last = finding.start_ms // HOUR_MS, finding.end_ms // HOUR_MS
@@ -129,16 +122,10 @@ class DirectorySnapshot:
         return {hour: found[hour] for hour in sorted(found) if found[hour].files}
 
     def series(self, days: Iterable[int]) -> list[Partition]:
-        return [
-            Partition(self._series_files(day), self._logged_series_files(day))
-            for day in sorted(set(days), reverse=True)
-        ]
+        return [self._series_of(day) for day in sorted(set(days), reverse=True)]
 
     def series_days(self, wanted: range) -> set[int]:
-        if self._tier:
-            days = self._tier("days")
-        else:
-            days = [*stored_days(str(self._layout.root / SERIES), wanted), *self._stored.days(wanted)]
+        days = self._stored.days(wanted)
         if findings := self._damage_within(SERIES, wanted.start * DAY_MS, wanted.stop * DAY_MS - 1):
             raise IncompleteAnswerError(findings[0].warning())
         return {day for day in (*self._view.logged_series_days(), *days) if day in wanted}
@@ -182,25 +169,27 @@ class DirectorySnapshot:
         self._gaps += [finding.warning() for finding in findings if _is_gap(finding)]
         return [finding for finding in findings if not _is_gap(finding)]
 
-    def _sealed_files(self, folder: str, look: Callable[[], Folder], listed: list[str]) -> list[str]:
-        """`listed` are the tier's paths, which stand for the folder's names."""
-        remotes = {os.path.basename(remote): remote for remote in listed}
+    def _uploaded(self, day: int) -> dict[str, str]:
+        return self._tier("uploaded", day) if self._tier else {}
+
+    def _series_of(self, day: int) -> Partition:
+        look = partial(self._stored.series, day)
+        stored, may_repeat = self._sealed_files(f"{SERIES}/{date_folder(day)}", look)
+        return Partition.of(stored, may_repeat, self._logged_series_files(day))
+
+    def _sealed_files(self, folder: str, look: Callable[[], FolderFiles]) -> tuple[list[str], bool]:
+        """Their paths for DuckDB, and whether they may repeat rows."""
         while True:
-            names, lost, expected = look()
-            # A file that is gone was replaced just now, along with the rest of the listing.
-            with suppress(_ReplacedError):
-                files = [
-                    self._local_or(remotes.get(name), folder, name, expected.get(name, _UNKNOWN))
-                    for name in (remotes if self._tier else names)
-                    if name not in lost
+            found = look()
+            # A file that is gone was replaced or moved to the bucket just now, so look again.
+            with suppress(FileNotFoundError):
+                local = [
+                    self._local(folder, name, found.expected.get(name, _UNKNOWN)) for name in found.on_disk
                 ]
-                return files + [self._disk.missing(folder, f"{folder}/{name}") for name in lost]
+                lost = [self._disk.missing(folder, f"{folder}/{name}") for name in found.lost]
+                return local + found.in_bucket + lost, found.may_repeat
 
-    def _series_files(self, day: int) -> list[str]:
-        listed = self._tier("series", day) if self._tier else []
-        return self._sealed_files(f"{SERIES}/{date_folder(day)}", partial(self._stored.series, day), listed)
-
-    def _local_or(self, remote: str | None, folder: str, name: str, expected: Expected) -> str:
+    def _local(self, folder: str, name: str, expected: Expected) -> str:
         path = f"{self._layout.root}/{folder}/{name}"
         if path in self._held_sealed:
             return self._held_sealed[path]
@@ -208,11 +197,9 @@ class DirectorySnapshot:
         try:
             listed = self._disk.stored(folder, f"{folder}/{name}", path, _sized(expected, path), hold)
         except FileNotFoundError:
-            if remote is not None:
-                return remote
             if os.path.islink(path):
                 return self._disk.missing(folder, f"{folder}/{name}")
-            raise _ReplacedError from None
+            raise
         if hold:
             self._held_sealed[path] = listed
         return listed
@@ -248,21 +235,19 @@ class DirectorySnapshot:
                 attempts_left -= 1
                 if not attempts_left:
                     raise
-                if self._tier:
-                    self._tier("forget")
 
     def _unsealed_files(self, table: Table, hour: int) -> list[str]:
         """Call this after `_unsealed_hours` for that hour."""
         folder, recent = hour_folder(hour), f"recent/{date_of(hour // 24)}"
         files = [file for file in self._view.unsealed_files(table) if file.hour == hour]
-        _, lost, expected = self._stored.recent(table, hour, {file.name for file in files})
+        stored = self._stored.recent(table, hour, {file.name for file in files})
         if (table, hour) not in self._recent:
             self._recent[table, hour] = [
                 self._disk.stored(
                     folder,
                     f"{recent}/{file.name}",
                     file.path,
-                    _sized(expected.get(file.name, _UNKNOWN), file.path),
+                    _sized(stored.expected.get(file.name, _UNKNOWN), file.path),
                     hold=True,
                 )
                 for file in sorted(files, key=lambda file: file.sequence)
@@ -270,7 +255,7 @@ class DirectorySnapshot:
         logged = self._logged.get(table, {}).get(hour)
         return [
             *self._recent[table, hour],
-            *(self._disk.missing(folder, f"{recent}/{name}") for name in lost),
+            *(self._disk.missing(folder, f"{recent}/{name}") for name in stored.lost),
             *([logged] if logged else []),
         ]
 
@@ -334,7 +319,3 @@ def _stamp_of(layout: Layout) -> list[object]:
         stamp += list_names(folder)
         add(folder)
     return stamp
-
-
-class _ReplacedError(Exception):
-    pass

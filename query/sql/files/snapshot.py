@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from promlake.common.units import date_of
+
 if TYPE_CHECKING:
     import pyarrow.parquet as pq
 
@@ -15,13 +17,16 @@ if TYPE_CHECKING:
 # How the path of a file starts for DuckDB. A writer's name and the file's key follow.
 REMOTE = "promlake://"
 
-# Calls a method of a `lake.listing.Listing` by name, in this process or in the server.
+# Calls a method of a `Listing` by name, in this process or in the server.
 Ask = Callable[..., Any]
 
 
 @dataclass(slots=True)
 class Partition:
-    """For a repeated key, `sealed` wins, then `unsealed` in order. No file repeats a key of its own."""
+    """The files of an hour, or of a day's series. No file repeats a row of its own.
+
+    The `sealed` files share no row. For a row that the others repeat, they win, and then `unsealed` in order.
+    """
 
     sealed: list[str] = field(default_factory=list)
     unsealed: list[str] = field(default_factory=list)
@@ -29,6 +34,11 @@ class Partition:
     @property
     def files(self) -> list[str]:
         return self.sealed + self.unsealed
+
+    @classmethod
+    def of(cls, stored: list[str], may_repeat: bool, unsealed: list[str]) -> Partition:
+        """Stored files that may repeat each other's rows are merged as unsealed ones are."""
+        return cls([], stored + unsealed) if may_repeat and len(stored) > 1 else cls(stored, unsealed)
 
 
 class WriterFiles(Protocol):
@@ -67,3 +77,15 @@ class Snapshot(Protocol):
         """Whether it is still current, and so can serve another query."""
 
     def close(self) -> None: ...
+
+
+def date_folder(day: int) -> str:
+    return f"date={date_of(day)}"
+
+
+def hour_folder(hour: int) -> str:
+    return f"{date_folder(hour // 24)}/hour={hour % 24:02d}"
+
+
+def days_of(hours: range) -> range:
+    return range(hours[0] // 24, hours[-1] // 24 + 1) if hours else range(0)

@@ -19,7 +19,7 @@ from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.query.sql.test_lake import query_node, writer
 from tests.storage.bucket.support import files_in, start_together
-from tests.storage.helpers import batch_of, series
+from tests.storage.helpers import batch_of, read, series
 from tests.support.peers import wait_until
 from tests.support.remote_write import STALE, Exemplar, Histogram, Series, write
 from tests.support.server import Server
@@ -161,11 +161,39 @@ def test_an_hour_that_a_crash_left_between_two_renames_is_not_skipped(directory)
         answer(directory)
 
 
-def test_the_folders_stand_for_a_lost_manifest(directory):
-    right, manifest = answer(directory), directory / "manifests/2024-03-10.json"
-    manifest.write_bytes(flipped(manifest.read_bytes(), 999))
+@pytest.mark.parametrize(
+    "harm", [Path.unlink, lambda path: path.write_bytes(flipped(path.read_bytes(), 999))]
+)
+def test_without_its_manifest_a_day_is_not_given_as_whole_until_it_is_repaired(directory, harm):
+    right = answer(directory)
+    harm(directory / "manifests/2024-03-10.json")
+    with pytest.raises(duckdb.Error, match=r"manifests/2024-03-10\.json"):
+        answer(directory)
+    assert answer(directory, OTHER_HOURS[0]) == [(60, "c")]
+    with connect(directory, allow_partial=True) as connection, pytest.warns(match="manifests/"):
+        assert connection.execute(EVERYTHING).fetchall() == right
+    subprocess.run([sys.executable, "-m", "promlake.server", "check", "--repair", "--data-dir", directory])
     assert answer(directory) == right
-    manifest.unlink()
+
+
+def test_a_copy_of_the_public_folders_is_read_but_needs_its_series(directory, tmp_path):
+    for folder in ("samples", "series"):
+        shutil.copytree(directory / folder, tmp_path / "copy" / folder)
+    query = "SELECT count(labels) FROM samples"
+    assert answer(tmp_path / "copy", query) == [(120,)]
+    next((tmp_path / "copy").glob(FILES["series"])).unlink()
+    with pytest.raises(duckdb.Error, match=r"series/date=2024-03-10/.* is missing"):
+        answer(tmp_path / "copy", query)
+
+
+@pytest.mark.parametrize("kind", ["samples", "histograms", "exemplars", "series"])
+def test_a_copied_file_repeats_no_rows_before_or_after_a_server_adopts_it(directory, kind):
+    right, path = answer(directory), next(directory.glob(FILES[kind]))
+    shutil.copy(path, path.with_stem(f"{path.stem} copy"))
+    assert answer(directory) == right
+    with Store(directory, StoreSettings(retention="0"), background=False) as store:
+        read(store)
+    assert " copy" in (directory / "manifests/2024-03-10.json").read_text()
     assert answer(directory) == right
 
 

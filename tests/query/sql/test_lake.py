@@ -20,7 +20,7 @@ from promlake.common.errors import BadInputError, DataDirectoryError, QueryCance
 from promlake.common.units import DAY_MS, HOUR_MS, MINUTE_MS, format_time
 from promlake.query import connect
 from promlake.query.promql.parser import parse_selector
-from promlake.query.sql.bucket import merged_listing as lake_listing
+from promlake.query.sql.bucket import merged_listing
 from promlake.query.sql.bucket.leases import MAX_LEASES, Lease
 from promlake.query.sql.bucket.tier_listing import TierListing
 from promlake.server.commands import check, info, sql
@@ -199,12 +199,12 @@ def test_each_query_at_the_prompt_says_that_a_bucket_has_no_writers(tmp_path, mo
 def test_a_query_that_is_busy_in_the_bucket_keeps_its_leases(lake, tmp_path, monkeypatch):
     with (
         MergedStore(BucketSettings(object_store=lake.bucket), tmp_path) as opened,
-        closing(lake_listing.MergedListing(opened)) as listing,
+        closing(merged_listing.MergedListing(opened)) as listing,
     ):
         (_, [path], _), *_ = listing.ask("hours", "a", "samples", 0, 2**30)
         listing.ask("hours", "b", "samples", 0, 2**30)
         asked = []
-        monkeypatch.setattr(lake_listing, "_RENEW_SECONDS", 0)
+        monkeypatch.setattr(merged_listing, "RENEW_SECONDS", 0)
         monkeypatch.setattr(WriterClient, "start", lambda client, call, _: asked.append((client.name, call)))
         assert listing.ask("read", path, 0, 4) == b"PAR1"
         assert asked == [("a", "sql/ask"), ("b", "sql/ask")]
@@ -218,11 +218,11 @@ def test_a_lease_outlasts_a_merge_of_series_files_and_takes_nothing_once_it_has_
         for k in range(8):
             store.append([batch_of([(series("m", k=k), MIDNIGHT, 1.0)])])
             store.flush_head()
-            listed = tier.ask("series", MIDNIGHT // DAY_MS)  # As it was the first time.
         store.append([batch_of([(series("m", k=0), MIDNIGHT + 1, 1.0)])])
-        assert not files_in(directory, f"series/*/{listed[0].rpartition('/')[2]}")
+        assert len(files_in(directory, "series/*/*.parquet")) < 8
         with closing(Lease(directory, tier)) as lease:
             lease.open()
+            assert lease.ask("series", MIDNIGHT // DAY_MS)[0]
         with pytest.raises(QueryCancelledError):
             lease.open()
 
