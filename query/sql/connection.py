@@ -15,54 +15,25 @@ import pyarrow as pa
 from duckdb.func import PythonUDFType
 
 from promlake.common.errors import IncompleteAnswerError
-from promlake.common.units import DAY_MS
 
+from .counters import ONE_SERIES_FUNCTION, are_one_series, counter_macros
 from .cursors import CursorSnapshots
 from .database import open_database
 from .files.filesystem import add_listed_files
 from .files.snapshot import Snapshot
-from .identity import are_one_series
 from .messages import IncompleteAnswerWarning, Summary
 from .quoting import FIRST_TIME_US, LAST_TIME_US, literal
 from .relations import Scope, relation_sql
 
 PLAN_FUNCTION = "promlake_plan"
-_ONE_SERIES_FUNCTION = "promlake_is_one_series"
 VIEWS = ("samples", "series", "histograms", "exemplars", "metadata")
 TABLE_MACROS = ("samples_between", "histograms_between", "exemplars_between", "metric_table", "counter_steps")
 
-# One series' increase over a list of its values in time order. After a reset, it counts from zero.
-_INCREASE = """list_sum(list_transform(list_zip(readings[:-2], readings[2:]),
-    lambda pair: CASE WHEN pair[2] < pair[1] THEN pair[2] ELSE pair[2] - pair[1] END))"""
-_MIXED_SERIES = (
-    "increase() and rate() need one series in each group, and each of its samples once: "
-    "group by metric and labels, or sum the increase column of counter_steps()"
-)
-_PRESENT = "FILTER (value IS NOT NULL)"
-# A series may have another id on another date. Only such groups are looked up.
-_HAS_SEVERAL_IDS = f"""CASE WHEN min(series_id) {_PRESENT} < max(series_id) {_PRESENT}
-    THEN NOT {_ONE_SERIES_FUNCTION}(current_connection_id(), list_distinct(
-        list([floor(epoch_ms(ts) / {DAY_MS})::BIGINT, series_id]) {_PRESENT})) END"""
-_SECONDS = f"(nullif(epoch_ms(max(ts) {_PRESENT}) - epoch_ms(min(ts) {_PRESENT}), 0) / 1000)"
-
-
-def _increase_unless(is_mixed: str) -> str:
-    return f"""CASE WHEN list_unique(list(ts) {_PRESENT}) < count(ts) {_PRESENT} OR {is_mixed}
-        THEN error({literal(_MIXED_SERIES)})
-        ELSE list_transform([list(value::DOUBLE ORDER BY ts) {_PRESENT}],
-            lambda readings: {_INCREASE})[1] END"""
-
-
-_MACROS = f"""
-CREATE MACRO increase(value, ts) AS {_increase_unless(_HAS_SEVERAL_IDS)},
-    (value, ts, series) AS {_increase_unless(f"min(hash(series)) {_PRESENT} < max(hash(series)) {_PRESENT}")};
-CREATE MACRO rate(value, ts) AS increase(value, ts) / {_SECONDS},
-    (value, ts, series) AS increase(value, ts, series) / {_SECONDS};
-CREATE MACRO bucket(ts, width) AS time_bucket(width::INTERVAL, ts::TIMESTAMP) AT TIME ZONE 'UTC';
-"""
+_BUCKET_MACRO = """
+    CREATE MACRO bucket(ts, width) AS time_bucket(width::INTERVAL, ts::TIMESTAMP) AT TIME ZONE 'UTC'"""
 
 # Called with a cursor's id and a value that changes with each of its queries. Empty: the one that is running.
-SnapshotSource = Callable[[int, str], Snapshot]
+SnapshotGetter = Callable[[int, str], Snapshot]
 
 
 def connect(
@@ -84,7 +55,7 @@ def connect(
 
 
 def add_model(
-    connection: duckdb.DuckDBPyConnection, snapshot_for: SnapshotSource, allow_partial: bool
+    connection: duckdb.DuckDBPyConnection, snapshot_for: SnapshotGetter, allow_partial: bool
 ) -> None:
     lock = threading.Lock()
     is_defined = False
@@ -107,7 +78,7 @@ def add_model(
             return are_one_series(snapshot_for(cursors[0].as_py(), "").sources(), groups.combine_chunks())
 
     connection.create_function(
-        _ONE_SERIES_FUNCTION,
+        ONE_SERIES_FUNCTION,
         is_one_series,
         ["UBIGINT", "BIGINT[][]"],
         "BOOLEAN",
@@ -144,7 +115,7 @@ def _definitions() -> str:
                 f"CREATE MACRO {name}(metric) AS TABLE ({source(name, f'{metric}, {always}')}),"
                 f" (metric, start_time, end_time) AS TABLE {source(name, f'{metric}, {between}')}"
             )
-    return ";\n".join([*statements, _MACROS])
+    return ";\n".join([*statements, counter_macros(), _BUCKET_MACRO])
 
 
 def _required(expression: str, message: str) -> str:

@@ -1,6 +1,7 @@
 """DuckDB as promlake sets it up."""
 
 import re
+from collections.abc import Iterator
 
 import duckdb
 
@@ -18,9 +19,10 @@ _TRACEBACK = re.compile(
     r"(?:Traceback \(most recent call last\):\n(?: .*\n)*|while executing the UDF: )[\w.]+(?:Error|Warning): "
 )
 _INCOMPLETE = re.compile(r"IncompleteAnswer(Error|Warning): ")
-_NEEDS_SERIES_ID = (
-    "\nincrease(value, ts) and rate(value, ts) tell series apart by series_id: select it in the subquery, "
-    "or name what identifies a series, as in increase(value, ts, labels)."
+_LACKS_SERIES_ID = re.compile(r'"series_id" (not found|in struct)|column name "series_id"|struct_extract\(')
+_SERIES_ID_HINT = (
+    "\nincrease() and rate() tell series apart by series_id. In a subquery, select that column too. "
+    "In a join, add the samples' table, as in increase(s.value, s.ts, s)."
 )
 
 
@@ -30,6 +32,18 @@ def open_database(**settings: str | int | bool) -> duckdb.DuckDBPyConnection:
     # A NaN is an ordinary value, which Parquet's statistics leave out.
     connection.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL parquet_can_have_nan = true")
     return connection
+
+
+def nodes_of(tree: object) -> Iterator[dict]:
+    """Every object in a statement that `json_serialize_sql` has parsed."""
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            yield node
+            pending += node.values()
+        elif isinstance(node, list):
+            pending += node
 
 
 def is_about_a_missing_file(error: Exception) -> bool:
@@ -43,4 +57,4 @@ def is_incomplete(error: Exception) -> bool:
 
 def message_of(error: Exception) -> str:
     message = _TRACEBACK.split(str(error))[-1]
-    return message + _NEEDS_SERIES_ID if 'column "series_id" not found' in message else message
+    return message + _SERIES_ID_HINT if _LACKS_SERIES_ID.search(message) else message

@@ -8,6 +8,7 @@ import orjson
 from promlake.common.errors import BadInputError
 
 from .connection import PLAN_FUNCTION, TABLE_MACROS
+from .database import nodes_of
 
 # Other table functions read files, run further SQL or change DuckDB's state.
 _TABLE_FUNCTIONS = (*TABLE_MACROS, "range", "generate_series", "unnest", "json_each", "json_tree")
@@ -32,14 +33,8 @@ def check_statement(connection: duckdb.DuckDBPyConnection, text: str) -> None:
             "the server runs exactly one SELECT statement, and a PIVOT must list its columns with IN. "
             "For anything else, use `promlake sql` on the data directory."
         )
-    pending = [tree["statements"]]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, dict):
-            _check_node(node)
-            pending += node.values()
-        elif isinstance(node, list):
-            pending += node
+    for node in nodes_of(tree["statements"]):
+        _check_node(node)
 
 
 def _check_node(node: dict) -> None:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import typer
 
 from promlake.common.errors import BadInputError, ExecutionError, IncompleteAnswerError, PromlakeError
+from promlake.query.sql.counters import bind_query
 from promlake.query.sql.database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of
 from promlake.query.sql.formats import BATCH_ROWS
 from promlake.query.sql.messages import IncompleteAnswerWarning, Summary
@@ -155,7 +156,7 @@ class _Local:
         attempts_left = _ATTEMPTS if statement.type == duckdb.StatementType.SELECT else 1
         while True:
             try:
-                if (relation := self._connection.sql(statement)) is None:
+                if (relation := bind_query(self._connection, statement.query)) is None:
                     return None
                 rows = relation.to_arrow_reader(BATCH_ROWS)
                 return pa.RecordBatchReader.from_batches(rows.schema, chain(_first_batches(rows, 1), rows))

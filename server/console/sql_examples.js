@@ -1,10 +1,15 @@
 export const EXAMPLES = {
   "Idle GPU-hours by team": `\
+WITH placeholders AS (
+    SELECT concat_ws('/', labels['cluster'], labels['namespace'], labels['pod']) FROM series
+    WHERE metric = 'kube_pod_info' AND date >= current_date - 1 AND labels['priority_class'] LIKE '%placeholder%'
+)
 SELECT labels['namespace'] AS team,
        round(sum(seconds) / 3600, 1) AS held_gpu_hours,
-       round(coalesce(sum(seconds) FILTER (value < 5), 0) / 3600, 1) AS idle_gpu_hours
+       round(sum(if(value = 0 AND concat_ws('/', labels['cluster'], team, labels['pod']) NOT IN (FROM placeholders),
+                    seconds, 0)) / 3600, 1) AS idle_gpu_hours
 FROM counter_steps('DCGM_FI_DEV_GPU_UTIL', now() - INTERVAL 1 DAY, now())
-WHERE team IS NOT NULL AND seconds <= 300
+WHERE labels['pod'] IS NOT NULL AND seconds <= 300
 GROUP BY team ORDER BY idle_gpu_hours DESC`,
 
   "Energy by team": `\

@@ -56,6 +56,7 @@ def test_idle_and_wasted_hours(answers):
     assert teams["research"] == [pytest.approx(16, abs=0.1)] * 2
     assert teams["foundation"][0] == pytest.approx(64, abs=0.3)
     assert teams["foundation"][1] < 5
+    assert teams["capacity"] == [pytest.approx(16, abs=0.1), 0]  # Placeholders, as on the Teams dashboard.
     worst = answers["Jobs that wasted the most GPU-hours"].head(2)
     assert set(worst["team"]) == {"research", "capacity"}
     assert worst["wasted_gpu_hours"].to_list() == [pytest.approx(16, abs=0.1)] * 2
@@ -75,6 +76,38 @@ def test_the_faulty_gpus_are_found(answers):
     assert answers["Stragglers"].select("Hostname", "gpu").rows() == [("gpu-0002", "6")]
 
 
+def run_recipe(directory, title, points, now_seconds):
+    with Store(directory, StoreSettings(retention="0"), background=False) as store:
+        store.append([batch_of(points)])
+    return connect(directory).sql(RECIPES[title].replace("now()", f"to_timestamp({now_seconds})")).pl()
+
+
+def gpu(number, pod, busy_at, minutes):
+    labels = series("DCGM_FI_DEV_GPU_UTIL", Hostname="n", gpu=number, namespace="t", pod=pod, job="dcgm")
+    return [(labels, minute * MINUTE_MS, float(busy_at(minute))) for minute in range(minutes + 1)]
+
+
+def test_idle_is_no_use_at_all_outside_placeholder_pods(tmp_path):
+    points = (
+        gpu(0, "idle", lambda _: 0, 60) + gpu(1, "slow", lambda _: 3, 60) + gpu(2, "warm", lambda _: 0, 60)
+    )
+    points += [(series("kube_pod_info", namespace="t", pod="warm", priority_class="gpu-placeholder"), 0, 1.0)]
+    assert run_recipe(tmp_path, "Idle GPU-hours by team", points, 3601).rows() == [("t", 3, 1)]
+
+
+def test_a_short_straggle_in_a_long_range_is_found_with_its_time(tmp_path):
+    points = gpu(0, "llm-worker-0", lambda minute: 44 if 200 <= minute < 250 else 95, 719)
+    for number in (1, 2, 3):
+        points += gpu(number, f"llm-worker-{number}", lambda _: 95, 719)
+    (found,) = run_recipe(tmp_path, "Stragglers", points, 12 * 3600).rows(named=True)
+    assert (found["training_job"], found["gpu"], found["minutes"], found["percent"]) == ("llm", "0", 50, 44)
+    assert found["since"].timestamp() == 200 * 60
+
+
+def test_no_recipe_names_a_column_as_a_common_label_is_named():
+    assert not re.findall(r"\bAS (?:job|instance|namespace|pod|container|node)\b", "".join(RECIPES.values()))
+
+
 def test_a_steady_rate_is_the_same_in_every_bucket(tmp_path):
     def counter(code, pod, minutes, offset_ms=0):
         times_ms = range(minutes[0] * MINUTE_MS + offset_ms, minutes[1] * MINUTE_MS + 1, 15_000)
@@ -83,10 +116,8 @@ def test_a_steady_rate_is_the_same_in_every_bucket(tmp_path):
     one = counter("200", "a", (2, 42))
     two = counter("201", "a", (2, 42)) + counter("201", "b", (2, 42), offset_ms=7000)
     replaced = counter("500", "a", (2, 25)) + counter("500", "b", (25, 42))
-    with Store(tmp_path, StoreSettings(retention="0"), background=False) as store:
-        store.append([batch_of(one + two + replaced)])
-    query = RECIPES["A counter's rate over time"].replace("now()", "to_timestamp(3600)")
-    rates = connect(tmp_path).sql(query).pl().select("code", "per_second").rows()
+    frame = run_recipe(tmp_path, "A counter's rate over time", one + two + replaced, 3600)
+    rates = frame.select("code", "per_second").rows()
     assert rates == [("200", 1), ("201", 2), ("500", pytest.approx(1, abs=0.03))] * 5
 
 
@@ -99,8 +130,8 @@ def test_the_consoles_examples_have_answers(demo):
 
 
 def test_own_file(answers):
-    (ada, ada_nodes, busy_watts), (grace, grace_nodes, idle_watts) = answers["Joining your own file"].rows()
-    assert (ada, ada_nodes, grace, grace_nodes) == ("ada", 2, "grace", 1)
+    (ada, busy_watts), (grace, idle_watts) = answers["Joining your own file"].rows()
+    assert (ada, grace) == ("ada", "grace")
     assert busy_watts > 2 * idle_watts
 
 
@@ -124,11 +155,13 @@ def test_stock_engines_agree_with_the_views(demo):
     ] * 2
 
 
-def test_stock_engines_count_a_pairs_samples_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("offset_ms", [0, 4000])
+def test_stock_engines_count_a_pairs_samples_once(tmp_path, monkeypatch, offset_ms):
     monkeypatch.setattr(claim, "LISTING_SECONDS", 0)
-    bucket, start_ms = tmp_path / "bucket", now_ms() - 3 * HOUR_MS
-    points = [(series("DCGM_FI_DEV_GPU_TEMP", Hostname="n"), start_ms + i, float(i)) for i in range(5)]
-    for name in "ab":
+    bucket, start_ms = tmp_path / "bucket", (now_ms() // HOUR_MS - 3) * HOUR_MS
+    labels = series("DCGM_FI_DEV_GPU_TEMP", Hostname="n")
+    for name, first_ms in (("a", start_ms), ("b", start_ms + offset_ms)):
+        points = [(labels, first_ms + 15_000 * i, float(i)) for i in range(5)]
         joined = BucketSettings(object_store=bucket.as_uri(), writer_id=name, writer_group="pair")
         with Store(tmp_path / name, lake=joined, background=False) as store:
             store.append([batch_of(points)])

@@ -152,7 +152,9 @@ def test_counters_across_a_reset_and_midnight(db):
     query = """SELECT labels['job'], increase(value, ts), rate(value, ts) FROM samples
         WHERE metric = 'requests_total' GROUP BY labels ORDER BY 1"""
     assert rows(db, query) == [("api", 11, 11 / 3602), ("web", 20, 5)]
-    assert rows(db, "SELECT increase(1, now(), 1), rate(1, now(), 1)") == [(None, None)]
+    assert rows(db, "SELECT increase(1, now()), rate(1, now()) FROM (SELECT 1 AS series_id)") == [
+        (None, None)
+    ]
     query = """SELECT hour(bucket(ts, '1h')), sum(increase), sum(seconds) FROM counter_steps('requests_total')
         WHERE labels['job'] = 'api' GROUP BY 1 ORDER BY 1"""
     assert rows(db, query) == [(0, 6, 3601), (23, 5, 1)]
