@@ -3,6 +3,13 @@
 It imports DuckDB once, and forks for each query. The child takes a snapshot, gives up its rights, answers
 and exits, so nothing of one query is left for the next. The worker ends when its input closes.
 Over the socket, the server hands each query the channels through which it reads files that are elsewhere.
+The server serves only the files that it listed for that query, and keeps the credentials to itself.
+
+Four layers hold a query in, each in case the one before fails:
+1. `check_statement` allows one SELECT, with no files as tables and only a few table functions.
+2. `lock_down` denies DuckDB unlisted files, extensions, the network and changes of settings.
+3. Process limits stop it from writing a byte to any file and, on Linux, from passing its memory limit.
+4. Landlock stops it from creating or removing files, from reading other folders and, from Linux 6.7, TCP.
 """
 
 import os
@@ -30,6 +37,7 @@ from .bucket.channel import CHANNELS, Channels
 from .bucket.merged_snapshot import MergedSnapshot
 from .confinement import confine, limit_memory
 from .connection import add_model
+from .counters import bind_query
 from .database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of, open_database
 from .files.directory_snapshot import DirectorySnapshot, copies_folder, folders_read
 from .files.filesystem import add_listed_files
@@ -160,7 +168,7 @@ def lock_down(connection: duckdb.DuckDBPyConnection, folders: list[str]) -> None
 
 def _fetch(connection: duckdb.DuckDBPyConnection, request: Request) -> tuple[pa.Table, str | None]:
     """The result, and why it was cut. It is whole, so that a failure or a cut comes before the first byte."""
-    reader = connection.sql(request.query).to_arrow_reader(min(BATCH_ROWS, request.max_rows + 1))
+    reader = bind_query(connection, request.query).to_arrow_reader(min(BATCH_ROWS, request.max_rows + 1))
     batches, rows, size_bytes, truncation = [], 0, 0, None
     for batch in reader:
         if size_bytes > request.max_memory_bytes * _RESULT_SHARE:

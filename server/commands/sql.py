@@ -83,7 +83,7 @@ def command(
         raise BadInputError("--object-store takes a URL like s3://bucket/prefix, and no --data-dir or --url")
     output, source = Output(wanted, path), object_store or choose_source(data_dir, url)
     is_server = object_store is None and isinstance(source, str)
-    database = _Server(str(source), token) if is_server else _Local(source)
+    database = ServerDatabase(str(source), token) if is_server else LocalDatabase(source)
     if query is None and sys.stdin.isatty():
         _prompt(database, output)
         return
@@ -91,7 +91,7 @@ def command(
     fail_if_partial(database.run(checked_text(text), output))
 
 
-class _Local:
+class LocalDatabase:
     def __init__(self, location: Path | str) -> None:
         from promlake.query.sql.connection import connect
 
@@ -166,7 +166,7 @@ class _Local:
                     raise
 
 
-class _Server:
+class ServerDatabase:
     def __init__(self, url: str, token: str | None) -> None:
         from promlake.query.client.http_api import HttpApi
 
@@ -205,7 +205,7 @@ def _first_batches(rows: pa.RecordBatchReader, count: int) -> list[pa.RecordBatc
     return batches
 
 
-def _prompt(database: _Local | _Server, output: Output) -> None:
+def _prompt(database: LocalDatabase | ServerDatabase, output: Output) -> None:
     _enable_line_editing()
     print("promlake SQL. End a statement with a semicolon; .help lists the views and macros.")
     text = ""

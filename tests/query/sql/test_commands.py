@@ -7,7 +7,7 @@ import select
 import signal
 import subprocess
 import sys
-import time
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -15,6 +15,7 @@ import pytest
 from tests.support.peers import free_port
 from tests.support.remote_write import write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 PROMLAKE = [sys.executable, "-m", "promlake.server"]
 NOISY = "\x1b[31m[bold]red\n\x9b"
@@ -139,6 +140,14 @@ def test_the_prompt_survives_errors_and_interrupts(server):
             seen += os.read(terminal, 65536)
         return seen.decode()
 
+    def cpu_seconds():
+        fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def wait_until_busy():
+        before = cpu_seconds()
+        wait_for(lambda: cpu_seconds() > before + 0.2)
+
     try:
         answer("")
         assert "samples_between" in answer(".help\n")
@@ -149,7 +158,7 @@ def test_the_prompt_survives_errors_and_interrupts(server):
         for columns in ("count(*)", "*"):
             endless = f"SELECT {columns} FROM range(1e15::BIGINT) WHERE hash(range) = 1;"
             answer(endless + "\n", until="= 1;")
-            time.sleep(1)
+            wait_until_busy()
             process.send_signal(signal.SIGINT)
             answer("")
         assert "42" in answer("SELECT 6 * 7;\n")

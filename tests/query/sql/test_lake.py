@@ -6,7 +6,7 @@ import random
 import re
 import subprocess
 import sys
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
@@ -188,7 +188,7 @@ def test_a_query_node_s_directory_is_not_taken_for_an_empty_store(lake):
 
 def test_each_query_at_the_prompt_says_that_a_bucket_has_no_writers(tmp_path, monkeypatch):
     monkeypatch.setattr(sql.signal, "set_wakeup_fd", lambda descriptor: None)
-    database = sql._Local(tmp_path.as_uri())
+    database = sql.LocalDatabase(tmp_path.as_uri())
     for _ in range(2):
         assert (
             database.run("FROM samples", Output(OutputFormat.JSON, None)).gaps.count("has no writers yet")
@@ -289,7 +289,7 @@ def test_a_delete_that_is_still_pending_in_the_bucket_hides_its_rows(lake, tmp_p
 
 
 def test_queries_beside_flushing_writers_see_each_row_once(lake):
-    acknowledged = 0
+    acknowledged, answered = 0, threading.Event()
 
     def keep_writing():
         nonlocal acknowledged
@@ -299,7 +299,8 @@ def test_queries_beside_flushing_writers_see_each_row_once(lake):
                 write(server.url, [({"__name__": "busy", "k": f"{step % 9}-{k}"}, times) for k in range(5)])
             acknowledged += 10
             (lake.a, lake.b)[step % 2].flush()
-            time.sleep(0.2)
+            assert answered.wait(120)
+            answered.clear()
 
     query = """SELECT count(*), count(DISTINCT (series_id, ts)), count(labels['k']) FROM samples
         WHERE metric = 'busy'"""
@@ -308,6 +309,7 @@ def test_queries_beside_flushing_writers_see_each_row_once(lake):
         for server in itertools.cycle((lake.query, lake.a)):
             is_done, at_least = writing.done(), acknowledged
             reply = ask(server, query)
+            answered.set()
             if reply.status_code != 503 or is_done:  # Rewrites this frequent can outlast its retries.
                 ((count, distinct, labelled),) = reply.json()["data"]["rows"]
                 assert count == distinct == labelled >= at_least
