@@ -63,7 +63,7 @@ def run(bench: Bench) -> None:
                 ("One node's GPUs", _GPU, gpu_panel),
             ]:
                 metric_bytes = _bytes_of(writer, metric)
-                bench.record(figure(f"`{metric}` in the bucket", "bytes"), metric_bytes)
+                bench.record(figure(f"`{metric}`, stored: bytes", "bytes"), metric_bytes)
                 _restart(node)
                 ask(f"{name}, cold", panel(nodes // 3), metric_bytes)
                 ask(f"{name}, then another node's", panel(2 * nodes // 3), metric_bytes)

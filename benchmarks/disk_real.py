@@ -1,4 +1,7 @@
-"""Bytes a sample, on samples that Prometheus scrapes from real programs on this machine."""
+"""Bytes a sample, on samples that Prometheus scrapes from real programs on this machine.
+
+It scrapes fast to save time. `--set interval_ms=15000` takes two hours, and has no such bias.
+"""
 
 import tempfile
 import time

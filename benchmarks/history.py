@@ -14,8 +14,8 @@ from .ingest import time_restart
 from .results import figure
 from .usage import Usage
 
-TIME_GROWTH = figure("Restart time, long history over short", "times", 1.2)
-MEMORY_GROWTH = figure("Memory, long history over short", "times", 1.2)
+TIME_GROWTH = figure("Long over short: from `kill -9` to a correct answer", "times", 1.2)
+MEMORY_GROWTH = figure("Long over short: peak memory of a restart", "times", 1.2)
 
 _INTERVAL_MS = 3 * MINUTE_MS
 _UNFLUSHED_SCRAPES = 10

@@ -1,13 +1,11 @@
 """Results as Markdown tables."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from promlake.common.units import MIB
 
 from .results import Figure, ScenarioResult, Target
-
-_VERDICTS = {True: "met", False: "**missed**", None: "not judged"}
 
 
 def format_value(value: float, unit: str) -> str:
@@ -21,23 +19,31 @@ def format_value(value: float, unit: str) -> str:
 
 
 def table_of(result: ScenarioResult) -> str:
-    servers = result.names
-    lines = [f"| | {' | '.join(servers)} | Target |", "|---|" + "---:|" * len(servers) + "---|"]
-    for figure in result.figures.values():
-        if values := result.values_of(figure):
-            cells = [format_value(values[name], figure.unit) if name in values else "-" for name in servers]
-            targets = [
-                f"{_describe(figure, t)}: {_VERDICTS[result.meets(figure, t)]}" for t in figure.targets
-            ]
-            lines.append(f"| {figure.name} | {' | '.join(cells)} | {'; '.join(targets)} |")
-    runs: dict[str, list[str]] = {}
-    for name in servers:
-        run = result.servers[name]
-        parameters = "".join(f"{key}={value:.0f}, " for key, value in run.parameters.items())
-        runs.setdefault(f"{parameters}on {run.machine}, {run.date}", []).append(f"{name} {run.version}")
-    remarks = [f"- {', '.join(names)}: {conditions}." for conditions, names in runs.items()]
-    remarks += [f"- {name}: {note}." for name in servers for note in result.servers[name].notes]
-    return "\n".join([*lines, "", *remarks])
+    """The figures, then the targets that promlake missed, the conditions, and any notes."""
+    figures = [figure for figure in result.figures.values() if result.values_of(figure)]
+    cells: dict[str, dict[str, str]] = {}
+    for figure in figures:
+        for server, value in result.values_of(figure).items():
+            row, column = figure.name, server
+            if len(result.servers) == 1 and all(": " in other.name for other in figures):
+                row, column = figure.name.split(": ", 1)
+            cells.setdefault(row, {})[column] = format_value(value, figure.unit)
+    columns = list(dict.fromkeys(column for row in cells.values() for column in row))
+    lines = [f"| | {' | '.join(columns)} |", "|---|" + "---:|" * len(columns)]
+    lines += [f"| {name} | {' | '.join(row.get(c, '-') for c in columns)} |" for name, row in cells.items()]
+    return "\n".join([*lines, "", *(f"- {remark}." for remark in _remarks(result, figures))])
+
+
+def _remarks(result: ScenarioResult, figures: Iterable[Figure]) -> Iterator[str]:
+    missed: dict[str, list[str]] = {}
+    for figure in figures:
+        for target in figure.targets:
+            if result.meets(figure, target) is False:
+                missed.setdefault(_describe(figure, target), []).append(f'"{figure.name}"')
+    yield from (f"**Missed** ({target}): {', '.join(names)}" for target, names in missed.items())
+    for run in list(result.servers.values())[:1]:
+        yield ", ".join([*(f"{key}={value:.0f}" for key, value in run.parameters.items()), run.date])
+    yield from (f"{name}: {note}" for name in result.names for note in result.servers[name].notes)
 
 
 def _describe(figure: Figure, target: Target) -> str:

@@ -23,17 +23,27 @@ def result_with(row, *values):
 @pytest.mark.parametrize(
     ("row", "values", "verdict"),
     [
-        (figure("x", "s", (0.5, "Prometheus")), (1, 2, 0.1), "met"),
-        (figure("x", "s", (0.5, "Prometheus")), (1.1, 2, 9), "**missed**"),
-        (figure("x", "s", (1, BETTER_PEER)), (2, 3, 1), "**missed**"),
-        (figure("x", "", (1, BETTER_PEER), higher=True), (2, 3, 1), "**missed**"),
-        (figure("x", "", (2, "VictoriaMetrics"), higher=True), (2, 9, 1), "met"),
-        (figure("x", "s", (1, BETTER_PEER)), (1, 3), "not judged"),
-        (figure("x", "", 0), (1,), "**missed**"),
+        (figure("x", "s", (0.5, "Prometheus")), (1, 2, 0.1), True),
+        (figure("x", "s", (0.5, "Prometheus")), (1.1, 2, 9), False),
+        (figure("x", "s", (1, BETTER_PEER)), (2, 3, 1), False),
+        (figure("x", "", (1, BETTER_PEER), higher=True), (2, 3, 1), False),
+        (figure("x", "", (2, "VictoriaMetrics"), higher=True), (2, 9, 1), True),
+        (figure("x", "s", (1, BETTER_PEER)), (1, 3), None),
+        (figure("x", "", 0), (1,), False),
     ],
 )
 def test_verdicts(row, values, verdict):
-    assert f": {verdict} |" in table_of(result_with(row, *values))
+    result = result_with(row, *values)
+    assert result.meets(row, row.targets[0]) is verdict
+    assert ("**Missed**" in table_of(result)) == (verdict is False)
+
+
+def test_one_server_at_several_sizes_gets_a_row_for_each():
+    values = {"small: time": 1, "small: rows": 2, "large: time": 3}
+    figures = {name: figure(name) for name in values}
+    result = ScenarioResult(scenario="x", figures=figures, servers={"promlake": ServerResult(values=values)})
+    header, _, *rows = table_of(result).splitlines()[:4]
+    assert [header, *rows] == ["| | time | rows |", "| small | 1 | 2 |", "| large | 3 | - |"]
 
 
 def test_the_storm_never_repeats_a_selector():
