@@ -20,7 +20,7 @@ from .overdue import Overdue
 
 
 class Assumption(Enum):
-    AT_HAND = auto()  # The samples as they are.
+    NONE = auto()  # The samples as they are.
     CARRIED = auto()  # Each overdue series is moved forward in time until it is current.
     DROPPED = auto()  # Overdue series do not exist.
 
