@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from promlake.storage.metrics import StorageMetrics
+from prometheus_client import CollectorRegistry, Counter
 
 from .errors import PromlakeError
 
@@ -34,23 +34,36 @@ class Task:
     failures: int = 0
 
 
-class Worker:
+class TaskMetrics:
+    def __init__(self, registry: CollectorRegistry | None) -> None:
+        def counter(name: str, description: str) -> Counter:
+            return Counter(f"promlake_background_task_{name}", description, ["task"], registry=registry)
+
+        self.runs = counter("runs", "Runs of each background task.")
+        self.failures = counter("failures", "Runs of each background task that failed, and will be retried.")
+        self.seconds = counter("seconds", "Time spent in each background task.")
+
+
+class TaskThread:
+    """Runs its tasks in turn, from now until `stopping` is set. Setting `wake` ends a pause between turns."""
+
     def __init__(
         self,
         name: str,
         tasks: Sequence[Task],
-        wake: threading.Event,
         stopping: threading.Event,
-        metrics: StorageMetrics,
+        metrics: TaskMetrics,
+        *,
+        wake: threading.Event | None = None,
         niceness: int = 0,
     ) -> None:
         self._niceness = niceness
         self._tasks = tasks
-        self._wake = wake
+        self._wake = wake or threading.Event()
         self._stopping = stopping
         self._metrics = metrics
         for task in tasks:
-            for counter in (metrics.task_runs, metrics.task_failures, metrics.task_seconds):
+            for counter in (metrics.runs, metrics.failures, metrics.seconds):
                 counter.labels(task.name)
         self._thread = threading.Thread(target=self._loop, name=name, daemon=True)
         self._thread.start()
@@ -82,7 +95,7 @@ class Worker:
             return False
         except Exception as error:
             task.failures += 1
-            self._metrics.task_failures.labels(task.name).inc()
+            self._metrics.failures.labels(task.name).inc()
             wait_seconds = min(0.5 * 2 ** min(task.failures, 8), task.most_backoff_seconds)
             # The system's errors explain themselves; anything else is a bug, and needs its traceback.
             is_bug = not isinstance(error, OSError | PromlakeError)
@@ -92,6 +105,6 @@ class Worker:
         else:
             task.failures, wait_seconds = 0, 0 if has_more else task.every_seconds
         task.due = time.monotonic() + wait_seconds
-        self._metrics.task_runs.labels(task.name).inc()
-        self._metrics.task_seconds.labels(task.name).inc(time.monotonic() - started)
+        self._metrics.runs.labels(task.name).inc()
+        self._metrics.seconds.labels(task.name).inc(time.monotonic() - started)
         return has_more

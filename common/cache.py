@@ -1,60 +1,46 @@
-"""A least-recently-used cache with a budget in bytes."""
+"""Least-recently-used caches, each of one kind of value. Several may share a budget in bytes.
+
+The budget owns the entries, and its lock guards them. Any thread may use a cache.
+"""
 
 import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
 _PROTECTED_SHARE = 0.25
-# After this, a thread loads for itself, so that threads do not queue up behind a read that hangs.
-_LONGEST_WAIT_SECONDS = 0.5
 
 
-class Cache(Generic[_Value]):
-    """Protected entries, while they take under a quarter of the budget, outlast any flood of others."""
+class CacheBudget:
+    """Protected entries, while they take under a quarter of the limit, outlast any flood of others."""
 
-    def __init__(self, budget_bytes: int) -> None:
-        self.budget_bytes = budget_bytes
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
         self.size_bytes = 0
-        self._ordinary: OrderedDict[Hashable, tuple[_Value, int]] = OrderedDict()
-        self._protected: OrderedDict[Hashable, tuple[_Value, int]] = OrderedDict()
+        self._ordinary: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._protected: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._protected_bytes = 0
-        self._loading: dict[Hashable, threading.Event] = {}
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable) -> _Value | None:
+    def get(self, key: Hashable, protected: bool) -> Any:
+        entries = self._protected if protected else self._ordinary
         with self._lock:
-            for entries in (self._protected, self._ordinary):
-                if (entry := entries.get(key)) is not None:
-                    entries.move_to_end(key)
-                    return entry[0]
-            return None
+            if (entry := entries.get(key)) is None:
+                return None
+            entries.move_to_end(key)
+            return entry[0]
 
-    def put(self, key: Hashable, value: _Value, size_bytes: int, *, protected: bool = False) -> None:
+    def put(self, key: Hashable, value: object, size_bytes: int, protected: bool) -> None:
         with self._lock:
             self._discard(key)
             (self._protected if protected else self._ordinary)[key] = (value, size_bytes)
             self.size_bytes += size_bytes
             self._protected_bytes += size_bytes if protected else 0
-            while self.size_bytes > self.budget_bytes:
-                is_over_share = self._protected_bytes > _PROTECTED_SHARE * self.budget_bytes
+            while self.size_bytes > self.limit_bytes:
+                is_over_share = self._protected_bytes > _PROTECTED_SHARE * self.limit_bytes
                 self._discard(next(iter(self._protected if is_over_share else self._ordinary)))
-
-    @contextlib.contextmanager
-    def loading(self, key: Hashable) -> Iterator[_Value | None]:
-        """Gives the value if another thread was loading it; otherwise the caller loads it and puts it."""
-        own = threading.Event()
-        first = self._loading.setdefault(key, own)
-        try:
-            if first is not own:
-                first.wait(_LONGEST_WAIT_SECONDS)
-            yield self.get(key)
-        finally:
-            if first is own:
-                del self._loading[key]
-                own.set()
 
     def discard(self, key: Hashable) -> None:
         with self._lock:
@@ -66,3 +52,48 @@ class Cache(Generic[_Value]):
         elif (entry := self._protected.pop(key, None)) is not None:
             self.size_bytes -= entry[1]
             self._protected_bytes -= entry[1]
+
+
+class Cache(Generic[_Value]):
+    """`budget` is one to share, or the bytes of one of its own."""
+
+    def __init__(self, budget: CacheBudget | int, *, protected: bool = False) -> None:
+        self.budget = budget if isinstance(budget, CacheBudget) else CacheBudget(budget)
+        self._protected = protected
+        self._tag = object()  # Keeps its keys apart from those of the other caches in the budget.
+        self._loading: dict[Hashable, threading.Event] = {}
+
+    @property
+    def budget_bytes(self) -> int:
+        return self.budget.limit_bytes
+
+    @property
+    def size_bytes(self) -> int:
+        """Of all the caches in its budget."""
+        return self.budget.size_bytes
+
+    def get(self, key: Hashable) -> _Value | None:
+        return self.budget.get((self._tag, key), self._protected)
+
+    def put(self, key: Hashable, value: _Value, size_bytes: int) -> None:
+        self.budget.put((self._tag, key), value, size_bytes, self._protected)
+
+    def discard(self, key: Hashable) -> None:
+        self.budget.discard((self._tag, key))
+
+    @contextlib.contextmanager
+    def loading(self, key: Hashable, wait_seconds: float = 0.5) -> Iterator[_Value | None]:
+        """Gives the value if another thread was loading it; otherwise the caller loads it and puts it.
+
+        The wait is short, so that threads do not queue up behind a read that hangs.
+        """
+        own = threading.Event()
+        first = self._loading.setdefault(key, own)
+        try:
+            if first is not own:
+                first.wait(wait_seconds)
+            yield self.get(key)
+        finally:
+            if first is own:
+                del self._loading[key]
+                own.set()

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,18 +53,26 @@ def move(source: Path, target: Path) -> None:
     sync(target.parent)
 
 
-def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+def write_file(path: Path, pieces: Sequence[bytes | memoryview]) -> None:
     """Create or replace a file; readers see all of the old one or all of the new."""
-    make_folder(path.parent)
-    unfinished = path.with_name(path.name + ".tmp")
+    write_copies([path], pieces)
+
+
+def write_copies(paths: Sequence[Path], pieces: Sequence[bytes | memoryview]) -> None:
+    """All are written before any is replaced, so a full disk leaves them all as they were."""
+    unfinished = {path: path.with_name(path.name + ".tmp") for path in paths}
     try:
-        with unfinished.open("wb") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        move(unfinished, path)
+        for path, temporary in unfinished.items():
+            make_folder(path.parent)
+            with temporary.open("wb") as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, temporary in unfinished.items():
+            move(temporary, path)
     except BaseException:
-        unfinished.unlink(missing_ok=True)
+        for temporary in unfinished.values():
+            temporary.unlink(missing_ok=True)
         raise
 
 
@@ -115,7 +123,7 @@ def exchange(staged: Path, live: Path) -> None:
     Where the filesystem cannot do that in one step, `live` is absent for a moment, and a crash just then
     leaves it beside `staged` with DISPLACED_SUFFIX.
     """
-    if not _exchange_atomically(staged, live):
+    if not exchange_atomically(staged, live):
         displaced = staged.with_name(staged.name + DISPLACED_SUFFIX)
         os.replace(live, displaced)
         try:
@@ -126,7 +134,8 @@ def exchange(staged: Path, live: Path) -> None:
         os.replace(displaced, staged)
 
 
-def _exchange_atomically(first: Path, second: Path) -> bool:
+def exchange_atomically(first: Path, second: Path) -> bool:
+    """False if the system or the filesystem cannot."""
     libc = ctypes.CDLL(None, use_errno=True)
     swap, current_folder = 2, -100  # RENAME_EXCHANGE or RENAME_SWAP, and AT_FDCWD.
     if sys.platform == "linux" and hasattr(libc, "renameat2"):

@@ -100,7 +100,8 @@ class Services:
 
                 new_planner = owned(Offload(settings, settings, registry)).new_planner
             engine = owned(Engine(settings, registry, new_planner))
-            tier = self._store.tier if isinstance(self._store, Store) else None
+            link = self._store.bucket_link if isinstance(self._store, Store) else None
+            tier = link.tier if link else None
             self.sql = owned(SqlRunner(settings.data_dir, settings, registry, lake=self.lake, tier=tier))
             self.reads = owned(
                 Reads(

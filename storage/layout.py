@@ -19,7 +19,8 @@ from .spares import SPARE
 
 FORMAT_VERSION = 1
 SERIES = "series"
-PARQUET = ".parquet"
+# A segment of the series index is three files with one name and these suffixes.
+PARQUET, INDEX, HOURS = ".parquet", ".index", ".hours"
 
 _RECENT_NAME = re.compile(rf"({'|'.join(Table)})-([01][0-9]|2[0-3])-([0-9]+)-([0-9]+)-[0-9a-f]+\.parquet")
 
@@ -101,6 +102,7 @@ class Layout:
 
     @property
     def attachment(self) -> Path:
+        """Exists if the directory keeps its history in a bucket, and says in which."""
         return self.state / "lake.json"
 
     @property
@@ -124,6 +126,9 @@ class Layout:
 
     def series(self, day: int) -> Path:
         return self.public_day(SERIES, day)
+
+    def segment_file(self, day: int, name: str, suffix: str) -> Path:
+        return (self.series(day) if suffix == PARQUET else self.index(day)) / (name + suffix)
 
     def sealed(self, table: Table, hour: int) -> Path:
         return self.public_day(table, hour // 24) / f"hour={hour % 24:02d}"

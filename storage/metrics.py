@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from promlake.common.background import TaskMetrics
 from promlake.model.tables import Table
 
 
@@ -37,11 +38,7 @@ class StorageMetrics:
         for table in Table:
             for reason in ("repeat", "deleted", "retention_age", "retention_size"):
                 self.discarded.labels(table, reason)
-        self.task_runs = self._counter("background_task_runs", "Runs of each background task.", "task")
-        self.task_failures = self._counter(
-            "background_task_failures", "Those that failed, to be retried.", "task"
-        )
-        self.task_seconds = self._counter("background_task_seconds", "Time spent in each.", "task")
+        self.tasks = TaskMetrics(registry)
         self.disk_bytes = self.gauge(
             "storage_bytes", "Disk used by the log, the index and the Parquet files."
         )

@@ -1,4 +1,4 @@
-"""Small state that nothing could rebuild is kept twice: in `state/`, and then in `spare/`."""
+"""Small files that nothing could rebuild exactly, such as deletes and manifests, have a copy in `spare/`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -17,8 +17,7 @@ def spare_of(path: Path) -> Path:
 
 
 def write_both(path: Path, content: bytes) -> None:
-    for copy in (path, spare_of(path)):
-        durable.write_file(copy, [content])
+    durable.write_copies([path, spare_of(path)], [content])
 
 
 def read_either(path: Path, read: Callable[[Path], _Result]) -> _Result:

@@ -7,7 +7,7 @@ import numpy as np
 
 from promlake.common.units import DAY_MS, MINUTE_MS, now_ms
 
-from .catalog import Catalog
+from .catalog_reader import CatalogReader
 from .remembered_retention import FOR_EVER, RetentionRules
 
 HORIZON_DAYS = 30
@@ -16,7 +16,9 @@ WARNING_DAYS = 7
 _LEAST_OBSERVED_MS = 10 * MINUTE_MS
 
 
-def days_until_full(catalog: Catalog, retention: RetentionRules, room_bytes: int, most_bytes: float) -> float:
+def days_until_full(
+    catalog: CatalogReader, retention: RetentionRules, room_bytes: int, most_bytes: float
+) -> float:
     """Infinity if not within the horizon, or if the data stops at `most_bytes` first."""
     present_ms = now_ms()
     sizes = {day: catalog.day_bytes(day) for day in sorted(catalog.days) if day <= present_ms // DAY_MS}
@@ -38,7 +40,7 @@ def days_until_full(catalog: Catalog, retention: RetentionRules, room_bytes: int
     return float(ahead[full[0]]) if len(full) else math.inf
 
 
-def _daily_bytes(catalog: Catalog, present_ms: int) -> float:
+def _daily_bytes(catalog: CatalogReader, present_ms: int) -> float:
     """0 if too little was written in the last day to tell."""
     days = [day for day in (present_ms // DAY_MS - 1, present_ms // DAY_MS) if day in catalog.days]
     stored = [catalog.manifest(day).all_parts() for day in days]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from promlake.common import durable
 from promlake.model.tables import Table
+from promlake.storage import spares
 from promlake.storage.layout import PartLocation
 from promlake.storage.parquet.parts import Part
 
@@ -60,7 +61,8 @@ class Manifest:
         }
 
     def write(self, path: Path) -> None:
-        durable.write_document(path, MANIFEST_KIND, MANIFEST_VERSION, self.to_body())
+        """With a spare, since a manifest rebuilt from the folders could not tell what they have lost."""
+        spares.write_both(path, durable.encode_document(MANIFEST_KIND, MANIFEST_VERSION, self.to_body()))
 
     @classmethod
     def read(cls, path: Path, day: int) -> Manifest:

@@ -60,7 +60,12 @@ class Policy:
         rules = (before or self._first_retention(settings, find_oldest_hour())).changed_by(
             settings, parse_selector
         )
-        if rules != before:
+        if rules.is_lost:
+            logger.warning(
+                "The remembered retention was lost to damage, and may have had overrides. Everything is kept "
+                "until you set both retention and retention_overrides, which may be []."
+            )
+        elif rules != before:
             rules = replace(rules, changed_ms=max(now_ms(), before.changed_ms + 1 if before else 0))
             if before:
                 logger.warning("Retention was %s, and is now %s", before, rules)

@@ -1,12 +1,14 @@
-"""Brings a day's manifest into line with its folders, after a crash, a loss or damage.
+"""Compares a day's manifest with its folders, which may differ after a crash, a loss or damage.
 
 A file enters its folder whole and synced before the manifest names it, so any file found there is
-adopted. At worst it repeats rows of another, which is harmless.
+adopted. At worst it repeats rows of another, which is harmless. This module changes no file.
 """
 
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
@@ -14,12 +16,12 @@ from promlake.common import durable
 from promlake.common.errors import DamagedFileError, DataDirectoryError, RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS, date_of
 from promlake.model.tables import Table
-from promlake.storage.index.series_files import INDEX
-from promlake.storage.layout import PARQUET, Layout, PartLocation, day_named
+from promlake.storage.layout import INDEX, PARQUET, Layout, PartLocation, day_named
 from promlake.storage.parquet.columns import reporting_damage
 from promlake.storage.parquet.parts import Part
+from promlake.storage.spares import spare_of
 
-from .damage import NOTHING_LOST, DamageLog
+from .damage import NO_GOOD_SPARE, NOTHING_LOST, DamageLog
 from .manifest import Manifest, SeriesFile
 
 logger = logging.getLogger(__name__)
@@ -27,26 +29,40 @@ logger = logging.getLogger(__name__)
 _ATTEMPTS = 20
 
 
-def load_manifest(layout: Layout, day: int, damage: DamageLog, *, interrupted: bool) -> tuple[Manifest, bool]:
-    """The day as it is on disk, and whether that differs from the stored manifest.
+class Reconciled(NamedTuple):
+    """`unusable` are damaged or foreign files in the day's folders, for maintenance to take out."""
 
-    If a change to the day was `interrupted`, a file that has gone was replaced, not lost.
-    """
-    path = layout.manifest(day)
-    try:
-        stored = Manifest.read(path, day)
-    except FileNotFoundError:
-        stored = None
-    except DamagedFileError:
-        damage.set_aside(path, "fails its checksum", NOTHING_LOST)
-        stored = None
+    manifest: Manifest
+    needs_saving: bool
+    unusable: list[Path]
+
+
+def reconcile(layout: Layout, day: int, damage: DamageLog, *, interrupted: bool) -> Reconciled:
+    """The day as it is on disk. If a change to it was `interrupted`, a file that has gone was not lost."""
+    path, unusable = layout.manifest(day), list[Path]()
+    stored = _read_copy(path, day, damage)
+    is_mirrored = stored is not None and _content(path) == _content(spare_of(path))
+    spare = stored if is_mirrored else _read_copy(spare_of(path), day, damage)
     published = read_published(layout, day)
-    known = stored or published
-    found = _with_parts_on_disk(layout, known, published, damage, interrupted)
-    found = replace(found, series=_series_on_disk(layout, known, published, damage, interrupted))
-    if stored is None and not found.is_empty and not interrupted:
-        logger.warning("%s was missing, and was rebuilt from the files", path)
-    return found, found != stored
+    known = stored or spare or published
+    found = _with_parts_on_disk(layout, known, published, damage, interrupted, unusable)
+    found = replace(found, series=_series_on_disk(layout, known, published, damage, interrupted, unusable))
+    if stored is None and spare is None:
+        if path.exists() or spare_of(path).exists():  # Nothing now says whether the folders have every file.
+            damage.record(path, NO_GOOD_SPARE, (day * DAY_MS, (day + 1) * DAY_MS - 1))
+        elif not found.is_empty and not interrupted:
+            logger.warning("%s is missing, so the day's files are taken as they are", path)
+    return Reconciled(found, not found == stored == spare, unusable)
+
+
+def _read_copy(path: Path, day: int, damage: DamageLog) -> Manifest | None:
+    try:
+        return Manifest.read(path, day)
+    except FileNotFoundError:
+        return None
+    except DamagedFileError:
+        damage.record(path, "fails its checksum", NOTHING_LOST)
+        return None
 
 
 def read_published(layout: Layout, day: int) -> Manifest:
@@ -61,24 +77,26 @@ def read_published(layout: Layout, day: int) -> Manifest:
 
 def peek_manifest(layout: Layout, day: int, damage: DamageLog) -> Manifest:
     """The day as it is on disk, for a process beside which a server may be changing it."""
-
-    def stored() -> bytes | None:
-        with suppress(FileNotFoundError):
-            return layout.manifest(day).read_bytes()
-        return None
-
     for _ in range(_ATTEMPTS):
-        before, interrupted = stored(), is_being_changed(layout, day)
-        attempt = DamageLog(layout, read_only=True)
+        before, interrupted = _content(layout.manifest(day)), is_being_changed(layout, day)
+        attempt = DamageLog(layout)
         attempt.findings = {}
         with suppress(FileNotFoundError):
-            manifest, _ = load_manifest(layout, day, attempt, interrupted=interrupted)
+            manifest = reconcile(layout, day, attempt, interrupted=interrupted).manifest
             # A change shows in the staging folder from before its commit until the manifest is saved.
-            if (interrupted or not is_being_changed(layout, day)) and stored() == before:
+            if (interrupted or not is_being_changed(layout, day)) and _content(
+                layout.manifest(day)
+            ) == before:
                 for file, reason, start_ms, end_ms in attempt.findings.values():
                     damage.record(layout.root / file, reason, (start_ms, end_ms))
                 return manifest
     raise RetryLaterError(f"The files of {date_of(day)} keep changing. Try again.")
+
+
+def _content(path: Path) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return path.read_bytes()
+    return None
 
 
 def is_being_changed(layout: Layout, day: int) -> bool:
@@ -86,7 +104,12 @@ def is_being_changed(layout: Layout, day: int) -> bool:
 
 
 def _with_parts_on_disk(
-    layout: Layout, manifest: Manifest, published: Manifest, damage: DamageLog, interrupted: bool
+    layout: Layout,
+    manifest: Manifest,
+    published: Manifest,
+    damage: DamageLog,
+    interrupted: bool,
+    unusable: list[Path],
 ) -> Manifest:
     day = manifest.day
     locations = {name: PartLocation.of_recent(day, name) for name in durable.list_names(layout.recent(day))}
@@ -110,7 +133,8 @@ def _with_parts_on_disk(
                 adopted.append(Part.of_file(location, path))
             except DamagedFileError:
                 span_ms = (location.hour * HOUR_MS, (location.hour + 1) * HOUR_MS - 1)
-                damage.set_aside(path, "is damaged or is not promlake's", span_ms)
+                damage.record(path, "is damaged or is not promlake's", span_ms)
+                unusable.append(path)
     # Sealed parts never overlap, so one that a new part overlaps was among that part's inputs.
     gone += [
         part
@@ -123,7 +147,12 @@ def _with_parts_on_disk(
 
 
 def _series_on_disk(
-    layout: Layout, manifest: Manifest, published: Manifest, damage: DamageLog, interrupted: bool
+    layout: Layout,
+    manifest: Manifest,
+    published: Manifest,
+    damage: DamageLog,
+    interrupted: bool,
+    unusable: list[Path],
 ) -> tuple[SeriesFile, ...]:
     day = manifest.day
     names = {
@@ -131,20 +160,21 @@ def _series_on_disk(
         for name in durable.list_names(layout.series(day))
         if name.endswith(PARQUET)
     }
-    # One whose public file is lost stays listed: the index restores it when it is loaded.
+    # One whose public file is lost stays listed: maintenance restores it from its index.
     # So does one in a bucket, unless a new file shows that all were here, and that this one was replaced.
     is_unchanged = names <= {file.name for file in manifest.series}
     kept = names | {file.name for file in published.series if is_unchanged}
     files = [file for file in manifest.series if file.name in kept or not interrupted]
     for name in sorted(names - {file.name for file in files}):
-        path = layout.series(day) / (name + PARQUET)
+        path = layout.segment_file(day, name, PARQUET)
         try:
             with reporting_damage(path):
                 files.append(SeriesFile(name, pq.read_metadata(path).num_rows, None))
         except DamagedFileError:
-            restorable = (layout.index(day) / (name + INDEX)).exists()
+            restorable = layout.segment_file(day, name, INDEX).exists()
             span_ms = NOTHING_LOST if restorable else (day * DAY_MS, (day + 1) * DAY_MS - 1)
-            damage.set_aside(path, "is damaged or is not promlake's", span_ms)
+            damage.record(path, "is damaged or is not promlake's", span_ms)
+            unusable.append(path)
             if restorable:
                 files.append(SeriesFile(name, 0, None))
     return tuple(files)

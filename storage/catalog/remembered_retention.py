@@ -30,11 +30,15 @@ class Override(NamedTuple):
 
 @dataclass(frozen=True)
 class RetentionRules:
-    """Of a disk's and a bucket's, those with the later `changed_ms` count."""
+    """Of a disk's and a bucket's, those with the later `changed_ms` count.
+
+    If `is_lost`, the stored rules were damaged. Any series may have had an override, so nothing expires.
+    """
 
     kept_ms: int
     overrides: tuple[Override, ...] = ()
     changed_ms: int = field(default=0, compare=False)
+    is_lost: bool = False
 
     def __str__(self) -> str:
         listed = [f"{_in_words(override.kept_ms)} for {override.text}" for override in self.overrides]
@@ -49,7 +53,9 @@ class RetentionRules:
         self, settings: StoreSettings, parse_selector: Callable[[str], Selector] | None
     ) -> RetentionRules:
         """Only by what was set: a setting's default changes nothing."""
-        rules = self
+        if self.is_lost and "retention_overrides" not in settings.model_fields_set:
+            return self
+        rules = replace(self, is_lost=False)
         if "retention" in settings.model_fields_set:
             rules = replace(rules, kept_ms=milliseconds(settings.retention))
         if "retention_overrides" in settings.model_fields_set:
@@ -76,7 +82,7 @@ class RetentionRules:
             Override(entry["text"], selectors_of([entry["selector"]])[0], entry["kept_ms"])
             for entry in body["overrides"]
         )
-        return cls(body["kept_ms"], overrides, body["changed_ms"])
+        return cls(body["kept_ms"], overrides, body["changed_ms"], body.get("is_lost", False))
 
 
 def read_retention(path: Path) -> RetentionRules | None:
@@ -86,7 +92,7 @@ def read_retention(path: Path) -> RetentionRules | None:
     except FileNotFoundError:
         return None
     except DamagedFileError:
-        return RetentionRules(FOR_EVER)
+        return RetentionRules(FOR_EVER, is_lost=True)
     return RetentionRules.from_body(body)
 
 

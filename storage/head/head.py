@@ -14,21 +14,11 @@ from promlake.common.jit import I32, I64, I64x2D, MutI32, MutI64, MutI64x2D, Mut
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from promlake.model.rows import Piece
 from promlake.model.tables import STALE_BITS
+from promlake.storage.index.hours import ALL_HOURS, LIVE_BIT
 from promlake.storage.wal.records import PointsRecord
-
-# Beside the 24 hours of a day: the series' newest row was not a stale marker.
-LIVE_BIT = 1 << 24
-ALL_HOURS = LIVE_BIT - 1
 
 _ID, _TS, _CELL, _PREVIOUS = range(4)
 _CHAINS_AHEAD, _ROWS_AHEAD = 32, 128
-
-
-def hour_bits(day: int, start_ms: int, end_ms: int) -> int:
-    """The hours of the day that a time range touches."""
-    first = max(start_ms // HOUR_MS - day * 24, 0)
-    last = min(end_ms // HOUR_MS - day * 24, 23)
-    return (2 << last) - (1 << first) if first <= last else 0
 
 
 class Head:

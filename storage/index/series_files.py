@@ -27,14 +27,12 @@ from promlake.storage.parquet.footers import OWN_CHECKSUM, fill_own_checksum
 from .segment import Segment
 from .series_table import record_of_series
 
-INDEX = ".index"
-HOURS = ".hours"
 _VERSION = 1
 _HEADER = struct.Struct("<8sII")  # Magic, version, and the CRC-32 of what follows.
 HEADER_BYTES = _HEADER.size
 _INDEX_MAGIC, _HOURS_MAGIC = b"PLKINDEX", b"PLKHOURS"
 # A process may have only so many mappings.
-_LEAST_MAPPED_BYTES = 64 * KIB
+LEAST_MAPPED_BYTES = 64 * KIB
 
 
 def write_index(path: Path, segment: Segment) -> None:
@@ -44,7 +42,7 @@ def write_index(path: Path, segment: Segment) -> None:
 def read_index(path: Path, day: int) -> Segment:
     """A large file is mapped, so only the pages in use take memory. No descriptor stays open."""
     with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size < _LEAST_MAPPED_BYTES:
+        if os.fstat(file.fileno()).st_size < LEAST_MAPPED_BYTES:
             return Segment(path.stem, day, unpack(_verified(path, _INDEX_MAGIC, memoryview(file.read()))))
         header, checksum = file.read(HEADER_BYTES), 0
         while block := file.read(MIB):  # Not through the mapping, whose pages would then all be in use.

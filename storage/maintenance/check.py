@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,19 +13,22 @@ from numpy.typing import NDArray
 from promlake.common import durable
 from promlake.common.errors import DamagedFileError, DataDirectoryError
 from promlake.storage.catalog.catalog import Catalog
-from promlake.storage.catalog.damage import NOTHING_LOST, DamageLog, Finding
-from promlake.storage.catalog.manifest import Manifest, SeriesFile
+from promlake.storage.catalog.damage import DamageLog, Finding
+from promlake.storage.catalog.file_source import DiskOnly
+from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.catalog.reconcile import is_being_changed, peek_manifest, read_published
 from promlake.storage.index import series_files
 from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import Segment
-from promlake.storage.index.series_files import HOURS, INDEX
-from promlake.storage.layout import PARQUET, Layout
+from promlake.storage.layout import HOURS, INDEX, PARQUET, Layout
+from promlake.storage.metrics import StorageMetrics
 from promlake.storage.parquet.parts import Footer, RowGroup
+from promlake.storage.settings import StoreSettings
 from promlake.storage.spares import spare_of
-from promlake.storage.store import Store
 from promlake.storage.wal.log import DamagedRecord, LostTail, opened_log, read_log
 
+from .components import Components
+from .repair import repair_segment, take_out_damaged, verify_series_file
 from .scrub import verify_part
 
 
@@ -49,7 +52,7 @@ def check(directory: Path, *, repair: bool = False) -> Report:
         _repair(layout)
         before, inspection = inspection, _Inspection(layout)
         repaired = [problem for problem in before.problems if problem not in inspection.problems]
-    quarantined = list(DamageLog(layout, read_only=True).findings.values())
+    quarantined = list(DamageLog(layout).findings.values())
     return Report(inspection.files_checked, inspection.problems, repaired, quarantined)
 
 
@@ -89,12 +92,10 @@ class _Inspection:
             path = layout.folder_of(part.location) / part.name
             problems += verify(part.name, path, functools.partial(verify_part, part))
         for file in manifest.series:
-            index = layout.index(day)
-            path = layout.series(day) / (file.name + PARQUET)
-            problems += verify(file.name, path, functools.partial(_verify_series, day, file))
-            path = index / (file.name + INDEX)
-            problems += verify(file.name, path, lambda path: series_files.read_index(path, day))
-            problems += self._verify(index / (file.name + HOURS), series_files.read_hours)
+            public, index, hours = (layout.segment_file(day, file.name, s) for s in (PARQUET, INDEX, HOURS))
+            problems += verify(file.name, public, functools.partial(verify_series_file, day, file))
+            problems += verify(file.name, index, lambda path: series_files.read_index(path, day))
+            problems += self._verify(hours, series_files.read_hours)
         if not problems:
             return []
         # A server may have replaced files meanwhile; what is wrong with those no longer matters.
@@ -108,7 +109,7 @@ class _Inspection:
 
     def _listing(self, day: int) -> tuple[Manifest, list[str]]:
         layout = self._layout
-        damage = DamageLog(layout, read_only=True)
+        damage = DamageLog(layout)
         damage.findings = {}
         manifest = peek_manifest(layout, day, damage)
         self.files_checked += 1
@@ -132,13 +133,6 @@ class _Inspection:
         return str(path.relative_to(self._layout.root))
 
 
-def _verify_series(day: int, file: SeriesFile, path: Path) -> None:
-    if file.checksum is None:
-        series_files.read_series_parquet(path, day)
-    elif durable.file_checksum(path) != file.checksum:
-        raise DamagedFileError(f"{path} fails its checksum")
-
-
 def _repair(layout: Layout) -> None:
     if layout.attachment.exists():
         raise DataDirectoryError(
@@ -147,48 +141,41 @@ def _repair(layout: Layout) -> None:
         )
     lock = layout.claim()
     try:
-        damage = DamageLog(layout, read_only=False)
-        damage.mend_state()
-        for path in layout.state.glob("*.json"):
-            damage.read_state(path, durable.verified_document)
-        catalog = Catalog(layout, damage, read_only=False)
-        index = SeriesIndex(catalog, cache_bytes=0)
-        for day in sorted(catalog.days):
-            _repair_day(catalog, index, day)
-        catalog.save()
-        catalog.collect(final=True)
+        # Opening sets a damaged log aside, and flushing keeps its intact records.
+        with closing(Components(layout, StoreSettings(), StorageMetrics(None), DiskOnly())) as store:
+            for path in layout.state.glob("*.json"):
+                store.catalog.damage.read_state(path, durable.verified_document)
+            for day in sorted(store.catalog.days):
+                _repair_day(store.catalog, store.index, day)
+            store.catalog.save()
+            store.apply_policy(None)
+            store.flusher.flush_all()
     except OSError as error:
         raise DataDirectoryError(
             f"The repair stopped: {error}. Check the disk, or move that file away, and run it again."
         ) from error
     finally:
         os.close(lock)
-    # Opening sets a damaged log aside, and flushing keeps its intact records.
-    with Store(layout.root, background=False) as store:
-        store.flush_head()
 
 
 def _repair_day(catalog: Catalog, index: SeriesIndex, day: int) -> None:
     for part in catalog.manifest(day).all_parts():
-        with suppress(DamagedFileError):  # It has been set aside.
+        with suppress(DamagedFileError):  # That is recorded, and the file is taken out below.
             catalog.read_local_part(part, functools.partial(verify_part, part))
-    for segment in index.of_day(day):  # Loading rebuilds an index from its Parquet file, or the reverse.
-        listed = next(file for file in catalog.manifest(day).series if file.name == segment.name)
-        public_path = catalog.layout.series(day) / (segment.name + PARQUET)
-        try:
-            _verify_series(day, listed, public_path)
-        except DamagedFileError:
-            catalog.damage.set_aside(public_path, "is damaged", NOTHING_LOST)
-            index.restore_parquet(segment)
-        hours_path = catalog.layout.index(day) / (segment.name + HOURS)
+    take_out_damaged(catalog)
+    for file in catalog.manifest(day).series:
+        repair_segment(catalog, index, day, file.name)
+    for segment in index.of_day(day):
+        hours_path = catalog.layout.segment_file(day, segment.name, HOURS)
         if catalog.damage.read_state(hours_path, series_files.read_hours) is None:
-            series_files.write_hours(hours_path, _hours_in_files(catalog, segment))
+            segment.set_hours(_hours_in_files(catalog, segment))
+            series_files.write_hours(hours_path, segment.hours)
 
 
 def _hours_in_files(catalog: Catalog, segment: Segment) -> NDArray[np.uint32]:
     hours, keys = np.zeros(len(segment), np.uint32), segment.keys(np.arange(len(segment)))
     for part in catalog.manifest(segment.day).all_parts():
-        path = catalog.layout.folder_of(part.location) / part.name
+        path = catalog.path_of(part)
         footer = Footer.read(part, path)
         for group, first, end in footer.groups_holding(keys):
             held = np.isin(keys.ids[first:end], RowGroup.read(part, path, footer, group).ids)

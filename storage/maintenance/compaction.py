@@ -1,4 +1,8 @@
-"""Decides which recent files to merge and which hours to seal, and does it."""
+"""Decides which recent files to merge and which hours to seal, and does it.
+
+`Compactor.lock` is held by whoever replaces or removes parts: compaction, deletes and retention. Take it
+before the index's lock.
+"""
 
 import functools
 import itertools
@@ -18,6 +22,7 @@ from promlake.storage.parquet.parts import Part
 from promlake.storage.write.writer import Writer
 
 from .merge import Erasure, merge_parts, runs_of
+from .repair import take_out_damaged
 
 # A full fleet flushes 240 times an hour. Two tiers of six leave seven runs to seal, and at most 17 to query.
 _RUNS_A_MERGE = (6, 6, 12)
@@ -25,7 +30,7 @@ _MOST_RUNS_AT_ONCE = 32  # Each holds a decoded row group.
 _STRAGGLERS_MS = 2 * MINUTE_MS
 _QUIET_SECONDS = 60.0
 # Late rows wait until rewriting their hour is worth it, but not for ever.
-_CHEAP_TO_RESEAL_ROWS = 8_000_000
+CHEAP_TO_RESEAL_ROWS = 8_000_000
 _MOST_WAIT_SECONDS = 3600.0
 _MOST_WAITING_HOURS = 72
 
@@ -58,12 +63,12 @@ class Compactor:
         self._waiting: dict[Partition, _Waiting] = {}
         self._seals: list[Partition] = []
         self._failed_at: dict[Partition, float] = {}
-        # Held by whoever replaces or removes parts. Take it before the index's lock.
         self.lock = threading.RLock()
 
     def step(self) -> bool:
         """Do the most pressing piece of work, if there is any."""
         with self.lock:
+            take_out_damaged(self._catalog)
             recent = self._recent()
             seals = self._seals = self._due_for_sealing(recent)
             merges = _merges_beside(seals, recent)
@@ -104,7 +109,7 @@ class Compactor:
                 try:
                     done = self._try_to_seal(table, hour, erasures, reason)
                 except DamagedFileError:
-                    continue  # That file has been set aside, so the next try is without it.
+                    take_out_damaged(self._catalog)  # The next try is without that file.
 
     def _try_to_seal(self, table: Table, hour: int, erasures: Sequence[Erasure], reason: str) -> bool:
         parts = self._catalog.manifest(hour // 24).parts_of(table, hour)
@@ -116,7 +121,7 @@ class Compactor:
         if not touched:
             return True
         if recent:  # Small files join in, or each batch of new series would leave one of its own.
-            touched += [part for part in parts if part.rows < _CHEAP_TO_RESEAL_ROWS]
+            touched += [part for part in parts if part.rows < CHEAP_TO_RESEAL_ROWS]
         first_key, last_key = min(part.first_key for part in touched), max(part.last_key for part in touched)
         inputs = [part for part in parts if part.first_key <= last_key and first_key <= part.last_key]
         with self._catalog.staging_hour(table, hour) as staged:
@@ -185,7 +190,7 @@ class Compactor:
     def _is_worth_sealing(self, partition: Partition) -> bool:
         parts = self._catalog.manifest(partition[1] // 24).parts_of(*partition)
         sealed_rows = sum(part.rows for part in parts if part.location.is_sealed)
-        return sealed_rows <= max(_CHEAP_TO_RESEAL_ROWS, 10 * self._waiting[partition].rows)
+        return sealed_rows <= max(CHEAP_TO_RESEAL_ROWS, 10 * self._waiting[partition].rows)
 
 
 def _merges_beside(seals: Sequence[Partition], recent: dict[Partition, list[Part]]) -> list[list[Part]]:

@@ -1,4 +1,7 @@
-"""Deleting series: at once for readers, then in the files."""
+"""Deletes series: at once for readers, by a tombstone, and then in the files, an hour at a time.
+
+The writer's lock guards the tombstones, and the compactor's the rewriting.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +17,7 @@ from promlake.model.tables import Table
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.policy import Policy
 from promlake.storage.catalog.tombstones import Tombstone
-from promlake.storage.head.head import hour_bits
+from promlake.storage.index.hours import hour_bits
 from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import Segment
 from promlake.storage.parquet.parts import Part
@@ -51,16 +54,20 @@ class Deleter:
         self._open_reader = open_reader
         self._under_way: Iterator[bool] | None = None
 
-    def delete(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> None:
+    def delete(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Tombstone | None:
+        """Make the delete durable and hide its rows. Label lookups list the series until `hide`."""
         end_ms = self._present_end_ms(selectors, end_ms)
         tombstone = Tombstone(tuple(map(tuple, selectors)), start_ms, end_ms, name=durable.unique_name())
         if tombstone.start_ms > tombstone.end_ms:
-            return
+            return None
         with self._writer.lock:
             self._policy.set_tombstones([*self._policy.tombstones, tombstone])
             self._writer.changes.deletes += 1
             self._writer.registrar.series.forget_values()  # Or a correction would collide with them.
             self._writer.changes.note(tombstone.start_ms)
+        return tombstone
+
+    def hide(self, tombstone: Tombstone) -> None:
         self._hide_from_lookups(tombstone)
         self._writer.changes.note(tombstone.start_ms)
 
@@ -129,7 +136,7 @@ class Deleter:
 
     def _settle(self, applied: Sequence[Tombstone]) -> None:
         """Mark these as applied. Only a bucket needs them then, since an older disk may come back to it."""
-        oldest_ms = min(self._policy.cutoffs_ms()) if self._catalog.tier else MAX_TIME_MS
+        oldest_ms = min(self._policy.cutoffs_ms()) if self._catalog.files.has_bucket else MAX_TIME_MS
         with self._writer.lock:
             settled = [replace(t, applied=True) if t in applied else t for t in self._policy.tombstones]
             settled = [t for t in settled if not t.applied or t.end_ms >= oldest_ms]
@@ -176,11 +183,11 @@ class Deleter:
         def parts_of(hour: int) -> list[Part]:
             return [part for part in self._catalog.manifest(day).all_parts() if part.location.hour == hour]
 
-        tier, before = self._catalog.tier, {hour: parts_of(hour) for hour in edges}
+        before = {hour: parts_of(hour) for hour in edges}
         survivors = {
             hour: self._ids_with_rows(tombstone.selectors, hour)
             for hour, parts in before.items()
-            if tier is not None and any(part.location.is_sealed for part in parts)
+            if self._catalog.files.has_bucket and any(part.location.is_sealed for part in parts)
         }
         with self._index.changing(day):
             if any(parts_of(hour) != before[hour] for hour in survivors):

@@ -8,8 +8,9 @@ from pathlib import Path
 from promlake.common import durable
 from promlake.common.units import date_of
 from promlake.model.tables import Table
-from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.catalog.catalog_reader import CatalogReader
 from promlake.storage.catalog.damage import DamageLog
+from promlake.storage.catalog.file_source import DiskOnly
 from promlake.storage.catalog.forecast import days_until_full
 from promlake.storage.catalog.remembered_retention import FOR_EVER, RetentionRules, read_retention
 from promlake.storage.layout import FORMAT_VERSION, Layout
@@ -60,12 +61,12 @@ def describe(directory: Path) -> DirectoryInfo:
     """This changes nothing, and may run beside a server. Rows that are not yet sealed may include repeats."""
     layout = Layout(Path(directory).absolute())
     layout.require_readable()
-    damage = DamageLog(layout, read_only=True)
+    damage = DamageLog(layout)
     with opened_log(layout.log) as files:
         log_rows = sum(
             len(item.ids) for file in files for item in read_log(file) if isinstance(item, PointsRecord)
         )
-    catalog = Catalog(layout, damage, read_only=True)
+    catalog = CatalogReader(layout, damage, DiskOnly())
     days = [_describe_day(catalog, day) for day in sorted(catalog.days)]
     log_bytes, retention = durable.folder_bytes(layout.log), read_retention(layout.retention)
     room_bytes = max(shutil.disk_usage(layout.root).free + log_bytes - reserve_bytes(catalog), 0)
@@ -83,7 +84,7 @@ def describe(directory: Path) -> DirectoryInfo:
     )
 
 
-def _describe_day(catalog: Catalog, day: int) -> DayInfo:
+def _describe_day(catalog: CatalogReader, day: int) -> DayInfo:
     manifest = catalog.manifest(day)
     partitions = [
         PartitionInfo(
@@ -96,10 +97,6 @@ def _describe_day(catalog: Catalog, day: int) -> DayInfo:
         )
         for (table, hour), parts in manifest.parts.items()
     ]
-    uploaded = (
-        part
-        for part in manifest.all_parts()
-        if not (catalog.layout.folder_of(part.location) / part.name).exists()
-    )
+    uploaded = (part for part in manifest.all_parts() if not catalog.path_of(part).exists())
     size_bytes = catalog.day_bytes(day) + sum(part.size_bytes for part in uploaded)
     return DayInfo(date_of(day), sum(file.series for file in manifest.series), size_bytes, partitions)

@@ -12,7 +12,7 @@ from promlake.model.tables import Table
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.policy import Policy
 from promlake.storage.catalog.tombstones import Tombstone
-from promlake.storage.head.head import ALL_HOURS
+from promlake.storage.index.hours import ALL_HOURS
 from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import Segment, merge_segments
 from promlake.storage.layout import SERIES
@@ -71,17 +71,13 @@ class Remover:
     def erase_unpublished(self, hour: int, erasure: Erasure) -> None:
         """Leave alone the files that the bucket has, unless this disk alone has sealed the hour since."""
         catalog, day = self._catalog, hour // 24
-        assert catalog.tier is not None
         for table in Table:
-            own = [p for p in catalog.manifest(day).parts_of(table, hour) if not catalog.tier.holds(p)]
+            own = [p for p in catalog.manifest(day).parts_of(table, hour) if not catalog.files.holds(p)]
             if any(part.location.is_sealed for part in own):
                 self._compactor.seal(table, hour, [erasure], "deleted")
                 continue
             for part in own:
-                with (
-                    suppress(DamagedFileError),
-                    catalog.staging(day) as staged,
-                ):  # A damaged one is set aside.
+                with suppress(DamagedFileError), catalog.staging(day) as staged:  # Repair takes it out.
                     merged = merge_parts(
                         catalog,
                         [part],

@@ -17,6 +17,7 @@ from promlake.storage.catalog.policy import Policy
 from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import Segment
 from promlake.storage.metrics import StorageMetrics
+from promlake.storage.spares import SPARE
 from promlake.storage.write.flush import Flusher
 
 from .compaction import Compactor
@@ -152,7 +153,7 @@ class Retention:
         self._metrics.disk_limit_bytes.set(usable_bytes)
         used_bytes = self._used_bytes()
         # The log is many times larger than its rows will be, so it is flushed, and never costs history.
-        log_bytes = 0 if self._catalog.tier else durable.folder_bytes(self._catalog.layout.log)
+        log_bytes = 0 if self._catalog.files.has_bucket else durable.folder_bytes(self._catalog.layout.log)
         if limit_bytes and used_bytes + log_bytes > usable_bytes:
             with suppress(OSError, PromlakeError):  # On a full disk, hours must go first.
                 self._flusher.flush_all()
@@ -177,9 +178,11 @@ class Retention:
         """Without the log."""
         layout = self._catalog.layout
         used_bytes = sum(map(self._catalog.day_bytes, self._catalog.days))
-        used_bytes += sum(map(durable.folder_bytes, (layout.state, layout.manifest(0).parent)))
+        used_bytes += sum(
+            map(durable.folder_bytes, (layout.state, layout.manifest(0).parent, layout.root / SPARE))
+        )
         self._metrics.disk_bytes.set(used_bytes + durable.folder_bytes(layout.log))
-        if self._catalog.tier is not None and self._limit_bytes:
+        if self._catalog.files.has_bucket and self._limit_bytes:
             return sum(map(self._listed_bytes, self._catalog.days))
         return used_bytes
 

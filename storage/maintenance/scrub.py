@@ -41,13 +41,9 @@ class Scrubber:
             return
         self._due = time.monotonic() + part.size_bytes / _BYTES_A_SECOND
         catalog = self._catalog
-        ticket = catalog.retirement.enter()
-        try:
+        with catalog.retirement.reading(), suppress(DamagedFileError):  # That is recorded, for repair.
             if part in catalog.manifest(part.location.hour // 24).all_parts():
-                with suppress(DamagedFileError):  # It has been set aside and reported.
-                    catalog.read_local_part(part, functools.partial(verify_part, part))
-        finally:
-            catalog.retirement.leave(ticket)
+                catalog.read_local_part(part, functools.partial(verify_part, part))
 
     def _one_pass(self) -> Iterator[Part]:
         days = list(self._catalog.days)

@@ -1,9 +1,9 @@
 """One reader's view of the stored rows: the heads as they were when it opened, and the files."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Executor
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,14 +21,18 @@ from promlake.storage.head.head import HeadView
 from promlake.storage.parquet.parts import Footer, Part, PartFile, RowGroup
 from promlake.storage.parquet.row_estimate import RowEstimate
 
+from .caches import ReadCaches
+
 _HEAD_SERIES_PRICED = 128
-# Each keeps its whole row group alive, but the cache mostly does so anyway.
+# Past this many, sparse pieces are copied, since each would keep its whole row group in memory.
 _PIECES_KEPT_WHOLE = 32
-_STITCHED_PARTS, _STITCHED_SERIES, _STITCHED_ROWS = 6, 2048, 256 * 1024
+# A day's rows are gathered and cached from at least so many parts, for at most so many series and rows.
+_GATHERED_PARTS, _GATHERED_SERIES, _GATHERED_ROWS = 6, 2048, 256 * 1024
 _Result = TypeVar("_Result")
+_Loaded = TypeVar("_Loaded", Footer, RowGroup)
 
 
-class Files(Protocol):
+class ListedFiles(Protocol):
     """A data directory's catalog, or a writer's in a bucket. `fetchers` read ahead where reads are slow."""
 
     days: frozenset[int]
@@ -44,15 +48,15 @@ class Scanner:
 
     def __init__(
         self,
-        catalog: Files,
-        cache: Cache[Any],
+        catalog: ListedFiles,
+        caches: ReadCaches,
         generations: Sequence[GenerationView],
         checkpoint: Callable[[], None],
     ) -> None:
         self.generations = generations
         self.checkpoint = checkpoint
         self._catalog = catalog
-        self.cache = cache
+        self.caches = caches
         self._failures = 0
         self._manifests: dict[int, Manifest] = {}
         self._parts: dict[tuple[Table, int, int], list[Part]] = {}
@@ -97,11 +101,11 @@ class Scanner:
         pieces: list[Piece] = []
         for parts in self._runs(table, start_ms, end_ms):
             if (
-                len(parts) >= _STITCHED_PARTS
+                len(parts) >= _GATHERED_PARTS
                 and parts[0].location.is_sealed
-                and len(keys) <= _STITCHED_SERIES
+                and len(keys) <= _GATHERED_SERIES
             ):
-                pieces.append(self._stitched(parts, keys)._replace(targets=targets).between(start_ms, end_ms))
+                pieces.append(self._gathered(parts, keys)._replace(targets=targets).between(start_ms, end_ms))
             else:
                 self._pick(parts, keys, targets, start_ms, end_ms, pieces)
         for head in self.heads(table, start_ms, end_ms):
@@ -119,7 +123,7 @@ class Scanner:
     def estimate_rows(self, table: Table, keys: Keys, start_ms: int, end_ms: int) -> float:
         def decode(part: Part, footer: Footer, group: int) -> RowGroup | None:
             self.checkpoint()
-            return self.cache.get((part.name, group)) or self._row_group(part, footer, group)
+            return self.caches.row_groups.get((part.name, group)) or self._row_group(part, footer, group)
 
         estimate = RowEstimate(keys, start_ms, end_ms, self._groups, decode)
         rows = estimate.rows_in(self.parts(table, start_ms, end_ms))
@@ -147,7 +151,7 @@ class Scanner:
     ) -> None:
         for (_, _, _, first, end), decoded in read_ahead(
             self._groups(parts, keys),
-            lambda found: self.cache.get((found[0].name, found[2])),
+            lambda found: self.caches.row_groups.get((found[0].name, found[2])),
             lambda found: self._row_group(*found[:3]),
             self._catalog.fetchers,
             self.checkpoint,
@@ -158,22 +162,22 @@ class Scanner:
                     is_sparse = len(pieces) >= _PIECES_KEPT_WHOLE and 2 * count < len(decoded.ts_ms)
                     pieces.append(detach(piece) if is_sparse else piece)
 
-    def _stitched(self, parts: Sequence[Part], keys: Keys) -> Piece:
+    def _gathered(self, parts: Sequence[Part], keys: Keys) -> Piece:
         """A few series' rows in many parts, cached as one.
 
         A month of one node would otherwise visit 720 row groups, and be mostly other nodes in the cache.
         """
         cache_key = (keys.ids.tobytes(), *(part.name for part in parts))
-        piece: Piece | None = self.cache.get(cache_key)
+        piece = self.caches.series_days.get(cache_key)
         if piece is None:
             pieces: list[Piece] = []
             positions, failures = np.arange(len(keys)), self._failures
             self._pick(parts, keys, positions, MIN_TIME_MS, MAX_TIME_MS, pieces)
             rows = assemble(pieces, len(keys))[0]
             piece = rows.piece(0, len(keys), positions)
-            is_small = len(rows.ts_ms) <= _STITCHED_ROWS and rows.payload is None
+            is_small = len(rows.ts_ms) <= _GATHERED_ROWS and rows.payload is None
             if is_small and failures == self._failures:
-                self.cache.put(cache_key, piece, 16 * len(rows.ts_ms) + 32 * len(keys) + 4096, protected=True)
+                self.caches.series_days.put(cache_key, piece, 16 * len(rows.ts_ms) + 32 * len(keys) + 4096)
         return piece
 
     def _groups(self, parts: Sequence[Part], keys: Keys) -> Iterator[tuple[Part, Footer, int, int, int]]:
@@ -182,7 +186,7 @@ class Scanner:
         first_key, last_key = keys.span
         for part, footer in read_ahead(
             (part for part in parts if part.first_key <= last_key and first_key <= part.last_key),
-            lambda part: self.cache.get(part.name),
+            lambda part: self.caches.footers.get(part.name),
             self._footer,
             self._catalog.fetchers,
             self.checkpoint,
@@ -192,20 +196,25 @@ class Scanner:
                     yield part, footer, group, first, end
 
     def _footer(self, part: Part) -> Footer | None:
-        return self._load(part.name, part, lambda path: Footer.read(part, path))
+        return self._load(self.caches.footers, part.name, part, lambda path: Footer.read(part, path))
 
     def _row_group(self, part: Part, footer: Footer, group: int) -> RowGroup | None:
-        return self._load((part.name, group), part, lambda path: RowGroup.read(part, path, footer, group))
+        key = (part.name, group)
+        return self._load(
+            self.caches.row_groups, key, part, lambda path: RowGroup.read(part, path, footer, group)
+        )
 
-    def _load(self, key: Any, part: Part, read: Callable[..., Any]) -> Any:
-        with self.cache.loading(key) as shared:
+    def _load(
+        self, cache: Cache[_Loaded], key: Hashable, part: Part, read: Callable[[PartFile], _Loaded]
+    ) -> _Loaded | None:
+        with cache.loading(key) as shared:
             if shared is not None:
                 return shared
             if (loaded := self._read(part, read)) is not None:
-                self.cache.put(key, loaded, loaded.size_bytes, protected=isinstance(loaded, Footer))
+                cache.put(key, loaded, loaded.size_bytes)
             return loaded
 
-    def _read(self, part: Part, read: Callable[..., Any]) -> Any:
+    def _read(self, part: Part, read: Callable[[PartFile], _Result]) -> _Result | None:
         try:
             return self._catalog.read_part(part, read)
         except DamagedFileError:

@@ -21,21 +21,21 @@ from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.head.changes import Changes
-from promlake.storage.head.head import hour_bits
 from promlake.storage.index.cardinality import Cardinality, count_cardinality
+from promlake.storage.index.hours import hour_bits
 from promlake.storage.index.segment import Segment
 
-from .cached_matches import CachedMatchedSeries
 from .lookup import rows_of_series
+from .matched_series import CachedMatchedSeries, Match, MatchedSeries
 from .reader import Reader
 from .scanner import Scanner
-from .selection import Match, MatchedSeries, StoredSelection
+from .selection import StoredSelection
 
 # A request is usually priced and then run, which matches its selectors twice.
 _REMEMBERED_ROWS = 1_000_000
 _UNITED_AT_ONCE = 64 * 1024
 # Across days, up to this many distinct series are counted exactly; more, to within about 1%.
-_COUNTED_EXACTLY = 256 * 1024
+COUNTED_EXACTLY = 256 * 1024
 _COUNTED_AT_ONCE = 4096
 
 
@@ -48,7 +48,8 @@ class StoreView(NamedTuple):
     metadata: Mapping[str, MetricMetadata] = {}
     warnings: Callable[[int, int], list[str]] = lambda start_ms, end_ms: []
     release: Callable[[], None] = lambda: None
-    # Not so once a writer's old disk has come back after its replacement took the same series.
+    # Whether a series has only one id within a day. Not so once a writer's old disk has come back after
+    # its replacement took the same series.
     one_id_a_day: bool = True
 
 
@@ -106,7 +107,9 @@ class StoredReader(Reader):
                 if len(matched.keys if series is None else series[1]) >= limit:
                     break
         if limit is None and not len(matched.keys) and len(waiting) > 1 and waiting_rows <= _UNITED_AT_ONCE:
-            return CachedMatchedSeries(waiting, self.scanner.cache, one_id_a_day=self._view.one_id_a_day)
+            return CachedMatchedSeries(
+                waiting, self.scanner.caches.matches, one_id_a_day=self._view.one_id_a_day
+            )
         if waiting:
             matched.add(waiting)
         return matched
@@ -243,7 +246,7 @@ class _DistinctCount:
         kept = np.sort(kept[kept <= self._threshold])
         self._waiting, self._waiting_count = [], 0
         kept = kept[np.append(True, kept[1:] != kept[:-1])] if len(kept) else kept
-        while len(kept) > _COUNTED_EXACTLY:
+        while len(kept) > COUNTED_EXACTLY:
             self._halvings += 1
             kept = kept[kept <= self._threshold]
         self._kept = kept

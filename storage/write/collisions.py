@@ -9,14 +9,14 @@ from promlake.model.labels import METRIC_NAME, LabelRows
 from promlake.model.refusals import RefusalLog, name_and_metric
 from promlake.model.rows import Repeats
 from promlake.model.tables import Table
-from promlake.storage.index.index import SeriesIndex
+from promlake.storage.index.index_reader import IndexReader
 from promlake.storage.metrics import StorageMetrics
 
 _REASON = "collision"
 
 
 class CollisionReporter:
-    def __init__(self, index: SeriesIndex, metrics: StorageMetrics) -> None:
+    def __init__(self, index: IndexReader, metrics: StorageMetrics) -> None:
         self._index = index
         self._metrics = metrics
         self._log = RefusalLog()

@@ -1,4 +1,7 @@
-"""Writes a generation to disk: its series to `series/`, its rows to recent files, and then drops its log."""
+"""Writes a generation to disk: its series to `series/`, its rows to recent files, and then drops its log.
+
+A flush holds the index's `change_lock` throughout, so only one runs at a time, whichever thread asks.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +17,8 @@ from promlake.model.tables import Table
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.state import State
 from promlake.storage.head.generation import Generation
-from promlake.storage.head.head import ALL_HOURS, LIVE_BIT, HeadView
+from promlake.storage.head.head import HeadView
+from promlake.storage.index.hours import ALL_HOURS, LIVE_BIT
 from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import merge_segments, worth_merging
 from promlake.storage.layout import PartLocation
@@ -93,7 +97,7 @@ class Flusher:
             while worth_merging([file.series for file in self._catalog.manifest(day).series], allowed_small):
                 segments = list(self._index.of_day(day))
                 chosen = [segments[i] for i in worth_merging([len(s) for s in segments], allowed_small)]
-                if not chosen:
+                if not chosen or self._catalog.is_short_of_space():  # A later flush can merge them.
                     return
                 self._index.publish(day, [merge_segments([(segment, None) for segment in chosen])], chosen)
 

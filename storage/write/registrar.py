@@ -12,8 +12,8 @@ from promlake.storage.catalog.state import State
 from promlake.storage.head import active_kernels as outcome
 from promlake.storage.head.active import ActiveSeries
 from promlake.storage.head.generation import Generation
-from promlake.storage.head.head import LIVE_BIT, hour_bits
-from promlake.storage.index.index import SeriesIndex
+from promlake.storage.index.hours import LIVE_BIT, hour_bits
+from promlake.storage.index.index_reader import IndexReader
 from promlake.storage.settings import StoreSettings
 from promlake.storage.wal.records import SeriesRecord
 
@@ -44,7 +44,7 @@ class LimitUse(NamedTuple):
 class Registrar:
     """The writer's lock guards it."""
 
-    def __init__(self, settings: StoreSettings, index: SeriesIndex, state: State) -> None:
+    def __init__(self, settings: StoreSettings, index: IndexReader, state: State) -> None:
         self.series = ActiveSeries(state.first_id)
         self.lag = Lag()
         self.index = index

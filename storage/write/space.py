@@ -7,11 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from promlake.common import durable
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import DAY_MS, KIB, MIB, format_bytes
 from promlake.model.batch import WriteBatch
-from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.catalog.catalog_reader import CatalogReader
 from promlake.storage.catalog.forecast import WARNING_DAYS, days_until_full
 from promlake.storage.catalog.policy import Policy
 from promlake.storage.metrics import StorageMetrics
@@ -22,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 _LOG_BYTES_A_ROW = 24
 _FILE_BYTES = 16 * KIB  # The blocks that even the smallest file takes, with its folder and manifest.
+_DAY_BYTES = 2 * _FILE_BYTES  # The same for a day's new segment, which is three files.
+_SERIES_KEY_BYTES = 24  # Its id and fingerprint.
 _MOST_MARGIN_BYTES = 256 * MIB
 _RETRY_AFTER_SECONDS = 2.0
 _FULL_FOR_SECONDS = 60.0
@@ -29,7 +33,7 @@ _WARN_EVERY_SECONDS = 3600.0
 _REMEDY = "Grow it, or set a lower retention or retention_size."
 
 
-def reserve_bytes(catalog: Catalog) -> int:
+def reserve_bytes(catalog: CatalogReader) -> int:
     """Room to rewrite the largest hour and a day's series, which are on disk twice for a while."""
     unsealed = {part.location.hour for part in catalog.recent_parts()}
     sizes: Counter[int] = Counter()
@@ -41,23 +45,38 @@ def reserve_bytes(catalog: Catalog) -> int:
     # Only deletes, overrides and late rows rewrite a sealed hour, so it may not claim most of a small disk.
     most_bytes = shutil.disk_usage(layout.root).total // 4
     hours = [size if hour in unsealed else min(size, most_bytes) for hour, size in sizes.items()]
-    series = [
-        durable.folder_bytes(layout.series(d)) + durable.folder_bytes(layout.index(d)) for d in days[-2:]
-    ]
+    series = [durable.folder_bytes(layout.series(d)) + durable.folder_bytes(layout.index(d)) for d in days]
     margin_bytes = 4 * _FILE_BYTES + min(sizes.total() // 16, _MOST_MARGIN_BYTES)
     return max(hours, default=0) + max(series, default=0) + margin_bytes
 
 
-class Space:
-    """`most_bytes` is the size at which a setting stops the directory's growth."""
+def _backfill_bytes(batch: WriteBatch) -> int:
+    """What a write over many days may need beyond its rows, since its series may be new to each of them."""
+    times_ms = [points.ts_ms for points in batch.points.values() if len(points)]
+    if not times_ms or max(map(np.max, times_ms)) - min(map(np.min, times_ms)) < DAY_MS:
+        return 0
+    days = len(np.unique(np.concatenate(times_ms) // DAY_MS))
+    series = np.unique(np.concatenate([points.series for points in batch.points.values()])).astype(np.int64)
+    bytes_a_series = _SERIES_KEY_BYTES + batch.labels_of(series).size_bytes // len(series)
+    # Each is twice in the log, and then in a public file and an index.
+    series_bytes = 4 * bytes_a_series * min(len(series) * days, sum(map(len, times_ms)))
+    return series_bytes + days * (_DAY_BYTES + _FILE_BYTES)
 
+
+class Space:
     def __init__(
-        self, catalog: Catalog, writer: Writer, policy: Policy, metrics: StorageMetrics, most_bytes: float
+        self,
+        catalog: CatalogReader,
+        writer: Writer,
+        policy: Policy,
+        metrics: StorageMetrics,
+        size_limit_bytes: int | None,
     ) -> None:
         self._catalog = catalog
         self._writer = writer
         self._policy = policy
-        self._most_bytes = most_bytes
+        # The size at which a setting stops the directory's growth.
+        self.most_bytes = size_limit_bytes or math.inf
         self._reserve_bytes = 0
         self._unchecked_rows = 0  # So many may be written before the disk is asked again.
         self._full_at = -math.inf
@@ -85,11 +104,11 @@ class Space:
         self._unchecked_rows -= rows
         if self._unchecked_rows > 0:
             return
-        hours = sum(len(head.hours) for view in self._writer.views() for head in view.heads.values())
         log_bytes = self._log_bytes()
-        left_bytes = self._room_bytes() - 2 * (log_bytes + rows * _LOG_BYTES_A_ROW) - hours * _FILE_BYTES
-        if left_bytes >= 0:
-            self._unchecked_rows = left_bytes // _FILE_BYTES  # Even if each row needs a file of its own.
+        needed_bytes = self._flush_bytes() + 2 * rows * _LOG_BYTES_A_ROW + sum(map(_backfill_bytes, batches))
+        if (left_bytes := self._room_bytes() - log_bytes - needed_bytes) >= 0:
+            # Even if each row needs files of its own.
+            self._unchecked_rows = left_bytes // (_FILE_BYTES + _DAY_BYTES)
             return
         if log_bytes:
             self._writer.cut()
@@ -101,13 +120,17 @@ class Space:
             _RETRY_AFTER_SECONDS,
         )
 
+    def is_short(self) -> bool:
+        """Whether files that were just replaced, or others', have taken the room that was held back."""
+        return self._room_bytes() - self._log_bytes() < self._flush_bytes()
+
     def measure(self) -> None:
         self._reserve_bytes = reserve_bytes(self._catalog)
         self._unchecked_rows = 0
 
     def forecast(self) -> None:
         room_bytes = self._room_bytes()
-        days = days_until_full(self._catalog, self._policy.retention, room_bytes, self._most_bytes)
+        days = days_until_full(self._catalog, self._policy.retention, room_bytes, self.most_bytes)
         self._full_in_days = days
         if days <= WARNING_DAYS and time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
             self._warned_at = time.monotonic()
@@ -133,6 +156,13 @@ class Space:
 
     def _log_bytes(self) -> int:
         return sum(generation.log_bytes for generation in self._writer.generations)
+
+    def _flush_bytes(self) -> int:
+        """At most what flushing the log would write. Each day gets series files, and each hour rows."""
+        generations = self._writer.generations
+        hours = sum(len(head.view.hours) for generation in generations for head in generation.heads.values())
+        days = sum(len(generation.new_series) for generation in generations)
+        return self._log_bytes() + hours * _FILE_BYTES + days * _DAY_BYTES
 
     def _room_bytes(self) -> int:
         """As if the log were empty."""

@@ -1,4 +1,8 @@
-"""The write path: resolve ids, make them durable in the log, then make them visible in the head."""
+"""The write path: resolve ids, make them durable in the log, then make them visible in the head.
+
+`Writer.lock` guards the registrar, the log and `generations`, and is held through each fsync. The store
+calls `append`; the flusher calls `cut` and `release`. Readers take `views`, which needs no lock.
+"""
 
 import logging
 import threading
@@ -24,13 +28,14 @@ from promlake.storage.wal.log import LogWriter
 from promlake.storage.wal.records import MetadataRecord, PointsRecord, Record
 
 from .collisions import CollisionReporter
+from .recovery import apply_record
 from .registrar import LimitUse, Registrar
 from .screening import screen, take_points
 
 logger = logging.getLogger(__name__)
 
 # Senders time out after as little as 5 s.
-_MOST_WAIT_FOR_FLUSH_SECONDS = 3.0
+MOST_WAIT_FOR_FLUSH_SECONDS = 3.0
 _RETRY_AFTER_FAULT_SECONDS = 2.0
 
 
@@ -52,7 +57,6 @@ class Writer:
         self._log = LogWriter(layout.log, with_receipts=True)
         self._failing = False
         self._closed = False
-        # Guards the registrar, the log and `generations`, and is held through each fsync.
         self.lock = threading.Condition()
         self.flush_wanted = threading.Event()
         # The last takes writes. One before it is being flushed. Replaced whole, so readers need no lock.
@@ -143,7 +147,7 @@ class Writer:
                 self.cut()
             return self._closed or sum(generation.fullness for generation in self.generations) < 2
 
-        if not self.lock.wait_for(has_room, _MOST_WAIT_FOR_FLUSH_SECONDS):
+        if not self.lock.wait_for(has_room, MOST_WAIT_FOR_FLUSH_SECONDS):
             raise RetryLaterError(
                 "Samples are arriving faster than they can be written to Parquet. "
                 "If this lasts, look in the server's log for a failing or full disk."
@@ -192,22 +196,11 @@ class Writer:
         for generation in self.generations:
             generation.unlogged.clear()
         for record in records:
-            self.apply(record)
+            apply_record(record, current, self.registrar, self._state)
         # Exemplars are often old, and no expression reads them.
         points = (r for r in records if isinstance(r, PointsRecord) and r.table is not Table.EXEMPLARS)
         self.changes.note(min((record.min_ts_ms for record in points), default=MAX_TIME_MS))
         return True
-
-    def apply(self, record: Record) -> None:
-        """Make a durable record visible."""
-        if isinstance(record, PointsRecord):
-            self.generations[-1].add_points(record)
-            self._state.clocks.saw(record.max_ts_ms)
-            self.registrar.lag.note(len(record.ids), self._state.clocks.data_now_ms() - record.max_ts_ms)
-        elif isinstance(record, MetadataRecord):
-            self._state.update_metadata(record.entries)
-        else:
-            self.registrar.replay(record, self.generations[-1])
 
     def _failed(self, error: OSError) -> RetryLaterError:
         self._metrics.log_failures.inc()

@@ -60,6 +60,8 @@ def clock(monkeypatch):
     moved = _Time()
 
     class Moved:
+        sleep = staticmethod(time.sleep)
+
         @staticmethod
         def time_ns():
             return time.time_ns() + moved.wall_offset_ms * 1_000_000

@@ -29,7 +29,7 @@ class DiskRecorder:
         patch = self._patches.__enter__()
         for name in _OPERATIONS:
             patch.setattr(os, name, self._watching(getattr(os, name), name.endswith("sync")))
-        patch.setattr(durable, "_exchange_atomically", self._watching(durable._exchange_atomically, False))
+        patch.setattr(durable, "exchange_atomically", self._watching(durable.exchange_atomically, False))
         return self
 
     def __exit__(self, *exception):

@@ -2,6 +2,8 @@
 
 import functools
 import struct
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import duckdb
 import numpy as np
@@ -14,6 +16,7 @@ from promlake.model.tables import STALE_BITS, Table
 from promlake.query.engine.engine import Engine, Grid
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse, parse_selector
+from promlake.storage.directory_reader import read_directory
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 
@@ -21,17 +24,16 @@ MIDNIGHT_MS = day_of("2026-03-02") * DAY_MS
 STALE = struct.unpack("<d", struct.pack("<q", STALE_BITS))[0]
 
 
-def open_store(directory, *, background=False, read_only=False, registry=None, lake=None, **settings):
+def open_store(directory, *, background=False, registry=None, lake=None, **settings):
     settings = StoreSettings(**{"retention": "0", "head_samples": 100_000, **settings})
     return Store(
-        directory,
-        settings,
-        registry,
-        parse_selector=parse_selector,
-        lake=lake,
-        background=background,
-        read_only=read_only,
+        directory, settings, registry, parse_selector=parse_selector, lake=lake, background=background
     )
+
+
+def open_beside(directory):
+    """Reads as a process that does not own the directory does. It can stand in for a store below."""
+    return nullcontext(SimpleNamespace(reader=lambda: read_directory(directory)))
 
 
 def series(metric, **labels):

@@ -12,7 +12,7 @@ from promlake.common.units import HOUR_MS
 from promlake.model.labels import LabelColumn, LabelTable
 from promlake.model.tables import STALE_BITS
 from promlake.storage.parquet.columns import value_cells, value_column
-from promlake.storage.read.remembered_members import RememberedMembers
+from promlake.storage.read.matched_series import CachedMatchedSeries
 from tests.storage.helpers import MIDNIGHT_MS, keyed, open_store, read, read_glob, selectors, series, write
 
 texts = st.lists(st.text("ab\0é日", max_size=3), max_size=12)
@@ -72,5 +72,5 @@ def test_a_remembered_selection_follows_the_range_and_new_series(tmp_path):
                 assert read(store, "m", time_ms, time_ms) == keyed(s for s in samples if s[1] == time_ms)
         with store.reader() as reader:
             first, second = (reader.matched_series(selectors("m"), later_ms, later_ms) for _ in range(2))
-        assert isinstance(first, RememberedMembers)
+        assert isinstance(first, CachedMatchedSeries)
         assert first.keys is second.keys

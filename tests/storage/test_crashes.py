@@ -129,7 +129,7 @@ def test_merge_of_series_files(crashes):
 @pytest.mark.parametrize("exchange_is_atomic", [True, False])
 def test_seal_and_reseal(crashes, monkeypatch, exchange_is_atomic):
     if not exchange_is_atomic:
-        monkeypatch.setattr(durable, "_exchange_atomically", lambda *folders: False)
+        monkeypatch.setattr(durable, "exchange_atomically", lambda *folders: False)
     with open_store(crashes.root) as store:
         for samples in (scrape(1), scrape(0) + scrape(1, value=9)):
             write(store, samples)

@@ -16,7 +16,7 @@ from promlake.model.tables import Table
 from promlake.server.commands import info as info_command
 from promlake.storage.maintenance.check import check
 from promlake.storage.maintenance.info import describe
-from tests.storage.helpers import MIDNIGHT_MS, batch_of, metric_value, open_store, series
+from tests.storage.helpers import MIDNIGHT_MS, batch_of, metric_value, open_store, selectors, series, write
 from tests.support.waiting import wait_for
 
 
@@ -122,3 +122,20 @@ def test_a_filling_disk_is_forecast_unless_retention_stops_it(
     info_command.command(data)
     assert f"will be full in {info.full_in_days:.1f} days" in capsys.readouterr().out
     assert info.full_in_days == pytest.approx(days, abs=0.1)
+
+
+@pytest.mark.parametrize("label_bytes", [8, 600])
+def test_a_backfill_over_many_days_leaves_room_to_flush_and_delete(disk_of_size, label_bytes):
+    data, rng, accepted = disk_of_size(8 * MIB), np.random.default_rng(0), 0
+    with open_store(data) as store:
+        with pytest.raises(RetryLaterError, match="No space left on the disk"):
+            while True:
+                new = [
+                    series("m", pod=rng.bytes(label_bytes // 2).hex())
+                    for _ in range(6000 // (40 + label_bytes))
+                ]
+                write(store, rows := [(s, MIDNIGHT_MS + day * DAY_MS, 1.0) for s in new for day in range(25)])
+                accepted += len(rows)
+        store.flush()
+        assert stored_rows(data) == accepted > 0
+        store.delete_series(selectors("m"), MIDNIGHT_MS, MIDNIGHT_MS + DAY_MS)

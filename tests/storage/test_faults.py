@@ -21,6 +21,7 @@ from tests.storage.helpers import (
     keyed,
     listed,
     metric_value,
+    open_beside,
     open_store,
     read,
     read_from,
@@ -269,7 +270,7 @@ def test_any_one_failure_in_a_flush_loses_nothing(tmp_path, monkeypatch, operati
 
 def test_a_failing_flush_is_reported_and_retried_while_the_log_stays_bounded(tmp_path, monkeypatch, caplog):
     registry = CollectorRegistry()
-    monkeypatch.setattr("promlake.storage.write.writer._MOST_WAIT_FOR_FLUSH_SECONDS", 0.1)
+    monkeypatch.setattr("promlake.storage.write.writer.MOST_WAIT_FOR_FLUSH_SECONDS", 0.1)
     with open_store(tmp_path, background=True, head_samples=4, registry=registry) as store:
         with monkeypatch.context() as patch:
             patch.setattr(flush, "assemble", lambda *arguments: 1 / 0)
@@ -303,3 +304,36 @@ def test_someone_elses_files_are_left_alone(tmp_path):
     with pytest.raises(DataDirectoryError, match="not a promlake data directory"):
         open_store(tmp_path)
     assert (tmp_path / "staging/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("pattern", ["samples/*/hour=01/*", "manifests/*", "index/*/*.index", "series/*/*"])
+def test_a_query_reports_damage_and_leaves_the_repair_to_maintenance(tmp_path, sealed, pattern):
+    def data():
+        return {
+            path: content for path, content in contents(tmp_path).items() if "quarantine" not in path.parts
+        }
+
+    (path,) = tmp_path.glob(pattern)
+    flip_bit(path, 200)
+    with open_store(tmp_path) as store:
+        before = data()
+        answer = read_with_warnings(store)
+        assert bool(answer[1]) == pattern.startswith("samples")
+        assert data() == before and check(tmp_path).problems
+        store.maintain()
+        assert read_with_warnings(store) == answer and not check(tmp_path).problems
+    assert before[path] in contents(tmp_path / "quarantine").values()
+
+
+def test_a_reader_beside_the_server_changes_nothing(tmp_path, sealed):
+    with open_store(tmp_path) as store:
+        write(store, scrape(3))
+    for pattern in ("samples/*/hour=01/*", "manifests/*", "index/*/*", "state/store.json"):
+        for path in tmp_path.glob(pattern):
+            flip_bit(path, 20)
+    with next(tmp_path.glob("log/*")).open("ab") as log:
+        log.write(b"torn")
+    before = contents(tmp_path)
+    with open_beside(tmp_path) as beside:
+        assert read(beside).keys() >= keyed(scrape(0) + scrape(3)).keys()
+    assert contents(tmp_path) == before

@@ -46,7 +46,7 @@ def history(tmp_path_factory):
 
 @pytest.mark.parametrize("is_mapped", [True, False])
 def test_all_of_it_is_read_with_a_few_descriptors(history, monkeypatch, is_mapped):
-    monkeypatch.setattr(series_files, "_LEAST_MAPPED_BYTES", 0 if is_mapped else 2**30)
+    monkeypatch.setattr(series_files, "LEAST_MAPPED_BYTES", 0 if is_mapped else 2**30)
     with open_store(history) as store, spare_descriptors(10):
         with store.reader() as reader:
             assert reader.label_names([], MIN_TIME_MS, MAX_TIME_MS) == ["__name__", "day"]
@@ -83,7 +83,7 @@ def test_a_shortage_is_not_damage(error):
 
 
 def test_a_mapped_index_is_verified(history, tmp_path, monkeypatch):
-    monkeypatch.setattr(series_files, "_LEAST_MAPPED_BYTES", 0)
+    monkeypatch.setattr(series_files, "LEAST_MAPPED_BYTES", 0)
     content = next(history.glob("index/*/*.index")).read_bytes()
     (tmp_path / "a.index").write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     with pytest.raises(DamagedFileError):

@@ -17,6 +17,7 @@ from tests.storage.helpers import (
     MIDNIGHT_MS,
     keyed,
     listed,
+    open_beside,
     open_store,
     read,
     read_glob,
@@ -51,8 +52,8 @@ def test_a_delete_outlasts_damage_to_its_file(tmp_path, deleted, fault):
         assert folder == "spare" or "state/tombstones.json" in check(tmp_path).problems[0]
         with connect(tmp_path) as sql:
             assert read_sql(sql) == deleted
-        for read_only in (True, False):
-            with open_store(tmp_path, read_only=read_only) as store:
+        for opened in (open_beside, open_store):
+            with opened(tmp_path) as store:
                 assert read_with_warnings(store) == (deleted, [])
         assert not check(tmp_path).problems
 
@@ -63,8 +64,8 @@ def test_a_delete_that_is_lost_is_plain_to_every_reader(tmp_path, deleted, spare
     FAULTS[spare_fault](tmp_path / "spare/tombstones.json")
     with pytest.raises(PromlakeError, match=r"tombstones\.json"), open_view(tmp_path):
         pass
-    for read_only in (True, False, False, True):
-        with open_store(tmp_path, read_only=read_only) as store:
+    for opened in (open_beside, open_store, open_store, open_beside):
+        with opened(tmp_path) as store:
             (warning,) = read_with_warnings(store)[1]
             assert "Deleted samples may be back" in warning
 
@@ -89,12 +90,12 @@ def test_a_log_that_lost_acknowledged_writes_is_reported(tmp_path, caplog, fault
     assert path.name in problem and "acknowledged writes" in problem
     with open_view(tmp_path) as view:
         assert view.damaged_spans_ms == [(MIDNIGHT_MS, MIDNIGHT_MS + HOUR_MS)]
-    for read_only in (True, False, False):
-        with open_store(tmp_path, read_only=read_only) as store:
+    for opened in (open_beside, open_store, open_store):
+        with opened(tmp_path) as store:
             found, (warning,) = read_with_warnings(store)
             assert found == left and path.name in warning
             assert read_with_warnings(store, MIDNIGHT_MS + 2 * HOUR_MS) == ({}, [])
-            if not read_only:
+            if opened is open_store:
                 store.flush()
     assert "bytes of acknowledged writes" in caplog.text and "never acknowledged" not in caplog.text
 
@@ -174,3 +175,49 @@ def test_a_restored_disk_undoes_neither_a_delete_nor_its_correction(tmp_path, is
         assert read(store) == expected and listed(store) == {labels for labels, _ in expected}
         store.flush()
         assert read(store) == read_glob(bucket) == expected
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("lost", [["samples/*/hour=01/*"], ["recent/*/*"], ["series/*/*", "index/*/*"]])
+def test_a_file_that_is_lost_with_its_manifest_is_reported(tmp_path, fault, lost):
+    with open_store(tmp_path) as store:
+        write(store, scrape(0) + scrape(1))
+        store.flush()
+        write(store, scrape(2))
+        store.flush_head()
+    FAULTS[fault](tmp_path / "manifests/2026-03-02.json")
+    paths = [path for pattern in lost for path in tmp_path.glob(pattern)]
+    for path in paths:
+        path.unlink()
+    for opened in (open_beside, open_store, open_store, open_beside):
+        with opened(tmp_path) as store:
+            (warning,) = read_with_warnings(store)[1]
+            assert paths[0].name in warning
+
+
+def test_a_damaged_manifest_without_a_spare_puts_its_day_in_doubt(tmp_path):
+    with open_store(tmp_path) as store:
+        write(store, scrape(0))
+        store.flush()
+    flip_bit(tmp_path / "manifests/2026-03-02.json", 60)
+    (tmp_path / "spare/2026-03-02.json").unlink()
+    for opened in (open_beside, open_store, open_store):
+        with opened(tmp_path) as store:
+            found, (warning,) = read_with_warnings(store)
+            assert found == keyed(scrape(0)) and "manifests/2026-03-02.json is damaged" in warning
+
+
+def test_a_delete_that_cannot_reach_the_bucket_says_that_it_holds(tmp_path):
+    data, bucket = tmp_path / "data", tmp_path / "bucket"
+    with open_writer(data, bucket) as store:
+        write(store, hours_of("m", [0]) + hours_of("up", [0]))
+        store.flush()
+        store.maintain()
+        away = bucket.rename(tmp_path / "away")
+        bucket.touch()
+        with pytest.raises(RetryLaterError, match="The samples are deleted"):
+            store.delete_series(selectors("m"), MIDNIGHT_MS, MIDNIGHT_MS + HOUR_MS - 1)
+        bucket.unlink()
+        away.rename(bucket)
+    with open_writer(data, bucket) as store:
+        assert read(store) == keyed(hours_of("up", [0]))

@@ -1,8 +1,7 @@
 """Where things are in a bucket. The public tables lie as they do in a data directory."""
 
 from promlake.common.units import date_of
-from promlake.storage.index.series_files import INDEX
-from promlake.storage.layout import PARQUET, SERIES
+from promlake.storage.layout import INDEX, PARQUET, SERIES
 from promlake.storage.parquet.parts import Part
 
 MARKER = "promlake.json"

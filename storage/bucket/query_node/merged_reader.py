@@ -183,7 +183,7 @@ class MergedReader(Reader):
         opened = _runs(view.open_hours) if view.client is not None else []
         time_slices = []
         if view.days:
-            scanner = Scanner(view.files, self._lake.samples, (), self._checkpoint)
+            scanner = Scanner(view.files, self._lake.caches, (), self._checkpoint)
             bucket = BucketReader(
                 StoredReader(StoreView(scanner, view.files.segments), self._lake.changes, 0)
             )

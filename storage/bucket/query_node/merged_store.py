@@ -12,7 +12,6 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge
 
-from promlake.common.cache import Cache
 from promlake.common.errors import BadInputError, RetryLaterError
 from promlake.common.prefetch import awaited
 from promlake.common.units import MIN_TIME_MS
@@ -26,11 +25,12 @@ from promlake.storage.bucket.settings import NAME, BucketSettings
 from promlake.storage.bucket.writer import claim
 from promlake.storage.catalog.tombstones import selector_entries
 from promlake.storage.head.changes import Changes
+from promlake.storage.read.caches import ReadCaches
 from promlake.storage.settings import StoreSettings
 
 from . import coverage, retired
 from .merged_reader import MergedReader
-from .published_files import PublishedFiles
+from .published_files import PublishedCaches, PublishedFiles
 from .writer_status import WriterPoller, WriterView
 
 # A writer or bucket that failed last time gets this long to show that it is back.
@@ -56,8 +56,8 @@ class MergedStore:
         self._connections = Connections(settings)
         self.objects = ObjectCache(self._bucket, self.directory / "cache", settings.object_cache_size)
         sizes = settings if isinstance(settings, StoreSettings) else StoreSettings()
-        self.samples: Cache[Any] = Cache(sizes.sample_cache_size)
-        self._indexes: Cache[Any] = Cache(sizes.index_cache_size)
+        self.caches = ReadCaches(sizes.sample_cache_size)
+        self.indexes = PublishedCaches(sizes.index_cache_size)
         self._lock = threading.Lock()
         self._deleting = threading.Lock()
         self._pollers: dict[str, WriterPoller] = {}
@@ -104,7 +104,7 @@ class MergedStore:
             manifests = status.document.manifests
             views.append(
                 WriterView(
-                    status, PublishedFiles(self.objects, self._indexes, poller.name, manifests, checkpoint)
+                    status, PublishedFiles(self.objects, self.indexes, poller.name, manifests, checkpoint)
                 )
             )
         return views

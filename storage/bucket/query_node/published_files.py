@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from promlake.common.cache import Cache
+from promlake.common.cache import Cache, CacheBudget
 from promlake.common.prefetch import awaited, read_ahead
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.bucket.object_store.documents import PublishedDay
@@ -19,13 +19,20 @@ _PARSED_SIZE_FACTOR = 4
 _Result = TypeVar("_Result")
 
 
+class PublishedCaches:
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget = CacheBudget(budget_bytes)
+        self.days: Cache[PublishedDay] = Cache(self.budget, protected=True)
+        self.segments: Cache[Segment] = Cache(self.budget)
+
+
 class PublishedFiles:
-    """Everything that it loads is immutable, so `cache` can be shared by all versions and writers."""
+    """Everything that it loads is immutable, so `caches` can be shared by all versions and writers."""
 
     def __init__(
         self,
         objects: ObjectCache,
-        cache: Cache[Any],
+        caches: PublishedCaches,
         writer_id: str,
         manifests: Mapping[int, str],
         checkpoint: Callable[[], None],
@@ -33,7 +40,7 @@ class PublishedFiles:
         self.days = frozenset(manifests)
         self.fetchers: Executor | None = objects.pool
         self._objects = objects
-        self._cache = cache
+        self._caches = caches
         self._writer_id = writer_id
         self._manifests = manifests
         self._checkpoint = checkpoint
@@ -41,7 +48,7 @@ class PublishedFiles:
     def published(self, day: int) -> PublishedDay:
         if day not in self._manifests:
             return PublishedDay(Manifest(day))
-        found: PublishedDay | None = self._cache.get(self._manifests[day])
+        found = self._caches.days.get(self._manifests[day])
         return found or awaited(self._objects.pool.submit(self._load_day, day), self._checkpoint)
 
     def manifest(self, day: int) -> Manifest:
@@ -56,11 +63,11 @@ class PublishedFiles:
 
         def load(name: str) -> Segment:
             segment = FetchedSegment(self._objects, self._writer_id, manifest.day, name, indexes[name])
-            self._cache.put((name, indexes[name].hours), segment, segment.size_bytes)
+            self._caches.segments.put((name, indexes[name].hours), segment, segment.size_bytes)
             return segment
 
         def cached(name: str) -> Segment | None:
-            return self._cache.get((name, indexes[name].hours))
+            return self._caches.segments.get((name, indexes[name].hours))
 
         for _, segment in read_ahead(indexes, cached, load, self.fetchers, self._checkpoint):
             yield segment
@@ -70,5 +77,5 @@ class PublishedFiles:
         with self._objects.opened(self._writer_id, key):
             content = self._objects.get(self._writer_id, key)
             published = PublishedDay.decode(content, key, day)
-        self._cache.put(self._manifests[day], published, _PARSED_SIZE_FACTOR * len(content), protected=True)
+        self._caches.days.put(self._manifests[day], published, _PARSED_SIZE_FACTOR * len(content))
         return published

@@ -1,27 +1,25 @@
 """A store's tie to its bucket: joining it at the start, and the work that then keeps the two alike."""
 
 import logging
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from prometheus_client import CollectorRegistry
 
-from promlake.common.background import Task, Worker
+from promlake.common.background import Task, TaskThread
 from promlake.common.errors import DamagedFileError, DataDirectoryError, PromlakeError
 from promlake.common.units import DAY_MS, now_ms
+from promlake.model.batch import WriteBatch
+from promlake.model.matchers import Selector
 from promlake.storage.bucket.object_store.bucket import Bucket, BucketError
 from promlake.storage.bucket.object_store.documents import PublishedDay, WriterDocument
 from promlake.storage.bucket.object_store.object_cache import ObjectCache
 from promlake.storage.bucket.settings import BucketSettings
-from promlake.storage.catalog.catalog import Catalog
-from promlake.storage.catalog.policy import Policy
-from promlake.storage.catalog.state import State
-from promlake.storage.index.index import SeriesIndex
 from promlake.storage.layout import Layout
+from promlake.storage.maintenance.components import Components
 from promlake.storage.metrics import StorageMetrics
-from promlake.storage.write.writer import Writer
+from promlake.storage.settings import StoreSettings
 
 from . import claim, losses, rejoin
 from .eviction import Evictor
@@ -32,9 +30,14 @@ logger = logging.getLogger(__name__)
 
 
 class BucketLink:
-    """Make it before the catalog is opened, and call `connect` once the store's parts exist."""
+    """Making it claims the writer's name and catches up with the bucket. `open` then opens the directory."""
 
     def __init__(self, layout: Layout, settings: BucketSettings, registry: CollectorRegistry | None) -> None:
+        if settings.object_store is None and (attachment := claim.read_attachment(layout)) is not None:
+            raise DataDirectoryError(
+                f"{layout.root} keeps its history in a bucket. "
+                f"Start it with --object-store {attachment.url} --writer-id {attachment.writer_id}."
+            )
         self._layout = layout
         # What the last run published, until it has been compared with this directory.
         self._found: WriterDocument | None = None
@@ -47,24 +50,30 @@ class BucketLink:
             self._is_original = self.claim.attachment.joined_inode == layout.state.stat().st_ino
             self._join()
 
-    @property
-    def id_floor(self) -> tuple[int, int]:
-        """The writer's slot, and the first id that the bucket does not know to be used."""
-        return self.claim.document.slot, self.claim.document.next_id
-
-    def connect(
+    def open(
         self,
-        catalog: Catalog,
-        index: SeriesIndex,
-        writer: Writer,
-        policy: Policy,
-        state: State,
+        settings: StoreSettings,
         metrics: StorageMetrics,
-        checkpoint: Callable[[], None],
-    ) -> None:
-        self.publisher = Publisher(self.claim, self.tier, catalog, index, writer, policy, state, checkpoint)
+        parse_selector: Callable[[str], Selector] | None = None,
+    ) -> Components:
+        found = self.claim.document
+        store = self._store = Components(
+            self._layout, settings, metrics, self.tier, (found.slot, found.next_id)
+        )
+        catalog, index, writer, policy, state = (
+            store.catalog,
+            store.index,
+            store.writer,
+            store.policy,
+            store.state,
+        )
+        store.space.most_bytes = 2 * self._budget_bytes
+        store.apply_policy(parse_selector, found.retention)  # Before the bucket is told of it.
+        policy.is_applied_in_bucket = lambda tombstone: tombstone in self.claim.document.tombstones
+        self.publisher = Publisher(
+            self.claim, self.tier, catalog, index, writer, policy, state, store.stop_if_closing
+        )
         self.admission = self.publisher.admission
-        self._damage = catalog.damage
         self._note_losses()
         # Live writes need these, also if the bucket then goes away.
         newest_ms = min(self.claim.document.newest_ts_ms, now_ms())
@@ -86,8 +95,18 @@ class BucketLink:
         metrics.watch(
             "writer_id_lost", "1 if another server has taken this name.", lambda: bool(self.claim.refusal)
         )
+        return store
 
-    def start(self, stopping: threading.Event, metrics: StorageMetrics) -> list[Worker]:
+    def prepare_for_write(self, batches: Sequence[WriteBatch]) -> None:
+        self.claim.require_held()
+        self.tier.prepare_for_write(batches, self._store.catalog.days)
+
+    def run_due_work(self) -> None:
+        self.publisher.publish()
+        self.evictor.evict()
+
+    def start_threads(self) -> list[TaskThread]:
+        stopping, metrics = self._store.stopping, self._store.metrics.tasks
         uploading = [
             Task("upload", self._unless_refused(self.publisher.publish), 1),
             Task("evict", self.evictor.evict, 2),
@@ -97,8 +116,8 @@ class BucketLink:
         every_seconds = claim.HEARTBEAT_SECONDS
         beating = [Task("heartbeat", self._unless_refused(self._beat), every_seconds, every_seconds)]
         return [
-            Worker("promlake-upload", uploading, threading.Event(), stopping, metrics),
-            Worker("promlake-heartbeat", beating, threading.Event(), stopping, metrics),
+            TaskThread("promlake-upload", uploading, stopping, metrics),
+            TaskThread("promlake-heartbeat", beating, stopping, metrics),
         ]
 
     def standing(self) -> WriterDocument:
@@ -138,7 +157,9 @@ class BucketLink:
     def _note_losses(self) -> None:
         if self._found is not None:
             own = self.publisher.current()
-            losses.note_losses(self._layout, self._damage, self._found, own, is_original=self._is_original)
+            losses.note_losses(
+                self._layout, self._store.catalog.damage, self._found, own, is_original=self._is_original
+            )
             self._found = None
 
     def _has_copy(self, day: int) -> bool:
@@ -175,15 +196,10 @@ def _needing_bucket() -> Iterator[None]:
         ) from None
 
 
-def read_only_tier(layout: Layout, *, is_read_only: bool) -> Tier:
-    """For a directory that is opened beside its server. The credentials come from the environment."""
+def attached_tier(layout: Layout) -> Tier:
+    """For a directory that is read beside its server. The credentials come from the environment."""
     attachment = claim.read_attachment(layout)
     assert attachment is not None
-    if not is_read_only:
-        raise DataDirectoryError(
-            f"{layout.root} keeps its history in a bucket. "
-            f"Start it with --object-store {attachment.url} --writer-id {attachment.writer_id}."
-        )
     bucket = Bucket(
         BucketSettings(object_store=attachment.url, object_store_options=dict(attachment.options))
     )

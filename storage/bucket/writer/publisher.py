@@ -34,8 +34,8 @@ from promlake.storage.catalog.state import State
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.index import series_files
 from promlake.storage.index.index import SeriesIndex
-from promlake.storage.index.series_files import HOURS, INDEX
-from promlake.storage.layout import PARQUET
+from promlake.storage.layout import HOURS, INDEX, PARQUET
+from promlake.storage.maintenance.repair import repair_segment
 from promlake.storage.parquet.parts import Part
 from promlake.storage.write.writer import Writer
 
@@ -152,8 +152,7 @@ class Publisher:
         """True if the bucket now lacks nothing of the day."""
         self._record()
         before = self._tier.published(day)
-        ticket = self._catalog.retirement.enter()
-        try:
+        with self._catalog.retirement.reading():
             local = self._catalog.manifest(day)
             if not everything and _sealed(local).parts == before.manifest.parts and local != _sealed(local):
                 return False
@@ -164,8 +163,6 @@ class Publisher:
             is_same = manifest.parts == before.manifest.parts
             if not is_same or hours != {name: index.hours for name, index in before.indexes.items()}:
                 self._commit(before, self._upload(manifest, hours, before))
-        finally:
-            self._catalog.retirement.leave(ticket)
         self._catalog.forget_if_empty(day)
         return local.parts == manifest.parts
 
@@ -211,7 +208,7 @@ class Publisher:
 
         self._checkpoint()
         layout, read_file = self._catalog.layout, self._catalog.read_file
-        list(self._index.of_day(day))  # Loading mends either file from the other.
+        repair_segment(self._catalog, self._index, day, file.name)
         series_bytes, checksum = read_file(layout.series(day) / (file.name + PARQUET), upload_public)
         index_bytes, checksums = read_file(layout.index(day) / (file.name + INDEX), upload_index)
         index = PublishedIndex(series_bytes, index_bytes, checksums, b"", INDEX_CHUNK_BYTES)

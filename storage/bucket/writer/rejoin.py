@@ -19,15 +19,14 @@ from promlake.common.units import date_of
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.bucket.object_store.documents import PublishedDay, WriterDocument
 from promlake.storage.catalog.catalog import Catalog
-from promlake.storage.catalog.damage import DamageLog
+from promlake.storage.catalog.damage import Quarantine
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.catalog.metadata import decode_metadata, read_metadata, write_metadata
 from promlake.storage.catalog.tombstones import read_tombstones, write_tombstones
 from promlake.storage.index import series_files
 from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import Segment, merge_segments
-from promlake.storage.index.series_files import HOURS, INDEX
-from promlake.storage.layout import PARQUET, Layout
+from promlake.storage.layout import HOURS, INDEX, PARQUET, Layout
 from promlake.storage.parquet.parts import Part
 from promlake.storage.wal.records import SeriesRecord
 
@@ -43,7 +42,7 @@ def days_behind(known: Mapping[int, str], found: WriterDocument) -> list[int]:
 
 def adopt_state(layout: Layout, tier: Tier, found: WriterDocument, *, is_behind: bool) -> None:
     """Deletes and metric metadata. Rows from before a delete may be coming back, from either side."""
-    damage = DamageLog(layout, read_only=False)
+    damage = Quarantine(layout)
     own = damage.read_state(layout.tombstones, read_tombstones) or ()
     has_files = bool(layout.stored_days() or durable.folder_bytes(layout.log))
     theirs = {tombstone.as_issued(): tombstone for tombstone in found.tombstones}
@@ -78,7 +77,7 @@ def adopt_days(
         with tier.objects.opened(tier.writer_id, key):
             return PublishedDay.decode(tier.objects.get(tier.writer_id, key), key, day)
 
-    damage = DamageLog(layout, read_only=False)
+    damage = Quarantine(layout)
     for day in days:
         try:
             PublishedDay.read(layout, day)
@@ -86,7 +85,7 @@ def adopt_days(
             layout.published(day).unlink()
         if not layout.published(day).exists() and day in known_days:  # Only its copy was lost.
             tier.set_published(fetch(day))
-    catalog = Catalog(layout, damage, read_only=False, tier=tier)
+    catalog = Catalog(layout, damage, tier)
     logged = logged_series(layout.log)
     for published in tier.objects.pool.map(fetch, days):
         # After a crash, this folder tells recovery that the files which have gone were not lost.

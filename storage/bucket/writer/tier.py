@@ -10,7 +10,8 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,8 +29,7 @@ from promlake.storage.bucket.object_store.fetched_segment import FetchedSegment
 from promlake.storage.bucket.object_store.object_cache import ObjectCache
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.index.segment import Segment
-from promlake.storage.index.series_files import INDEX
-from promlake.storage.layout import PARQUET, Layout
+from promlake.storage.layout import INDEX, PARQUET, Layout
 from promlake.storage.parquet.parts import Part, PartFile
 
 _CACHED_DAYS = 16
@@ -38,10 +38,13 @@ _Result = TypeVar("_Result")
 
 
 class Tier:
-    """Thread-safe."""
+    """The catalog's `FileSource` for a directory with a bucket. Any thread may call it."""
+
+    has_bucket = True
 
     def __init__(self, objects: ObjectCache, layout: Layout, writer_id: str) -> None:
         self.objects = objects
+        self.fetchers: Executor | None = objects.pool
         self.writer_id = writer_id
         self._layout = layout
         self._published: Cache[tuple[PublishedDay, frozenset[str]]] = Cache(_CACHED_DAYS)
@@ -148,8 +151,9 @@ class Tier:
         indexes = self.published(day).indexes
         absent = [name for name in indexes if not all(map(Path.exists, self._series_paths(day, name)))]
         if absent and self._layout.manifest(day).exists():
-            listed = {file.name for file in Manifest.read(self._layout.manifest(day), day).series}
-            return [name for name in absent if name in listed]
+            with suppress(DamagedFileError):  # The catalog reports that.
+                listed = {file.name for file in Manifest.read(self._layout.manifest(day), day).series}
+                return [name for name in absent if name in listed]
         return absent
 
     def _restore(self, day: int, restoring: Future[None]) -> None:
@@ -192,7 +196,7 @@ class Tier:
         durable.sync(path.parent)
 
     def _series_paths(self, day: int, name: str) -> tuple[Path, Path]:
-        return self._layout.series(day) / (name + PARQUET), self._layout.index(day) / (name + INDEX)
+        return self._layout.segment_file(day, name, PARQUET), self._layout.segment_file(day, name, INDEX)
 
     def _entry(self, day: int) -> tuple[PublishedDay, frozenset[str]]:
         with self._lock:

@@ -214,7 +214,7 @@ def test_a_lease_outlasts_a_merge_of_series_files_and_takes_nothing_once_it_has_
     monkeypatch.setattr(claim, "LISTING_SECONDS", 0)
     joined, directory = BucketSettings(object_store=(tmp_path / "bucket").as_uri()), tmp_path / "data"
     with Store(directory, StoreSettings(retention="0"), lake=joined, background=False) as store:
-        tier = TierListing(directory, "main", lambda: store.tier.objects)
+        tier = TierListing(directory, "main", lambda: store.bucket_link.tier.objects)
         for k in range(8):
             store.append([batch_of([(series("m", k=k), MIDNIGHT, 1.0)])])
             store.flush_head()

@@ -24,6 +24,7 @@ from tests.storage.helpers import (
     keyed,
     listed,
     metric_value,
+    open_beside,
     open_store,
     read,
     read_from,
@@ -56,7 +57,7 @@ def test_an_index_that_leaves_the_cache_between_pricing_and_reading_loses_no_ser
         write(store, samples)
         store.flush()
     with open_lake(tmp_path / "query", bucket, "main") as lake, lake.reader() as reader:
-        lake._indexes.budget_bytes = 0
+        lake.indexes.budget.limit_bytes = 0
         assert reader.count_series(selectors('m{node="17"}'), MIN_TIME_MS, MAX_TIME_MS) == 10
         assert read_from(reader, 'm{node="17"}') == keyed(samples[170:180])
 
@@ -104,7 +105,7 @@ def test_random_history(tmp_path, bucket, tiny_files, clock, seed):
     assert read_glob(bucket) == model.samples
     assert_ids_are_sound(bucket)
     assert check(data).problems == check(data).quarantined == []
-    with open_store(data, read_only=True) as beside:
+    with open_beside(data) as beside:
         assert read(beside) == model.samples
 
 
@@ -311,8 +312,8 @@ def test_one_series_is_read_by_range_and_then_from_a_bounded_cache(tmp_path, buc
         assert len(read(lake, 'm7{node="7"}')) == 40
         cold_bytes = fetched_bytes()
         assert cold_bytes < stored_bytes / 5
-        lake.samples.budget_bytes = 0
-        lake.samples.put("flush", None, 1)
+        lake.caches.budget.limit_bytes = 0
+        lake.caches.footers.put("flush", None, 1)
         assert len(read(lake, 'm7{node="7"}')) == 40 and fetched_bytes() == cold_bytes
         with lake.reader() as reader:
             everything = reader.select([], MIN_TIME_MS, MAX_TIME_MS)

@@ -134,7 +134,7 @@ def test_a_series_that_returns_with_another_id_is_one_series(tmp_path, clock):
 
 
 def test_counting_many_series_over_days_is_close(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored_reader, "_COUNTED_EXACTLY", 2000)
+    monkeypatch.setattr(stored_reader, "COUNTED_EXACTLY", 2000)
     with open_store(tmp_path) as store:
         for day in range(3):
             pods = range(day * 2000, day * 2000 + 6000)

@@ -88,7 +88,7 @@ def test_the_backlog_is_reported_without_waiting_for_compaction(tmp_path, clock)
     registry = CollectorRegistry()
     clock.set(MIDNIGHT_MS)
     with open_store(tmp_path, background=True, registry=registry) as store:
-        with store._compactor.lock:
+        with store.components.compactor.lock:
             for minute in range(6):
                 write(store, scrape(MIDNIGHT_MS + minute * MINUTE_MS))
                 store.flush_head()
@@ -139,7 +139,7 @@ def test_files_outlive_their_readers(tmp_path, tiny_files, clock):
 
 
 def test_late_rows_rewrite_only_the_files_that_they_touch(tmp_path, tiny_files, monkeypatch):
-    monkeypatch.setattr("promlake.storage.maintenance.compaction._CHEAP_TO_RESEAL_ROWS", 0)
+    monkeypatch.setattr("promlake.storage.maintenance.compaction.CHEAP_TO_RESEAL_ROWS", 0)
     samples, late = scrape(MIDNIGHT_MS, range(200)), scrape(MIDNIGHT_MS + 1, [100])
     with open_store(tmp_path) as store:
         write(store, samples)

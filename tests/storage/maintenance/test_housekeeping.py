@@ -12,6 +12,7 @@ from promlake.common.errors import RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS
 from promlake.storage.catalog import reconcile
 from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.catalog.policy import Policy
 from promlake.storage.maintenance import compaction
 from promlake.storage.maintenance.check import check
 from promlake.storage.maintenance.info import describe
@@ -21,6 +22,7 @@ from tests.storage.helpers import (
     MIDNIGHT_MS,
     keyed,
     metric_value,
+    open_beside,
     open_store,
     read,
     read_from,
@@ -87,7 +89,7 @@ def test_an_override_rewrites_each_hour_once_and_then_rests(tmp_path, clock, mon
         store.flush_head()
         clock.let_pass(HOUR_MS)
         store.maintain()
-        scans = spy(monkeypatch, Retention, "_hours_passed")
+        scans = spy(monkeypatch, Policy, "series_cutoffs_ms")
         store.maintain()
         assert not read(store, "latency_bucket") and not scans
 
@@ -100,14 +102,12 @@ def test_a_long_delete_takes_turns_with_compaction_and_retention(tmp_path, monke
     order, registry = [], CollectorRegistry()
     spy(monkeypatch, compaction, "merge_parts", lambda *_: order.append("delete"))
 
-    def note_retention(retention):
-        if retention._catalog.layout.root == tmp_path:  # Not another test's store.
-            order.append("retention")
-
-    spy(monkeypatch, Retention, "_enforce_size", note_retention)
-    with open_store(tmp_path, background=True, registry=registry):
+    spy(monkeypatch, Retention, "enforce", order.append)
+    with open_store(tmp_path, background=True, registry=registry) as store:
         wait_until(lambda: not metric_value(registry, "pending_tombstones"))
-    assert order[:3] == ["delete", "retention", "delete"]
+    own = store.components.retention  # Another test's store may still be running.
+    order = [step for step in order if step in ("delete", own)]
+    assert order[:3] == ["delete", own, "delete"]
     assert read_glob(tmp_path) == keyed(hourly(OTHER, range(4)))
 
 
@@ -176,14 +176,14 @@ def test_a_reader_beside_the_server_takes_no_rewrite_for_damage(tmp_path, monkey
         store.flush_head()
         with monkeypatch.context() as patch:
             if moment == "after the manifest is read":
-                calls = spy(patch, reconcile, "_with_parts_on_disk", rewrite)
+                calls = spy(patch, reconcile, "read_published", rewrite)
             else:
                 manifest.write_bytes(stale)  # As it is just before the flush saves it.
                 calls = spy(patch, Part, "of_file", rewrite)
             return observe()
 
     def query():
-        with open_store(tmp_path, read_only=True) as beside, beside.reader() as reader:
+        with open_beside(tmp_path) as beside, beside.reader() as reader:
             return read_from(reader), reader.warnings
 
     manifest = tmp_path / "manifests/2026-03-02.json"

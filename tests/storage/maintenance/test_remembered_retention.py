@@ -11,7 +11,7 @@ from promlake.storage.maintenance.check import check
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.bucket.support import lake_settings
-from tests.storage.helpers import keyed, read, series, write
+from tests.storage.helpers import keyed, open_beside, read, series, write
 from tests.storage.make_fixture import FIXTURES
 from tests.support.server import Server
 
@@ -44,7 +44,7 @@ def fill(directory, bucket=None):
 
 def test_only_a_setting_shortens_it_and_the_log_says_what_goes(tmp_path, caplog):
     snapshot = fill(tmp_path)
-    with Store(tmp_path, read_only=True) as beside:
+    with open_beside(tmp_path) as beside:
         assert len(read(beside)) == 3
     assert not check(tmp_path, repair=True).problems
     assert kept_after_start(tmp_path) == kept_after_start(snapshot) == keyed([NEW, OLD, OLDEST])
@@ -68,7 +68,7 @@ def test_damage_to_what_is_remembered_deletes_nothing(tmp_path, spoiled, content
 
 def test_a_first_format_directory_with_old_data_keeps_it(tmp_path, caplog):
     directory = shutil.copytree(FIXTURES / "format-1", tmp_path / "data")
-    with Store(directory, read_only=True) as store:
+    with open_beside(directory) as store:
         everything = read(store)
     for _ in range(2):
         assert kept_after_start(directory) == everything != {}
@@ -105,3 +105,15 @@ def test_a_server_shows_the_retention_in_force(tmp_path):
         assert (flags["retention"], flags["retention-overrides"]) == ("1y", "")
         assert server.data("/api/v1/status/runtimeinfo")["storageRetention"] == "1y"
         assert server.query("up", OLD[1] / 1000)["result"]
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_lost_overrides_keep_everything_until_they_are_set_again(tmp_path, caplog, is_repaired):
+    fill(tmp_path)
+    for path in tmp_path.glob("*/retention.json"):
+        path.write_bytes(b"")
+    check(tmp_path, repair=is_repaired)
+    for _ in range(2):
+        assert kept_after_start(tmp_path, retention="30d") == keyed([NEW, OLD, OLDEST])
+    assert "until you set both retention and retention_overrides" in caplog.text
+    assert kept_after_start(tmp_path, **LONG | {"retention": "30d"}) == keyed([NEW, OLDEST])

@@ -21,6 +21,7 @@ from tests.storage.helpers import (
     batch_of,
     keyed,
     metric_value,
+    open_beside,
     open_store,
     read,
     read_glob,
@@ -237,7 +238,7 @@ def test_one_process_owns_a_directory(tmp_path):
         write(store, [(UP, MIDNIGHT_MS, 1.0)])
         with pytest.raises(DataDirectoryError, match=r"in use by another promlake process \(pid \d+\)"):
             open_store(tmp_path)
-        with open_store(tmp_path, read_only=True) as beside:
+        with open_beside(tmp_path) as beside:
             assert read(beside) == read(store)
 
 

@@ -1,0 +1,57 @@
+"""When a store's background work runs, and on which thread."""
+
+import functools
+
+from promlake.common.background import Task, TaskThread
+
+from .components import Components
+from .scrub import Scrubber
+
+_MOST_HEAD_AGE_SECONDS = 300.0
+# Writes go first when the cores are short. Any lower, and it could be left waiting with the GIL in hand.
+_COMPACTION_NICENESS = 12
+
+
+def start_threads(store: Components) -> list[TaskThread]:
+    """Flushes have a thread of their own, since writes wait for them and a seal can take minutes."""
+    expire_every_seconds = min(store.settings.active_series_window.total_seconds() / 4, 60.0)
+    flushing = [
+        Task("flush", functools.partial(_flush_if_due, store), 0),
+        Task("expire_series", store.writer.expire_series, expire_every_seconds),
+        Task("tidy", store.tidy, 1),
+        Task("measure_disk", store.space.measure, 2),
+    ]
+    compacting = [
+        Task("repair", store.repair, 1),
+        Task("compact", store.compactor.step, 1),
+        Task("delete", store.deleter.step, 2),
+        Task("retention", store.retention.enforce, 5),
+        Task("forecast", store.space.forecast, 30),
+    ]
+    if not store.catalog.files.has_bucket:  # With one, each file is verified as it is uploaded.
+        compacting.append(Task("scrub", Scrubber(store.catalog).step, 0))
+    stopping, metrics = store.stopping, store.metrics.tasks
+    return [
+        TaskThread("promlake-flush", flushing, stopping, metrics, wake=store.writer.flush_wanted),
+        TaskThread("promlake-compact", compacting, stopping, metrics, niceness=_COMPACTION_NICENESS),
+    ]
+
+
+def run_due_work(store: Components) -> None:
+    """All but flushes, on the caller's thread."""
+    store.repair()
+    store.deleter.apply()
+    while store.compactor.step():
+        pass
+    while store.retention.enforce():
+        pass
+    store.writer.expire_series()
+    store.tidy()
+    store.space.measure()
+    store.space.forecast()
+
+
+def _flush_if_due(store: Components) -> bool:
+    oldest, *others = store.writer.generations
+    is_due = others or oldest.fullness >= 1 or oldest.age_seconds >= _MOST_HEAD_AGE_SECONDS
+    return bool(is_due or store.space.wants_flush) and store.flusher.flush_next()
