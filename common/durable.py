@@ -163,6 +163,7 @@ def write_document(path: Path, kind: str, version: int, body: Any) -> None:
 
 
 def encode_document(kind: str, version: int, body: Any) -> bytes:
+    """JSON, whose `crc32` is that of the compact JSON of its other three keys."""
     content = {"kind": kind, "version": version, "body": body}
     return orjson.dumps({**content, "crc32": zlib.crc32(orjson.dumps(content))}) + b"\n"
 

@@ -43,7 +43,9 @@ class StorageMetrics:
             "storage_bytes", "Disk used by the log, the index and the Parquet files."
         )
         self.disk_limit_bytes = self.gauge(
-            "storage_limit_bytes", "Size at which history is shortened; 0 if none."
+            "storage_limit_bytes",
+            "Size at which the oldest hours go: retention_size, less room to rewrite an hour. "
+            "0 if there is none. From 90% of it, the log warns hourly.",
         )
         self.oldest_seconds = self.gauge(
             "storage_oldest_timestamp_seconds", "Start of the oldest stored hour."

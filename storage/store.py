@@ -99,10 +99,6 @@ class Store:
         """Rises before any write or delete is acknowledged."""
         return self.components.writer.changes.count
 
-    def oldest_accepted_ms(self) -> int:
-        """For a series without a retention override."""
-        return self.components.policy.cutoffs_ms()[-1]
-
     def retention_settings(self) -> dict[str, Any]:
         """Those in force, which the directory may have remembered."""
         return self.components.policy.retention.as_settings()

@@ -18,7 +18,9 @@ _KIND, _VERSION = "store", 1
 _MOST_METADATA_ENTRIES = 100_000
 
 # Each start takes its first id from the clock, so that a restored backup does not issue the ids that the
-# original issued since. Ids then fill 47 bits; the 6 above them, up to 2^53, are a writer's slot.
+# original issued since. That holds if the clock is right, and the original created at most 128,000 series a
+# second on average. Ids then fill 47 bits. The 6 above them, up to 2^53, are the slot that a writer claimed
+# in its bucket, and zero without one.
 _ID_EPOCH_MS = 1_767_225_600_000  # 2026-01-01
 _IDS_A_MILLISECOND = 128
 _LAST_FIRST_ID = 2**47 - 2**40
@@ -27,7 +29,7 @@ ID_SLOTS = 2**53 // _SLOT_IDS
 
 
 class Clocks:
-    """Two clocks that a jump of the system's cannot carry away."""
+    """Two clocks that a jump of the system's cannot carry away. Both are kept across restarts."""
 
     def __init__(self, trusted_ms: int, newest_ts_ms: int) -> None:
         self._lock = threading.Lock()
@@ -37,12 +39,14 @@ class Clocks:
         self._newest_at = time.monotonic()
 
     def retention_now_ms(self) -> int:
-        """The system's time, but gaining on real time by at most one second a second."""
+        """The system's time, but gaining on real time by at most one second a second.
+
+        So a system clock that is a year ahead for an hour expires data one hour early.
+        """
         with self._lock:
             wall_ms, now = now_ms(), time.monotonic()
-            if (
-                self.newest_ts_ms == MIN_TIME_MS
-            ):  # With nothing to lose, a clock that is being set is believed.
+            # With nothing to lose, a clock that is being set is believed.
+            if self.newest_ts_ms == MIN_TIME_MS:
                 self.trusted_ms, self._trusted_at = wall_ms, now
             elif (elapsed_ms := int((now - self._trusted_at) * 1000)) > 0:
                 self.trusted_ms = max(self.trusted_ms, min(wall_ms, self.trusted_ms + 2 * elapsed_ms))

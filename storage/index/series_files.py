@@ -1,6 +1,8 @@
 """A segment on disk: its public Parquet file, its private index, and its hours.
 
-The first two hold the same series, so either can be rebuilt from the other.
+The first two hold the same series, so either can be rebuilt from the other. The last two start with
+`_HEADER`. An index then has the packed arrays that `segment_kernels.py` defines, in any order. The hours are
+a uint32 for each series, as `hours.py` defines it, under zstd.
 """
 
 import os

@@ -29,7 +29,7 @@ class Erasure(NamedTuple):
         return np.isin(keys.ids, near)
 
 
-class Merged(NamedTuple):
+class MergeResult(NamedTuple):
     parts: list[Part]
     repeats: int
     erased: int
@@ -54,7 +54,7 @@ def merge_parts(
     erasures: Sequence[Erasure],
     checkpoint: Callable[[], None],
     collisions: CollisionReporter,
-) -> Merged:
+) -> MergeResult:
     """For a repeated key, the earlier of `parts` wins."""
     cursors = [_Cursor(catalog, run) for run in runs_of(parts)]
     writer = PartWriter(location, staged)
@@ -79,7 +79,7 @@ def merge_parts(
                     merged = erase(merged, marks, erasure.start_ms, erasure.end_ms)
             erased -= len(merged.ts_ms)
             writer.add(keys, merged)
-        return Merged(writer.finish(), repeats, erased)
+        return MergeResult(writer.finish(), repeats, erased)
     finally:
         writer.abandon()
 

@@ -1,4 +1,8 @@
-"""The write-ahead log: checksummed records in numbered files."""
+"""The write-ahead log: checksummed records in numbered files.
+
+Each record is a 40-byte header, laid out by `_FIELDS`, and a body that `records.py` encodes. Only the writer
+appends, under its lock. Any process may read.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,7 @@
-"""What the log holds, and each record's bytes."""
+"""What the log holds, and each record's bytes.
+
+Metadata is JSON. The rest are packed arrays, in which histograms and exemplars are an Arrow IPC record batch.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,8 @@
 """Writes the fixture of the current format version: `python -m tests.storage.make_fixture`.
 
 `fixtures/format-N/` is a data directory, and `format-N.json` lists what was written to it and not deleted.
-Once a version is released, neither ever changes.
+Once a version is released, neither ever changes. After raising `FORMAT_VERSION`, run this and also
+`python -m tests.storage.bucket.make_fixture`.
 """
 
 import dataclasses

@@ -1,4 +1,7 @@
-"""Stops every commit sequence at every step, as `kill -9` would and as a power cut would."""
+"""Stops every commit sequence at every step, as `kill -9` would and as a power cut would.
+
+The power cut is simulated, by keeping only what was fsynced.
+"""
 
 import shutil
 import sys
