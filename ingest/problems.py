@@ -30,6 +30,7 @@ BAD_CUSTOM_BUCKETS = 16
 BAD_EXEMPLAR_LABELS = 17
 EXEMPLAR_TOO_LONG = 18
 NAME_RELABELLED_AWAY = 19
+COLLISION = 20
 
 # OpenMetrics' limit on an exemplar's names and values together, which Prometheus enforces too.
 MAX_EXEMPLAR_CHARACTERS = 128
@@ -60,6 +61,7 @@ _POINT_PROBLEMS = {
         "a label is longer than max_label_size ({max_label_size}); shorten it at the sender or raise the "
         "setting",
     ),
+    COLLISION: ("collision", "another value is stored for the same series and time, and that one stays"),
     BAD_SCHEMA: ("invalid_histogram", "a histogram's schema must be from -4 to 8, or -53"),
     BAD_SPANS: ("invalid_histogram", "a histogram's spans must rise and cover exactly its buckets"),
     NEGATIVE_COUNT: ("invalid_histogram", "a histogram's counts must not be negative"),

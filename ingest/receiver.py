@@ -1,4 +1,8 @@
-"""The door for remote writes: a bounded queue, a thread that decodes them, and one that stores them."""
+"""The door for remote writes: a bounded queue, a thread that decodes them, and one that stores them.
+
+Any thread may submit; `_changed` guards the queue. A request that has to wait for a look-up in the store,
+or for the bucket, does so on a thread of its own and then joins a later group, so it holds up no other.
+"""
 
 import functools
 import logging
@@ -15,7 +19,7 @@ from prometheus_client import CollectorRegistry
 
 from promlake.common.errors import BadInputError, PromlakeError, RetryLaterError, UnsupportedMediaError
 from promlake.common.units import format_bytes, now_ms
-from promlake.model.batch import WriteBatch, WriteResult
+from promlake.model.batch import WriteResult
 from promlake.model.refusals import RefusalLog
 from promlake.model.tables import Table
 from promlake.storage.bucket.object_store.bucket import BucketError
@@ -23,14 +27,12 @@ from promlake.storage.bucket.object_store.bucket import BucketError
 from .compression import ENCODINGS
 from .decoder import Decoder
 from .group import NextGroup
+from .ha.deduplicator import Answer, Deduplicator, Question
+from .ha.replica_label import take_replicas
 from .metrics import IngestMetrics
 from .relabel_cache import Relabeller
-from .replica_label import take_replicas
-from .replicas import Deduplicator
 from .request import WriteRequest
 from .settings import IngestSettings
-from .stored_twins import find_stored_twins
-from .timeline import Timeline
 
 if TYPE_CHECKING:
     from promlake.storage.bucket.writer.admission import Admission
@@ -60,11 +62,11 @@ class _Submission:
     body: bytes
     encoding: str
     is_v2: bool
-    is_history: bool
     is_from_rule: bool
     gaps_ms: tuple[int, int] | None
     arrived_at: float = field(default_factory=time.monotonic)
     future: Future[WriteOutcome] = field(default_factory=Future)
+    answer: Answer | None = None
 
 
 class Receiver:
@@ -74,8 +76,6 @@ class Receiver:
         settings: IngestSettings | None = None,
         registry: CollectorRegistry | None = None,
     ) -> None:
-        # Called on the storing thread with each live batch, once it is stored.
-        self.on_written: Callable[[WriteBatch], None] | None = None
         self._store = store
         self._settings = settings or IngestSettings()
         self._metrics = IngestMetrics(registry)
@@ -91,8 +91,8 @@ class Receiver:
         self.queued_bytes = 0
         self._is_closed = False
         self._group: NextGroup[tuple[_Submission, WriteRequest]] = NextGroup()
-        # Writes that need the bucket wait here, out of the way of the others.
-        self._late_lane = ThreadPoolExecutor(1, "promlake-late-writes")
+        self._bucket_waits = ThreadPoolExecutor(1, "promlake-late-writes")
+        self._lookups = ThreadPoolExecutor(1, "promlake-ha-lookups")
         self._threads = [
             threading.Thread(target=self._keep_decoding, name="promlake-decode", daemon=True),
             threading.Thread(target=self._keep_storing, name="promlake-store", daemon=True),
@@ -105,11 +105,10 @@ class Receiver:
         body: bytes,
         content_type: str,
         content_encoding: str,
-        history: bool = False,
         from_rule: bool = False,
         gaps_ms: tuple[int, int] | None = None,
     ) -> Future[WriteOutcome]:
-        """Never blocks. Errors are raised here or through the future. `history` marks an import.
+        """Never blocks. Errors are raised here or through the future.
 
         What is `from_rule` is stored as it is, like the results of this server's own rules. With `gaps_ms`,
         only the samples in that range which fill a gap are stored; the others show their spacing.
@@ -117,12 +116,7 @@ class Receiver:
         self.check_body_size(len(body))
         try:
             submission = _Submission(
-                body,
-                _encoding_of(content_encoding),
-                _is_v2(content_type),
-                history or from_rule,
-                from_rule,
-                gaps_ms,
+                body, _encoding_of(content_encoding), _is_v2(content_type), from_rule, gaps_ms
             )
             self._enqueue(submission)
         except PromlakeError as error:
@@ -169,7 +163,8 @@ class Receiver:
     def _keep_decoding(self) -> None:
         while self._decode_next():
             pass
-        self._late_lane.shutdown()
+        self._bucket_waits.shutdown()
+        self._lookups.shutdown()
         self._group.close()
 
     def _keep_storing(self) -> None:
@@ -202,12 +197,12 @@ class Receiver:
             self._release(submission)
             return True
         try:
-            request, bucket_link = self._decode(submission), self._store.bucket_link
-            if bucket_link is not None and (
-                bucket_link.admission.must_wait_for(request.to_batch())
-                or _has_twins_in_bucket(request, bucket_link.admission)
+            request, link = self._decode(submission), self._store.bucket_link
+            if link is not None and (
+                link.admission.must_wait_for(request.to_batch()) or _overlaps_bucket(request, link.admission)
             ):
-                self._late_lane.submit(self._add_after_waiting, submission, request, bucket_link.admission)
+                wait = functools.partial(self._wait_for_bucket, submission, request, link.admission)
+                self._bucket_waits.submit(self._add_after, wait, submission, request)
                 return True
         except Exception as error:
             self._fail([submission], error)
@@ -215,19 +210,21 @@ class Receiver:
             self._group.add((submission, request), request.point_count, request.decompressed_bytes)
         return True
 
-    def _add_after_waiting(
+    def _wait_for_bucket(
         self, submission: _Submission, request: WriteRequest, admission: "Admission"
     ) -> None:
+        admission.wait_for(request.to_batch(), submission.arrived_at)
+        if _overlaps_bucket(request, admission):  # The storing thread then finds the rows in the caches.
+            self._deduplicator.look_up(request, Question(np.ones(len(request.fingerprints), np.bool_)))
+
+    def _add_after(self, wait: Callable[[], None], submission: _Submission, request: WriteRequest) -> None:
         try:
             # Waiting writes keep their room in the queue, so they give way when it fills.
             if self.queued_bytes - len(submission.body) > self._settings.max_write_queue_size // 2:
                 raise RetryLaterError(
-                    "too many late writes are waiting for the bucket. Send the request again"
+                    "too many late writes are waiting for the bucket or the disk. Send the request again"
                 )
-            admission.wait_for(request.to_batch(), submission.arrived_at)
-            if _has_twins_in_bucket(request, admission):  # The storing thread then finds them in the caches.
-                timeline = Timeline.of_request(request)
-                find_stored_twins(self._store, request, timeline, np.ones(len(timeline.ts_ms), np.bool_), 0)
+            wait()
         except Exception as error:
             self._fail([submission], error)
         else:
@@ -250,6 +247,7 @@ class Receiver:
 
     def _store_group(self, group: list[tuple[_Submission, WriteRequest]]) -> None:
         filtered: list[tuple[_Submission, WriteRequest]] = []
+        questions = []
 
         def store_filtered() -> None:
             if filtered:
@@ -257,22 +255,40 @@ class Receiver:
                 filtered.clear()
 
         for submission, request in group:
-            left = self._deduplicator.filter(request, store_filtered)
-            filtered.append((submission, left))
+            left = self._deduplicator.filter(request, submission.answer, store_filtered)
+            if isinstance(left, Question):
+                questions.append((submission, request, left))
+            else:
+                filtered.append((submission, left))
         store_filtered()
+        for submission, request, question in questions:
+            self._ask(submission, request, question)
+
+    def _ask(self, submission: _Submission, request: WriteRequest, question: Question) -> None:
+        def look_up() -> None:
+            submission.answer = self._deduplicator.look_up(request, question)
+
+        try:
+            link = self._store.bucket_link
+            is_in_bucket = link is not None and link.admission.has_evicted_neighbours(request.to_batch())
+            with self._changed:
+                if not self._is_closed:
+                    thread = self._bucket_waits if is_in_bucket else self._lookups
+                    thread.submit(self._add_after, look_up, submission, request)
+                    return
+            look_up()
+        except Exception as error:
+            self._fail([submission], error)
+        else:
+            self._store_or_fail([(submission, request)])
 
     def _append(self, group: list[tuple[_Submission, WriteRequest]]) -> None:
-        batches = [request.to_batch() for _, request in group]
-        results = self._store.append(batches)
+        self._deduplicator.save_claims()
+        results = self._store.append([request.to_batch() for _, request in group])
         self._deduplicator.confirm([request for _, request in group], results)
-        for (submission, request), batch, result in zip(group, batches, results, strict=True):
+        for (submission, request), result in zip(group, results, strict=True):
             if request.metadata_digests is not None:
                 self._decoder.known_metadata.remember(request.metadata_digests)
-            if self.on_written is not None and batch.points and not submission.is_history:
-                try:
-                    self.on_written(batch)
-                except Exception:
-                    logger.exception("The observer of writes failed")
             outcome = self._account_for(request, result, submission.is_from_rule)
             self._metrics.duration.observe(time.monotonic() - submission.arrived_at)
             self._release(submission)
@@ -320,9 +336,9 @@ class Receiver:
             self.queued_bytes -= len(submission.body)
 
 
-def _has_twins_in_bucket(request: WriteRequest, admission: "Admission") -> bool:
-    is_compared = request.gaps_ms is not None or (request.replicas is not None and request.replicas.any())
-    return bool(is_compared) and admission.has_evicted_neighbours(request.to_batch())
+def _overlaps_bucket(request: WriteRequest, admission: "Admission") -> bool:
+    """Whether it is an import that must be compared with rows which only the bucket has."""
+    return request.gaps_ms is not None and admission.has_evicted_neighbours(request.to_batch())
 
 
 def _encoding_of(content_encoding: str) -> str:

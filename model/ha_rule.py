@@ -7,9 +7,10 @@ replica, and at most LONGEST_SPACING_MS.
 So where both replicas are up, one is followed; where it has a gap, the other fills it; and samples of
 different replicas are always about a scrape apart, so they cannot look like a counter reset.
 
-Readers of a pair of writers see all samples at once, and follow the first writer. Ingest follows whichever
-replica's sample comes first, and cannot see a sample's next neighbour. It therefore estimates the spacing,
-and uses only a share of the estimate, so that when in doubt it keeps the sample.
+Readers of a pair of writers (storage/bucket, query/sql) see all samples at once, and follow the first
+writer. Ingest (ingest/ha) follows whichever replica's sample comes first, and cannot see a sample's next
+neighbour. It therefore uses a share of the latest gaps as the spacing, and when in doubt keeps the sample.
+All three pass the table of cases in tests/support/ha_cases.py.
 """
 
 from promlake.common.units import MINUTE_MS
@@ -18,8 +19,6 @@ from promlake.common.units import MINUTE_MS
 LONGEST_SPACING_MS = 5 * MINUTE_MS
 # Scrapes are not evenly spaced to the millisecond.
 SHARE_OF_ESTIMATED_SPACING = 0.9
-# The store does not record a sample's replica, so after a restart a near one may be the same replica's.
-SHARE_IF_REPLICA_UNKNOWN = 2 / 3
 # A stale marker says that one replica has lost the series. It is dropped if another replica has sent a
 # value within this many spacings, and no marker since. A marker is never the twin of a value.
 SPACINGS_OF_A_LIVE_REPLICA = 1.5

@@ -85,6 +85,10 @@ class Layout:
         return self.state / "retention.json"
 
     @property
+    def ha_claims(self) -> Path:
+        return self.state / "ha_claims"
+
+    @property
     def kept_twice(self) -> list[Path]:
         return [self.counters, self.metadata, self.retention, self.tombstones]
 

@@ -124,7 +124,7 @@ class Target(_Endpoint):
 
     def fill_gaps(self, series: bytes, span: Span) -> Iterator[Written]:
         """The samples outside the span are not stored: they show how far apart those at its ends are."""
-        params = {"history": "true", "fill_from": span.start_ms, "fill_to": span.end_ms}
+        params = {"fill_from": span.start_ms, "fill_to": span.end_ms}
         for part in _parts(series):
             options = {"params": params, "content": _compressed(part), "headers": _PROTOBUF}
             reply = self._send("POST", "/api/v1/write", also_accept=400, **options)

@@ -55,7 +55,7 @@ class Sender:
         """Everything up to `end_ms`, as fast as possible, with many samples in each series' entry."""
         self.send([iter([fleet.metadata()])])
         while (scrapes := (end_ms - fleet.now_ms) // fleet.interval_ms) > 0 and not self.stopped.is_set():
-            self._send_round(fleet.scrape(scrapes), f"{self._url.path}?history=true", None)
+            self._send_round(fleet.scrape(scrapes), self._url.path, None)
             on_progress()
 
     def send(self, requests: Round, clock_ms: Callable[[], int] | None = None) -> None:

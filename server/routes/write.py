@@ -66,7 +66,6 @@ class WriteRoute:
             body,
             headers.get(b"content-type", b"").decode("latin-1"),
             headers.get(b"content-encoding", b"").decode("latin-1"),
-            history=b"history=true" in options,
             gaps_ms=gaps_ms,
         )
         outcome = await asyncio.wrap_future(stored)

@@ -50,10 +50,17 @@ def stored(store):
     return {name: ts_ms[offsets[i] : offsets[i + 1]].tolist() for i, name in enumerate(names)}
 
 
-def stall(receiver):
+def stall(receiver, store):
     """Holds the storing thread inside a write until the returned event is set."""
     entered, released = threading.Event(), threading.Event()
-    receiver.on_written = lambda _: (entered.set(), released.wait(60))
+    append = store.append
+
+    def slow_append(batches):
+        entered.set()
+        released.wait(60)
+        return append(batches)
+
+    store.append = slow_append
     submit(receiver, [one("first")])
     assert entered.wait(200)
     return released
@@ -104,7 +111,7 @@ def test_the_body_size_is_limited(receiver):
 
 
 def test_waiting_requests_share_an_append_and_a_bad_one_fails_alone(receiver, store, monkeypatch):
-    released, sizes, append = stall(receiver), [], store.append
+    released, sizes, append = stall(receiver, store), [], store.append
     monkeypatch.setattr(store, "append", lambda batches: sizes.append(len(batches)) or append(batches))
     good = [submit(receiver, [one("m", ts_ms)]) for ts_ms in range(5)]
     assert isinstance(receiver.submit(b"\x05junk", "", "").exception(), BadInputError)
@@ -117,14 +124,14 @@ def test_an_unforeseen_error_after_the_append_fails_its_request_and_no_later_one
     receiver, store, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(receiver, "_account_for", lambda *arguments: 1 / 0)
-        assert isinstance(submit(receiver, [one("m", 1)]).exception(5), ZeroDivisionError)
-    assert submit(receiver, [one("m", 2)]).result(5).error is None
+        patch.setattr(store, "append", lambda batches: [None] * len(batches))
+        assert isinstance(submit(receiver, [one("m", 1)]).exception(60), AttributeError)
+    assert submit(receiver, [one("m", 2)]).result(60).error is None
     assert receiver.queued_bytes == 0
 
 
 def test_decoding_waits_once_a_group_is_full_and_a_request_can_be_withdrawn_until_then(receiver, store):
-    released = stall(receiver)
+    released = stall(receiver, store)
     filling = submit(receiver, [Series({"__name__": "large"}, [(ts_ms, 1.0) for ts_ms in range(200_000)])])
     withdrawn, kept = (submit(receiver, [one("m", ts_ms)]) for ts_ms in (1, 2))
     with pytest.raises(TimeoutError):
@@ -136,7 +143,7 @@ def test_decoding_waits_once_a_group_is_full_and_a_request_can_be_withdrawn_unti
 
 def test_a_full_queue_asks_for_a_retry_and_closing_drains_it(receiver, store):
     receiver.reconfigure(IngestSettings(max_write_queue_size=200))
-    released, accepted = stall(receiver), []
+    released, accepted = stall(receiver, store), []
     with pytest.raises(RetryLaterError, match="max_write_queue_size"):
         for ts_ms in range(100):
             accepted.append(submit(receiver, [one("m", ts_ms)]))
@@ -155,11 +162,3 @@ def test_new_relabel_rules_apply_to_known_series_and_discards_count_as_written(r
         assert (outcome.written[Table.SAMPLES], outcome.error) == (1, None)
     assert stored(store) == {"m p": [0, 3], "m": [1]}
     assert registry.get_sample_value("promlake_ingest_discarded_total", {"reason": "relabel"}) == 1
-
-
-def test_only_live_writes_are_observed(receiver):
-    seen = []
-    receiver.on_written = lambda batch: seen.extend(batch.points[Table.SAMPLES].ts_ms.tolist())
-    submit(receiver, [one("m", 1)], history=True).result()
-    submit(receiver, [one("m", 2)]).result()
-    assert seen == [2]

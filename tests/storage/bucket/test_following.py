@@ -3,10 +3,13 @@
 import random
 
 import numpy as np
+import pytest
 
 from promlake.common.arrays import offsets_of
+from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.rows import Assembled
-from promlake.storage.bucket.query_node.following import LONGEST_SPACING_MS, filling_gaps
+from promlake.storage.bucket.query_node.following import filling_gaps
+from tests.support.ha_cases import CASES
 
 
 def rows_of(series):
@@ -18,6 +21,12 @@ def filled(first, second):
     rows = filling_gaps(rows_of(first), rows_of(second))
     assert (rows.cells == rows.ts_ms * 2).all()
     return [times.tolist() for times in np.split(rows.ts_ms, rows.offsets[1:-1])]
+
+
+@pytest.mark.parametrize(("followed", "other", "kept"), CASES.values(), ids=CASES)
+def test_the_cases_of_the_ha_rule(followed, other, kept):
+    followed_ms, other_ms, kept_ms = ([time * 1000 for time in times] for times in (followed, other, kept))
+    assert filled([followed_ms], [other_ms]) == [kept_ms]
 
 
 def test_at_any_offset_the_second_only_fills_gaps():

@@ -5,10 +5,9 @@ from numpy.typing import NDArray
 
 from promlake.common.jit import U8, I32x2D, MutBools, MutI32, MutI64, MutU64x2D, U64x2D, kernel
 from promlake.common.words import PADDING_BYTES, as_int, same_bytes
-
-from .decoder import ScannedLabels
-from .request import WriteRequest
-from .scan import NAME_LENGTH, TEXT_START
+from promlake.ingest.decoder import ScannedLabels
+from promlake.ingest.request import WriteRequest
+from promlake.ingest.scan import NAME_LENGTH, TEXT_START
 
 
 def take_replicas(request: WriteRequest, labels: ScannedLabels) -> NDArray[np.int32]:
