@@ -2,6 +2,7 @@
 
 import cramjam
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from promlake.common.errors import BadInputError
@@ -24,7 +25,7 @@ class Decompressor:
         """The message, followed by PADDING_BYTES of any value."""
         try:
             return self._snappy(body, max_bytes) if encoding == "snappy" else self._zstd(body, max_bytes)
-        except cramjam.DecompressionError as error:
+        except (cramjam.DecompressionError, OSError) as error:
             raise BadInputError(
                 f"the body is not valid {encoding} ({error}). Check Content-Encoding; Snappy must be in "
                 "block format, not framed"
@@ -42,11 +43,10 @@ class Decompressor:
         # A frame need not declare its size, and more frames may follow it: only the buffer is a true bound.
         for room in sorted({min(_KEPT_BUFFER_BYTES, max_bytes), max_bytes}):
             buffer = self._room_for(room)
-            try:
-                return buffer[: cramjam.zstd.decompress_into(body, buffer[:room]) + PADDING_BYTES]
-            except cramjam.DecompressionError as error:
-                if "failed to write whole buffer" not in str(error):
-                    raise
+            with pa.CompressedInputStream(pa.BufferReader(body), "zstd") as stream:
+                size = stream.readinto(buffer[: room + 1])
+            if size <= room:
+                return buffer[: size + PADDING_BYTES]
         raise _too_large(max_bytes)
 
     def _room_for(self, size: int) -> NDArray[np.uint8]:

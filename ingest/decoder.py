@@ -11,7 +11,7 @@ from promlake.model.batch import Points
 from promlake.model.labels import LabelRows
 from promlake.model.tables import STALE_BITS, Table
 
-from . import scan
+from . import parsing
 from .compression import Decompressor
 from .exemplars import DecodedExemplars
 from .histograms import DecodedHistograms
@@ -24,8 +24,8 @@ _MIN_ROOM = 256
 
 
 @dataclass(slots=True)
-class ScannedLabels:
-    """Series `i` has the pairs `labels[ends[i]:ends[i + 1]]`; scan.py describes a pair's columns."""
+class DecodedLabels:
+    """Series `i` has the pairs `labels[ends[i]:ends[i + 1]]`; parsing.py describes a pair's columns."""
 
     ends: NDArray[np.int64]
     labels: NDArray[np.int32]
@@ -41,10 +41,10 @@ class ScannedLabels:
         is_used[labels] = True
         used = self.pairs[is_used]
         bounds = np.zeros(4 * len(used) + 1, np.int32)
-        bounds[1::4] = used[:, scan.TEXT_START]
-        bounds[2::4] = bounds[1::4] + used[:, scan.NAME_LENGTH]
+        bounds[1::4] = used[:, parsing.TEXT_START]
+        bounds[2::4] = bounds[1::4] + used[:, parsing.NAME_LENGTH]
         bounds[3::4] = bounds[2::4] + 1
-        bounds[4::4] = bounds[3::4] + used[:, scan.VALUE_LENGTH]
+        bounds[4::4] = bounds[3::4] + used[:, parsing.VALUE_LENGTH]
         # Four pieces for each pair: whatever precedes it, its name, the separator and its value.
         pieces = strings_of(bounds, self.text)
         names, values = (pieces.take(arrow_of(np.arange(first, len(pieces), 4))) for first in (1, 3))
@@ -53,46 +53,46 @@ class ScannedLabels:
 
 
 class Decoder:
-    """For one thread. On the usual path it leaves Python twice: to decompress, and to scan."""
+    """For one thread. On the usual path it leaves Python twice: to decompress, and to parse."""
 
     def __init__(self) -> None:
         self.known_metadata = KnownMetadata()
         self._decompressor = Decompressor()
-        self._pair_hints = np.zeros(scan.SLOTS, np.int32)
-        self._name_hints = np.zeros(scan.SLOTS, np.int32)
-        # How much to allocate for each thing that the scan fills. It follows the recent requests.
-        self._room = [_MIN_ROOM] * (scan.METADATA + 1)
+        self._pair_hints = np.zeros(parsing.SLOTS, np.int32)
+        self._name_hints = np.zeros(parsing.SLOTS, np.int32)
+        # How much to allocate for each thing that the kernel fills. It follows the recent requests.
+        self._room = [_MIN_ROOM] * (parsing.METADATA + 1)
 
     def decode(
         self, body: bytes, encoding: str, is_v2: bool, settings: IngestSettings
-    ) -> tuple[WriteRequest, ScannedLabels]:
+    ) -> tuple[WriteRequest, DecodedLabels]:
         """Raises BadInputError if nothing can be stored; lesser faults become the request's refusals."""
         data = self._decompressor.decompress(body, encoding, settings.max_write_decompressed_size)
         ceilings = _ceilings(settings)
         room = list(map(min, self._room, ceilings))
-        while isinstance(outcome := self._scan(data, is_v2, settings, room), int):
+        while isinstance(outcome := self._parse(data, is_v2, settings, room), int):
             if room[outcome] == ceilings[outcome]:
-                is_size = outcome in (scan.LABELS, scan.PAIRS, scan.TEXT, scan.SYMBOLS)
+                is_size = outcome in (parsing.LABELS, parsing.PAIRS, parsing.TEXT, parsing.SYMBOLS)
                 raise request_error(EXPANDS_TOO_FAR if is_size else TOO_MANY_SAMPLES, settings)
             room[outcome] = min(room[outcome] * 8, ceilings[outcome])
         return outcome
 
-    def _scan(
+    def _parse(
         self, data: NDArray[np.uint8], is_v2: bool, settings: IngestSettings, room: list[int]
-    ) -> tuple[WriteRequest, ScannedLabels] | int:
+    ) -> tuple[WriteRequest, DecodedLabels] | int:
         """The decoded request, or what needs more room."""
-        symbols = np.empty((room[scan.SYMBOLS], 2), np.int32)
-        fingerprints = np.empty((room[scan.SERIES], 2), np.uint64)
-        problems = np.empty(room[scan.SERIES], np.uint8)
-        ends, labels = np.empty(room[scan.SERIES] + 1, np.int64), np.empty(room[scan.LABELS], np.int32)
-        pairs = np.empty((room[scan.PAIRS], scan.PAIR_COLUMNS), np.int32)
-        hashes, text = np.empty((room[scan.PAIRS], 2), np.uint64), np.empty(room[scan.TEXT], np.uint8)
-        series = np.empty(room[scan.SAMPLES], np.int32)
-        times, bits = np.empty(room[scan.SAMPLES], np.int64), np.empty(room[scan.SAMPLES], np.int64)
-        extras = np.empty((room[scan.EXTRAS], scan.EXTRA_COLUMNS), np.int32)
-        metadata = np.empty((room[scan.METADATA], scan.METADATA_COLUMNS), np.int64)
+        symbols = np.empty((room[parsing.SYMBOLS], 2), np.int32)
+        fingerprints = np.empty((room[parsing.SERIES], 2), np.uint64)
+        problems = np.empty(room[parsing.SERIES], np.uint8)
+        ends, labels = np.empty(room[parsing.SERIES] + 1, np.int64), np.empty(room[parsing.LABELS], np.int32)
+        pairs = np.empty((room[parsing.PAIRS], parsing.PAIR_COLUMNS), np.int32)
+        hashes, text = np.empty((room[parsing.PAIRS], 2), np.uint64), np.empty(room[parsing.TEXT], np.uint8)
+        series = np.empty(room[parsing.SAMPLES], np.int32)
+        times, bits = np.empty(room[parsing.SAMPLES], np.int64), np.empty(room[parsing.SAMPLES], np.int64)
+        extras = np.empty((room[parsing.EXTRAS], parsing.EXTRA_COLUMNS), np.int32)
+        metadata = np.empty((room[parsing.METADATA], parsing.METADATA_COLUMNS), np.int64)
         counts = np.empty(len(room), np.int64)
-        failure, invalid_series = scan.scan_message(
+        failure, invalid_series = parsing.parse_message(
             data,
             is_v2,
             settings.max_labels_per_series,
@@ -102,8 +102,8 @@ class Decoder:
             symbols, fingerprints, problems, ends, labels, pairs, hashes, text,
             series, times, bits, extras, metadata, counts,
         )  # fmt: skip
-        if failure >= scan.FULL:
-            return failure - scan.FULL
+        if failure >= parsing.FULL:
+            return failure - parsing.FULL
         if failure:
             raise request_error(failure, settings)
         used = counts.tolist()
@@ -111,35 +111,37 @@ class Decoder:
             max(now + now // 2, before - before // 16, _MIN_ROOM)
             for now, before in zip(used, self._room, strict=True)
         ]
-        if used[scan.SAMPLES] + used[scan.EXTRAS] > settings.max_write_samples:
+        if used[parsing.SAMPLES] + used[parsing.EXTRAS] > settings.max_write_samples:
             raise request_error(TOO_MANY_SAMPLES, settings)
 
-        series_count, sample_count = used[scan.SERIES], used[scan.SAMPLES]
-        scanned = ScannedLabels(ends[: series_count + 1], labels, pairs[: used[scan.PAIRS]], hashes, text)
+        series_count, sample_count = used[parsing.SERIES], used[parsing.SAMPLES]
+        decoded = DecodedLabels(ends[: series_count + 1], labels, pairs[: used[parsing.PAIRS]], hashes, text)
         samples = Points(series[:sample_count], times[:sample_count], bits[:sample_count].view(np.float64))
         request = WriteRequest(
-            settings, fingerprints[:series_count], scanned.rows, {Table.SAMPLES: samples}, len(data)
+            settings, fingerprints[:series_count], decoded.rows, {Table.SAMPLES: samples}, len(data)
         )
-        if used[scan.EXTRAS]:
-            extras = extras[: used[scan.EXTRAS]]
-            _add_histograms(request, data, extras[extras[:, 0] == scan.HISTOGRAM])
-            symbols = symbols[: used[scan.SYMBOLS]]
-            _add_exemplars(request, data, extras[extras[:, 0] == scan.EXEMPLAR], symbols if is_v2 else None)
+        if used[parsing.EXTRAS]:
+            extras = extras[: used[parsing.EXTRAS]]
+            _add_histograms(request, data, extras[extras[:, 0] == parsing.HISTOGRAM])
+            symbols = symbols[: used[parsing.SYMBOLS]]
+            _add_exemplars(
+                request, data, extras[extras[:, 0] == parsing.EXEMPLAR], symbols if is_v2 else None
+            )
         if invalid_series:
             request.refuse_series(problems)
-        if used[scan.METADATA]:
-            metadata = metadata[: used[scan.METADATA]]
+        if used[parsing.METADATA]:
+            metadata = metadata[: used[parsing.METADATA]]
             request.metadata = read_metadata(data, metadata, is_v2, settings.max_label_size)
             request.metadata_digests = metadata[:, 0].astype(np.uint64)
-        return request, scanned
+        return request, decoded
 
 
 def _ceilings(settings: IngestSettings) -> list[int]:
     """The most room that any array may get. No real label or symbol takes under 8 bytes of a request."""
-    ceilings = [settings.max_write_samples] * (scan.METADATA + 1)
-    for kind in (scan.SYMBOLS, scan.LABELS, scan.PAIRS):
+    ceilings = [settings.max_write_samples] * (parsing.METADATA + 1)
+    for kind in (parsing.SYMBOLS, parsing.LABELS, parsing.PAIRS):
         ceilings[kind] = settings.max_write_decompressed_size // 8 + 1
-    ceilings[scan.TEXT] = settings.max_write_decompressed_size + PADDING_BYTES
+    ceilings[parsing.TEXT] = settings.max_write_decompressed_size + PADDING_BYTES
     return ceilings
 
 

@@ -1,4 +1,4 @@
-"""Metric metadata. Senders repeat it endlessly, so the scan passes on only what was not stored lately."""
+"""Metric metadata. Senders repeat it endlessly, so the kernel passes on only what was not stored lately."""
 
 import time
 
@@ -40,7 +40,7 @@ class KnownMetadata:
 def read_metadata(
     data: NDArray[np.uint8], rows: NDArray[np.int64], is_v2: bool, max_text_bytes: int
 ) -> dict[str, MetricMetadata]:
-    """The entries that the scan located. A text is cut at `max_text_bytes`."""
+    """The entries that the kernel located. A text is cut at `max_text_bytes`."""
     message = data.data
 
     def text(start: int, length: int) -> str:

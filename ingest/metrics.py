@@ -12,7 +12,6 @@ _STORE_REASONS = (
     "too_old",
     "too_far_ahead",
     "being_deleted",
-    "collision",
     "max_active_series",
     "max_active_series_per_job",
     "max_active_series_per_metric",
@@ -28,12 +27,23 @@ class IngestMetrics:
         def gauge(name: str, description: str) -> Gauge:
             return Gauge(f"promlake_ingest_{name}", description, registry=registry)
 
-        requests = counter("requests", "Remote-write requests.", "outcome")
+        requests = counter(
+            "requests", f"Remote-write requests, by outcome: {', '.join(_OUTCOMES)}.", "outcome"
+        )
         self.requests = {outcome: requests.labels(outcome) for outcome in _OUTCOMES}
         written = counter("written", "Samples, histograms and exemplars stored, repeats included.", "table")
         self.written = {table: written.labels(table.value) for table in Table}
-        self.refused = counter("refused", "Samples, histograms and exemplars answered with 400.", "reason")
-        self.discarded = counter("discarded", "Those acknowledged but dropped by a setting.", "reason")
+        self.refused = counter(
+            "refused",
+            "Samples, histograms and exemplars answered with 400. A limit on series is named as the reason.",
+            "reason",
+        )
+        self.discarded = counter(
+            "discarded",
+            "Samples that were acknowledged but not stored: ha_standby had a twin from another replica, "
+            "ha_overlap were imported and had a twin or were there, and relabel were dropped by a rule.",
+            "reason",
+        )
         self.failovers = counter("ha_failovers", "Times that another replica took over a series.")
         self.queue_bytes = gauge("queue_bytes", "Remote-write bodies that are waiting or being stored.")
         self.queue_limit_bytes = gauge("queue_limit_bytes", "The setting max_write_queue_size.")

@@ -5,12 +5,12 @@ from numpy.typing import NDArray
 
 from promlake.common.jit import U8, I32x2D, MutBools, MutI32, MutI64, MutU64x2D, U64x2D, kernel
 from promlake.common.words import PADDING_BYTES, as_int, same_bytes
-from promlake.ingest.decoder import ScannedLabels
+from promlake.ingest.decoder import DecodedLabels
+from promlake.ingest.parsing import NAME_LENGTH, TEXT_START
 from promlake.ingest.request import WriteRequest
-from promlake.ingest.scan import NAME_LENGTH, TEXT_START
 
 
-def take_replicas(request: WriteRequest, labels: ScannedLabels) -> NDArray[np.int32]:
+def take_replicas(request: WriteRequest, labels: DecodedLabels) -> NDArray[np.int32]:
     """For each series an odd digest of its replica's name, or 0 if it had none."""
     name = request.settings.ha_replica_label.encode()
     replicas = np.zeros(len(request.fingerprints), np.int32)

@@ -1,4 +1,4 @@
-"""The two servers of an import. A remote-read result is, byte for byte, a remote-write 1.0 message."""
+"""The two servers of an import."""
 
 import time
 from collections.abc import Iterator
@@ -9,20 +9,21 @@ from urllib.parse import quote
 import cramjam
 import httpx
 import orjson
-from google.protobuf import empty_pb2, message, unknown_fields, wrappers_pb2
+from google.protobuf.message import DecodeError
 
 from promlake.common.errors import BadInputError, PromlakeError
 from promlake.common.units import MIB, SECOND_MS, parse_duration_ms
-from promlake.model.matchers import MatchOp, Selector
+from promlake.model.matchers import Selector
+from promlake.model.read_messages import OPERATORS, ReadMatcher, ReadQuery, ReadReply, ReadRequest, SeriesList
 
 _RETRY_PAUSES_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60)
 _TIMEOUT_SECONDS = 120
 _WRITE_BYTES = 4 * MIB
 _PROTOBUF = {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"}
-_MATCH_TYPES = {MatchOp.EQUAL: 0, MatchOp.NOT_EQUAL: 1, MatchOp.REGEX: 2, MatchOp.NOT_REGEX: 3}
+_OPERATOR_NUMBERS = {operator: number for number, operator in OPERATORS.items()}
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     """Both ends are included."""
 
     start_ms: int
@@ -84,37 +85,37 @@ class _Endpoint:
             raise PromlakeError(f"{self.name}{path} is not a Prometheus API: check the URL") from None
 
 
-class Source(_Endpoint):
-    def count_series(self, selector: Selector, span: Span, limit: int) -> int:
+class ImportSource(_Endpoint):
+    def count_series(self, selector: Selector, span: TimeSpan, limit: int) -> int:
         """May stop counting at `limit`."""
         return len(
             self._data("POST", "/api/v1/series", data=_lookup(selector, span) | {"limit": limit}) or ()
         )
 
-    def label_names(self, selector: Selector, span: Span) -> list[str]:
+    def label_names(self, selector: Selector, span: TimeSpan) -> list[str]:
         return self._data("POST", "/api/v1/labels", data=_lookup(selector, span)) or []
 
-    def label_values(self, name: str, selector: Selector, span: Span) -> list[str]:
+    def label_values(self, name: str, selector: Selector, span: TimeSpan) -> list[str]:
         path = f"/api/v1/label/{quote(name, safe='')}/values"
         return self._data("GET", path, params=_lookup(selector, span)) or []
 
-    def read(self, selector: Selector, span: Span) -> bytes:
-        """The samples and histograms, with the source's external labels added, as its remote write does."""
-        query = _number(1, span.start_ms) + _number(2, span.end_ms)
+    def read(self, selector: Selector, span: TimeSpan) -> bytes:
+        """A SeriesList, with the source's external labels added, as its remote write does."""
+        query = ReadQuery(start_ms=span.start_ms, end_ms=span.end_ms)
         for matcher in selector:
-            texts = _bytes(2, matcher.name.encode()) + _bytes(3, matcher.value.encode())
-            query += _bytes(3, _number(1, _MATCH_TYPES[matcher.op]) + texts)
+            message = ReadMatcher(
+                operator=_OPERATOR_NUMBERS[matcher.op], name=matcher.name, value=matcher.value
+            )
+            query.matchers.append(message.SerializeToString())
+        request = ReadRequest(queries=[query.SerializeToString()])
         headers = _PROTOBUF | {"X-Prometheus-Remote-Read-Version": "0.1.0", "Accept-Encoding": "snappy"}
-        reply = self._send("POST", "/api/v1/read", content=_compressed(_bytes(1, query)), headers=headers)
-        with suppress(cramjam.DecompressionError, message.DecodeError):
-            # The reply has one result, in field 1.
-            return wrappers_pb2.BytesValue.FromString(
-                bytes(cramjam.snappy.decompress_raw(reply.content))
-            ).value
+        reply = self._send("POST", "/api/v1/read", content=_compressed(request), headers=headers)
+        with suppress(cramjam.DecompressionError, DecodeError):
+            return b"".join(ReadReply.FromString(bytes(cramjam.snappy.decompress_raw(reply.content))).results)
         raise PromlakeError(f"{self.name} did not answer in the remote-read format: check the URL")
 
 
-class Target(_Endpoint):
+class ImportTarget(_Endpoint):
     def retention_ms(self) -> int:
         """0 if it keeps everything."""
         try:
@@ -122,7 +123,7 @@ class Target(_Endpoint):
         except (ValueError, KeyError, TypeError):
             raise PromlakeError(f"{self.name} does not tell its retention: is it a promlake?") from None
 
-    def fill_gaps(self, series: bytes, span: Span) -> Iterator[Written]:
+    def fill_gaps(self, series: bytes, span: TimeSpan) -> Iterator[Written]:
         """The samples outside the span are not stored: they show how far apart those at its ends are."""
         params = {"fill_from": span.start_ms, "fill_to": span.end_ms}
         for part in _parts(series):
@@ -143,36 +144,24 @@ def selector_text(selector: Selector) -> str:
     return "{" + ",".join(f"{n}{m.op}{quoted(m.value)}" for n, m in zip(names, selector, strict=True)) + "}"
 
 
-def _lookup(selector: Selector, span: Span) -> dict[str, Any]:
+def _lookup(selector: Selector, span: TimeSpan) -> dict[str, Any]:
     # A second to spare, since Prometheus may round fractions down.
     start, end = span.start_ms // SECOND_MS, span.end_ms // SECOND_MS + 1
     return {"match[]": selector_text(selector), "start": start, "end": end}
 
 
-def _parts(series: bytes) -> Iterator[bytes]:
-    part = bytearray()
-    entries: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(series))
-    for entry in entries:
-        if part and len(part) + len(entry.data) > _WRITE_BYTES:
-            yield bytes(part)
-            part.clear()
-        part += _bytes(1, entry.data)
-    if part:
-        yield bytes(part)
+def _parts(series: bytes) -> Iterator[Any]:
+    """Cuts a SeriesList into ones that a write may hold."""
+    part, part_bytes = SeriesList(), 0
+    for one in SeriesList.FromString(series).series:
+        if part_bytes and part_bytes + len(one) > _WRITE_BYTES:
+            yield part
+            part, part_bytes = SeriesList(), 0
+        part.series.append(one)
+        part_bytes += len(one)
+    if part_bytes:
+        yield part
 
 
-def _compressed(content: bytes) -> bytes:
-    return bytes(cramjam.snappy.compress_raw(content))
-
-
-def _varint(number: int) -> bytes:
-    # The library's encoding of a message with this one field, less the tag. It leaves out a zero.
-    return wrappers_pb2.Int64Value(value=number).SerializeToString()[1:] or b"\x00"
-
-
-def _number(field: int, number: int) -> bytes:
-    return bytes([field << 3]) + _varint(number)
-
-
-def _bytes(field: int, content: bytes) -> bytes:
-    return bytes([field << 3 | 2]) + _varint(len(content)) + content
+def _compressed(message: Any) -> bytes:
+    return bytes(cramjam.snappy.compress_raw(message.SerializeToString()))

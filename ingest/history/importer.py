@@ -11,7 +11,7 @@ from promlake.common.units import HOUR_MS, MIB, format_duration, format_time
 from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.matchers import Selector
 
-from .endpoints import Source, Span, Target
+from .endpoints import ImportSource, ImportTarget, TimeSpan
 from .slices import SeriesGroup, series_groups
 
 # Prometheus's smallest block, so that a read opens one.
@@ -42,8 +42,8 @@ class Progress:
 class Importer:
     def __init__(
         self,
-        source: Source,
-        target: Target,
+        source: ImportSource,
+        target: ImportTarget,
         selector: Selector,
         progress_file: Path,
         *,
@@ -55,7 +55,7 @@ class Importer:
         self._series_per_read, self._samples_per_second = series_per_read, samples_per_second
         self._bytes_per_series_ms = _FIRST_BYTES_PER_SERIES_MS
 
-    def begin(self, span: Span, now_ms: int) -> Progress:
+    def begin(self, span: TimeSpan, now_ms: int) -> Progress:
         """An interrupted import goes on with the range that it started with."""
         try:
             progress = Progress(**read_document(self._progress_file, *_DOCUMENT))
@@ -77,7 +77,7 @@ class Importer:
         total_ms = progress.end_ms + 1 - progress.start_ms
         while progress.next_ms <= progress.end_ms:
             window_end_ms = (progress.next_ms // _WINDOW_MS + 1) * _WINDOW_MS - 1
-            window = Span(progress.next_ms, min(window_end_ms, progress.end_ms))
+            window = TimeSpan(progress.next_ms, min(window_end_ms, progress.end_ms))
             groups = series_groups(
                 self._source, self._selector, window, self._series_per_read, progress.instance
             )
@@ -91,15 +91,15 @@ class Importer:
             report((progress.next_ms - progress.start_ms) / total_ms)
         self._progress_file.unlink(missing_ok=True)
 
-    def _copy(self, group: SeriesGroup, window: Span, progress: Progress) -> None:
+    def _copy(self, group: SeriesGroup, window: TimeSpan, progress: Progress) -> None:
         start_ms = window.start_ms
         while start_ms <= window.end_ms:
             read_ms = int(_READ_BYTES / self._bytes_per_series_ms / group.series)
             length_ms = max(read_ms - 2 * LONGEST_SPACING_MS, LONGEST_SPACING_MS)
-            span = Span(start_ms, min(start_ms + length_ms - 1, window.end_ms))
+            span = TimeSpan(start_ms, min(start_ms + length_ms - 1, window.end_ms))
             began = time.monotonic()
             # The HA rule judges a sample by its neighbours.
-            wider = Span(span.start_ms - LONGEST_SPACING_MS, span.end_ms + LONGEST_SPACING_MS)
+            wider = TimeSpan(span.start_ms - LONGEST_SPACING_MS, span.end_ms + LONGEST_SPACING_MS)
             series = self._source.read(group.selector, wider)
             read_seconds, samples = time.monotonic() - began, 0
             for stored, overlapping, refusal in self._target.fill_gaps(series, span):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp, Selector
 
-from .endpoints import Source, Span
+from .endpoints import ImportSource, TimeSpan
 
 # By instance first, so that one node's series arrive together and get neighbouring ids.
 _FIRST_LABEL = "instance"
@@ -24,7 +24,7 @@ class SeriesGroup(NamedTuple):
 
 
 def series_groups(
-    source: Source, selector: Selector, span: Span, max_series: int, resume_from: str
+    source: ImportSource, selector: Selector, span: TimeSpan, max_series: int, resume_from: str
 ) -> Iterator[SeriesGroup]:
     """Groups of at most `max_series` that hold each selected series once, in the order of their instances."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import cramjam
 import numpy as np
@@ -38,9 +38,6 @@ _BYTES_PER_SERIES = 64
 # Of a label's three nested messages.
 _BYTES_PER_LABEL = 21
 _LABEL_BYTES_PER_READ = 4 * MIB
-_SAMPLES_RESPONSE = 0
-_OPERATORS = (MatchOp.EQUAL, MatchOp.NOT_EQUAL, MatchOp.REGEX, MatchOp.NOT_REGEX)
-_VARINT, _LENGTH_DELIMITED = 0, 2
 _RESULTS_KEY = b"\x0a"
 
 
@@ -142,60 +139,41 @@ def _snappy_elements(data: bytes | memoryview) -> bytes:
 
 
 def _decode_request(body: bytes) -> list[_Query]:
+    # Few servers are read this way, and the others need not load protobuf.
     from google.protobuf.message import DecodeError
+
+    from promlake.model.read_messages import OPERATORS, SAMPLES_REPLY, ReadMatcher, ReadQuery, ReadRequest
 
     try:
         if cramjam.snappy.decompress_raw_len(body) > MAX_REQUEST_BYTES:
             raise BadInputError(f"a remote-read request may hold at most {format_bytes(MAX_REQUEST_BYTES)}")
-        request = _Fields(bytes(cramjam.snappy.decompress_raw(body)))
-        queries = [_decode_query(_Fields(message)) for message in request.repeated(1, _LENGTH_DELIMITED)]
-    except (cramjam.DecompressionError, DecodeError, UnicodeDecodeError, IndexError):
+        request = ReadRequest.FromString(bytes(cramjam.snappy.decompress_raw(body)))
+        _check_repeats(len(request.queries))
+        messages = list(map(ReadQuery.FromString, request.queries))
+        _check_repeats(sum(len(message.matchers) for message in messages))
+        queries = [
+            _Query(
+                _in_range(query.start_ms),
+                _in_range(query.end_ms),
+                [
+                    (m.name, OPERATORS[m.operator], m.value)
+                    for m in map(ReadMatcher.FromString, query.matchers)
+                ],
+            )
+            for query in messages
+        ]
+    except (cramjam.DecompressionError, DecodeError, KeyError):
         raise BadInputError("the body is not a remote-read request, compressed as a Snappy block") from None
-    if sum(len(query.matchers) for query in queries) > MAX_REPEATS:
-        raise _too_many()
-    accepted = [*request.repeated(2, _VARINT), *b"".join(request.repeated(2, _LENGTH_DELIMITED))]
-    if accepted and _SAMPLES_RESPONSE not in accepted:
+    _check_repeats(len(request.accepted_replies))
+    if request.accepted_replies and SAMPLES_REPLY not in request.accepted_replies:
         raise BadInputError("promlake answers remote read with the response type SAMPLES: turn streaming off")
     return queries
 
 
-def _decode_query(query: _Fields) -> _Query:
-    matchers = [_Fields(message) for message in query.repeated(3, _LENGTH_DELIMITED)]
-    return _Query(
-        query.time_ms(1),
-        query.time_ms(2),
-        [(matcher.text(2), _OPERATORS[matcher.number(1)], matcher.text(3)) for matcher in matchers],
-    )
+def _check_repeats(count: int) -> None:
+    if count > MAX_REPEATS:
+        raise BadInputError(f"a remote-read request may hold at most {MAX_REPEATS:,} queries and matchers")
 
 
-def _too_many() -> BadInputError:
-    return BadInputError(f"a remote-read request may hold at most {MAX_REPEATS:,} queries and matchers")
-
-
-class _Fields:
-    """A message's fields by number. Three small messages do not call for a generated schema."""
-
-    def __init__(self, message: bytes) -> None:
-        from google.protobuf.empty_pb2 import Empty
-        from google.protobuf.unknown_fields import UnknownFieldSet
-
-        self._fields: Any = UnknownFieldSet(Empty.FromString(message))
-        if len(self._fields) > MAX_REPEATS:
-            raise _too_many()
-
-    def repeated(self, number: int, wire_type: int) -> list[Any]:
-        return [
-            field.data
-            for field in self._fields
-            if (field.field_number, field.wire_type) == (number, wire_type)
-        ]
-
-    def number(self, number: int) -> int:
-        return [0, *self.repeated(number, _VARINT)][-1]
-
-    def time_ms(self, number: int) -> int:
-        signed = (self.number(number) + 2**63) % 2**64 - 2**63
-        return max(MIN_TIME_MS, min(signed, MAX_TIME_MS))
-
-    def text(self, number: int) -> str:
-        return [b"", *self.repeated(number, _LENGTH_DELIMITED)][-1].decode()
+def _in_range(ts_ms: int) -> int:
+    return max(MIN_TIME_MS, min(ts_ms, MAX_TIME_MS))

@@ -28,32 +28,32 @@ class Share(NamedTuple):
 
 def margin_ms(groups: Sequence[str | None]) -> int:
     """How far outside a range the samples lie that decide which are kept within it."""
-    return LONGEST_SPACING_MS * max(_places(groups), default=0)
+    return LONGEST_SPACING_MS * max(_ranks(groups), default=0)
 
 
 def merged_rows(table: Table, shares: Sequence[Share], near: str) -> str:
     """`near` is a condition on `ts` that holds for the range and its margin."""
     groups = [share.group for share in shares]
-    places, teams = _places(groups), _teams(groups)
-    shared = _shared_series(shares, across_dates=any(places))
+    ranks, teams = _ranks(groups), _teams(groups)
+    shared = _shared_series(shares, across_dates=any(ranks))
     payload = payload_columns(table)
     key = "date, hour, metric, merged_id, ts"
 
     def followed(series: str) -> str:
         """The rows of these series, with one writer of each pair followed at a time."""
         kept = ""
-        for place in range(max(places) + 1):
+        for rank in range(max(ranks) + 1):
             tagged = " UNION ALL ".join(
                 f"SELECT *, {teams[writer]} AS team FROM {share.content}"
                 for writer, share in enumerate(shares)
-                if places[writer] == place
+                if ranks[writer] == rank
             )
             rows = f"(FROM ({tagged}) JOIN {series} {_BY_SERIES} WHERE {near})"
-            kept = f"(FROM {kept} UNION ALL {_filling_gaps(kept, rows)})" if place else rows
+            kept = f"(FROM {kept} UNION ALL {_filling_gaps(kept, rows)})" if rank else rows
         return kept
 
     branches = [f"SELECT {ROW_KEY}, {', '.join(payload)} FROM {_unshared(shares, shared)}"]
-    if any(places):
+    if any(ranks):
         rows = followed(f"(FROM {shared} WHERE NOT is_contested)")
         branches.append(f"SELECT {key}, {', '.join(payload)} FROM {rows}")
     if len(set(teams)) > 1:
@@ -72,14 +72,14 @@ def merged_series(shares: Sequence[Share]) -> str:
     )
 
 
-def _places(groups: Sequence[str | None]) -> list[int]:
+def _ranks(groups: Sequence[str | None]) -> list[int]:
     """For each writer, how many of its group come before it."""
     seen: Counter[str | None] = Counter()
-    places = []
+    ranks = []
     for group in groups:
-        places.append(seen[group] if group else 0)
+        ranks.append(seen[group] if group else 0)
         seen[group] += 1
-    return places
+    return ranks
 
 
 def _teams(groups: Sequence[str | None]) -> list[int]:
@@ -117,7 +117,7 @@ def _unshared(shares: Sequence[Share], shared: str) -> str:
 
 
 def _filling_gaps(followed: str, offered: str) -> str:
-    """The offered rows that have no followed one nearer to them than their own neighbours are.
+    """The rule of model/ha_rule.py: the offered rows that have no twin among the followed ones.
 
     Sorting whole rows would take many times the memory. So each series' hour, with its margins, becomes
     a list of marks: twice a sample's time within the hour, plus one if it is offered.

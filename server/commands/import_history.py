@@ -42,14 +42,17 @@ def command(
     from rich import progress as bars
     from rich.console import Console
 
-    from promlake.ingest.history.endpoints import Source, Span, Target
+    from promlake.ingest.history.endpoints import ImportSource, ImportTarget, TimeSpan
     from promlake.ingest.history.importer import Importer
     from promlake.query.promql.parser import parse_selector
 
     present_ms = now_ms()
-    span = Span(flag_time_ms("--start", start, present_ms), flag_time_ms("--end", end, present_ms))
+    span = TimeSpan(flag_time_ms("--start", start, present_ms), flag_time_ms("--end", end, present_ms))
     selector = parse_selector(match)
-    with closing(Source(source, source_token)) as prometheus, closing(Target(url, token)) as promlake:
+    with (
+        closing(ImportSource(source, source_token)) as prometheus,
+        closing(ImportTarget(url, token)) as promlake,
+    ):
         identity = repr((prometheus.name, promlake.name, match, start, end)).encode()
         progress_file = Path(f"promlake-import-{hashlib.sha256(identity).hexdigest()[:12]}.json").absolute()
         importer = Importer(

@@ -10,7 +10,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from promlake.common.errors import BadInputError
-from promlake.ingest import scan
+from promlake.ingest import parsing
 from promlake.ingest.decoder import Decoder
 from promlake.ingest.settings import IngestSettings
 from promlake.model import fingerprint
@@ -71,7 +71,7 @@ def main(rounds):
         version = rng.choice([1, 2])
         message = damaged(messages[version], rng)
         # Arrays that are barely large enough put the kernel's own checks to work.
-        decoder._room = [rng.randint(1, 5) for _ in range(scan.METADATA + 1)]
+        decoder._room = [rng.randint(1, 5) for _ in range(parsing.METADATA + 1)]
         try:
             decoded, _ = decoder.decode(compress(message), "snappy", version == 2, settings)
         except BadInputError:

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from promlake.common.errors import BadInputError
-from promlake.ingest.history.endpoints import Source, Span
+from promlake.ingest.history.endpoints import ImportSource, TimeSpan
 from promlake.ingest.history.slices import series_groups
 from promlake.query.promql.parser import parse_selector
 from tests.support.peers import Prometheus
@@ -124,8 +124,8 @@ def test_an_import_fills_a_gap_and_counts_what_it_stored(prometheus, tmp_path, f
 
 @pytest.mark.parametrize("resume_from", ["", "n3.x:80"])
 def test_groups_are_small_and_hold_each_series_once(prometheus, resume_from):
-    with closing(Source(prometheus.url)) as source:
-        selector, span = parse_selector('{__name__=~".+"}'), Span(0, NOW_S * 1000)
+    with closing(ImportSource(prometheus.url)) as source:
+        selector, span = parse_selector('{__name__=~".+"}'), TimeSpan(0, NOW_S * 1000)
         sizes = [group.series for group in series_groups(source, selector, span, 5, resume_from)]
     assert max(sizes) <= 5
     assert sum(sizes) == sum(labels.get("instance", "") >= resume_from for labels, _ in HISTORY)
@@ -153,5 +153,5 @@ def test_a_wrong_source_is_named_without_its_password(prometheus, server, tmp_pa
 )
 def test_malformed_credentials_are_refused_without_being_shown(url, token):
     with pytest.raises(BadInputError) as refusal:
-        Source(url, token)
+        ImportSource(url, token)
     assert "secret" not in str(refusal.value)

@@ -1,4 +1,4 @@
-"""Follows one writer of an HA pair at a time, series by series: ../ha_rule.py has the rule."""
+"""Follows one writer of an HA pair at a time, series by series: model/ha_rule.py has the rule."""
 
 import numpy as np
 

@@ -71,7 +71,7 @@ _LABEL_OVERHEAD_BYTES = 6
 
 
 @kernel
-def scan_message(
+def parse_message(
     data: U8,
     is_v2: bool,
     max_labels: int,
