@@ -92,7 +92,7 @@ def test_only_a_late_replica_waits_for_its_twins_in_the_bucket(store, hang):
         assert hang.is_waited_for.wait(PATIENCE_SECONDS)
         assert_stored([submit(receiver, f"live{n}", now_ms(), replica="a") for n in range(20)])
         hang.over.set()
-        assert late.result(PATIENCE_SECONDS).stored == 0
+        assert_stored([late])
 
 
 def test_one_request_that_cannot_be_stored_fails_no_other_of_its_group(store, monkeypatch):
