@@ -32,7 +32,7 @@ from .regex_process import TOO_LARGE, Program
 from .units import KIB, MIB
 
 # About 0.1 s at worst, and under a millisecond for most patterns.
-_STEPS_PER_CALL = 20_000_000
+STEPS_PER_CALL = 20_000_000
 # Compiling holds the GIL. Within these it takes milliseconds.
 _SMALL_CHARACTERS = 16 * KIB
 _SMALL_UNICODE_CLASSES = 16
@@ -125,7 +125,7 @@ class Regex:
         """Each with the position of its first value. None if it takes a process, or one is quicker."""
         if not self.is_small:
             return None
-        room = _STEPS_PER_CALL // steps_per_byte
+        room = STEPS_PER_CALL // steps_per_byte
         offsets = string_buffers(values)[0]
         # An empty value takes steps too.
         size = int(offsets[-1] - offsets[0]) + len(values)

@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry
 from promlake.query.cache.results import ResultCache
 from promlake.query.engine.engine import Engine, Grid, QueryResult
 from promlake.query.engine.provisional import ProvisionalResults
-from promlake.query.guard.client import Client
 from promlake.query.guard.guard import Guard
 from promlake.query.guard.read import SelectorRange
+from promlake.query.guard.requester import Requester
 from promlake.query.guard.settings import GuardSettings
 from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Expr
@@ -70,5 +70,5 @@ class Reads(Guard):
         return ranges_of(self.engine, expr, Grid.instant(time_ms))
 
 
-def _client_for(rule: str) -> Client:
-    return Client(identity="rules", rule=rule, is_alert=True)
+def _client_for(rule: str) -> Requester:
+    return Requester(identity="rules", rule=rule, is_alert=True)

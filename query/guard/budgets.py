@@ -8,9 +8,9 @@ from enum import StrEnum
 from promlake.common.errors import RateLimitedError
 
 from .buckets import Allowance, BucketTable, TokenBucket
-from .client import Client
 from .prices import Price
 from .read import Kind
+from .requester import Requester
 from .settings import ClientLimits, GuardSettings
 
 
@@ -22,7 +22,7 @@ class Budget(StrEnum):
     ALERT = "alert"
 
     @classmethod
-    def of(cls, client: Client, kind: Kind) -> "Budget":
+    def of(cls, client: Requester, kind: Kind) -> "Budget":
         return cls.LOOKUP if kind.is_lookup else cls.ALERT if client.is_alert else cls.QUERY
 
 
@@ -34,7 +34,7 @@ class Budgets:
         return len(self._table)
 
     def refusal(
-        self, client: Client, budget: Budget, price: Price, settings: GuardSettings
+        self, client: Requester, budget: Budget, price: Price, settings: GuardSettings
     ) -> RateLimitedError | None:
         now = time.monotonic()
         for is_global, bucket in enumerate(self._buckets(client, budget, price.is_wide, settings, now)):
@@ -42,13 +42,13 @@ class Budgets:
                 return _refusal(None if is_global else client, budget, price, bucket, wait_seconds)
         return None
 
-    def spend(self, client: Client, budget: Budget, price: Price, settings: GuardSettings) -> None:
+    def spend(self, client: Requester, budget: Budget, price: Price, settings: GuardSettings) -> None:
         now = time.monotonic()
         for bucket in self._buckets(client, budget, price.is_wide, settings, now):
             bucket.spend(price.seconds, now)
 
     def _buckets(
-        self, client: Client, budget: Budget, is_wide: bool, settings: GuardSettings, now: float
+        self, client: Requester, budget: Budget, is_wide: bool, settings: GuardSettings, now: float
     ) -> list[TokenBucket]:
         """The client's own bucket, then the global one."""
         default = own = Allowance(getattr(settings, f"{budget}_rate"), getattr(settings, f"{budget}_burst"))
@@ -67,7 +67,7 @@ class Budgets:
         ]
 
 
-def _applies(limits: ClientLimits, client: Client) -> bool:
+def _applies(limits: ClientLimits, client: Requester) -> bool:
     return (
         limits.identity in (None, client.identity)
         and limits.user in (None, client.user)
@@ -85,7 +85,7 @@ def _is_within(address: str, network: str) -> bool:
 
 
 def _refusal(
-    client: Client | None, budget: Budget, price: Price, bucket: TokenBucket, wait_seconds: float
+    client: Requester | None, budget: Budget, price: Price, bucket: TokenBucket, wait_seconds: float
 ) -> RateLimitedError:
     who = f"This client ({client.name}) has spent its" if client else "All clients together have spent their"
     settings = [f"{budget}_rate", f"{budget}_burst"]

@@ -21,7 +21,6 @@ from prometheus_client import CollectorRegistry
 from promlake.common.errors import PromlakeError, QueryCancelledError
 
 from .budgets import Budget, Budgets
-from .client import Client
 from .lanes import Lanes, Size
 from .ledger import Ledger
 from .loops import Loops
@@ -33,8 +32,9 @@ from .prices import Price, is_cheap_lookup
 from .read import Kind, Read
 from .refusals import REFUSALS, SERVED, Blocklist, outcome_of
 from .reply import LongReply, Reply
-from .request import Request, shown
-from .run import Observer, Run, RunContext, State
+from .request import ReadRequest, shown
+from .requester import Requester
+from .run import Observer, Run, RunContext, RunState
 from .settings import GuardSettings
 from .sharing import SharedRun, SharedRuns
 
@@ -92,7 +92,7 @@ class Guard:
                 request.run.stop()
         self._context.lanes.close()
 
-    async def serve(self, client: Client, read: Read, timeout_ms: int | None = None) -> Reply:
+    async def serve(self, client: Requester, read: Read, timeout_ms: int | None = None) -> Reply:
         """Cancelling the calling task stops the work, unless an identical request still waits for it."""
         try:
             if not read.kind.is_lookup or self.settings.rate_limits_observe_only:
@@ -109,7 +109,7 @@ class Guard:
 
     @contextmanager
     def run_here(
-        self, client: Client, read: Read, timeout_ms: int | None, stopping: threading.Event | None
+        self, client: Requester, read: Read, timeout_ms: int | None, stopping: threading.Event | None
     ) -> Iterator[None]:
         """A rule's read, on the calling thread and in no queue. It keeps its memory inside the block."""
         request = self._open(client, read, timeout_ms)
@@ -124,7 +124,7 @@ class Guard:
         request.follow(run)
         failure: BaseException | None = None
         try:
-            while run.advance() is not State.ANSWERED:
+            while run.advance() is not RunState.ANSWERED:
                 pass
             yield
         except BaseException as error:
@@ -135,7 +135,7 @@ class Guard:
             self._metrics.count_scanned(run.cost)
             self._record(request, failure)
 
-    async def _serve(self, client: Client, read: Read, timeout_ms: int | None, is_flood: bool) -> Reply:
+    async def _serve(self, client: Requester, read: Read, timeout_ms: int | None, is_flood: bool) -> Reply:
         if self.ledger.running:
             # Even a refusal needs the event loop. If background work slows that down, connections pile up
             # unaccepted, and the cheap reads among them are never seen.
@@ -151,7 +151,7 @@ class Guard:
             if request.is_follower:
                 self._metrics.shared.inc()
             state = None
-            while state is not State.ANSWERED:
+            while state is not RunState.ANSWERED:
                 if run.price is not None:
                     self._admit(request, run.price)
                     run.is_admitted = True
@@ -170,7 +170,7 @@ class Guard:
         self._close(request, shared, None)
         return Reply(run.pieces.current, run.pieces.is_gzip)
 
-    async def _make_piece(self, request: Request, run: Run, pieces: Pieces | None) -> Pieces:
+    async def _make_piece(self, request: ReadRequest, run: Run, pieces: Pieces | None) -> Pieces:
         request.check_wanted()
         queue = self._context.lanes.queues[run.queue.lane, Size.PIECE]
         making = queue.submit(request.client.key, partial(run.next_piece, pieces))
@@ -179,20 +179,20 @@ class Guard:
         finally:
             making.cancel()
 
-    def _open(self, client: Client, read: Read, timeout_ms: int | None) -> Request:
+    def _open(self, client: Requester, read: Read, timeout_ms: int | None) -> ReadRequest:
         if self._is_closed:
             raise QueryCancelledError("the server is shutting down")
-        request = Request(client, read.kind, read.text, self.settings, timeout_ms)
+        request = ReadRequest(client, read.kind, read.text, self.settings, timeout_ms)
         self.ledger.running[request.id] = request
         return request
 
-    def _admit(self, request: Request, price: Price) -> None:
+    def _admit(self, request: ReadRequest, price: Price) -> None:
         """Charge the estimate now, so that many requests at once cannot all pass on the same tokens."""
         if request.charged is None:
             self._check_budget(request, price)
         self._charge(request, price)
 
-    def _check_budget(self, request: Request, price: Price) -> None:
+    def _check_budget(self, request: ReadRequest, price: Price) -> None:
         settings, budget = self.settings, Budget.of(request.client, request.kind)
         if request.is_exempt or is_cheap_lookup(request.kind, price, settings):
             return
@@ -208,7 +208,7 @@ class Guard:
         if self._loops.may_log():
             logger.warning("would refuse: %s", _json(request, error=str(refusal)))
 
-    def _charge(self, request: Request, price: Price) -> None:
+    def _charge(self, request: ReadRequest, price: Price) -> None:
         """Replace the earlier charge, if any."""
         if request.is_exempt:
             return
@@ -220,14 +220,14 @@ class Guard:
             self._budgets.spend(request.client, budget, price, settings)
             request.charged = price
 
-    def _close(self, request: Request, shared: SharedRun | None, error: BaseException | None) -> None:
+    def _close(self, request: ReadRequest, shared: SharedRun | None, error: BaseException | None) -> None:
         if shared is not None:
             run = shared.run
             request.prepaid_seconds, shared.paid_seconds = shared.paid_seconds, run.seconds
             price = Price(request.seconds, run.is_wide)
             self._charge(request, price)
             # Catch-alls give way in any case, and their storm must not count against other lookups.
-            is_particular = run.state is not State.NEW and not run.has_catch_all
+            is_particular = run.state is not RunState.NEW and not run.has_catch_all
             if is_particular and is_cheap_lookup(request.kind, price, self.settings):
                 self._loops.count_cheap_lookup(request.client, run.read, price.seconds)
             self._shared_runs.leave(shared)
@@ -237,7 +237,7 @@ class Guard:
                     self.ledger.keep_listed(request)
         self._record(request, error)
 
-    def _record(self, request: Request, error: BaseException | None) -> None:
+    def _record(self, request: ReadRequest, error: BaseException | None) -> None:
         del self.ledger.running[request.id]
         metrics, outcome, seconds = self._metrics, outcome_of(error), request.seconds
         message = shown(str(error)) if isinstance(error, PromlakeError) else ""
@@ -265,6 +265,6 @@ class Guard:
             await asyncio.sleep(seconds - time.monotonic() % seconds if in_step else seconds)
 
 
-def _json(request: Request, **details: str) -> str:
+def _json(request: ReadRequest, **details: str) -> str:
     """One line, whatever the query and the headers hold."""
     return orjson.dumps(request.describe() | details).decode()

@@ -9,9 +9,9 @@ from typing import Any
 
 from promlake.common.units import DAY_MS, format_time
 
-from .client import Client, ClientKey
 from .read import Kind
-from .request import Request
+from .request import ReadRequest
+from .requester import ClientKey, Requester
 
 MAX_ENTRIES = 1000
 _KEPT_MS = DAY_MS
@@ -19,7 +19,7 @@ _KEPT_MS = DAY_MS
 
 @dataclass(slots=True)
 class _Entry:
-    client: Client
+    client: Requester
     kind: Kind
     text: str
     weight: float = 0
@@ -37,7 +37,7 @@ class Ranking:
         self._lock = threading.Lock()
         self._entries: dict[Hashable, _Entry] = {}
 
-    def add(self, request: Request, weight: float, outcome: str, error: str) -> None:
+    def add(self, request: ReadRequest, weight: float, outcome: str, error: str) -> None:
         client = request.client
         key = (client.key, client.panel, client.rule, request.kind, request.text)
         with self._lock:
@@ -70,9 +70,9 @@ class Ranking:
 class Ledger:
     def __init__(self) -> None:
         # Rules add and remove theirs from other threads; each operation on it is atomic.
-        self.running: dict[int, Request] = {}
+        self.running: dict[int, ReadRequest] = {}
         # Requests that have ended while their work is on its way to a checkpoint. Replaced whole.
-        self._stopping: list[Request] = []
+        self._stopping: list[ReadRequest] = []
         self.expensive = Ranking()
         self.refused = Ranking()
 
@@ -80,7 +80,7 @@ class Ledger:
         stopping = (request for request in self._stopping if request.is_being_worked_on)
         return [request.describe() for request in (*stopping, *list(self.running.values()))]
 
-    def keep_listed(self, request: Request) -> None:
+    def keep_listed(self, request: ReadRequest) -> None:
         """Call it on the event loop."""
         self._stopping = [each for each in (*self._stopping, request) if each.is_being_worked_on]
 

@@ -10,8 +10,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from .buckets import Allowance, BucketTable
-from .client import Client
 from .read import Read
+from .requester import Requester
 
 _PROMPT_REFUSALS = Allowance(rate=10, burst=100)
 _LOG_LINES = Allowance(rate=1, burst=100)
@@ -30,7 +30,7 @@ class Loops:
         self._table = BucketTable()
         self._in_progress: Counter[Hashable] = Counter()
 
-    def is_refused_often(self, client: Client) -> bool:
+    def is_refused_often(self, client: Requester) -> bool:
         # Not by the client's key: a loop could vary its headers.
         return not self._take(client.identity or client.address, _PROMPT_REFUSALS)
 
@@ -38,7 +38,7 @@ class Loops:
         return self._take(None, _LOG_LINES)
 
     @contextmanager
-    def looking_up(self, client: Client, read: Read) -> Iterator[bool]:
+    def looking_up(self, client: Requester, read: Read) -> Iterator[bool]:
         """Says whether this lookup is one of a flood of cheap ones, which no budget would stop."""
         keys, now = _flood_keys(client, read), time.monotonic()
         is_flood = any(
@@ -54,7 +54,7 @@ class Loops:
                 if not self._in_progress[key]:
                     del self._in_progress[key]
 
-    def count_cheap_lookup(self, client: Client, read: Read, seconds: float) -> None:
+    def count_cheap_lookup(self, client: Requester, read: Read, seconds: float) -> None:
         """A flood of one shape counts against that alone, which spares the client's other lookups."""
         now = time.monotonic()
         for key, (allowance, _) in zip(_flood_keys(client, read), _FLOOD_LIMITS, strict=True):
@@ -74,7 +74,7 @@ class Loops:
         return True
 
 
-def _flood_keys(client: Client, read: Read) -> tuple[Hashable, Hashable]:
+def _flood_keys(client: Requester, read: Read) -> tuple[Hashable, Hashable]:
     """A lookup's shape is its text without the label values."""
     shape = _QUOTED.sub("", read.text[:_SHAPE_CHARACTERS])
     return (client.key, read.kind, shape), (client.key, read.kind)

@@ -12,7 +12,7 @@ from promlake.common.units import KIB, MIB, format_duration, milliseconds
 from .memory import MemoryPool
 from .pieces import PIECE_BYTES, Pieces
 from .refusals import SlowReaderError
-from .request import Request
+from .request import ReadRequest
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -40,7 +40,7 @@ class LongReply(Reply):
 
     def __init__(
         self,
-        request: Request,
+        request: ReadRequest,
         pieces: Pieces,
         make_piece: Callable[[Pieces], Awaitable[Pieces]],
         pool: MemoryPool,

@@ -14,10 +14,10 @@ from promlake.common.errors import QueryCancelledError
 from promlake.common.units import format_time, milliseconds, now_ms
 from promlake.query.meter import Cost
 
-from .client import Client
 from .prices import Price, reply_seconds
 from .read import Kind
 from .refusals import timed_out, waited_too_long
+from .requester import Requester
 from .run import Run
 from .settings import GuardSettings
 
@@ -33,11 +33,11 @@ def shown(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-class Request:
+class ReadRequest:
     """Its own `timeout_ms` covers both running and waiting in queues."""
 
     def __init__(
-        self, client: Client, kind: Kind, text: str, settings: GuardSettings, timeout_ms: int | None = None
+        self, client: Requester, kind: Kind, text: str, settings: GuardSettings, timeout_ms: int | None = None
     ) -> None:
         self.id = next(_numbers)
         self.client, self.kind, self.text, self.settings = client, kind, shown(text), settings

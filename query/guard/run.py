@@ -19,7 +19,6 @@ from promlake.common.errors import PromlakeError, QueryCancelledError
 from promlake.common.units import MIB
 from promlake.query.meter import Cost
 
-from .client import Client
 from .lanes import SMALL_LOOKUP_SECONDS, FairQueue, Lane, Lanes, Size, lane_of, size_of
 from .memory import MemoryPool
 from .metering import GuardedMeter, MemoryIsShort, Overran
@@ -28,6 +27,7 @@ from .pieces import Pieces
 from .prices import Price, estimated_seconds, is_cheap_lookup
 from .read import Attempt, Kind, Read, SelectorRange
 from .refusals import Blocklist, check_scanned
+from .requester import Requester
 from .settings import GuardSettings
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ _BACKGROUND_UNSENT_BYTES = 32 * MIB
 _POLL_SECONDS = 0.02
 
 
-class State(IntEnum):
+class RunState(IntEnum):
     """A run takes these in order. If it lets go of its attempt, it goes back from ESTIMATED to COUNTED."""
 
     NEW = auto()
@@ -73,14 +73,14 @@ class Run:
     def __init__(
         self,
         read: Read,
-        client: Client,
+        client: Requester,
         context: RunContext,
         is_flood: bool = False,
         check_wanted: Callable[[], object] | None = None,
     ) -> None:
         self.read, self.client, self._context = read, client, context
         self._settings, self._is_flood, self._check_wanted = context.settings, is_flood, check_wanted
-        self.state = State.NEW
+        self.state = RunState.NEW
         # None until its series are counted. It never falls, so a run cannot move back and forth.
         self.price: Price | None = None
         # A read with a catch-all selector counts as wide until its count shows that it is not.
@@ -116,7 +116,7 @@ class Run:
         """Whether its answer is still to come, and will include every write acknowledged until now."""
         attempt = self._attempt
         is_fresh = attempt is None or attempt.change_count == self._context.store.change_count
-        return is_fresh and self.state is not State.ANSWERED and not self._stopped.is_set()
+        return is_fresh and self.state is not RunState.ANSWERED and not self._stopped.is_set()
 
     @property
     def is_running(self) -> bool:
@@ -128,7 +128,7 @@ class Run:
             latest_seconds = time.monotonic() - self._entered_at if self._threads_inside else 0
             return self._earlier_running_seconds + latest_seconds
 
-    def advance(self, will_wait: bool = False) -> State:
+    def advance(self, will_wait: bool = False) -> RunState:
         """Take steps until it is answered, belongs in another `queue`, or must be admitted at its `price`.
 
         A small read takes them all in one call. With `will_wait`, the next call will not follow at once.
@@ -144,10 +144,10 @@ class Run:
                 self._memory_hint_bytes = max(short.needed_bytes, 2 * self._memory_hint_bytes)
                 # At a price that keeps it from waiting for memory among the small reads.
                 self._restart("memory", 2 * SMALL_LOOKUP_SECONDS)
-            if self.state is State.ANSWERED:
+            if self.state is RunState.ANSWERED:
                 return self.state
             # A read that waits holds nothing. An estimate is costly, so one that need not wait is kept.
-            if self.state is not State.ESTIMATED or will_wait or not self.queue.has_room:
+            if self.state is not RunState.ESTIMATED or will_wait or not self.queue.has_room:
                 self._abandon_attempt()
             return self.state
 
@@ -180,18 +180,18 @@ class Run:
                     break
         meter = self._meter = self._meter or self._new_meter()
         with meter.working(queue):
-            while self.state is not State.ANSWERED and self.queue is queue and self._may_go_on():
+            while self.state is not RunState.ANSWERED and self.queue is queue and self._may_go_on():
                 meter.checkpoint()
                 match self.state:
-                    case State.NEW:
+                    case RunState.NEW:
                         self._parse()
-                    case State.PARSED:
+                    case RunState.PARSED:
                         self._count(self._current_attempt(meter))
-                    case State.COUNTED:
+                    case RunState.COUNTED:
                         self._estimate(self._current_attempt(meter))
-                    case State.ESTIMATED:
+                    case RunState.ESTIMATED:
                         self._work(self._current_attempt(meter), meter)
-                self.state = State(self.state + 1)
+                self.state = RunState(self.state + 1)
                 self.queue = self._choose_queue()
 
     def _may_go_on(self) -> bool:
@@ -286,7 +286,7 @@ class Run:
     def _abandon_attempt(self) -> None:
         self._free()
         self._abandoned_seconds, self._meter = self.seconds, None
-        self.state = min(self.state, State.COUNTED)
+        self.state = min(self.state, RunState.COUNTED)
 
     def _free(self) -> None:
         attempt, self._attempt, self._answer = self._attempt, None, ()
@@ -313,7 +313,7 @@ class Run:
                 # The frames hold the read's arrays, and an error can outlive the read by far.
                 traceback.clear_frames(error.__traceback__)
             # A piece that fails is one client's loss. Before the answer, a failure is everybody's.
-            if self.state is not State.ANSWERED:
+            if self.state is not RunState.ANSWERED:
                 self._stopped.set()
             raise
         finally:

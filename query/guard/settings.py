@@ -48,7 +48,8 @@ class BlockedRead(BaseModel):
 
     pattern: str = Field(
         min_length=1,
-        description="An RE2 expression, searched for in a read's text and in each of its selectors.",
+        description="An RE2 expression, searched for in a read's text and in each of its selectors, "
+        'printed like `{__name__="up",job!="a"}`: sorted, with double quotes and no spaces.',
     )
     reason: str = Field(default="", description="Shown to the client.")
 
@@ -79,7 +80,10 @@ class GuardSettings(BaseModel):
     )
     max_reply_points: int = Field(default=50_000_000, ge=1, description="The most points in a query's reply.")
     max_reply_size: ByteSize = Field(
-        default=4096 * MIB, gt=0, description="The most bytes in the reply to any read, before compression."
+        default=4096 * MIB,
+        gt=0,
+        description="The most bytes in any reply, before compression, or in the labels of a rule's result. "
+        "A reply that reaches it on its way has its connection reset.",
     )
     max_query_series: int = Field(
         default=20_000_000, ge=1, description="The most series that the selectors of one read may touch."
@@ -87,7 +91,8 @@ class GuardSettings(BaseModel):
     max_query_samples: int = Field(
         default=10_000_000_000,
         ge=1,
-        description="The most samples that one read may scan. They stream, so this bounds time, not memory.",
+        description="The most samples that one read may scan, or compute for subqueries. "
+        "They stream, so this bounds time, not memory.",
     )
     read_memory: ByteSize = Field(
         default=0,
@@ -118,10 +123,16 @@ class GuardSettings(BaseModel):
         default=0,
         ge=0,
         le=1024,
-        description="How many medium reads run at once, and as many large ones and alerts. "
+        description="How many medium reads, and how many large ones, run at once in each lane but the "
+        "background one, which runs one of each size. "
         "0 means one per core and at least 2, or twice that on a query node.",
     )
-    max_queued_reads: int = Field(default=512, ge=1, description="How many reads may wait in each lane.")
+    max_queued_reads: int = Field(
+        default=512,
+        ge=1,
+        description="How many reads of each size may wait in each lane. Past that, the client with the most "
+        "reads waiting is refused.",
+    )
 
     lookup_rate: _Positive = Field(
         default=0.25, description="Seconds of work that a client's lookups may cost each second."
@@ -162,21 +173,27 @@ class GuardSettings(BaseModel):
         gt=0,
         le=1,
         description="Wide reads have budgets of their own, this share of the others' size, "
-        "and run for this share of the time while other reads are running.",
+        "and background reads use this share of one core while other requests arrive.",
     )
     repeat_delay: Duration = Field(
         default=timedelta(milliseconds=500),
-        description="How long the replies to a client in a tight loop are held back. 0 never holds them.",
+        description="How long replies are held back in a flood of cheap lookups, or for an address or "
+        "identity that is refused more than 10 times a second after its first 100. 0 never holds them.",
     )
     rate_limits_observe_only: bool = Field(
-        default=False, description="Log what the budgets would refuse, and serve it. The caps still hold."
+        default=False,
+        description="Serve what the budgets would refuse, and log it as `would refuse`. "
+        "Caps, queues and blocked_reads still hold.",
     )
     client_limits: tuple[ClientLimits, ...] = Field(
         default=(), description="Other budgets for some clients. The first entry that matches applies."
     )
     blocked_reads: tuple[BlockedRead, ...] = Field(
-        default=(), description="Patterns of selectors, queries and SQL statements to refuse."
+        default=(),
+        description="Patterns of selectors, queries and SQL statements to refuse. Rules are exempt.",
     )
     slow_query_threshold: Duration = Field(
-        default=timedelta(seconds=10), description="Reads that take longer are logged. 0 logs none."
+        default=timedelta(seconds=10),
+        description="Reads that take longer are logged as `slow query:` and one line of JSON, with the "
+        "fields of status/running_queries and an `outcome`. 0 logs none.",
     )

@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
 
-from .client import Client
 from .pacing import Priority
 from .pieces import Pieces
 from .read import Read
-from .run import Run, State
+from .requester import Requester
+from .run import Run, RunState
 
 
 class SharedRun:
@@ -23,13 +23,13 @@ class SharedRun:
         self.paid_seconds = 0.0
         self._ended: Future[None] = Future()
         self._earlier_ended = None if earlier is None else earlier._ended
-        self._step: Future[State] | None = None
+        self._step: Future[RunState] | None = None
         self._are_first_pieces_taken = False
 
-    def next_step(self, client: Client) -> Future[State] | Future[None]:
+    def next_step(self, client: Requester) -> Future[RunState] | Future[None]:
         """What to wait for next. It starts the run's next step, unless another request has."""
         run, step = self.run, self._step
-        if step is not None and (not step.done() or step.exception() or step.result() is State.ANSWERED):
+        if step is not None and (not step.done() or step.exception() or step.result() is RunState.ANSWERED):
             return step
         earlier = self._earlier_ended
         will_wait = earlier is not None and not earlier.done()
@@ -63,7 +63,7 @@ class SharedRuns:
     def __init__(self) -> None:
         self._latest: dict[Hashable, SharedRun] = {}
 
-    def join(self, read: Read, client: Client, new_run: Callable[[], Run]) -> SharedRun:
+    def join(self, read: Read, client: Requester, new_run: Callable[[], Run]) -> SharedRun:
         key = (read.key or object(), client.is_alert, client.accepts_gzip)
         shared = self._latest.get(key)
         if shared is None or not shared.run.is_current:

@@ -7,7 +7,7 @@ from fastapi import Request
 
 from promlake.common.errors import UnsupportedMediaError
 from promlake.common.units import KIB
-from promlake.query.guard.client import Client
+from promlake.query.guard.requester import Requester
 from promlake.server.http.parameters import Parameters
 from promlake.server.services import Services
 
@@ -22,9 +22,9 @@ def services_of(request: Request) -> Services:
     return request.app.state.services
 
 
-def client_of(request: Request) -> Client:
+def client_of(request: Request) -> Requester:
     address = request.client.host.removeprefix("::ffff:") if request.client else ""
-    return Client.from_headers(address, request.state.identity, request.headers, accepts_gzip(request))
+    return Requester.from_headers(address, request.state.identity, request.headers, accepts_gzip(request))
 
 
 def accepts_gzip(request: Request) -> bool:

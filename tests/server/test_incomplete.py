@@ -11,8 +11,8 @@ from promlake.query.api.completeness import only_if_complete
 from promlake.query.api.reads import Reads
 from promlake.query.engine.engine import Engine
 from promlake.query.engine.settings import EngineSettings
-from promlake.query.guard.client import Client
 from promlake.query.guard.read import Kind, Read
+from promlake.query.guard.requester import Requester
 from tests.server.test_export import PROTOBUF, request_for_all_of_up
 from tests.storage.helpers import batch_of, open_store, series
 from tests.support.peers import wait_until
@@ -109,7 +109,7 @@ def test_a_warning_that_appears_midway_breaks_the_reply_off(tmp_path):
         sent.append(piece)
 
     async def read(reads):
-        reply = await reads.serve(Client(), Export(Kind.FEDERATE, "up"))
+        reply = await reads.serve(Requester(), Export(Kind.FEDERATE, "up"))
         with pytest.raises(IncompleteAnswerError, match="parquet"):
             await reply.send(keep)
 

@@ -20,7 +20,8 @@ def test_it_is_never_later_than_a_change_and_is_exact_for_recent_ones():
     for count in reversed(range(len(noted))):
         earliest_ms = min(earliest_ms, noted[count])
         assert changes.earliest_ms_since(count) <= earliest_ms
-    assert len(changes._counts) < 4096
+    # What it remembers is bounded.
+    assert len(set(map(changes.earliest_ms_since, range(len(noted))))) < 4096
 
     count = changes.count
     for time_ms in (30_000_500, 29_000_700, 31_000_000):

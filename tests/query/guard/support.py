@@ -9,14 +9,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from promlake.query.api.queries import Query
 from promlake.query.engine.engine import Grid
-from promlake.query.guard.client import Client
 from promlake.query.guard.read import Kind, Read
+from promlake.query.guard.requester import Requester
 from promlake.query.meter import Cost
 
 START = 1_700_000_000 // 3600 * 3600
 END = START + 600
 PATIENCE_SECONDS = 60
-ANYONE = Client(address="10.0.0.1")
+ANYONE = Requester(address="10.0.0.1")
 
 NODES = 200
 GPUS = NODES * 8

@@ -14,10 +14,10 @@ from promlake.query.api.metadata import MetadataLookup
 from promlake.query.api.series import SeriesLookup
 from promlake.query.guard.buckets import MAX_BUCKETS
 from promlake.query.guard.budgets import Budget, Budgets
-from promlake.query.guard.client import Client
 from promlake.query.guard.prices import Price, estimated_seconds, reply_seconds
 from promlake.query.guard.read import Kind, SelectorRange
 from promlake.query.guard.refusals import check_scanned
+from promlake.query.guard.requester import Requester
 from promlake.query.guard.settings import GuardSettings
 from promlake.query.meter import Cost
 from promlake.query.promql.parser import parse_selector
@@ -228,7 +228,7 @@ def test_the_defaults_carry_a_large_fleets_dashboard_through_an_hour_of_refreshe
 def test_the_table_of_clients_is_bounded_and_never_forgets_the_global_budget():
     settings, budgets = GuardSettings(query_rate=1e-6), Budgets()
     for number in range(2 * MAX_BUCKETS):
-        budgets.spend(Client(address="a", user=str(number)), Budget.QUERY, Price(0.1), settings)
+        budgets.spend(Requester(address="a", user=str(number)), Budget.QUERY, Price(0.1), settings)
     assert len(budgets) == MAX_BUCKETS
     assert "All clients" in str(budgets.refusal(ANYONE, Budget.QUERY, Price(0), settings))
 

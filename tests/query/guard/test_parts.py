@@ -14,7 +14,7 @@ from promlake.query.guard.ledger import MAX_ENTRIES, Ranking
 from promlake.query.guard.pacing import Pacer, Priority
 from promlake.query.guard.pieces import PIECE_BYTES, Pieces
 from promlake.query.guard.read import Kind
-from promlake.query.guard.request import MAX_SHOWN_CHARACTERS, Request
+from promlake.query.guard.request import MAX_SHOWN_CHARACTERS, ReadRequest
 from promlake.query.guard.settings import GuardSettings
 from tests.query.guard.support import ANYONE
 
@@ -87,9 +87,9 @@ def test_a_read_waits_for_a_turn_but_not_for_one_that_is_overrun(turn_seconds, o
 
 def test_a_ranking_is_bounded_keeps_its_heaviest_and_forgets_after_a_day():
     ranking, settings = Ranking(), GuardSettings()
-    ranking.add(Request(ANYONE, Kind.QUERY, "x" * 1_000_000, settings), 100, "served", "")
+    ranking.add(ReadRequest(ANYONE, Kind.QUERY, "x" * 1_000_000, settings), 100, "served", "")
     for number in range(3 * MAX_ENTRIES):
-        ranking.add(Request(ANYONE, Kind.QUERY, str(number), settings), 1, "served", "")
+        ranking.add(ReadRequest(ANYONE, Kind.QUERY, str(number), settings), 1, "served", "")
     entries = ranking.top(10 * MAX_ENTRIES, now_ms())
     assert len(entries) <= MAX_ENTRIES
     assert entries[0].weight == 100 and len(entries[0].text) < MAX_SHOWN_CHARACTERS + 50

@@ -120,7 +120,7 @@ def test_costly_patterns_leave_the_small_threads_to_a_panel(make_reads):
 
 @pytest.mark.parametrize("steps_per_call", [10**9, 20_000, 1], ids=["one call", "batches", "process"])
 def test_every_way_of_matching_agrees(monkeypatch, steps_per_call):
-    monkeypatch.setattr(regex, "_STEPS_PER_CALL", steps_per_call)
+    monkeypatch.setattr(regex, "STEPS_PER_CALL", steps_per_call)
     values, pattern = ["skipped", "", "é\n-a", *UUIDS], r"([^-]*)-(?P<rest>[a-c].*)|(q)?"
     expected = [re.fullmatch(pattern, value, re.DOTALL) for value in values[1:]]
     compiled, strings = Regex.whole(pattern), pa.array(values)[1:]

@@ -11,8 +11,8 @@ from promlake.common.errors import OverLimitError, QueryCancelledError, QueryTim
 from promlake.common.units import MIB
 from promlake.query.api.labels import LabelValuesLookup
 from promlake.query.api.series import SeriesLookup
-from promlake.query.guard.client import Client
 from promlake.query.guard.read import Kind, SelectorRange
+from promlake.query.guard.requester import Requester
 from promlake.query.guard.settings import GuardSettings
 from promlake.query.promql.parser import parse, parse_selector
 from tests.query.guard.support import (
@@ -84,7 +84,7 @@ def test_clients_take_turns_and_a_full_queue_refuses_the_one_that_filled_it(make
         for length in (1, 2, 3):
             flood.append(HeldRead(reads, LARGE))
             await until(lambda length=length: queued(registry, "large") == length)
-        other = HeldRead(reads, LARGE, Client(address="10.0.0.2"))
+        other = HeldRead(reads, LARGE, Requester(address="10.0.0.2"))
         with pytest.raises(RetryLaterError, match="max_queued_reads"):
             await flood[2].task
 
@@ -136,7 +136,7 @@ def test_identical_requests_run_once_and_each_gets_the_whole_reply(make_reads, r
         held = await fill_small_threads(reads)
         requests = [
             asyncio.create_task(
-                reads.serve(Client(address=f"10.0.0.{n}"), SeriesLookup(["latency_bucket"], *RANGE_MS))
+                reads.serve(Requester(address=f"10.0.0.{n}"), SeriesLookup(["latency_bucket"], *RANGE_MS))
             )
             for n in range(6)
         ]

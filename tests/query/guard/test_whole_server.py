@@ -16,7 +16,7 @@ from tests.support.peers import free_port
 from tests.support.remote_write import write
 from tests.support.server import Server
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[3]
 NOW = int(time.time()) - 10
 CLIENTS = """\
 clients:

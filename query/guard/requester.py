@@ -1,4 +1,4 @@
-"""Who is asking."""
+"""Who is asking: what the manual calls a client."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ ClientKey = tuple[str, str, str]
 
 
 @dataclass(frozen=True, slots=True)
-class Client:
+class Requester:
     """`identity` is an authenticated name. Everything after it comes from headers, and can be forged."""
 
     address: str = ""
@@ -29,7 +29,7 @@ class Client:
     @classmethod
     def from_headers(
         cls, address: str, identity: str, headers: Mapping[str, str], accepts_gzip: bool = False
-    ) -> Client:
+    ) -> Requester:
         """`headers` must answer to lower-case names."""
 
         def header(name: str) -> str:
