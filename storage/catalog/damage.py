@@ -57,7 +57,7 @@ NO_GOOD_SPARE = "is damaged, and has no good spare"
 
 
 class DamageLog:
-    def __init__(self, layout: Layout, *, read_only: bool = True) -> None:
+    def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._lock = threading.Lock()
         self.findings: dict[str, Finding] = {}

@@ -64,7 +64,7 @@ class DirectorySnapshot:
         self._stored = StoredFiles(self._layout, self._uploaded)
         self.group: str | None = None
         self.tombstones: Sequence[Tombstone] = self._view.tombstones
-        self._damage_log = DamageLog(self._layout, read_only=True)
+        self._damage_log = DamageLog(self._layout)
         if spans_ms := [span for span in self._view.damaged_spans_ms if span[0] <= span[1]]:
             starts_ms, ends_ms = zip(*spans_ms, strict=True)  # No server has noted these yet.
             for name in sorted(self._view.damaged_log_files):
