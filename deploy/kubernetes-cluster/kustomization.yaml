@@ -15,6 +15,7 @@ resources:
   - ../kubernetes
   - writer-service.yaml
   - query-deployment.yaml
+  - monitor-deployment.yaml
 
 patches:
   - path: writer-patch.yaml
@@ -41,5 +42,7 @@ configMapGenerator:
     files: [promlake.yaml=writer.yaml]
   - name: promlake-query
     files: [promlake.yaml=query.yaml]
+  - name: promlake-monitor
+    files: [monitor.yaml]
   - name: promlake-bucket
     envs: [bucket.env]

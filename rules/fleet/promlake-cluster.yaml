@@ -29,6 +29,7 @@ groups:
           summary: "{{ $labels.instance }} has given up its name in the bucket, and takes no writes."
           description: Its log says why. Usually two servers have the same writer_id.
 
+      # The query nodes' metrics must go to two writers, so that they outlive the one that is down.
       - alert: PromlakeWriterDown
         expr: promlake_writer_up == 0
         for: 5m

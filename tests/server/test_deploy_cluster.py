@@ -10,10 +10,11 @@ import pytest
 import yaml
 
 from promlake.common.units import now_ms
-from tests.support.peers import Minio
+from tests.support.peers import Minio, PrometheusAgent
 from tests.support.remote_write import write
 from tests.support.requirements import CHECKOUT, require_peer
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 DEPLOY = CHECKOUT / "deploy"
 CLUSTER = DEPLOY / "kubernetes-cluster"
@@ -64,6 +65,20 @@ def on_loopback(variables, s3, prefix):
     return kept | credentials | bucket
 
 
+def monitor_config(mounted, writers, query):
+    """The shipped one, but quicker, and with addresses on loopback in place of the names in DNS."""
+    config = yaml.safe_load((CLUSTER / "monitor.yaml").read_text().replace(AUTH_MOUNT, str(mounted)))
+    config["global"]["scrape_interval"] = "1s"
+    [job] = config["scrape_configs"]
+    assert "promlake-query" in job.pop("dns_sd_configs")[0]["names"]
+    job["static_configs"] = [{"targets": [urlsplit(query.url).netloc]}]
+    for target in config["remote_write"]:
+        url = urlsplit(target["url"])
+        target["url"] = writers[url.hostname.removesuffix(".promlake-writer")].url + url.path
+        target["queue_config"] = {"batch_send_deadline": "200ms"}
+    return config
+
+
 @pytest.mark.parametrize(
     ("settings", "manifest", "shown"),
     [
@@ -88,20 +103,43 @@ def test_each_pods_settings_pass_check_config(mounted, settings, manifest, shown
     assert shown in checked.stdout
 
 
-def test_the_pods_settings_make_a_cluster_that_merges_its_writers(mounted, s3):
-    def server(name, settings, manifest, token):
+def test_the_pods_make_a_cluster_that_merges_its_writers_and_alerts_on_a_dead_one(mounted, s3):
+    def server(name, settings, manifest, token, *flags):
         variables = on_loopback(variables_of(CLUSTER / manifest, name), s3, "pods")
         headers = {"Authorization": f"Bearer {token}"}
-        return Server(mounted / name, "--config", mounted / settings, env=variables, headers=headers)
+        return Server(mounted / name, "--config", mounted / settings, *flags, env=variables, headers=headers)
 
-    time_ms = now_ms()
+    def firing():
+        return [
+            alert["labels"]["writer"]
+            for alert in query.data("/api/v1/alerts")["alerts"]
+            if alert["state"] == "firing"
+        ]
+
+    [group] = load(CHECKOUT / "rules/fleet/promlake-cluster.yaml")["groups"]
+    down = [rule | {"for": "1s"} for rule in group["rules"] if rule["alert"] == "PromlakeWriterDown"]
+    quick = group | {"interval": "1s", "query_offset": "0s", "rules": down}
+    (mounted / "rules.yaml").write_text(yaml.safe_dump({"groups": [quick]}))
+    time_ms, writers = now_ms(), {}
     with ExitStack() as servers:
         for name in ("promlake-writer-0", "promlake-writer-1"):
-            writer = servers.enter_context(server(name, "writer.yaml", "writer-patch.yaml", "agents"))
+            writer = writers[name] = servers.enter_context(
+                server(name, "writer.yaml", "writer-patch.yaml", "agents")
+            )
             series = [({"__name__": "up", "sent_to": name}, [(time_ms, 1)])]
             write(writer.url, series, extra_headers={"Authorization": "Bearer agents"})
-        query = servers.enter_context(server("query", "query.yaml", "query-deployment.yaml", "grafana"))
+        flags = ("--no-fleet-rules", "--rules", mounted / "rules.yaml")
+        query = servers.enter_context(
+            server("query", "query.yaml", "query-deployment.yaml", "grafana", *flags)
+        )
         assert query.query("sum(up)")["result"][0]["value"][1] == "2"
+
+        servers.enter_context(
+            PrometheusAgent(mounted / "monitor", config=monitor_config(mounted, writers, query))
+        )
+        wait_for(lambda: len(query.query("promlake_writer_up")["result"]) == 2)
+        writers["promlake-writer-0"].kill()
+        assert wait_for(firing) == ["promlake-writer-0"]
 
 
 def test_the_compose_services_make_a_pair_that_outlives_one_writer(tmp_path, s3):
