@@ -75,7 +75,7 @@ def add_model(
 
     def is_one_series(cursors: pa.ChunkedArray, groups: pa.ChunkedArray) -> pa.Array:
         with lock:
-            return are_one_series(snapshot_for(cursors[0].as_py(), "").sources(), groups.combine_chunks())
+            return are_one_series(snapshot_for(cursors[0].as_py(), "").writers(), groups.combine_chunks())
 
     connection.create_function(
         ONE_SERIES_FUNCTION,

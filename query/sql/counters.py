@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from promlake.common.units import DAY_MS
 
 from .database import nodes_of
+from .files.remote_file import open_parquet
 from .files.snapshot import WriterFiles
 from .quoting import identifier, literal
 
@@ -76,7 +77,7 @@ def bind_query(connection: duckdb.DuckDBPyConnection, text: str) -> duckdb.DuckD
     return connection.sql(edited.decode())
 
 
-def are_one_series(sources: Sequence[WriterFiles], groups: pa.ListArray) -> pa.Array:
+def are_one_series(writers: Sequence[WriterFiles], groups: pa.ListArray) -> pa.Array:
     """Each group lists distinct pairs of a day and an id.
 
     One mixed group fails the whole query, so all are then false.
@@ -88,10 +89,10 @@ def are_one_series(sources: Sequence[WriterFiles], groups: pa.ListArray) -> pa.A
         return pa.repeat(False, len(groups))  # Two ids on one date.
 
     found = [pa.record_batch({"series_id": ids[:0], "fingerprint": pa.nulls(0, pa.binary(16))})]
-    for source in sources:
-        for partition in source.series(days.unique().to_pylist()):
+    for writer in writers:
+        for partition in writer.series(days.unique().to_pylist()):
             for path in partition.files:
-                with source.open_file(path) as file:
+                with open_parquet(writer.ask, path) as file:
                     for rows in file.iter_batches(
                         _SERIES_AT_A_TIME, columns=found[0].schema.names, use_threads=False
                     ):

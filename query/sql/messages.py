@@ -1,7 +1,7 @@
 """What the server and a SQL worker say to each other.
 
-The server sends a `Request`. The worker answers with STARTED, then either FAILED, or RESULT, any number of
-DATA, and DONE.
+The server sends a `WorkerRequest`. The worker answers with STARTED, then either FAILED, or RESULT, any
+number of DATA, and DONE.
 """
 
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ class Format(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class WorkerRequest:
     query: str
     format: Format
     max_rows: int

@@ -19,7 +19,7 @@ from promlake.common.framing import BadFrameError, Frame
 from promlake.common.units import format_duration
 from promlake.query.meter import Meter
 
-from .messages import MAX_FRAME_BYTES, Origin, Request
+from .messages import MAX_FRAME_BYTES, Origin, WorkerRequest
 
 # The server's environment may hold tokens, and a bucket's credentials.
 _INHERITED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "HOME")
@@ -86,7 +86,7 @@ class Worker:
         with self._lock:
             return self._process.poll() is None
 
-    def send(self, request: Request) -> None:
+    def send(self, request: WorkerRequest) -> None:
         with suppress(BrokenPipeError):  # `receive` reports it.
             framing.send(self._requests.fileno(), Frame("query", request))
 

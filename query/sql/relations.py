@@ -11,6 +11,7 @@ from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.tables import PAYLOADS, Table
 from promlake.query.flat_labels import column_names
 
+from .files.remote_file import open_parquet
 from .files.snapshot import Partition, Snapshot, WriterFiles, days_of
 from .merging import Share, margin_ms, merged_rows, merged_series
 from .quoting import FIRST_TIME_US, LAST_TIME_US, identifier, literal, timestamp
@@ -61,38 +62,38 @@ def relation_sql(snapshot: Snapshot | None, name: str, scope: Scope) -> str:
     """Without a snapshot, the same columns and no rows."""
     if name == "metadata":
         return _metadata(snapshot)
-    sources = snapshot.sources() if snapshot else []
+    writers = snapshot.writers() if snapshot else []
     match name:
         case "series":
-            return _series(sources, scope)
+            return _series(writers, scope)
         case "metric_table":
-            return _metric_table(_Rows(sources, Table.SAMPLES, scope), scope.metric)
+            return _metric_table(_LiveRows(writers, Table.SAMPLES, scope), scope.metric)
         case "counter_steps":
-            return _counter_steps(_Rows(sources, Table.SAMPLES, scope), scope.metric)
+            return _counter_steps(_LiveRows(writers, Table.SAMPLES, scope), scope.metric)
         case _:
-            return _labelled(_Rows(sources, Table(name), scope))
+            return _labelled(_LiveRows(writers, Table(name), scope))
 
 
-class _Rows:
+class _LiveRows:
     """One table's live rows in a time range, and the series of their dates."""
 
-    def __init__(self, sources: Sequence[WriterFiles], table: Table, scope: Scope) -> None:
+    def __init__(self, writers: Sequence[WriterFiles], table: Table, scope: Scope) -> None:
         self.table = table
-        reach = scope.widened(margin_ms([source.group for source in sources]))
-        found = [(source, source.hours(table, reach.hours)) for source in sources]
+        reach = scope.widened(margin_ms([writer.group for writer in writers]))
+        found = [(writer, writer.hours(table, reach.hours)) for writer in writers]
         hours = {hour for _, partitions in found for hour in partitions}
         self.series: list[Partition] = []
         self.series_files: list[tuple[WriterFiles, str]] = []
         shares = []
-        for source, partitions in found:
+        for writer, partitions in found:
             # Also of a writer with no rows here: it has a say in which id a shared series takes.
-            series = sound_first(source.series(hour // 24 for hour in hours), source)
-            files = [(source, path) for partition in series for path in partition.files]
+            series = sound_first(writer.series(hour // 24 for hour in hours), writer)
+            files = [(writer, path) for partition in series for path in partition.files]
             if files or partitions:
                 self.series += series
                 self.series_files += files
-                rows = _live_rows(source, table, partitions, series)
-                shares.append(Share(source.group, rows, scan_series(series)))
+                rows = _live_rows(writer, table, partitions, series)
+                shares.append(Share(writer.group, rows, scan_series(series)))
 
         if len(shares) > 1:
             self.sql = merged_rows(table, shares, reach.condition(hours))
@@ -115,63 +116,63 @@ class _Rows:
 
 
 def _live_rows(
-    source: WriterFiles, table: Table, hours: Mapping[int, Partition], series: Sequence[Partition]
+    writer: WriterFiles, table: Table, hours: Mapping[int, Partition], series: Sequence[Partition]
 ) -> str:
-    rows = scan_rows(table, hours.values(), source)
+    rows = scan_rows(table, hours.values(), writer)
     tombstones = [
         stone
-        for stone in source.tombstones
+        for stone in writer.tombstones
         if any(stone.start_ms // HOUR_MS <= hour <= stone.end_ms // HOUR_MS for hour in hours)
     ]
     return without_deleted(rows, scan_series(series), tombstones) if tombstones else rows
 
 
-def _labelled(rows: _Rows) -> str:
+def _labelled(rows: _LiveRows) -> str:
     payload = ", ".join(
         "r.labels AS exemplar_labels" if name == "labels" else identifier(name)
         for name in PAYLOADS[rows.table].names
     )
-    source = rows.joined({"labels": "labels"})
-    return f"SELECT metric, s.labels, ts, {payload}, {_PARTITION_COLUMNS} FROM {source}"
+    joined = rows.joined({"labels": "labels"})
+    return f"SELECT metric, s.labels, ts, {payload}, {_PARTITION_COLUMNS} FROM {joined}"
 
 
-def _metric_table(rows: _Rows, metric: str) -> str:
+def _metric_table(rows: _LiveRows, metric: str) -> str:
     columns = column_names(_label_names(rows.series_files, metric), _FLAT_COLUMNS)
-    source = rows.joined({f"label_{i}": f"labels[{literal(name)}]" for i, name in enumerate(columns)})
+    joined = rows.joined({f"label_{i}": f"labels[{literal(name)}]" for i, name in enumerate(columns)})
     labels = "".join(f"s.label_{i} AS {identifier(column)}, " for i, column in enumerate(columns.values()))
     own = ", ".join(f"r.{name}" for name in _FLAT_COLUMNS)
-    return f"SELECT {labels}{own} FROM {source} AND r.metric = {literal(metric)}"
+    return f"SELECT {labels}{own} FROM {joined} AND r.metric = {literal(metric)}"
 
 
-def _counter_steps(rows: _Rows, metric: str) -> str:
+def _counter_steps(rows: _LiveRows, metric: str) -> str:
     # By fingerprint, since a series may have another id on the next date.
-    source = rows.joined({"fingerprint": "fingerprint"})
+    joined = rows.joined({"fingerprint": "fingerprint"})
     steps = f"""
         SELECT metric, ts, value, {_PARTITION_COLUMNS},
             CASE WHEN value < lag(value) OVER earlier THEN value
                 ELSE value - lag(value) OVER earlier END AS increase,
             (epoch_ms(ts) - lag(epoch_ms(ts)) OVER earlier) / 1000 AS seconds
-        FROM {source} AND metric = {literal(metric)}
+        FROM {joined} AND metric = {literal(metric)}
         WINDOW earlier AS (PARTITION BY fingerprint ORDER BY ts)"""
     # Labels are joined last, to keep them out of the sort.
     rows.sql, rows.where = f"({steps})", f"seconds IS NOT NULL AND metric = {literal(metric)}"
-    source = rows.joined({"labels": "labels"})
-    return f"SELECT metric, labels, ts, value, increase, seconds, {_PARTITION_COLUMNS} FROM {source}"
+    joined = rows.joined({"labels": "labels"})
+    return f"SELECT metric, labels, ts, value, increase, seconds, {_PARTITION_COLUMNS} FROM {joined}"
 
 
-def _series(sources: Sequence[WriterFiles], scope: Scope) -> str:
+def _series(writers: Sequence[WriterFiles], scope: Scope) -> str:
     shares = []
-    for source in sources:
-        if days := source.series_days(days_of(scope.hours)):
-            series = sound_first(source.series(days), source)
-            shares.append(Share(source.group, _live_series(source, days, series), scan_series(series)))
+    for writer in writers:
+        if days := writer.series_days(days_of(scope.hours)):
+            series = sound_first(writer.series(days), writer)
+            shares.append(Share(writer.group, _live_series(writer, days, series), scan_series(series)))
     found = merged_series(shares) if len(shares) > 1 else shares[0].content if shares else scan_series([])
     return f"SELECT metric, labels, date, series_id, fingerprint FROM {found}"
 
 
-def _live_series(source: WriterFiles, days: set[int], series: Sequence[Partition]) -> str:
+def _live_series(writer: WriterFiles, days: set[int], series: Sequence[Partition]) -> str:
     """A series leaves a date when a delete has left it no rows there."""
-    tombstones = source.tombstones
+    tombstones = writer.tombstones
     touched = [
         day for day in days if any(t.start_ms // DAY_MS <= day <= t.end_ms // DAY_MS for t in tombstones)
     ]
@@ -179,9 +180,9 @@ def _live_series(source: WriterFiles, days: set[int], series: Sequence[Partition
         return scan_distinct_series(series)
     touched_days = Scope("", min(touched) * DAY_MS * 1000, (max(touched) + 1) * DAY_MS * 1000)
     left = " UNION ALL ".join(
-        f"SELECT date, series_id FROM {_Rows([source], table, touched_days).sql}" for table in Table
+        f"SELECT date, series_id FROM {_LiveRows([writer], table, touched_days).sql}" for table in Table
     )
-    deleted = deletions(scan_series(source.series(touched)), tombstones)
+    deleted = deletions(scan_series(writer.series(touched)), tombstones)
     emptied = f"(FROM {deleted} ANTI JOIN ({left}) USING (date, series_id))"
     return f"(FROM {scan_distinct_series(series)} ANTI JOIN {emptied} USING (date, series_id))"
 
@@ -196,8 +197,8 @@ def _metadata(snapshot: Snapshot | None) -> str:
 
 def _label_names(series_files: Sequence[tuple[WriterFiles, str]], metric: str) -> set[str]:
     names: set[str] = set()
-    for source, path in series_files:
-        with source.open_file(path) as file:
+    for writer, path in series_files:
+        with open_parquet(writer.ask, path) as file:
             groups = [group for group in range(file.num_row_groups) if _might_hold(file, group, metric)]
             for rows in file.iter_batches(_SERIES_AT_A_TIME, groups, ["metric", "labels"], use_threads=False):
                 labels = rows["labels"].filter(pc.equal(rows["metric"], metric))

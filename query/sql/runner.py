@@ -27,7 +27,7 @@ from promlake.common.framing import Frame
 from promlake.common.units import MIB, format_bytes, milliseconds
 from promlake.query.meter import Meter
 
-from .messages import Failure, Format, Origin, Reply, Request, Summary
+from .messages import Failure, Format, Origin, Reply, Summary, WorkerRequest
 from .process import Watch, Worker
 from .settings import SqlSettings
 
@@ -115,7 +115,7 @@ class SqlRunner:
     ) -> Iterator[bytes]:
         """The reply's body. `on_result` is called before its first piece. A `limit` of 0 is none."""
         settings = self._settings
-        request = Request(
+        request = WorkerRequest(
             query=query,
             format=wanted,
             max_rows=min(limit or settings.sql_max_rows, settings.sql_max_rows),
@@ -147,14 +147,14 @@ class SqlRunner:
             watch.release()
             self._give_back(worker, is_reusable)
 
-    def _start(self, worker: Worker, request: Request, watch: Watch) -> Frame:
+    def _start(self, worker: Worker, request: WorkerRequest, watch: Watch) -> Frame:
         for _ in range(_ATTEMPTS):
             frame = self._attempt(worker, request, watch)
             if frame.kind != Reply.FAILED or frame.fields[0] != Failure.FILE:
                 break
         return frame
 
-    def _attempt(self, worker: Worker, request: Request, watch: Watch) -> Frame:
+    def _attempt(self, worker: Worker, request: WorkerRequest, watch: Watch) -> Frame:
         """The result is whole before its first frame, so no file is read after that."""
         with ExitStack() as stack:
             broker = None
@@ -220,7 +220,7 @@ _OUTCOMES: dict[type, str] = {
 }
 
 
-def _error_of(failure: str, message: str, request: Request) -> PromlakeError:
+def _error_of(failure: str, message: str, request: WorkerRequest) -> PromlakeError:
     match Failure(failure):
         case Failure.BAD_INPUT:
             return BadInputError(message)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
-
-import pyarrow.parquet as pq
 
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 from promlake.model.tables import PAYLOADS, Table
 
+from .files.remote_file import open_parquet
 from .files.snapshot import Partition, WriterFiles
 from .quoting import identifier, literal, literal_list, timestamp
 
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 
 # First and last millisecond.
 Span = tuple[int, int]
-Opener = Callable[[str], pq.ParquetFile]
 
 ROW_KEY = "date, hour, metric, series_id, ts"
 SERIES_COLUMNS = "date, metric, series_id, fingerprint, labels"
@@ -29,22 +27,22 @@ _SQL_TYPES = {"double": "DOUBLE", "int32": "INTEGER", "int8": "TINYINT"}
 _MAX_CONTESTED_SPANS = 32
 
 
-def scan_rows(table: Table, partitions: Iterable[Partition], source: WriterFiles) -> str:
-    """The key and payload columns. Repeats are only looked for where two sources overlap in time."""
+def scan_rows(table: Table, partitions: Iterable[Partition], writer: WriterFiles) -> str:
+    """The key and payload columns. Repeats are only looked for where two files overlap in time."""
     payload = payload_columns(table)
     select = f"SELECT {ROW_KEY}, {', '.join(payload)} FROM"
     quiet: list[Partition] = []
     busy: list[str] = []
     contested: list[Span] = []
     for partition in partitions:
-        if spans := _contested_spans(partition, source):
+        if spans := _contested_spans(partition, writer):
             busy += partition.files
             contested += spans
         else:
             quiet.append(partition)
 
-    plain = [path for partition in sound_first(quiet, source) for path in partition.files]
-    if busy and plain and not source.ask("opens", plain[0]):
+    plain = [path for partition in sound_first(quiet, writer) for path in partition.files]
+    if busy and plain and not writer.ask("opens", plain[0]):
         busy, plain = busy + plain, []
     branches = [f"{select} {_read(plain, hourly=True)}"] if plain else []
     if busy:
@@ -59,10 +57,10 @@ def scan_rows(table: Table, partitions: Iterable[Partition], source: WriterFiles
     return f"({' UNION ALL '.join(branches)})" if branches else no_rows(table)
 
 
-def sound_first(partitions: list[Partition], source: WriterFiles) -> list[Partition]:
+def sound_first(partitions: list[Partition], writer: WriterFiles) -> list[Partition]:
     """DuckDB opens the first file of a list for its columns, even if the query's filters leave it out."""
     for first, partition in enumerate(partitions if len(partitions) > 1 else ()):
-        if partition.files and source.ask("opens", partition.files[0]):
+        if partition.files and writer.ask("opens", partition.files[0]):
             return partitions[first:] + partitions[:first]
     return partitions
 
@@ -159,14 +157,14 @@ def no_rows(table: Table) -> str:
     return f"(SELECT {nulls} WHERE false)"
 
 
-def _contested_spans(partition: Partition, source: WriterFiles) -> list[Span]:
-    """The times that more than one source covers, in order. An hour that cannot be read has none."""
-    sources = [[path] for path in partition.unsealed] + ([partition.sealed] if partition.sealed else [])
-    if len(sources) < 2:
+def _contested_spans(partition: Partition, writer: WriterFiles) -> list[Span]:
+    """The times that more than one layer of files covers, in order. An hour that cannot be read has none."""
+    layers = [[path] for path in partition.unsealed] + ([partition.sealed] if partition.sealed else [])
+    if len(layers) < 2:
         return []
-    if not all(source.ask("opens", path) for path in partition.files):
+    if not all(writer.ask("opens", path) for path in partition.files):
         return []
-    spans = sorted(span for files in sources if (span := _span_of(files, source.open_file)))
+    spans = sorted(span for files in layers if (span := _span_of(files, writer)))
     contested: list[Span] = []
     reached = spans[0][1] if spans else 0
     for first, last in spans[1:]:
@@ -179,10 +177,10 @@ def _contested_spans(partition: Partition, source: WriterFiles) -> list[Span]:
     return contested
 
 
-def _span_of(files: Sequence[str], open_file: Opener) -> Span | None:
+def _span_of(files: Sequence[str], writer: WriterFiles) -> Span | None:
     ends: list[int] = []
     for path in files:
-        with open_file(path) as file:
+        with open_parquet(writer.ask, path) as file:
             footer = file.metadata
         column = footer.schema.names.index("ts")
         for group in map(footer.row_group, range(footer.num_row_groups)):

@@ -43,7 +43,7 @@ from .files.directory_snapshot import DirectorySnapshot, copies_folder, folders_
 from .files.filesystem import add_listed_files
 from .files.snapshot import REMOTE, Ask, Snapshot
 from .formats import BATCH_ROWS, encode
-from .messages import DATA_BYTES, Failure, Format, Origin, Reply, Request, Summary
+from .messages import DATA_BYTES, Failure, Format, Origin, Reply, Summary, WorkerRequest
 from .statement import check_statement
 
 # Shares of a query's memory. The rest is for what DuckDB does not count, and for encoding.
@@ -78,13 +78,13 @@ def main(origin: str, directory: str, scratch: str, descriptor: str = "") -> Non
     warnings.simplefilter("ignore")  # Those about gaps go into the reply.
     try:
         with suppress(ConnectionError):  # The server has closed our input.
-            while _run_in_child(setup, Request(**framing.receive(sys.stdin.fileno()).fields), output):
+            while _run_in_child(setup, WorkerRequest(**framing.receive(sys.stdin.fileno()).fields), output):
                 shutil.rmtree(copies_folder(scratch), ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _run_in_child(setup: _Setup, request: Request, output: int) -> bool:
+def _run_in_child(setup: _Setup, request: WorkerRequest, output: int) -> bool:
     """False if the child did not finish its answer."""
     child_gone, child_alive = os.pipe()
     if (child := os.fork()) == 0:
@@ -107,7 +107,7 @@ def _run_in_child(setup: _Setup, request: Request, output: int) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _frames(setup: _Setup, request: Request) -> Iterator[Frame]:
+def _frames(setup: _Setup, request: WorkerRequest) -> Iterator[Frame]:
     yield Frame(Reply.STARTED, os.getpid())
     try:
         snapshot, connection = _open(setup, request)
@@ -126,7 +126,7 @@ def _frames(setup: _Setup, request: Request) -> Iterator[Frame]:
         yield Frame(Reply.FAILED, [_failure_of(error), message])
 
 
-def _open(setup: _Setup, request: Request) -> tuple[Snapshot, duckdb.DuckDBPyConnection]:
+def _open(setup: _Setup, request: WorkerRequest) -> tuple[Snapshot, duckdb.DuckDBPyConnection]:
     ask = Channels(setup.control).ask if setup.control else None
     if ask and setup.origin is Origin.LAKE:
         lake = MergedSnapshot(ask)
@@ -139,7 +139,7 @@ def _open(setup: _Setup, request: Request) -> tuple[Snapshot, duckdb.DuckDBPyCon
 
 
 def _confined_connection(
-    snapshot: Snapshot, request: Request, folders: list[Path], ask: Ask, io_threads: int
+    snapshot: Snapshot, request: WorkerRequest, folders: list[Path], ask: Ask, io_threads: int
 ) -> duckdb.DuckDBPyConnection:
     limit_memory(request.max_memory_bytes + (request.threads + io_threads) * _THREAD_STACK_BYTES)
     confine([*folders, *_SYSTEM_PATHS])
@@ -166,7 +166,7 @@ def lock_down(connection: duckdb.DuckDBPyConnection, folders: list[str]) -> None
     connection.execute("SET enable_external_access = false; SET lock_configuration = true")
 
 
-def _fetch(connection: duckdb.DuckDBPyConnection, request: Request) -> tuple[pa.Table, str | None]:
+def _fetch(connection: duckdb.DuckDBPyConnection, request: WorkerRequest) -> tuple[pa.Table, str | None]:
     """The result, and why it was cut. It is whole, so that a failure or a cut comes before the first byte."""
     reader = bind_query(connection, request.query).to_arrow_reader(min(BATCH_ROWS, request.max_rows + 1))
     batches, rows, size_bytes, truncation = [], 0, 0, None

@@ -1,10 +1,13 @@
 """`promlake sql`."""
 
+import io
 import os
+import select
 import signal
 import sys
 import threading
 import warnings
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -97,17 +100,24 @@ class LocalDatabase:
 
         self._connection = connect(location, allow_partial=True, **_bucket_settings(location))
         # Python cannot raise Ctrl-C while Arrow waits for a batch, so another thread stops the query.
-        signals, wake_up = os.pipe()
+        self._signals, wake_up = os.pipe()
+        os.set_blocking(self._signals, False)
         os.set_blocking(wake_up, False)
         signal.set_wakeup_fd(wake_up)
-        threading.Thread(target=self._interrupt_on, args=[signals], daemon=True).start()
+        self._signals_lock = threading.Lock()
+        threading.Thread(target=self._watch_signals, daemon=True).start()
 
-    def _interrupt_on(self, signals: int) -> None:
-        while received := os.read(signals, 1):
-            if received[0] == signal.SIGINT:
+    def _watch_signals(self) -> None:
+        while select.select([self._signals], [], []):
+            self._obey_signals()
+
+    def _obey_signals(self) -> None:
+        with self._signals_lock, suppress(BlockingIOError):
+            if signal.SIGINT in os.read(self._signals, io.DEFAULT_BUFFER_SIZE):
                 self._connection.interrupt()
 
     def run(self, text: str, output: Output, limit: int = 0) -> Summary:
+        self._obey_signals()  # Or an earlier Ctrl-C, if its thread is late, would stop this query.
         try:
             statements = self._connection.extract_statements(text)
             if not statements:

@@ -9,24 +9,8 @@ import cramjam
 
 from promlake.common.units import MIB
 
-from .page_headers import (
-    BYTE_STREAM_SPLIT,
-    DELTA_BINARY_PACKED,
-    PLAIN,
-    RLE_DICTIONARY,
-    DataHeader,
-    DictionaryHeader,
-    PageReader,
-    passes_checksum,
-    require,
-)
+from .page_headers import DataHeader, DictionaryHeader, Encoding, PageReader, passes_checksum, require
 
-_ENCODINGS = {
-    PLAIN: "PLAIN",
-    DELTA_BINARY_PACKED: "DELTA_BINARY_PACKED",
-    RLE_DICTIONARY: "RLE_DICTIONARY",
-    BYTE_STREAM_SPLIT: "BYTE_STREAM_SPLIT",
-}
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 # Arrow gives up a dictionary for plain values only once it is this large.
 _FULL_DICTIONARY_BYTES = MIB
@@ -66,7 +50,7 @@ def check_pages(content: memoryview, chunk: Chunk) -> list[int]:
         require(passes_checksum(page, header))
         if isinstance(header, DataHeader):
             if dictionary_bytes and (not values or dictionary_bytes < _FULL_DICTIONARY_BYTES):
-                require(header.encoding == RLE_DICTIONARY)
+                require(header.encoding == Encoding.RLE_DICTIONARY)
             _check_data(page, header, chunk)
             rows, values = rows + header.rows, values + header.values
         else:
@@ -79,7 +63,7 @@ def check_pages(content: memoryview, chunk: Chunk) -> list[int]:
 
 def _check_dictionary(page: memoryview, header: DictionaryHeader) -> None:
     """Its entries are strings, each after its length."""
-    require(header.encoding == PLAIN and 0 <= header.entries * _LENGTH_BYTES <= header.size_bytes)
+    require(header.encoding == Encoding.PLAIN and 0 <= header.entries * _LENGTH_BYTES <= header.size_bytes)
     if header.entries <= _MOST_ENTRIES_COUNTED:
         content, at = bytes(cramjam.zstd.decompress(page)), 0
         for _ in range(header.entries):
@@ -90,7 +74,7 @@ def _check_dictionary(page: memoryview, header: DictionaryHeader) -> None:
 def _check_data(page: memoryview, header: DataHeader, chunk: Chunk) -> None:
     repetition_bytes, definition_bytes = header.repetition_bytes, header.definition_bytes
     level_bytes = repetition_bytes + definition_bytes
-    require(_ENCODINGS.get(header.encoding) in chunk.encodings)
+    require(Encoding(header.encoding).name in chunk.encodings)
     require(0 <= header.nulls <= (header.values if chunk.max_definition else 0))
     require(min(repetition_bytes, definition_bytes) >= 0)
     require(not chunk.is_double or header.size_bytes == level_bytes + 8 * (header.values - header.nulls))

@@ -5,12 +5,11 @@ the field before, and the low half is its type. Arrow always writes the same fie
 those bytes are known, and anything else raises ValueError or IndexError.
 """
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32
 
-# The encodings, as parquet.thrift numbers them.
-PLAIN, DELTA_BINARY_PACKED, RLE_DICTIONARY, BYTE_STREAM_SPLIT = 0, 5, 8, 9
 # In place of the first byte of a header's statistics, it makes them a field that readers skip.
 UNKNOWN_STRUCT = 0xFC
 
@@ -19,6 +18,15 @@ _TRUE, _FALSE, _INT64, _BINARY = 1, 2, 6, 8
 _NEXT_INT32, _NEXT_TRUE, _NEXT_FALSE, _NEXT_STRUCT = 0x15, 0x11, 0x12, 0x1C
 _DICTIONARY_HEADER, _DATA_HEADER = 0x3C, 0x4C
 _HEADER_END = b"\0\0"  # Of the inner struct, and of the outer.
+
+
+class Encoding(IntEnum):
+    """As parquet.thrift names and numbers them."""
+
+    PLAIN = 0
+    DELTA_BINARY_PACKED = 5
+    RLE_DICTIONARY = 8
+    BYTE_STREAM_SPLIT = 9
 
 
 class DictionaryHeader(NamedTuple):
@@ -30,7 +38,7 @@ class DictionaryHeader(NamedTuple):
 
 
 class DataHeader(NamedTuple):
-    """The page holds its repetition levels, its definition levels, and then its values."""
+    """Its fields are in the stored order. The page holds repetition levels, definition levels and values."""
 
     size_bytes: int
     stored_bytes: int
@@ -63,28 +71,16 @@ class PageReader:
 
     def header(self) -> DictionaryHeader | DataHeader:
         """After a DataHeader come its statistics, and then the page."""
-        kind, size_bytes, stored_bytes, checksum = self._integers(4)
+        kind, *common = self._integers(4)
         if kind == _DICTIONARY_PAGE:
             require(self._byte() == _DICTIONARY_HEADER)
-            entries, encoding = self._integers(2)
+            header = DictionaryHeader._make(common + self._integers(2))
             require(self._byte() == _NEXT_FALSE and self.take(2) == _HEADER_END)  # It is not sorted.
-            return DictionaryHeader(size_bytes, stored_bytes, checksum, entries, encoding)
+            return header
         require(kind == _DATA_PAGE_V2 and self._byte() == _DATA_HEADER)
-        values, nulls, rows, encoding, definition_bytes, repetition_bytes = self._integers(6)
-        compression = self._byte()
+        numbers, compression = self._integers(6), self._byte()
         require(compression in (_NEXT_TRUE, _NEXT_FALSE))
-        return DataHeader(
-            size_bytes,
-            stored_bytes,
-            checksum,
-            values,
-            nulls,
-            rows,
-            encoding,
-            definition_bytes,
-            repetition_bytes,
-            compression == _NEXT_TRUE,
-        )
+        return DataHeader._make([*common, *numbers, compression == _NEXT_TRUE])
 
     def skip_statistics(self) -> None:
         require(self._byte() == _NEXT_STRUCT)

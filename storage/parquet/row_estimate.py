@@ -19,7 +19,7 @@ _UNEVEN_SERIES = 256
 _GROUPS_COUNTED = 4
 
 
-class _Share(NamedTuple):
+class _GroupShare(NamedTuple):
     """The keys from `first` to `end` fall into this row group."""
 
     part: Part
@@ -66,10 +66,10 @@ class RowEstimate(NamedTuple):
                 shares = {hour: self._shares(by_hour[hour]) for hour in hours}
         return self._corrected(shares.values()) * sum(map(length_ms, by_hour)) / sum(map(length_ms, shares))
 
-    def _shares(self, parts: Sequence[Part]) -> list[_Share]:
-        return [_Share(*found) for found in self.groups(parts, self.keys)]
+    def _shares(self, parts: Sequence[Part]) -> list[_GroupShare]:
+        return [_GroupShare(*found) for found in self.groups(parts, self.keys)]
 
-    def _corrected(self, hours: Iterable[Sequence[_Share]]) -> float:
+    def _corrected(self, hours: Iterable[Sequence[_GroupShare]]) -> float:
         shares = [share for hour in hours for share in hour]
         if len(shares) <= _GROUPS_COUNTED:
             return sum(map(self._count, shares))
@@ -81,13 +81,13 @@ class RowEstimate(NamedTuple):
             rows += min(correction * sum(map(self._guess, mixed)), most)
         return rows
 
-    def _guess(self, share: _Share) -> float:
+    def _guess(self, share: _GroupShare) -> float:
         """As if rows were spread evenly over the group's series and the part's time."""
         part, footer, group, first, end = share
         of_series = min((end - first) / footer.series_counts[group], 1.0)
         return of_series * footer.row_counts[group] * self._overlap(part)
 
-    def _count(self, share: _Share) -> int:
+    def _count(self, share: _GroupShare) -> int:
         """The read needs this group too, and finds it in the cache."""
         decoded, ids = self.decode(*share[:3]), self.keys.ids[share.first : share.end]
         return 0 if decoded is None else decoded.pick(ids, ids, self.start_ms, self.end_ms)[1]

@@ -13,14 +13,7 @@ from numpy.typing import NDArray
 from promlake.common.jit import U8, U64, Int, MutI64, helper, kernel
 from promlake.model.tables import STALE_BITS
 
-from .page_headers import (
-    BYTE_STREAM_SPLIT,
-    DELTA_BINARY_PACKED,
-    PLAIN,
-    DataHeader,
-    PageReader,
-    passes_checksum,
-)
+from .page_headers import DataHeader, Encoding, PageReader, passes_checksum
 
 
 class _Page(NamedTuple):
@@ -35,9 +28,9 @@ def decode_integers(chunk: bytes | memoryview, rows: int) -> NDArray[np.int64] |
     page = _open(chunk, rows)
     if page is None or page.nulls:
         return None
-    if page.encoding == PLAIN and len(page.values) == 8 * rows:
+    if page.encoding == Encoding.PLAIN and len(page.values) == 8 * rows:
         return page.values.view(np.int64)
-    if page.encoding != DELTA_BINARY_PACKED:
+    if page.encoding != Encoding.DELTA_BINARY_PACKED:
         return None
     words, out = np.zeros(len(page.values) // 8 + 2, np.uint64), np.empty(rows, np.int64)
     words.view(np.uint8)[: len(page.values)] = page.values
@@ -49,14 +42,14 @@ def decode_cells(chunk: bytes | memoryview, rows: int) -> NDArray[np.int64] | No
     page = _open(chunk, rows)
     if (
         page is None
-        or page.encoding not in (PLAIN, BYTE_STREAM_SPLIT)
+        or page.encoding not in (Encoding.PLAIN, Encoding.BYTE_STREAM_SPLIT)
         or len(page.values) != 8 * (rows - page.nulls)
     ):
         return None
-    if page.encoding == PLAIN and not page.nulls:
+    if page.encoding == Encoding.PLAIN and not page.nulls:
         return page.values.view(np.int64)
     out = np.empty(rows, np.int64)
-    if page.encoding == PLAIN:
+    if page.encoding == Encoding.PLAIN:
         out[page.nulls :] = page.values.view(np.int64)
     else:
         _join_streams(page.values, out[page.nulls :])

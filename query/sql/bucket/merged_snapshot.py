@@ -3,10 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import pyarrow.parquet as pq
-
 from promlake.model.tables import Table
-from promlake.query.sql.files.remote_file import open_parquet
 from promlake.query.sql.files.snapshot import Ask, Partition, WriterFiles
 from promlake.storage.catalog.tombstones import Tombstone
 
@@ -17,8 +14,8 @@ class MergedSnapshot:
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
 
-    def sources(self) -> Sequence[WriterFiles]:
-        return [_Writer(self._ask, *described) for described in self._ask("writers")]
+    def writers(self) -> Sequence[WriterFiles]:
+        return [_RemoteWriterFiles(self._ask, *described) for described in self._ask("writers")]
 
     def metadata(self) -> list[tuple[str, ...]]:
         return self._ask("metadata")
@@ -46,7 +43,7 @@ def _tombstone_of(entry: dict[str, Any]) -> Tombstone:
     return Tombstone(selectors, entry["start_ms"], entry["end_ms"])
 
 
-class _Writer:
+class _RemoteWriterFiles:
     def __init__(self, ask: Ask, name: str, group: str | None, tombstones: list) -> None:
         self.ask = ask
         self._name = name
@@ -62,6 +59,3 @@ class _Writer:
 
     def series_days(self, wanted: range) -> set[int]:
         return set(self.ask("series_days", self._name, wanted.start, wanted.stop))
-
-    def open_file(self, path: str) -> pq.ParquetFile:
-        return open_parquet(self.ask, path)

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from promlake.common.durable import list_names
 from promlake.common.errors import DataDirectoryError, IncompleteAnswerError
@@ -31,7 +30,7 @@ from .disk_listing import DiskListing
 from .logged import MetricsById, logged_hours, positions_by_key, with_metrics, write_copy
 from .remote_file import open_parquet
 from .snapshot import Ask, Partition, WriterFiles, date_folder, hour_folder
-from .stored_files import FolderFiles, StoredFiles
+from .stored_files import FolderFiles, StoredFiles, file_stamp
 
 if TYPE_CHECKING:
     from promlake.storage.catalog.tombstones import Tombstone
@@ -91,7 +90,7 @@ class DirectorySnapshot:
         self._stored = StoredFiles(self._layout, self._uploaded)
         return True
 
-    def sources(self) -> Sequence[WriterFiles]:
+    def writers(self) -> Sequence[WriterFiles]:
         return [self]
 
     def warnings(self) -> list[str]:
@@ -135,16 +134,12 @@ class DirectorySnapshot:
 
     def ask(self, method: str, path: str, *arguments: int) -> Any:
         """About a file that it gave out. Thread-safe."""
+        ask = self._tier if self._tier and not self.lists(path) else self._disk.ask
         try:
-            return (self._disk.ask if self.lists(path) or not self._tier else self._tier)(
-                method, path, *arguments
-            )
+            return ask(method, path, *arguments)
         except IncompleteAnswerError:
             self._has_failed = True  # It may hold a file that is then repaired.
             raise
-
-    def open_file(self, path: str) -> pq.ParquetFile:
-        return open_parquet(self.ask, path)
 
     def prepare_all(self) -> None:
         """Make every copy now, for a process that is about to lose the right to write."""
@@ -230,7 +225,7 @@ class DirectorySnapshot:
         attempts_left = _ATTEMPTS
         while True:
             try:
-                return MetricsById(map(self.open_file, self.series([day])[0].files))
+                return MetricsById(open_parquet(self.ask, path) for path in self._series_of(day).files)
             except FileNotFoundError:  # The day's series files were merged just now.
                 attempts_left -= 1
                 if not attempts_left:
@@ -304,18 +299,9 @@ def _stamp_of(layout: Layout) -> list[object]:
 
     It looks in the order in which rows move: the log, which only grows, and then the recent files.
     """
-    stamp: list[object] = []
-
-    def add(path: str | Path) -> None:
-        with suppress(FileNotFoundError):
-            status = os.stat(path)
-            stamp.append((path, status.st_ino, status.st_size, status.st_mtime_ns))
-
-    for path in (layout.tombstones, layout.metadata, layout.quarantine, layout.attachment):
-        add(path)
-    for name in list_names(layout.log):
-        add(layout.log / name)
+    paths = (layout.tombstones, layout.metadata, layout.quarantine, layout.attachment)
+    stamp: list[object] = list(map(file_stamp, paths))
+    stamp += [(name, file_stamp(layout.log / name)) for name in list_names(layout.log)]
     for folder in map(layout.recent, sorted(layout.days_in("recent"))):
-        stamp += list_names(folder)
-        add(folder)
+        stamp += [list_names(folder), file_stamp(folder)]
     return stamp

@@ -1,4 +1,8 @@
-"""The files that one query may read: only those that it was told of, and only bytes that check out."""
+"""The files that one query may read: only those that it was told of, and only bytes that check out.
+
+A listing owns the paths that it gave out, each with the way to read it. DuckDB's threads, and a confined
+process through the server, call only `ask`. `_lock` guards the subclasses' questions; reads run without it.
+"""
 
 import errno
 import threading
@@ -32,12 +36,8 @@ def missing_file(name: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No such file or directory", name)
 
 
-def remote_path(writer_id: str, key: str) -> str:
-    return f"{REMOTE}{writer_id}/{key}"
-
-
 class Listing:
-    """Thread-safe through `ask`. Its arguments may come from a confined process. Answers suit JSON."""
+    """`QUESTIONS` names the further methods that `ask` may call. Their answers suit JSON."""
 
     QUESTIONS: ClassVar[tuple[str, ...]] = ()
 
@@ -78,7 +78,7 @@ class Listing:
             raise QueryCancelledError("the query has ended")
 
     def _list(self, writer_id: str, key: str, file: ListedFile) -> str:
-        path = remote_path(writer_id, key)
+        path = f"{REMOTE}{writer_id}/{key}"
         self._files[path] = file
         return path
 

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 from promlake.common.units import date_of
 
 if TYPE_CHECKING:
-    import pyarrow.parquet as pq
-
     from promlake.model.tables import Table
     from promlake.storage.catalog.tombstones import Tombstone
 
@@ -42,7 +40,7 @@ class Partition:
 
 
 class WriterFiles(Protocol):
-    """One writer's files. Days and hours count from 1970. Sources with one `group` are an HA pair."""
+    """One writer's files. Days and hours count from 1970. Writers with one `group` are an HA pair."""
 
     group: str | None
     tombstones: Sequence[Tombstone]
@@ -59,13 +57,11 @@ class WriterFiles(Protocol):
     def ask(self) -> Ask:
         """For the `size` of one of its files, whether it `opens`, and to `read` a range of it."""
 
-    def open_file(self, path: str) -> pq.ParquetFile: ...
-
 
 class Snapshot(Protocol):
     """Everything acknowledged before it was made, for one query. Not thread-safe."""
 
-    def sources(self) -> Sequence[WriterFiles]:
+    def writers(self) -> Sequence[WriterFiles]:
         """In the order in which they win a repeated sample."""
 
     def metadata(self) -> list[tuple[str, ...]]: ...

@@ -7,6 +7,7 @@ should be there: such a file has moved to the bucket, has just been replaced, or
 import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from promlake.common.durable import DISPLACED_SUFFIX, list_names
@@ -21,8 +22,14 @@ from .snapshot import date_folder, days_of, hour_folder
 
 # Up to this many days are tried by name, so that a short range never lists the history.
 _DAYS_TRIED_BY_NAME = 8
-# Changes when a file is written again. Empty if there is no file.
-_Stamp = tuple[int, ...]
+
+
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Changes when the file is written to or replaced. Empty if there is none."""
+    with suppress(FileNotFoundError):
+        status = os.stat(path)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return ()
 
 
 class FolderFiles(NamedTuple):
@@ -45,7 +52,7 @@ class StoredFiles:
         self._layout = layout
         self._ask_uploaded = uploaded
         self._uploaded: dict[int, Mapping[str, str]] = {}
-        self._outlines: dict[int, tuple[_Stamp, Outline | None]] = {}
+        self._outlines: dict[int, tuple[tuple[int, ...], Outline | None]] = {}
         # Of each day whose manifest cannot say whether a file is lost.
         self.warnings: list[str] = []
 
@@ -94,7 +101,7 @@ class StoredFiles:
             in_bucket = self._in_bucket(day, folder, absent)
             lost = [name for name in absent if name not in in_bucket]
             is_replaced = bool(lost) and self._is_being_replaced(f"{date_of(day)}_{staged_as}")
-            if self._stamp(day) != self._outlines[day][0]:
+            if file_stamp(self._layout.manifest(day)) != self._outlines[day][0]:
                 del self._outlines[day]
             elif not lost or self._names(folder) == names:
                 return FolderFiles(
@@ -115,7 +122,7 @@ class StoredFiles:
     def _outline(self, day: int) -> Outline:
         """Empty if there is no manifest to go by."""
         if day not in self._outlines:
-            self._outlines[day] = (self._stamp(day), self._read_outline(day))
+            self._outlines[day] = (file_stamp(self._layout.manifest(day)), self._read_outline(day))
         return self._outlines[day][1] or Outline({}, set())
 
     def _read_outline(self, day: int) -> Outline | None:
@@ -139,7 +146,7 @@ class StoredFiles:
             self._layout.marker.exists()
             and self._has_public_folder(day)
             and not any(day_named(name) == day for name in list_names(self._layout.staging))
-            and not self._stamp(day)
+            and not file_stamp(self._layout.manifest(day))
             and self._has_public_folder(day)  # Retention removes the files, and then the manifest.
         )
 
@@ -154,12 +161,6 @@ class StoredFiles:
             name for table in (SERIES, *Table) for name in list_names(self._layout.public_day(table, day))
         )
         return any(name.startswith("hour=") or name.endswith(PARQUET) for name in names)
-
-    def _stamp(self, day: int) -> _Stamp:
-        with suppress(FileNotFoundError):
-            status = os.stat(self._layout.manifest(day))
-            return status.st_ino, status.st_size, status.st_mtime_ns
-        return ()
 
     def _names(self, folder: str) -> list[str]:
         """The files of one version of a folder.
