@@ -62,6 +62,7 @@ class DamageLog:
         self._lock = threading.Lock()
         self.findings: dict[str, Finding] = {}
         self.findings = self._noted()
+        self._unsaved: dict[str, Finding] = {}  # Those that have no note in `quarantine/`.
         # Told the earliest time of each new loss.
         self.on_loss: Callable[[int], None] = lambda start_ms: None
 
@@ -75,6 +76,7 @@ class DamageLog:
             self.findings = {**self.findings, name: finding}
             if finding.loses_data:
                 self.on_loss(finding.start_ms)
+            self._unsaved[name] = finding
             self._keep(path, finding)
 
     def aside(self, path: Path) -> Path:
@@ -91,7 +93,7 @@ class DamageLog:
     def refresh(self) -> None:
         """Notice the notes that were added or removed."""
         with self._lock:
-            self.findings = self._noted()
+            self.findings = self._noted() | self._unsaved
 
     def record_lost_state(self) -> None:
         """Note the state files of which neither copy is intact."""
@@ -117,15 +119,11 @@ class DamageLog:
 
 
 class Quarantine(DamageLog):
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout)
-        self._unsaved: dict[str, Finding] = {}
-
     def refresh(self) -> None:
         """Also save the notes that a full disk held up."""
         with self._lock:
             self._save()
-            self.findings = self._noted() | self._unsaved
+        super().refresh()
 
     def keep_copy(self, path: Path) -> None:
         if path.is_file() and not self.aside(path).exists():
@@ -181,7 +179,6 @@ class Quarantine(DamageLog):
         logger.error(
             "%s %s; see %s. %s", finding.file, finding.reason, self._layout.quarantine, finding.effect()
         )
-        self._unsaved[self.aside(path).name] = finding
         self._save()
         # A flush may replace the file before it is repaired. On a full disk, the note alone has to do.
         with suppress(OSError):
