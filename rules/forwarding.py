@@ -34,7 +34,7 @@ class Forwarder:
         bodies = [body for batch in batches for body in _bodies_of(batch)]
         failure = RetryLaterError("No writer is answering, so the rule's results cannot be stored.")
         chosen, results = None, []
-        for view in self._lake.poll_writers():
+        for view in self._lake.writers.poll():
             if view.client is not None and chosen in (None, view.pairing):
                 try:
                     results += [_send(view.client, body) for body in bodies]

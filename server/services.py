@@ -91,6 +91,7 @@ class Services:
                 self.settings = settings.model_copy(update=self._store.retention_settings())
             self._maintenance = ThreadPoolExecutor(4, "promlake-admin")
             stack.callback(self._maintenance.shutdown, cancel_futures=True)
+            stack.callback(self._store.interrupt)
             if isinstance(self._store, Store):
                 self._receiver = owned(Receiver(self._store, settings, registry))
             self.usage = owned(MetricUsage(settings.data_dir))
@@ -131,14 +132,14 @@ class Services:
 
     def writer_document(self) -> WriterDocument:
         assert isinstance(self._store, Store) and self._store.bucket_link is not None
-        return self._store.bucket_link.standing()
+        return self._store.bucket_link.current_document()
 
     def close(self) -> None:
         with self._reload_lock:
             self._parts.close()
 
     async def maintain(self, task: Callable[[Store | MergedStore], _Result]) -> _Result:
-        """For admin calls. Once started, a task runs to its end, even if its client leaves."""
+        """For admin calls. Once started, a task runs on if its client leaves, until the server stops."""
         return await asyncio.wrap_future(self._maintenance.submit(task, self._store))
 
     def reload(self) -> list[str]:

@@ -86,6 +86,10 @@ class Store:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def interrupt(self) -> None:
+        """Before closing: long work, such as a flush's upload, raises RetryLaterError soon."""
+        self.components.stop()
+
     def close(self) -> None:
         """The log holds all that was acknowledged, so this waits for no more than a flush under way."""
         self._closing.close()

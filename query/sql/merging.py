@@ -33,6 +33,8 @@ def margin_ms(groups: Sequence[str | None]) -> int:
 
 def merged_rows(table: Table, shares: Sequence[Share], near: str) -> str:
     """`near` is a condition on `ts` that holds for the range and its margin."""
+    if table is Table.EXEMPLARS:  # They are events, so a pair's are all kept, as any two writers' are.
+        shares = [share._replace(group=None) for share in shares]
     groups = [share.group for share in shares]
     ranks, teams = _ranks(groups), _teams(groups)
     shared = _shared_series(shares, across_dates=any(ranks))

@@ -1,6 +1,7 @@
 """A writer's calls for query nodes. Their reads were priced there, and here meet only the caps."""
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Request, Response
@@ -31,7 +32,7 @@ async def status(request: Request) -> Response:
     require_writer(request)
     services, body = services_of(request), await request.body()
 
-    def work(reader: Reader, meter: Meter) -> bytes:
+    def work(reader: Reader, meter: Meter) -> Message:
         asked = Message.decode(body).header
         document = services.writer_document()
         earliest_ms = MIN_TIME_MS
@@ -42,10 +43,9 @@ async def status(request: Request) -> Response:
             "count": reader.change_count,
             "earliest_changed_ms": earliest_ms,
         }
-        return Message(header).encode()
+        return Message(header)
 
-    reply = await services.reads.serve(client_of(request), ForwardedCall("status", work))
-    return ReplyResponse(reply, MEDIA_TYPE)
+    return await serve_call(request, "status", work)
 
 
 @router.post(PATH_PREFIX + "write")
@@ -53,7 +53,7 @@ async def write(request: Request) -> Response:
     """The results of a query node's rules, as remote write 1.0."""
     require_writer(request)
     stored = services_of(request).receiver.submit(await request.body(), "", "snappy", from_rule=True)
-    return _answer(refusal=(await asyncio.wrap_future(stored)).error)
+    return answer_with(refusal=(await asyncio.wrap_future(stored)).error)
 
 
 @router.post(PATH_PREFIX + "replaced")
@@ -62,17 +62,19 @@ async def replaced(request: Request) -> Response:
     require_writer(request)
     notice = Message.decode(await request.body()).header
     successor_url, session = str(notice.get("successor_url"))[:200], str(notice.get("session"))
-    await services_of(request).maintain(
-        lambda store: store.bucket_link.claim.yield_to(successor_url, session)
-    )  # type: ignore[union-attr]
-    return _answer()
+
+    def work(store: Any) -> None:
+        store.bucket_link.claim.yield_to(successor_url, session)
+
+    await services_of(request).maintain(work)
+    return answer_with()
 
 
 @router.post(PATH_PREFIX + "flush")
 async def flush(request: Request) -> Response:
     require_writer(request)
     await services_of(request).maintain(lambda store: store.flush())
-    return _answer()
+    return answer_with()
 
 
 @router.post(PATH_PREFIX + "delete")
@@ -90,7 +92,7 @@ async def delete(request: Request) -> Response:
         store.delete_series(selectors, start_ms, end_ms)
 
     await services_of(request).maintain(work)
-    return _answer()
+    return answer_with()
 
 
 @router.post(PATH_PREFIX + "clean")
@@ -98,7 +100,7 @@ async def clean(request: Request) -> Response:
     require_writer(request)
     require_admin_api(request)
     await services_of(request).maintain(lambda store: store.clean_tombstones())
-    return _answer()
+    return answer_with()
 
 
 @router.post(PATH_PREFIX + "{operation}")
@@ -106,7 +108,7 @@ async def read(request: Request, operation: str) -> Response:
     require_writer(request)
     body = await request.body()
 
-    def work(reader: Reader, meter: Meter) -> bytes:
+    def work(reader: Reader, meter: Meter) -> Message:
         def charge(series: int, size_bytes: int) -> None:
             meter.add_series(series)
             meter.reserve(size_bytes)
@@ -114,8 +116,12 @@ async def read(request: Request, operation: str) -> Response:
         assert isinstance(reader, StoredReader)
         return ReadCall(operation, body).answer(reader, charge)
 
-    reads, client = services_of(request).reads, client_of(request)
-    return ReplyResponse(await reads.serve(client, ForwardedCall(operation[:100], work)), MEDIA_TYPE)
+    return await serve_call(request, operation[:100], work)
+
+
+async def serve_call(request: Request, name: str, work: Callable[[Reader, Meter], Message]) -> Response:
+    call = ForwardedCall(name, lambda reader, meter: work(reader, meter).encode())
+    return ReplyResponse(await services_of(request).reads.serve(client_of(request), call), MEDIA_TYPE)
 
 
 def require_writer(request: Request) -> None:
@@ -129,5 +135,5 @@ def require_writer(request: Request) -> None:
         )
 
 
-def _answer(**header: Any) -> Response:
+def answer_with(**header: Any) -> Response:
     return Response(Message(header).encode(), media_type=MEDIA_TYPE)

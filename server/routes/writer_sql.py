@@ -1,21 +1,19 @@
 """A writer's calls for the SQL of query nodes: lease a snapshot, ask about its files, and end the lease."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.errors import BadInputError, IncompleteAnswerError
-from promlake.query.api.forwarded import ForwardedCall
 from promlake.query.meter import Meter
-from promlake.storage.bucket.calls.messages import MEDIA_TYPE, PATH_PREFIX, Message
+from promlake.storage.bucket.calls.messages import PATH_PREFIX, Message
 from promlake.storage.read.reader import Reader
 
-from .replies import ReplyResponse
-from .requests import client_of, services_of
-from .writer import require_writer
+from .requests import services_of
+from .writer import answer_with, require_writer, serve_call
 
 if TYPE_CHECKING:
     from promlake.query.sql.bucket.leases import Leases
@@ -29,20 +27,20 @@ _MAX_NAME_CHARACTERS = 64
 async def open_lease(request: Request) -> Response:
     leases, name, _ = await _read_call(request)
 
-    def work(meter: Meter) -> Message:
+    def work(reader: Reader, meter: Meter) -> Message:
         # The log's records, and one hour of them as columns. The log's own bound covers any more.
         with meter.holding(min(2 * leases.log_bytes(), meter.memory_limit_bytes // 2)):
             leases.open(name)
         return Message({})
 
-    return await _guarded(request, "sql/open", work)
+    return await serve_call(request, "sql/open", work)
 
 
 @router.post(PATH_PREFIX + "sql/ask")
 async def ask(request: Request) -> Response:
     leases, name, header = await _read_call(request)
 
-    def work(meter: Meter) -> Message:
+    def work(reader: Reader, meter: Meter) -> Message:
         try:
             answer = leases.ask(name, *header["call"])
         except FileNotFoundError as error:
@@ -55,14 +53,14 @@ async def ask(request: Request) -> Response:
             return Message({}, {"content": np.frombuffer(answer, np.uint8)})
         return Message({"answer": answer})
 
-    return await _guarded(request, "sql/ask", work)
+    return await serve_call(request, "sql/ask", work)
 
 
 @router.post(PATH_PREFIX + "sql/end")
 async def end_lease(request: Request) -> Response:
     leases, name, _ = await _read_call(request)
     await asyncio.to_thread(leases.end, name)  # Not behind the guard, which could refuse it.
-    return Response(Message({}).encode(), media_type=MEDIA_TYPE)
+    return answer_with()
 
 
 async def _read_call(request: Request) -> tuple["Leases", str, Mapping]:
@@ -73,11 +71,3 @@ async def _read_call(request: Request) -> tuple["Leases", str, Mapping]:
     if not isinstance(name, str) or len(name) > _MAX_NAME_CHARACTERS:
         raise BadInputError("the message does not name a lease")
     return leases, name, dict(header)
-
-
-async def _guarded(request: Request, text: str, work: Callable[[Meter], Message]) -> Response:
-    def body(reader: Reader, meter: Meter) -> bytes:
-        return work(meter).encode()
-
-    reply = await services_of(request).reads.serve(client_of(request), ForwardedCall(text, body))
-    return ReplyResponse(reply, MEDIA_TYPE)

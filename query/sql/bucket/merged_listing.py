@@ -39,9 +39,9 @@ class MergedListing(Listing):
 
     QUESTIONS = ("writers", "hours", "series", "series_days", "metadata")
 
-    def __init__(self, lake: MergedStore) -> None:
+    def __init__(self, store: MergedStore) -> None:
         super().__init__()
-        self._lake = lake
+        self._store = store
         self._lease = secrets.token_hex(12)
         self._opening: dict[str, Future[Message]] = {}
         self._renewed_at = time.monotonic()
@@ -62,13 +62,13 @@ class MergedListing(Listing):
     def writers(self) -> list[tuple[str, str | None, list]]:
         """As in PromQL, an HA pair ranks where its first writer does."""
         if not self._views:
-            self._warnings += self._lake.warnings_for([], MIN_TIME_MS, MAX_TIME_MS)
+            self._warnings += self._store.writers.warnings_for([], MIN_TIME_MS, MAX_TIME_MS)
         pairings = [view.pairing for view in self._views.values()]
         ranked = sorted(self._views.values(), key=lambda view: pairings.index(view.pairing))
         return [(view.name, view.group, tombstone_entries(view.tombstones)) for view in ranked]
 
     def metadata(self) -> list[tuple[str, ...]]:
-        with self._lake.reader(self._checkpoint) as reader:
+        with self._store.reader(self._checkpoint) as reader:
             return [(metric, *fields) for metric, fields in sorted(reader.metadata().items())]
 
     def hours(self, name: str, table: str, first_hour: int, stop_hour: int) -> list[tuple[int, list, list]]:
@@ -89,7 +89,7 @@ class MergedListing(Listing):
         if opened:
             for hour, *files in self._ask_writer(name, "hours", table, sorted(opened)):
                 found[hour] = self._at_writer(name, *files)
-            # The lake has told of the published gaps, leaving out those that a partner fills.
+            # `_prepare` has told of the published gaps, leaving out those that a partner fills.
             self._warnings += [text for text in self._ask_writer(name, "warnings") if text not in view.gaps]
         return [(hour, *files) for hour, files in sorted(found.items())]
 
@@ -113,11 +113,13 @@ class MergedListing(Listing):
 
     @cached_property
     def _views(self) -> dict[str, WriterView]:
-        return {view.name: view for view in self._lake.poll_writers(self._checkpoint)}
+        return {view.name: view for view in self._store.writers.poll(self._checkpoint)}
 
     def _prepare(self, hours: range) -> None:
         views = list(self._views.values())
-        self._warnings += self._lake.warnings_for(views, hours.start * HOUR_MS, hours.stop * HOUR_MS - 1)
+        self._warnings += self._store.writers.warnings_for(
+            views, hours.start * HOUR_MS, hours.stop * HOUR_MS - 1
+        )
         self._open_leases(hours)
 
     def _open_leases(self, hours: range) -> None:
@@ -144,7 +146,7 @@ class MergedListing(Listing):
         return [path_of(*file) for file in sealed], [path_of(*file) for file in unsealed]
 
     def _in_bucket(self, name: str, key: str, expected: Expected) -> str:
-        return self._list_object(lambda: self._lake.objects, name, key, expected)
+        return self._list_object(lambda: self._store.objects, name, key, expected)
 
     def _client(self, name: str) -> WriterClient:
         client = self._views[name].client

@@ -36,22 +36,22 @@ class ReadCall:
         except (LookupError, ValueError, TypeError, AttributeError, OverflowError) as error:
             raise BadInputError(f"the message is not a call to {operation}: {error!r:.200}") from None
 
-    def answer(self, reader: StoredReader, charge: Charge) -> bytes:
+    def answer(self, reader: StoredReader, charge: Charge) -> Message:
         header, arrays = _ANSWERS[self._operation](self, reader, charge)
-        return Message({**header, "warnings": reader.warnings}, arrays).encode()
+        return Message({**header, "warnings": reader.warnings}, arrays)
 
-    def _members(self, reader: StoredReader, charge: Charge) -> Message:
+    def _series(self, reader: StoredReader, charge: Charge) -> Message:
         count = reader.count_series(self.selectors, *self._span_ms, self._limit)
         count = min(count, self._limit or count)
         charge(count, count * _BYTES_A_SERIES)
-        members = reader.matched_series(self.selectors, *self._span_ms, self._limit)
-        keys, labels = members.keys, members.labels(slice(None)).to_rows()
+        series = reader.matched_series(self.selectors, *self._span_ms, self._limit)
+        keys, labels = series.keys, series.labels(slice(None)).to_rows()
         held = [
             table for table in Table if len(keys) and reader.scanner.might_hold(table, keys, *self._span_ms)
         ]
         estimates = {str(table): reader.scanner.estimate_rows(table, keys, *self._span_ms) for table in held}
         arrays = {
-            "fingerprints": members.fingerprints(),
+            "fingerprints": series.fingerprints(),
             "label_offsets": labels.offsets,
             "label_pairs": labels.pairs,
             "label_names": labels.names,
@@ -97,7 +97,7 @@ class ReadCall:
 
 
 _ANSWERS: dict[str, Callable[[ReadCall, StoredReader, Charge], Message]] = {
-    "members": ReadCall._members,
+    "series": ReadCall._series,
     "rows": ReadCall._rows,
     "count": ReadCall._count,
     "label_names": ReadCall._label_names,

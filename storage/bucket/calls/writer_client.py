@@ -1,6 +1,7 @@
-"""A query node's line to one writer."""
+"""How a query node calls one writer over HTTP."""
 
 import ssl
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -18,6 +19,7 @@ from .messages import MEDIA_TYPE, PATH_PREFIX, SAME_RELEASE, Message
 _CALLS_AT_ONCE = 64
 _CONNECT_SECONDS = 2.0
 _CALL_SECONDS = 120.0
+_LONG_CALL_SECONDS = 3600.0
 
 
 class WriterError(RetryLaterError):
@@ -95,6 +97,19 @@ class WriterClient:
 
     def start(self, operation: str, message: Message) -> Future[Message]:
         return self._connections.pool.submit(self.call, operation, message)
+
+    def start_long(self, operation: str, message: Message) -> Future[Message]:
+        """Not on the pool, whose threads the process waits for when it exits."""
+        answer: Future[Message] = Future()
+
+        def run() -> None:
+            try:
+                answer.set_result(self.call(operation, message, _LONG_CALL_SECONDS))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=run, name="promlake-writers", daemon=True).start()
+        return answer
 
     def ask(self, operation: str, message: Message, checkpoint: Callable[[], None]) -> Message:
         return awaited(self.start(operation, message), checkpoint)

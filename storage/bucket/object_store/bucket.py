@@ -5,7 +5,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -39,7 +39,7 @@ _SMALL_TIMEOUTS = _TIMEOUTS | {"read_timeout": "4s"}
 # A failure that took this long shows a bucket that hangs. Bulk requests then fail at once for a while, or
 # they would tie up the threads that also read local files. Any answer ends that.
 HANG_SECONDS = 2.0
-SHUN_SECONDS = 15.0
+AVOID_SECONDS = 15.0
 _BULK_OPERATIONS = ("get_range", "verify", "move", "delete")
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_"}
 
@@ -64,7 +64,7 @@ class Bucket:
         assert settings.object_store is not None
         self.url = settings.object_store
         self.is_failing = False
-        self._shunned_until = 0.0
+        self._avoided_until = 0.0
         self._was_marked = False
         parts = urlsplit(self.url)
         self._folder = Path(unquote(parts.path)) if parts.scheme == "file" else None
@@ -139,14 +139,25 @@ class Bucket:
                     return
             raise LostRaceError
 
-    def upload(self, key: str, path: Path, checksum: int) -> None:
-        """Returns once the object has been read back whole, with this CRC-32."""
+    def upload(self, key: str, path: Path, checksum: int, checkpoint: Callable[[], None]) -> None:
+        """Returns once the object has been read back whole, with this CRC-32. `checkpoint` may stop it."""
+
+        def pieces() -> Iterator[bytes]:
+            while piece := file.read(PIECE_BYTES):
+                checkpoint()
+                yield piece
+
         with path.open("rb") as file:
             size_bytes = os.fstat(file.fileno()).st_size
-            if self._holds(key, size_bytes, checksum):  # From an attempt that was cut short.
+            if self._holds(key, size_bytes, checksum, checkpoint):  # From an attempt that was cut short.
                 return
-            self._put(key, file, size_bytes, chunk_size=PIECE_BYTES, max_concurrency=2)
-        if not self._holds(key, size_bytes, checksum):
+            parts = {
+                "use_multipart": size_bytes > PIECE_BYTES,
+                "chunk_size": PIECE_BYTES,
+                "max_concurrency": 2,
+            }
+            self._put(key, pieces(), size_bytes, **parts)
+        if not self._holds(key, size_bytes, checksum, checkpoint):
             raise BucketError(f"{self.url}/{key} differs from what was uploaded. Check the object store.")
 
     def move(self, source: str, target: str) -> None:
@@ -168,13 +179,14 @@ class Bucket:
             listed = self._small_store.list_with_delimiter(folder)["common_prefixes"]
         return sorted(name.rpartition("/")[2] for name in listed)
 
-    def _holds(self, key: str, size_bytes: int, checksum: int) -> bool:
+    def _holds(self, key: str, size_bytes: int, checksum: int, checkpoint: Callable[[], None]) -> bool:
         try:
             with self.request("verify", key):
                 if self._store.head(key)["size"] != size_bytes:
                     return False
             found = 0
             for start in range(0, size_bytes, PIECE_BYTES):
+                checkpoint()
                 piece = self.get_range(key, start, min(start + PIECE_BYTES, size_bytes), "verify")
                 found = zlib.crc32(piece, found)
             return found == checksum
@@ -198,7 +210,7 @@ class Bucket:
         self._requests.labels(operation).inc()
         started = time.monotonic()
         try:
-            if operation in _BULK_OPERATIONS and self.is_failing and started < self._shunned_until:
+            if operation in _BULK_OPERATIONS and self.is_failing and started < self._avoided_until:
                 raise OSError("it has stopped answering")
             self._require_folder()
             try:
@@ -206,19 +218,19 @@ class Bucket:
             finally:
                 self._require_folder()
         except (FileNotFoundError, self._errors.NotFoundError):
-            self.is_failing, self._shunned_until = False, 0.0
+            self.is_failing, self._avoided_until = False, 0.0
             raise FileNotFoundError(f"{self.url}/{key}") from None
         except (self._errors.AlreadyExistsError, self._errors.PreconditionError):
             raise LostRaceError from None
         except (self._errors.BaseError, OSError) as error:
             self.is_failing = True
             if time.monotonic() - started >= HANG_SECONDS:
-                self._shunned_until = time.monotonic() + SHUN_SECONDS
+                self._avoided_until = time.monotonic() + AVOID_SECONDS
             self._failures.labels(operation).inc()
             raise BucketError(
                 f"The object store failed on {self.url}/{key}: {_first_line(error)}", _RETRY_AFTER_SECONDS
             ) from None
-        self.is_failing, self._shunned_until = False, 0.0
+        self.is_failing, self._avoided_until = False, 0.0
 
     def _require_folder(self) -> None:
         """Where a mount has gone, the library would make the folder anew, and upload into that."""

@@ -19,6 +19,7 @@ from .gaps import Absence, Gap
 # Readers pass over the keys of a writer's document that they do not know, so adding one needs no version.
 _VERSION = 1
 _ATTACHMENT_VERSION = 2
+_UNLISTED_KEY = "loose"
 # Samples up to this late need no announcement.
 IN_FLIGHT_MS = 2 * MINUTE_MS
 # A new index is checked in pieces of this size, so that a query need only fetch those that it uses.
@@ -30,8 +31,9 @@ class WriterDocument:
     """Rewriting it is the commit point of every change that a writer makes to the bucket.
 
     `session` is new at each start, and `place` stays the same while the data directory does.
-    `loose` are objects that may exist although no manifest lists them. Rows that the bucket lacks are in
-    `open_hours`, or from `horizon_ms` on, and on the disk `disk_id`. `commits` counts changes to `manifests`.
+    `unlisted` are objects that may exist although no manifest lists them. Rows that the bucket lacks are in
+    `open_hours`, or from `horizon_ms` on, and on the disk `disk_id`.
+    `commits` counts changes to `manifests`.
     """
 
     writer_id: str
@@ -47,7 +49,7 @@ class WriterDocument:
     open_hours: tuple[int, ...] = ()
     manifests: Mapping[int, str] = field(default_factory=dict)
     tombstones: tuple[Tombstone, ...] = ()
-    loose: tuple[str, ...] = ()
+    unlisted: tuple[str, ...] = ()
     horizon_ms: int = MIN_TIME_MS
     disk_id: str = ""
     first_write_ms: int = MAX_TIME_MS
@@ -61,7 +63,9 @@ class WriterDocument:
         return self.first_write_ms < MAX_TIME_MS or self.newest_ts_ms > MIN_TIME_MS
 
     def to_body(self) -> dict[str, Any]:
-        return vars(self) | {
+        body = vars(self).copy()
+        body[_UNLISTED_KEY] = body.pop("unlisted")
+        return body | {
             "manifests": _by_date(self.manifests),
             "tombstones": tombstone_entries(self.tombstones),
             "gaps": [list(gap) for gap in self.gaps],
@@ -71,14 +75,14 @@ class WriterDocument:
     @classmethod
     def from_body(cls, body: Mapping[str, Any]) -> WriterDocument:
         known = {name: body[name] for name in cls.__dataclass_fields__ if name in body}
-        if "horizon_ms" not in body:  # From a writer that did not announce late hours.
+        if "horizon_ms" not in body:  # Documents of format 1 lack it.
             newest_ms = body["newest_ts_ms"] if body["newest_ts_ms"] > MIN_TIME_MS else MAX_TIME_MS
             known["horizon_ms"] = min(newest_ms, body["written_ms"]) - IN_FLIGHT_MS
         known.update(
             open_hours=tuple(body["open_hours"]),
             manifests=_by_day(body["manifests"]),
             tombstones=tombstones_of(body["tombstones"]),
-            loose=tuple(body["loose"]),
+            unlisted=tuple(body[_UNLISTED_KEY]),
             gaps=tuple(Gap(*gap) for gap in body.get("gaps", ())),
             absences=tuple(Absence(*absence) for absence in body.get("absences", ())),
         )

@@ -1,4 +1,8 @@
-"""What the writers of a bucket are known to lack, after each has been filled in from its HA partners."""
+"""What the writers of a bucket are known to lack, after each has been filled in from its HA partners.
+
+A partner cannot fill in its own gaps, nor the time before each of its starts, back to the earliest sample
+that senders then delivered for that time.
+"""
 
 from collections.abc import Iterator, Sequence
 

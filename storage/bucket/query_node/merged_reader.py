@@ -1,11 +1,15 @@
-"""One request's view of all the writers of a bucket."""
+"""One request's view of all the writers of a bucket.
+
+Each writer's time is cut into slices: its open hours, which it answers for itself, and the time between
+them, which is read from the bucket. Writers are grouped, an HA pair being one group and any other its own.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -18,17 +22,17 @@ from promlake.storage.bucket.calls.messages import Message
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.catalog.metadata import decode_metadata
 from promlake.storage.head.changes import Changes
-from promlake.storage.index.cardinality import Cardinality, cardinality_of_pairs
+from promlake.storage.index.cardinality import Cardinality
+from promlake.storage.read.caches import ReadCaches
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.scanner import Scanner
 from promlake.storage.read.stored_reader import StoredReader, StoreView
 
+from .merged_cardinality import merged_cardinality
 from .merged_selection import MergedSelection, WriterSeries
 from .time_slices import BucketReader, TimeSlice, WriterReader
 from .writer_status import WriterView
-
-if TYPE_CHECKING:
-    from .merged_store import MergedStore
+from .writers import Writers
 
 # Late samples can open any number of hours. Beyond this many runs of them, the nearest are joined.
 _MOST_OPEN_RUNS = 4
@@ -45,20 +49,20 @@ class _Writer(NamedTuple):
 class MergedReader(Reader):
     """It asks nobody anything until it is used, and then sees all that was acknowledged before that."""
 
-    def __init__(self, lake: MergedStore, checkpoint: Callable[[], None]) -> None:
-        self._lake = lake
+    def __init__(self, writers: Writers, caches: ReadCaches, checkpoint: Callable[[], None]) -> None:
+        self._writers, self._caches = writers, caches
         self._checkpoint = checkpoint
         self._warnings: set[str] = set()
         self._accepts_partial = False
-        self.change_count = lake.changes.count
+        self.change_count = writers.changes.count
 
     def close(self) -> None:
         """Replaced objects outlive their readers by time, so there is nothing to release."""
 
     @property
     def changes(self) -> Changes:
-        _ = self._views  # The survey brings them up to date.
-        return self._lake.changes
+        _ = self._views  # Polling the writers brings them up to date.
+        return self._writers.changes
 
     @property
     def warnings(self) -> list[str]:
@@ -71,7 +75,7 @@ class MergedReader(Reader):
         return frozenset(view.name for view in self._views if view.outage(start_ms, end_ms))
 
     def metadata(self) -> Mapping[str, MetricMetadata]:
-        self._warnings.update(self._lake.warnings_for(self._views, now_ms(), now_ms()))
+        self._warnings.update(self._writers.warnings_for(self._views, now_ms(), now_ms()))
         merged: dict[str, MetricMetadata] = {}
         for view in reversed(self._views):
             if view.client is not None:
@@ -80,7 +84,7 @@ class MergedReader(Reader):
                 continue
             with suppress(FileNotFoundError):
                 key = keys.metadata_key(view.name)
-                merged |= decode_metadata(self._lake.objects.bucket.get(key), key)
+                merged |= decode_metadata(self._writers.objects.bucket.get(key), key)
         return merged
 
     def select(
@@ -150,12 +154,10 @@ class MergedReader(Reader):
         """Each writer or pair counts with its time slice that has the most series."""
         largest = []
         for group in self._groups_for(start_ms, end_ms):
-            if time_slices := [pair for writer in group for pair in writer.within(start_ms, end_ms)]:
-                time_slice, span_ms = max(
-                    time_slices, key=lambda pair: pair[0].reader.count_series([], *pair[1])
-                )
-                largest.append(time_slice.reader.cardinality(*span_ms))
-        return cardinality_of_pairs(sum(each.series for each in largest), [each.pairs for each in largest])
+            if found := [pair for writer in group for pair in writer.within(start_ms, end_ms)]:
+                time_slice, span_ms = max(found, key=lambda pair: pair[0].reader.count_series([], *pair[1]))
+                largest.append(TimeSlice(time_slice.reader, *span_ms))
+        return merged_cardinality(largest, self._warnings.add)
 
     def _time_slices(self, start_ms: int, end_ms: int) -> list[tuple[TimeSlice, tuple[int, int]]]:
         writers = (writer for group in self._groups_for(start_ms, end_ms) for writer in group)
@@ -163,13 +165,13 @@ class MergedReader(Reader):
 
     def _groups_for(self, start_ms: int, end_ms: int) -> list[list[_Writer]]:
         self._warnings.update(
-            self._lake.warnings_for(self._views, start_ms, end_ms, accepts_partial=self._accepts_partial)
+            self._writers.warnings_for(self._views, start_ms, end_ms, accepts_partial=self._accepts_partial)
         )
         return self._groups
 
     @lazy
     def _views(self) -> list[WriterView]:
-        return self._lake.poll_writers(self._checkpoint)
+        return self._writers.poll(self._checkpoint)
 
     @lazy
     def _groups(self) -> list[list[_Writer]]:
@@ -183,9 +185,9 @@ class MergedReader(Reader):
         opened = _runs(view.open_hours) if view.client is not None else []
         time_slices = []
         if view.days:
-            scanner = Scanner(view.files, self._lake.caches, (), self._checkpoint)
+            scanner = Scanner(view.files, self._caches, (), self._checkpoint)
             bucket = BucketReader(
-                StoredReader(StoreView(scanner, view.files.segments), self._lake.changes, 0)
+                StoredReader(StoreView(scanner, view.files.segments), self._writers.changes, 0)
             )
             edges_ms = [MIN_TIME_MS, *(hour * HOUR_MS for run in opened for hour in run), MAX_TIME_MS]
             first_ms, last_ms = min(view.days) * DAY_MS, (max(view.days) + 1) * DAY_MS - 1

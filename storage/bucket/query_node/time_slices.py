@@ -1,4 +1,4 @@
-"""A time slice of one writer's time, read either from the bucket or from the writer itself."""
+"""A slice of one writer's time, read either from the bucket or from the writer itself."""
 
 from __future__ import annotations
 
@@ -56,9 +56,9 @@ class BucketReader:
     def find(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None
     ) -> FoundSeries:
-        members = self._reader.matched_series(selectors, start_ms, end_ms, limit)
+        series = self._reader.matched_series(selectors, start_ms, end_ms, limit)
         return FoundSeries(
-            members.keys, members.fingerprints(), members.labels(slice(None)), self._reader.scanner
+            series.keys, series.fingerprints(), series.labels(slice(None)), self._reader.scanner
         )
 
 
@@ -80,7 +80,7 @@ class WriterReader:
     def find(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None
     ) -> FoundSeries:
-        answer = self._about("members", selectors, start_ms, end_ms, limit=limit)
+        answer = self._about("series", selectors, start_ms, end_ms, limit=limit)
         labels = LabelRows(
             answer.numbers("label_offsets", np.int64),
             answer.numbers("label_pairs", np.int32),

@@ -1,4 +1,4 @@
-"""Which writers a bucket has, and how each stands now."""
+"""What a query node knows of one writer, and how it finds that out."""
 
 import logging
 import threading
@@ -119,7 +119,7 @@ class WriterPoller:
             return asking
 
     def _look_up(self) -> WriterStatus:
-        """It hardly changes, so queries that need no object go on while the bucket is away."""
+        """A retired writer's document hardly changes, so the last one serves while the bucket is away."""
         if self.latest is not None and self._bucket.is_failing:
             return self.latest
         return self._record(WriterStatus(self._read_document(), None), ("", 0), MAX_TIME_MS)

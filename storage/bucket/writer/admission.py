@@ -1,7 +1,8 @@
 """What a write needs of the bucket before it is stored. Live writes need nothing.
 
 A write to an old day needs that day's series. One to an old hour is first announced in the writer's
-document, so that query nodes know what they lack if the writer dies at once.
+document, so that query nodes know what they lack if the writer dies at once. Either wait is short, and apart
+from live writes. Ingest's threads call this; the lock guards what it notes of their batches.
 """
 
 import threading

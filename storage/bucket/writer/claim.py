@@ -2,6 +2,7 @@
 
 Writers share nothing but the bucket. Each has a range of ids to itself, and rewrites its own document only if
 that still names this process, so of two with one name the earlier finds out and stops.
+The lock guards `document`, and is held from reading it in the bucket to writing it back.
 """
 
 import hashlib
@@ -90,7 +91,7 @@ class Claim:
             if found.is_running and is_elsewhere and self._answers(found):
                 raise self._in_use(found)
             if self._may_be_alive(found):
-                self._watch(found)
+                self._wait_for_silence(found)
             self._write(self._as_ours(found), version)
             self.has_joined = True
         options = _public_options(self._settings)
@@ -190,7 +191,7 @@ class Claim:
         is_recent = now_ms() - found.written_ms < _SURELY_DEAD_AFTER_MS
         return found.is_running and is_recent and found.place != self.document.place
 
-    def _watch(self, found: WriterDocument) -> None:
+    def _wait_for_silence(self, found: WriterDocument) -> None:
         wait_seconds = _SILENT_HEARTBEATS * HEARTBEAT_SECONDS
         logger.info("Waiting %g s to see whether the writer at %s is still alive", wait_seconds, found.url)
         deadline = time.monotonic() + wait_seconds

@@ -120,9 +120,9 @@ class BucketLink:
             TaskThread("promlake-heartbeat", beating, stopping, metrics),
         ]
 
-    def standing(self) -> WriterDocument:
+    def current_document(self) -> WriterDocument:
         self.claim.require_held()
-        return replace(self.publisher.current(), loose=())
+        return replace(self.publisher.current(), unlisted=())
 
     def publish_everything(self) -> None:
         if not self.claim.has_joined:

@@ -2,6 +2,7 @@
 
 Each loss is a note in the quarantine, like any damage. So every reader of the directory warns of it, the
 writer publishes it to query nodes, and an operator acknowledges it by removing the note.
+It covers the hours that were open and, after a crash, the time from shortly before the last heartbeat.
 """
 
 from contextlib import suppress

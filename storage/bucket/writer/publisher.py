@@ -1,7 +1,10 @@
 """Brings the bucket into line with a writer's sealed files.
 
-New objects are announced as loose, uploaded and read back. The writer's document then names a new
-manifest, and what that replaced is loose until it has been moved out of the public folders.
+An object that no manifest lists is named as `unlisted` in the writer's document, so that a crash cannot leave
+it behind unnoticed. New objects are named there, uploaded and read back. The document then names a new
+manifest, which commits them, and what they replaced stays `unlisted` until it has left the public folders.
+
+`lock` lets one thread publish at a time: the upload thread, or an admin call. Heartbeats do not take it.
 """
 
 import functools
@@ -133,9 +136,9 @@ class Publisher:
                 self._bucket.put(keys.metadata_key(self._tier.writer_id), encode_metadata(metadata))
                 self._published_metadata = metadata
             self._applied = [tombstone for tombstone in tombstones if tombstone.applied]
-            if everything or self._claim.document.loose:
+            if everything or self._claim.document.unlisted:
                 self.heartbeat()
-                self._retire_loose()
+                self._retire_unlisted()
             self._published_tombstones = tombstones
 
     def purge_retired(self, *, everything: bool = False) -> None:
@@ -188,21 +191,24 @@ class Publisher:
         checksum = durable.file_checksum(path)
         if part.checksum not in (None, checksum):
             raise DamagedFileError(f"{path} fails its checksum")
-        self._bucket.upload(keys.part_key(part), path, checksum)
+        self._bucket.upload(keys.part_key(part), path, checksum, self._checkpoint)
 
     def _upload_series(self, day: int, file: SeriesFile) -> tuple[SeriesFile, PublishedIndex]:
         def upload_public(path: Path) -> tuple[int, int]:
             checksum = durable.file_checksum(path)
             if file.checksum not in (None, checksum):
                 raise DamagedFileError(f"{path} fails its checksum")
-            self._bucket.upload(keys.series_key(day, file.name), path, checksum)
+            self._bucket.upload(keys.series_key(day, file.name), path, checksum, self._checkpoint)
             return path.stat().st_size, checksum
 
         def upload_index(path: Path) -> tuple[int, list[int]]:
             series_files.read_index(path, day)
             content = path.read_bytes()
             self._bucket.upload(
-                keys.index_key(self._tier.writer_id, day, file.name), path, zlib.crc32(content)
+                keys.index_key(self._tier.writer_id, day, file.name),
+                path,
+                zlib.crc32(content),
+                self._checkpoint,
             )
             return len(content), chunk_checksums(content, INDEX_CHUNK_BYTES)
 
@@ -242,14 +248,14 @@ class Publisher:
                 self.current(document),
                 manifests=manifests,
                 commits=document.commits + 1,
-                loose=_in_order_of_removal({*document.loose, *replaced} - listed),
+                unlisted=_in_order_of_removal({*document.unlisted, *replaced} - listed),
             )
         )
         self._unrecorded = after
         self._record()
 
     def _record(self) -> None:
-        """Nothing else is published before this works, or objects in use could be announced as loose."""
+        """Nothing else is published before this works, or objects in use could be announced as unlisted."""
         if self._unrecorded is not None:
             self._tier.set_published(self._unrecorded)
             self._claim.remember(
@@ -260,15 +266,17 @@ class Publisher:
     def _announce(self, *new_keys: str) -> None:
         if new_keys:
             self._claim.update(
-                lambda document: replace(document, loose=_in_order_of_removal({*document.loose, *new_keys}))
+                lambda document: replace(
+                    document, unlisted=_in_order_of_removal({*document.unlisted, *new_keys})
+                )
             )
 
-    def _retire_loose(self) -> None:
-        if loose := self._claim.document.loose:
-            for key in loose:
+    def _retire_unlisted(self) -> None:
+        if unlisted := self._claim.document.unlisted:
+            for key in unlisted:
                 self._checkpoint()
                 self._bucket.move(key, keys.retired_key(self._tier.writer_id, key))
-            self._claim.update(lambda document: replace(document, loose=()))
+            self._claim.update(lambda document: replace(document, unlisted=()))
 
 
 def _sealed(manifest: Manifest) -> Manifest:

@@ -92,7 +92,7 @@ def adopt_days(
         with catalog.staging(published.manifest.day) as staged:
             durable.sync(staged.parent)
             _adopt_files(catalog, tier, published)
-        _drop_repeated_series(catalog, SeriesIndex(catalog, 0), published, logged)
+        drop_repeated_series(catalog, SeriesIndex(catalog, 0), published, logged)
     catalog.save()
     catalog.collect(final=True)
 
@@ -147,7 +147,7 @@ def _unsealed(layout: Layout, part: Part) -> Part:
     return unsealed
 
 
-def _drop_repeated_series(
+def drop_repeated_series(
     catalog: Catalog, index: SeriesIndex, published: PublishedDay, logged: Sequence[SeriesRecord]
 ) -> None:
     """The bucket may have the disk's series in other files or under other ids. Each is listed only once."""

@@ -131,7 +131,7 @@ def test_of_two_updates_to_one_version_in_a_folder_the_second_loses(bucket):
 
 def test_a_bucket_that_hangs_is_left_alone_until_it_answers(bucket, monkeypatch):
     monkeypatch.setattr(bucket_module, "HANG_SECONDS", 0)
-    monkeypatch.setattr(bucket_module, "SHUN_SECONDS", 3600)
+    monkeypatch.setattr(bucket_module, "AVOID_SECONDS", 3600)
     opened = Bucket(lake_settings(bucket))
     opened.put("key", b"content")
     with pytest.raises(BucketError), opened.request("get", "key"):
@@ -144,9 +144,9 @@ def test_a_bucket_that_hangs_is_left_alone_until_it_answers(bucket, monkeypatch)
 def test_a_retired_writer_fails_no_query_that_needs_no_object(tmp_path, bucket, requests):
     published(tmp_path / "data", bucket, hours_of("up", [0]))
     with open_lake(tmp_path / "query", bucket) as lake:
-        [before] = lake.poll_writers()
+        [before] = lake.writers.poll()
         requests.fail_from = 0
-        [after] = lake.poll_writers()
+        [after] = lake.writers.poll()
         assert after.days == before.days != frozenset()
 
 
@@ -158,7 +158,7 @@ def test_a_query_node_leaves_a_writer_that_cannot_know_it_was_replaced(tmp_path,
             raise WriterError("It is not answering.")
         if operation == "replaced":
             return notices.put((client.url, message.header))
-        document = stores[client.url].bucket_link.standing().to_body()
+        document = stores[client.url].bucket_link.current_document().to_body()
         return Message({"document": document, "count": 0, "earliest_changed_ms": 0})
 
     def start(name):
@@ -168,14 +168,14 @@ def test_a_query_node_leaves_a_writer_that_cannot_know_it_was_replaced(tmp_path,
 
     monkeypatch.setattr(WriterClient, "call", status)
     with start("old"), MergedStore(lake_settings(bucket), tmp_path / "query") as lake:
-        assert lake.poll_writers()[0].client.url == "http://old.invalid"
+        assert lake.writers.poll()[0].client.url == "http://old.invalid"
         clock.let_pass(MINUTE_MS)
         with pytest.raises(DataDirectoryError, match=r"Another server, at http://old\.invalid"):
             start("new")  # The first is silent in the bucket, but answers.
         unreachable.add("http://old.invalid")
         with start("new"):
             unreachable.clear()
-            assert lake.poll_writers()[0].client.url == "http://new.invalid"
+            assert lake.writers.poll()[0].client.url == "http://new.invalid"
             url, notice = notices.get(timeout=30)
             stores[url].bucket_link.claim.yield_to(**notice)
             with pytest.raises(RetryLaterError, match="takes no writes"):

@@ -76,7 +76,7 @@ def test_its_rows_take_the_ids_in_the_bucket(old, bucket):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the recorder reads /proc")
 def test_a_crash_or_a_power_cut_meanwhile_loses_nothing(old, bucket, tmp_path, monkeypatch):
-    real, images = rejoin._drop_repeated_series, {}
+    real, images = rejoin.drop_repeated_series, {}
 
     def keep(image):
         # What is inside the staging folder makes no difference.
@@ -87,7 +87,7 @@ def test_a_crash_or_a_power_cut_meanwhile_loses_nothing(old, bucket, tmp_path, m
             real(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(rejoin, "_drop_repeated_series", recorded)
+        patch.setattr(rejoin, "drop_repeated_series", recorded)
         open_writer(old, bucket).close()
     assert len(images) > CRASHES_TRIED
     for number, image in enumerate(list(images.values())[:: len(images) // CRASHES_TRIED]):

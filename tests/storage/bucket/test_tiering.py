@@ -163,22 +163,22 @@ def test_writes_go_on_through_an_outage_and_a_restart(tmp_path, bucket, requests
 
 
 def test_a_file_stays_until_its_upload_reads_back_whole(tmp_path, bucket, monkeypatch):
-    real = Bucket._put
+    real = Bucket.get_range
 
-    def put_with_a_flipped_bit(self, key, *arguments, **options):
-        real(self, key, *arguments, **options)
-        if key.startswith("samples/"):
+    def read_after_a_bit_flips(self, key, *arguments):
+        if key.startswith("samples/") and not flipped:
             content = (bucket / key).read_bytes()
-            (bucket / key).write_bytes(content[:9] + bytes([content[9] ^ 1]) + content[10:])
+            flipped.append((bucket / key).write_bytes(content[:9] + bytes([content[9] ^ 1]) + content[10:]))
+        return real(self, key, *arguments)
 
+    flipped = []
     with open_writer(tmp_path / "data", bucket) as store:
         write(store, hours_of("up", [0]))
-        monkeypatch.setattr(Bucket, "_put", put_with_a_flipped_bit)
+        monkeypatch.setattr(Bucket, "get_range", read_after_a_bit_flips)
         with pytest.raises(RetryLaterError, match="differs from what was uploaded"):
             store.flush()
         store.bucket_link.evictor.evict()
         assert read_glob(tmp_path / "data") == keyed(hours_of("up", [0]))
-        monkeypatch.setattr(Bucket, "_put", real)
         store.flush()
     assert read_glob(bucket) == keyed(hours_of("up", [0]))
 
