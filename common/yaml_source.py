@@ -109,7 +109,9 @@ class Node:
         return node
 
     def _kind(self) -> str:
-        return {str: "text", list: "a list", dict: "a mapping"}[type(self.value)]
+        if isinstance(self.value, str):
+            return "text"
+        return "a list" if isinstance(self.value, list) else "a mapping"
 
 
 def load_yaml(path: Path) -> Node:
@@ -162,7 +164,7 @@ def _line_of(parsed: Any) -> int:
     return parsed.start_mark.line + 1
 
 
-class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
+class _Loader(Composer, yaml.CSafeLoader):
     """PyYAML's parser in C, under its composer in Python, which can stop as soon as a limit is passed."""
 
     def __init__(self, data: bytes, file: str) -> None:
