@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from promlake.common.errors import BadInputError
 from promlake.query.api.remote_read import RemoteRead
-from tests.support.peers import Prometheus, wait_until
+from tests.support.peers import Prometheus
 from tests.support.remote_write import CUSTOM_BUCKETS, STALE, Histogram, compress, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 AWKWARD = 'a "quote", a \\, a\nnew line, é,'
 PROTOBUF = "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFamily;encoding=delimited"
@@ -111,9 +112,7 @@ def test_prometheus_federates_the_latest_samples(server, now, tmp_path, protocol
     config = {"global": {"scrape_interval": "3s"}, "scrape_configs": [job]}
     flags = ["--scrape.discovery-reload-interval=100ms", "--enable-feature=native-histograms"]
     with Prometheus(tmp_path, *flags, config=config) as prometheus:
-        scraped = wait_until(
-            lambda: prometheus.query('{job=~"export|changing",__name__!~"histogram_.*"}', now)
-        )
+        scraped = wait_for(lambda: prometheus.query('{job=~"export|changing",__name__!~"histogram_.*"}', now))
         classic = prometheus.query('{__name__=~"histogram_.*"}', now)
     expected = server.query('{job=~"export|changing"} unless on (__name__, n) histogram{n="2"}', now)[
         "result"

@@ -15,9 +15,9 @@ from promlake.query.guard.read import Kind, Read
 from promlake.query.guard.requester import Requester
 from tests.server.test_export import PROTOBUF, request_for_all_of_up
 from tests.storage.helpers import batch_of, open_store, series
-from tests.support.peers import wait_until
 from tests.support.remote_write import compress, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 WARNING_ROUTES = [
     "query",
@@ -61,7 +61,7 @@ def half_a_cluster(tmp_path_factory):
             write(
                 writer.url, [({"__name__": name, "job": job}, [(now_ms(), 1.0)]) for name in ("up", "idle")]
             )
-        wait_until(lambda: len(query.query("up")["result"]) == 2)
+        wait_for(lambda: len(query.query("up")["result"]) == 2)
         assert [reply.status_code for reply in exports(query)] == [200] * 3
         for server in (a, query):
             report = server.data("/api/v1/status/usage")

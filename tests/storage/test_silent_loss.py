@@ -26,7 +26,7 @@ from tests.storage.helpers import (
     write,
 )
 from tests.storage.test_faults import contents, flip_bit, read_with_warnings, scrape
-from tests.support.peers import wait_until
+from tests.support.waiting import wait_for
 
 FAULTS = {
     "flipped": lambda path: flip_bit(path, 60),
@@ -107,7 +107,7 @@ def test_damage_is_found_in_a_file_that_nobody_reads(tmp_path, clock, caplog):
         (path,) = tmp_path.glob("samples/*/hour=01/*")
         flip_bit(path, 200)
         clock.let_pass(HOUR_MS)
-        wait_until(lambda: f"{path.name} is damaged" in caplog.text)
+        wait_for(lambda: f"{path.name} is damaged" in caplog.text)
     assert read_glob(tmp_path) == keyed(scrape(0))
 
 

@@ -20,9 +20,9 @@ from promlake.storage.store import Store
 from tests.query.sql.test_lake import query_node, writer
 from tests.storage.bucket.support import files_in, start_together
 from tests.storage.helpers import batch_of, read, series
-from tests.support.peers import wait_until
 from tests.support.remote_write import STALE, Exemplar, Histogram, Series, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 # 2024-03-10 00:00 UTC.
 MIDNIGHT = 19792 * DAY_MS
@@ -222,7 +222,7 @@ def test_every_form_fails_before_and_after_the_file_is_set_aside(directory, tmp_
         assert_refused(server, total, path)
         with Client(server.url) as client, pytest.raises(IncompleteAnswerError, match=path.name):
             client.query("m", MIDNIGHT / 1000)
-        wait_until(lambda: not path.exists())
+        wait_for(lambda: not path.exists())
         assert_refused(server, total, path)
         for source in (["-d", directory], ["-u", server.url]):
             for command in (["sql", total], ["query", "m", "--time", MIDNIGHT // 1000]):
@@ -241,8 +241,8 @@ def test_damage_in_a_bucket_is_named_until_it_is_repaired(tmp_path):
             stack, writer(tmp_path, bucket.as_uri(), "a"), query_node(tmp_path, bucket.as_uri())
         )
         fill(a)
-        wait_until(lambda: not files_in(a.data_dir, "samples/*/*/*.parquet"))
-        wait_until(lambda: Client(query.url, allow_partial=True).sql(total).rows() == [(120, True)])
+        wait_for(lambda: not files_in(a.data_dir, "samples/*/*/*.parquet"))
+        wait_for(lambda: Client(query.url, allow_partial=True).sql(total).rows() == [(120, True)])
         path = next(bucket.glob(FILES["samples"]))
         content = path.read_bytes()
         damage_values(path)

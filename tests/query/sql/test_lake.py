@@ -35,9 +35,10 @@ from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.bucket.support import files_in, start_together
 from tests.storage.helpers import batch_of, series
-from tests.support.peers import Minio, wait_until
+from tests.support.peers import Minio
 from tests.support.remote_write import STALE, Exemplar, Histogram, Metadata, Series, write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 # 2024-03-10 00:00 UTC.
 MIDNIGHT = 19792 * DAY_MS
@@ -129,11 +130,11 @@ def lake(tmp_path_factory):
         )
         for server in (a, b):
             server.flush()
-        wait_until(lambda: not files_in(root, "[ab]/samples/*/*/*.parquet"))
+        wait_for(lambda: not files_in(root, "[ab]/samples/*/*/*.parquet"))
         # A day's series leave only after ten idle minutes, or as here, after a start.
         a.stop()
         a, query = start_together(stack, a, query_node(root, bucket, *RETIRED))
-        wait_until(lambda: not files_in(a.data_dir, "series/date=2024-03-08/*"))
+        wait_for(lambda: not files_in(a.data_dir, "series/date=2024-03-08/*"))
         send(a, counter("a", (30, 200), 5), counter("new", (100, 200)), counter("both", (100, 200)))
         send(b, counter("b", (50, 200)), counter("both", (150, 250)), both)
         yield SimpleNamespace(bucket=bucket, a=a, b=b, single=single, only_a=only_a, query=query)
@@ -174,7 +175,7 @@ def test_the_command_reads_a_bucket_and_a_writers_directory(lake):
 
 def test_a_query_node_s_directory_is_not_taken_for_an_empty_store(lake):
     directory = lake.query.data_dir
-    wait_until(lambda: files_in(directory, "state/query_node.json"))
+    wait_for(lambda: files_in(directory, "state/query_node.json"))
     commands = (
         check.command,
         info.command,
@@ -241,7 +242,7 @@ def test_leases_end_with_their_queries_and_are_bounded(lake):
 
     assert ask(lake.query, "SELECT metric::INTEGER FROM samples").status_code == 422
     assert len(ask(lake.query, "FROM samples LIMIT 1").json()["data"]["rows"]) == 1
-    wait_until(lambda: gauge(lake.b, "promlake_sql_leases") == 0)
+    wait_for(lambda: gauge(lake.b, "promlake_sql_leases") == 0)
     statuses = [call("open", lease=str(name)).status_code for name in range(MAX_LEASES + 1)]
     try:
         assert statuses == [200] * MAX_LEASES + [503]
@@ -434,7 +435,7 @@ def test_on_s3_only_ranges_are_fetched_and_an_outage_fails_the_query(demo_data, 
         write(b.url, [({"__name__": "other"}, [(demo_data.start_ms, 1), (demo_data.end_ms, 1)])])
         b.flush()
         a.flush()
-        wait_until(lambda: not files_in(a.data_dir, "samples/*/*/*.parquet"))
+        wait_for(lambda: not files_in(a.data_dir, "samples/*/*/*.parquet"))
 
         def fetched_bytes(source):
             before = gauge(query, "promlake_object_store_bytes_total")

@@ -17,7 +17,7 @@ from tests.storage.helpers import (
     series,
     write,
 )
-from tests.support.peers import wait_until
+from tests.support.waiting import wait_for
 
 
 def scrape(ts_ms, pods=range(5)):
@@ -92,8 +92,8 @@ def test_the_backlog_is_reported_without_waiting_for_compaction(tmp_path, clock)
             for minute in range(6):
                 write(store, scrape(MIDNIGHT_MS + minute * MINUTE_MS))
                 store.flush_head()
-            wait_until(lambda: metric_value(registry, "compaction_backlog_rows") == 30)
-        wait_until(lambda: metric_value(registry, "compaction_backlog_rows") == 0)
+            wait_for(lambda: metric_value(registry, "compaction_backlog_rows") == 30)
+        wait_for(lambda: metric_value(registry, "compaction_backlog_rows") == 0)
 
 
 def test_a_large_fleet_can_write_at_once_after_a_restart_with_a_full_head(tmp_path):

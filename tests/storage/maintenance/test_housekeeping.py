@@ -32,7 +32,7 @@ from tests.storage.helpers import (
     write,
 )
 from tests.storage.maintenance.test_removal import BUCKET, ERRORS, OTHER, hourly, published_metrics
-from tests.support.peers import wait_until
+from tests.support.waiting import wait_for
 
 SHORT_BUCKETS = {"retention_overrides": [{"selector": "latency_bucket", "retention": "6h"}]}
 
@@ -104,7 +104,7 @@ def test_a_long_delete_takes_turns_with_compaction_and_retention(tmp_path, monke
 
     spy(monkeypatch, Retention, "enforce", order.append)
     with open_store(tmp_path, background=True, registry=registry) as store:
-        wait_until(lambda: not metric_value(registry, "pending_tombstones"))
+        wait_for(lambda: not metric_value(registry, "pending_tombstones"))
     own = store.components.retention  # Another test's store may still be running.
     order = [step for step in order if step in ("delete", own)]
     assert order[:3] == ["delete", own, "delete"]
