@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from promlake.common.units import MINUTE_MS
-from promlake.server.demo.fleet import Request
+from promlake.server.demo.fleet import EncodedRequest
 from promlake.server.demo.sender import Sender
 from promlake.server.demo.wire import samples_body
 
@@ -50,7 +50,7 @@ def run(bench: Bench) -> None:
         cut = [(labels, samples) for labels, samples in cut if samples]
         for at in range(0, len(cut), _SERIES_PER_REQUEST):
             part = cut[at : at + _SERIES_PER_REQUEST]
-            requests.append(Request(samples_body(part), sum(len(samples) for _, samples in part)))
+            requests.append(EncodedRequest(samples_body(part), sum(len(samples) for _, samples in part)))
 
     def measure(server: Contender) -> None:
         server.start()

@@ -105,7 +105,7 @@ def checked_text(query: str) -> str:
     return query
 
 
-class Output:
+class ResultWriter:
     def __init__(self, wanted: OutputFormat | None, path: Path | None) -> None:
         self.format = _format_for(wanted, path)
         self._path = path

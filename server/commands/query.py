@@ -15,9 +15,9 @@ from promlake.server.http.parameters import parse_step_ms, parse_time_ms
 from .output import (
     DataDirOption,
     FormatOption,
-    Output,
     OutputFormat,
     OutputOption,
+    ResultWriter,
     TokenOption,
     UrlOption,
     checked_text,
@@ -56,7 +56,7 @@ def command(
     A TIME is `now`, `now-1h`, RFC 3339 or Unix seconds. Exits with 2 for a mistake in the query or the
     flags, 3 if the answer is not whole, and 1 for any other failure.
     """
-    output, source = Output(wanted, path), choose_source(data_dir, url)
+    output, source = ResultWriter(wanted, path), choose_source(data_dir, url)
     times_ms = _times_ms(time, start, end, step)
     try:
         if isinstance(source, Path):

@@ -26,9 +26,9 @@ from promlake.storage.layout import Layout
 from .output import (
     DataDirOption,
     FormatOption,
-    Output,
     OutputFormat,
     OutputOption,
+    ResultWriter,
     TokenOption,
     UrlOption,
     checked_text,
@@ -84,7 +84,7 @@ def command(
     """
     if object_store is not None and (data_dir is not None or url is not None or "://" not in object_store):
         raise BadInputError("--object-store takes a URL like s3://bucket/prefix, and no --data-dir or --url")
-    output, source = Output(wanted, path), object_store or choose_source(data_dir, url)
+    output, source = ResultWriter(wanted, path), object_store or choose_source(data_dir, url)
     is_server = object_store is None and isinstance(source, str)
     database = ServerDatabase(str(source), token) if is_server else LocalDatabase(source)
     if query is None and sys.stdin.isatty():
@@ -116,7 +116,7 @@ class LocalDatabase:
             if signal.SIGINT in os.read(self._signals, io.DEFAULT_BUFFER_SIZE):
                 self._connection.interrupt()
 
-    def run(self, text: str, output: Output, limit: int = 0) -> Summary:
+    def run(self, text: str, output: ResultWriter, limit: int = 0) -> Summary:
         self._obey_signals()  # Or an earlier Ctrl-C, if its thread is late, would stop this query.
         try:
             statements = self._connection.extract_statements(text)
@@ -182,7 +182,7 @@ class ServerDatabase:
 
         self._api = HttpApi(url, token)
 
-    def run(self, text: str, output: Output, limit: int = 0) -> Summary:
+    def run(self, text: str, output: ResultWriter, limit: int = 0) -> Summary:
         try:
             rows, summary = self._api.sql(text, limit)
         except PromlakeError as error:
@@ -215,7 +215,7 @@ def _first_batches(rows: pa.RecordBatchReader, count: int) -> list[pa.RecordBatc
     return batches
 
 
-def _prompt(database: LocalDatabase | ServerDatabase, output: Output) -> None:
+def _prompt(database: LocalDatabase | ServerDatabase, output: ResultWriter) -> None:
     _enable_line_editing()
     print("promlake SQL. End a statement with a semicolon; .help lists the views and macros.")
     text = ""

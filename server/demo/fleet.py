@@ -26,14 +26,14 @@ SCRAPES_PER_PERIOD = 20
 PERIOD_MS = SCRAPES_PER_PERIOD * SCRAPE_INTERVAL_MS
 
 
-class Request(NamedTuple):
+class EncodedRequest(NamedTuple):
     body: bytes
     samples: int
     due_ms: int = 0  # When a live sender would have it ready.
 
 
 # The requests of each shard. A shard's go one after another, and shards go side by side.
-Round = list[Iterator[Request]]
+Round = list[Iterator[EncodedRequest]]
 
 
 @dataclass
@@ -102,9 +102,9 @@ class Fleet:
     def active_series(self) -> int:
         return sum(len(shard.active) for shard in self._shards)
 
-    def metadata(self) -> Request:
+    def metadata(self) -> EncodedRequest:
         types = {name: kind for exporter in self._exporters for name, kind in exporter.types.items()}
-        return Request(metadata_body({name: (kind, "Simulated.") for name, kind in types.items()}), 0)
+        return EncodedRequest(metadata_body({name: (kind, "Simulated.") for name, kind in types.items()}), 0)
 
     def scrape(self, at_most: int = 1) -> Round:
         """The next scrape of every target, or several, up to the period's end, in one entry a series.
@@ -139,18 +139,20 @@ class Fleet:
 
     def _requests(
         self, shard: _Shard, first_scrape: int, scrapes: int, former_labels: EncodedLabels | None
-    ) -> Iterator[Request]:
+    ) -> Iterator[EncodedRequest]:
         if former_labels is not None:
             for part in _parts(shard.ended):
                 machines, rows = shard.machines[part], shard.rows[part]
                 ts_ms, values = self._draw(machines, rows, shard.states[part], first_scrape, 1)
                 values.view(np.int64)[:] = STALE_BITS
-                yield Request(former_labels.body(machines, rows, ts_ms, values), len(part))
+                yield EncodedRequest(former_labels.body(machines, rows, ts_ms, values), len(part))
         for part in _parts(shard.active):
             machines, rows, states = shard.machines.take(part), shard.rows.take(part), shard.states.take(part)
             ts_ms, values = self._draw(machines, rows, states, first_scrape, scrapes)
             shard.states.put(part, states)
-            yield Request(self._labels.body(machines, rows, ts_ms, values), ts_ms.size, int(ts_ms[-1, -1]))
+            yield EncodedRequest(
+                self._labels.body(machines, rows, ts_ms, values), ts_ms.size, int(ts_ms[-1, -1])
+            )
 
     def _draw(
         self,

@@ -3,11 +3,11 @@
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from .fleet import Request
+from .fleet import EncodedRequest
 from .wire import samples_body
 
 
-def scrape_own_metrics(url: str, time_ms: int) -> Request:
+def scrape_own_metrics(url: str, time_ms: int) -> EncodedRequest:
     """Its /metrics and `up`, as a request. A scrape that fails has only `up`."""
     target = {"cluster": "demo", "job": "promlake", "instance": url.partition("://")[2]}
     try:
@@ -23,4 +23,4 @@ def scrape_own_metrics(url: str, time_ms: int) -> Request:
                 f"exported_{name}" if name in target else name: value for name, value in sample.labels.items()
             }
             samples.append(({"__name__": sample.name} | own | target, [(time_ms, sample.value)]))
-    return Request(samples_body(samples), len(samples))
+    return EncodedRequest(samples_body(samples), len(samples))

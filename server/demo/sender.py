@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from promlake.common.errors import PromlakeError
 from promlake.common.units import now_ms
 
-from .fleet import Fleet, Request, Round
+from .fleet import EncodedRequest, Fleet, Round
 
 _HEAD = (
     "POST {} HTTP/1.1\r\nHost: {}\r\nContent-Length: {}\r\nContent-Type: application/x-protobuf\r\n"
@@ -76,7 +76,9 @@ class Sender:
                 self.stopped.set()
                 raise
 
-    def _send_shard(self, requests: Iterable[Request], path: str, clock_ms: Callable[[], int] | None) -> None:
+    def _send_shard(
+        self, requests: Iterable[EncodedRequest], path: str, clock_ms: Callable[[], int] | None
+    ) -> None:
         connection = http.client.HTTPConnection(self._url.netloc, timeout=_TIMEOUT_SECONDS)
         try:
             upcoming = iter(requests)

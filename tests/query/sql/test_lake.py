@@ -25,7 +25,7 @@ from promlake.query.sql.bucket.leases import MAX_LEASES, Lease
 from promlake.query.sql.bucket.tier_listing import TierListing
 from promlake.server.commands import check, info, sql
 from promlake.server.commands import query as promql
-from promlake.server.commands.output import Output, OutputFormat
+from promlake.server.commands.output import OutputFormat, ResultWriter
 from promlake.storage.bucket.calls.messages import Message
 from promlake.storage.bucket.calls.writer_client import WriterClient
 from promlake.storage.bucket.query_node.merged_store import MergedStore
@@ -192,7 +192,9 @@ def test_each_query_at_the_prompt_says_that_a_bucket_has_no_writers(tmp_path, mo
     database = sql.LocalDatabase(tmp_path.as_uri())
     for _ in range(2):
         assert (
-            database.run("FROM samples", Output(OutputFormat.JSON, None)).gaps.count("has no writers yet")
+            database.run("FROM samples", ResultWriter(OutputFormat.JSON, None)).gaps.count(
+                "has no writers yet"
+            )
             == 1
         )
 

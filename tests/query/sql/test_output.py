@@ -12,13 +12,13 @@ from promlake.common.errors import BadInputError, IncompleteAnswerError, OverLim
 from promlake.query.client.result_table import summary_of
 from promlake.query.sql.messages import Summary
 from promlake.server.commands import spreadsheet
-from promlake.server.commands.output import Output, OutputFormat
+from promlake.server.commands.output import OutputFormat, ResultWriter
 
 TEXTS = ["=1+1", "{=SUM(A1)}", "http://example.invalid", "007", 'a\tb\n"é"', "<r><t>&</t></r>"]
 
 
 def write(path, table, wanted=None, summary=None):
-    Output(wanted, path).write_rows(table.to_reader(), summary)
+    ResultWriter(wanted, path).write_rows(table.to_reader(), summary)
 
 
 def test_in_xlsx_text_stays_text(tmp_path):
@@ -55,7 +55,7 @@ def test_tsv(tmp_path):
 )
 def test_a_name_that_promises_another_format_is_refused(tmp_path, name, wanted):
     with pytest.raises(BadInputError, match="--format"):
-        Output(wanted, tmp_path / name)
+        ResultWriter(wanted, tmp_path / name)
 
 
 @pytest.mark.parametrize("wanted", OutputFormat)
@@ -74,7 +74,7 @@ def test_a_failure_halfway_leaves_the_target_of_a_link_alone(tmp_path):
     (tmp_path / "old.csv").write_text("whole")
     (tmp_path / "link.csv").symlink_to("old.csv")
     with pytest.raises(IncompleteAnswerError):
-        Output(None, tmp_path / "link.csv").write(pieces())
+        ResultWriter(None, tmp_path / "link.csv").write(pieces())
     assert (tmp_path / "link.csv").read_text() == "whole"
 
 
