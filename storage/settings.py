@@ -32,6 +32,7 @@ class StoreSettings(BaseModel):
         description="The most disk that promlake's files may take before the oldest hours are deleted. "
         "0 means no limit. With object_store it limits this writer's samples in the bucket.",
     )
+    # Senders never retry a refusal, so these leave room for all series of 7,500 nodes to be replaced at once.
     max_active_series: int = Field(
         default=30_000_000,
         ge=0,

@@ -1,4 +1,8 @@
-"""The series in memory: fingerprint to id, and how many are active."""
+"""The series in memory: fingerprint to id, and how many are active.
+
+It is a cache of the index, except for series that are not yet flushed. The registrar owns it, under the
+writer's lock.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

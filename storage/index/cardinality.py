@@ -16,7 +16,7 @@ from .segment import Segment
 
 
 @dataclass(frozen=True)
-class Cardinality:
+class SeriesCounts:
     """The tables are unsorted. A label's `bytes` is the length of its values, summed over its series."""
 
     series: int
@@ -28,7 +28,7 @@ class Cardinality:
 
 def count_cardinality(
     matches: Iterable[tuple[Segment, NDArray[np.int64]]], checkpoint: Callable[[], None]
-) -> Cardinality:
+) -> SeriesCounts:
     series = 0
     counted = []
     for segment, rows in matches:
@@ -46,8 +46,8 @@ def count_cardinality(
     return cardinality_of_pairs(series, counted)
 
 
-def cardinality_of_pairs(series: int, counted: Sequence[pa.Table]) -> Cardinality:
-    """From tables like `Cardinality.pairs`, of series that differ."""
+def cardinality_of_pairs(series: int, counted: Sequence[pa.Table]) -> SeriesCounts:
+    """From tables like `SeriesCounts.pairs`, of series that differ."""
     batches = [batch for table in counted for batch in table.to_batches() if batch.num_rows]
     names, values = ([ONLY_EMPTY[:0], *(batch[name] for batch in batches)] for name in ("name", "value"))
     counts = [np.empty(0, np.int64), *(numpy_of(batch["series"], np.int64) for batch in batches)]
@@ -75,7 +75,7 @@ def cardinality_of_pairs(series: int, counted: Sequence[pa.Table]) -> Cardinalit
         }
     )
     metrics = pairs.filter(pc.equal(pairs["name"], text_scalar(METRIC_NAME))).select(["value", "series"])
-    return Cardinality(series, len(keys), metrics.rename_columns(["metric", "series"]), labels, pairs)
+    return SeriesCounts(series, len(keys), metrics.rename_columns(["metric", "series"]), labels, pairs)
 
 
 def _sums(groups: NDArray[np.int64], amounts: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -103,6 +103,7 @@ class PartWriter:
         ]
         file = self._file or self._open_file()
         file.write_group(columns, choose_encodings(rows, self._location.is_sealed))
+        # Its first metric and id, its last metric and id, its series and its rows.
         self._groups.append([*keys[0], *keys[-1], len(keys), len(rows.ts_ms)])
         self._span_ms = (
             min(self._span_ms[0], int(rows.ts_ms[rows.offsets[:-1]].min())),

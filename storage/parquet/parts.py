@@ -36,7 +36,7 @@ from .sample_pages import decode_cells, decode_integers
 FOOTER_KEY = "promlake"
 FOOTER_VERSION = 1
 # Pages and footers have checksums of their own, page headers have none. Small files are checked whole.
-_CHECKED_WHOLE_BYTES = MIB // 4
+CHECKED_WHOLE_BYTES = MIB // 4
 _FOOTER_BYTES_A_GROUP = 4096  # As Arrow holds it in memory.
 # A stored footer has 500 to 600 bytes for each full row group of samples.
 _ROWS_A_FOOTER_BYTE, _LEAST_FOOTER_GUESS_BYTES = 160, 2048
@@ -121,7 +121,7 @@ class Footer:
         if not isinstance(path, Path):
             guess_bytes = part.rows // _ROWS_A_FOOTER_BYTE + _LEAST_FOOTER_GUESS_BYTES
             raw, intact = fetch_footer(path.read_range, part.size_bytes, path, guess_bytes), True
-        elif part.size_bytes <= _CHECKED_WHOLE_BYTES:
+        elif part.size_bytes <= CHECKED_WHOLE_BYTES:
             content = _read_range(path, 0, part.size_bytes + 1)
             raw = fetch_footer(lambda start, end: content[start:end], len(content), path)
             intact = len(content) == part.size_bytes and part.checksum in (None, zlib.crc32(content))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from promlake.model.batch import MetricMetadata
 from promlake.model.matchers import Selector
 from promlake.storage.head.changes import Changes
-from promlake.storage.index.cardinality import Cardinality
+from promlake.storage.index.cardinality import SeriesCounts
 
 from .selection import Selection
 
@@ -77,7 +77,7 @@ class Reader(ABC):
     ) -> pa.StringArray: ...
 
     @abstractmethod
-    def cardinality(self, start_ms: int, end_ms: int) -> Cardinality: ...
+    def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts: ...
 
 
 class Readable(Protocol):

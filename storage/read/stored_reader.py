@@ -21,7 +21,7 @@ from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.head.changes import Changes
-from promlake.storage.index.cardinality import Cardinality, count_cardinality
+from promlake.storage.index.cardinality import SeriesCounts, count_cardinality
 from promlake.storage.index.hours import hour_bits
 from promlake.storage.index.segment import Segment
 
@@ -170,7 +170,7 @@ class StoredReader(Reader):
         with work.holding(4 * found_bytes):
             return sorted_dictionary(pa.concat_arrays(found))[1][1:]
 
-    def cardinality(self, start_ms: int, end_ms: int) -> Cardinality:
+    def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts:
         """Of a range over several days, that of the day with the most series in it."""
         days = self.scanner.days(start_ms, end_ms)
         spans_ms = [(max(start_ms, day * DAY_MS), min(end_ms, (day + 1) * DAY_MS - 1)) for day in days]

@@ -159,7 +159,7 @@ def test_a_damaged_file_is_set_aside_and_the_rest_is_served(tmp_path, sealed, fa
 
 
 def test_a_flipped_bit_in_a_large_file_never_changes_an_answer_in_silence(tmp_path, monkeypatch):
-    monkeypatch.setattr("promlake.storage.parquet.parts._CHECKED_WHOLE_BYTES", 0)
+    monkeypatch.setattr("promlake.storage.parquet.parts.CHECKED_WHOLE_BYTES", 0)
     with open_store(tmp_path / "data") as store:
         write(store, samples := scrape(0, range(40)))
         store.flush()

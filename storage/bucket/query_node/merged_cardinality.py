@@ -17,7 +17,7 @@ from promlake.common.errors import OverLimitError
 from promlake.model.keys import group_fingerprints
 from promlake.model.labels import LabelColumn, LabelTable
 from promlake.model.matchers import Matcher, MatchOp
-from promlake.storage.index.cardinality import Cardinality, cardinality_of_pairs
+from promlake.storage.index.cardinality import SeriesCounts, cardinality_of_pairs
 
 from .time_slices import TimeSlice
 
@@ -26,7 +26,7 @@ _COMPARED_SERIES_BYTES = 512
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 
 
-def merged_cardinality(time_slices: Sequence[TimeSlice], warn: Callable[[str], None]) -> Cardinality:
+def merged_cardinality(time_slices: Sequence[TimeSlice], warn: Callable[[str], None]) -> SeriesCounts:
     """Of one time slice for each writer or HA pair."""
     counted = [each.reader.cardinality(each.start_ms, each.end_ms) for each in time_slices]
     series, pairs = sum(each.series for each in counted), [each.pairs for each in counted]
@@ -47,7 +47,7 @@ def merged_cardinality(time_slices: Sequence[TimeSlice], warn: Callable[[str], N
     return cardinality_of_pairs(series, pairs)
 
 
-def _suspects(counted: Sequence[Cardinality]) -> tuple[int, Matcher | None]:
+def _suspects(counted: Sequence[SeriesCounts]) -> tuple[int, Matcher | None]:
     """How many series several writers may have, and a matcher for them unless they are too many."""
 
     def joined(column: str) -> pa.Array:

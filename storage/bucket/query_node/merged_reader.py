@@ -22,7 +22,7 @@ from promlake.storage.bucket.calls.messages import Message
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.catalog.metadata import decode_metadata
 from promlake.storage.head.changes import Changes
-from promlake.storage.index.cardinality import Cardinality
+from promlake.storage.index.cardinality import SeriesCounts
 from promlake.storage.read.caches import ReadCaches
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.scanner import Scanner
@@ -150,7 +150,7 @@ class MergedReader(Reader):
         ]
         return sorted_dictionary(pa.concat_arrays([ONLY_EMPTY, *found]))[1][1:]
 
-    def cardinality(self, start_ms: int, end_ms: int) -> Cardinality:
+    def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts:
         """Each writer or pair counts with its time slice that has the most series."""
         largest = []
         for group in self._groups_for(start_ms, end_ms):

@@ -17,7 +17,7 @@ from promlake.model.tables import Table
 from promlake.storage.bucket.calls.messages import Message, key_arrays
 from promlake.storage.bucket.calls.writer_client import WriterClient
 from promlake.storage.catalog.tombstones import selector_entries
-from promlake.storage.index.cardinality import Cardinality, cardinality_of_pairs
+from promlake.storage.index.cardinality import SeriesCounts, cardinality_of_pairs
 from promlake.storage.read.stored_reader import StoredReader
 
 # A request for rows names each series, and must stay well within max_request_size.
@@ -104,7 +104,7 @@ class WriterReader:
     ) -> pa.StringArray:
         return self._about("label_values", selectors, start_ms, end_ms, name=name).arrays["values"]
 
-    def cardinality(self, start_ms: int, end_ms: int) -> Cardinality:
+    def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts:
         answer = self._about("cardinality", [], start_ms, end_ms)
         return cardinality_of_pairs(answer.header["series"], [pa.table(answer.arrays)])
 

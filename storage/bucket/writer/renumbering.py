@@ -67,7 +67,7 @@ def renumber_rows(catalog: Catalog, renumbering: Renumbering) -> None:
     """Those of the recent files and the log. All sealed files are the bucket's."""
     for part in catalog.manifest(renumbering.day).all_parts():
         if not part.location.is_sealed:
-            with suppress(DamagedFileError):  # It has been set aside.
+            with suppress(DamagedFileError):  # That is recorded.
                 _renumber_part(catalog, part, renumbering)
     # Newest first: a series is logged before its rows, and must keep its old id for as long as they do.
     for path in reversed(log_files(catalog.layout.log)):
