@@ -23,6 +23,9 @@ _LEAST_LOOKUP_SECONDS = 0.005
 _FLOOD_LIMITS = ((Allowance(rate=0.05, burst=0.25), 1), (Allowance(rate=0.2, burst=2), 8))
 _SHAPE_CHARACTERS = 200
 _QUOTED = re.compile(r'"[^"]*"?')
+# A metric's name, bare or quoted; an exact value; or a pattern that starts with something definite.
+_PARTICULAR = re.compile(r'[\w:]\{|[{,] *"[^"]*" *[,}]|[^!]= *"[^"]|=~ *"[^.\[]')
+_CATCH_ALL_SHAPE = None
 
 
 class Loops:
@@ -39,8 +42,13 @@ class Loops:
 
     @contextmanager
     def looking_up(self, client: Requester, read: Read) -> Iterator[bool]:
-        """Says whether this lookup is one of a flood of cheap ones, which no budget would stop."""
+        """Says whether this lookup is one of a flood that no budget would stop.
+
+        That is a flood of cheap lookups, or of catch-alls, whose clients may hang up before they are priced.
+        """
         keys, now = _flood_keys(client, read), time.monotonic()
+        if keys[0][-1] is _CATCH_ALL_SHAPE:
+            self._spend(keys[0], _FLOOD_LIMITS[0][0], _LEAST_LOOKUP_SECONDS, now)
         is_flood = any(
             self._in_progress[key] >= at_once and self._table.bucket(key, allowance, now).tokens(now) < 0
             for key, (allowance, at_once) in zip(keys, _FLOOD_LIMITS, strict=True)
@@ -58,12 +66,15 @@ class Loops:
         """A flood of one shape counts against that alone, which spares the client's other lookups."""
         now = time.monotonic()
         for key, (allowance, _) in zip(_flood_keys(client, read), _FLOOD_LIMITS, strict=True):
-            bucket = self._table.bucket(key, allowance, now)
-            tokens = bucket.tokens(now)
-            # The debt is bounded, so that a flood is forgotten seconds after its end.
-            bucket.spend(min(max(seconds, _LEAST_LOOKUP_SECONDS), tokens + allowance.burst), now)
-            if tokens < 0:
+            if not self._spend(key, allowance, max(seconds, _LEAST_LOOKUP_SECONDS), now):
                 return
+
+    def _spend(self, key: Hashable, allowance: Allowance, seconds: float, now: float) -> bool:
+        """False if it was in debt already. Debt is bounded, so that a flood is soon forgotten."""
+        bucket = self._table.bucket(key, allowance, now)
+        tokens = bucket.tokens(now)
+        bucket.spend(min(seconds, tokens + allowance.burst), now)
+        return tokens >= 0
 
     def _take(self, key: Hashable, allowance: Allowance) -> bool:
         now = time.monotonic()
@@ -74,7 +85,13 @@ class Loops:
         return True
 
 
-def _flood_keys(client: Requester, read: Read) -> tuple[Hashable, Hashable]:
-    """A lookup's shape is its text without the label values."""
-    shape = _QUOTED.sub("", read.text[:_SHAPE_CHARACTERS])
-    return (client.key, read.kind, shape), (client.key, read.kind)
+def _flood_keys(client: Requester, read: Read) -> list[tuple[Hashable, ...]]:
+    """A lookup's shape is its text without the label values. All that look like catch-alls have one shape.
+
+    They are told by their text, since even parsing each of a storm's lookups would slow the dashboards.
+    A wrong guess only delays a lookup, and only during a flood from its own client.
+    """
+    text = read.text[:_SHAPE_CHARACTERS]
+    is_catch_all = text.endswith("}") and not _PARTICULAR.search(text)
+    shape = _CATCH_ALL_SHAPE if is_catch_all else _QUOTED.sub("", text)
+    return [(client.key, read.kind, shape), (client.key, read.kind)]

@@ -68,7 +68,7 @@ class RunContext:
 
 
 class Run:
-    """`is_flood`: it is one of a flood of cheap lookups. `check_wanted` raises to stop it."""
+    """`is_flood`: it is one of a flood of lookups. `check_wanted` raises to stop it."""
 
     def __init__(
         self,

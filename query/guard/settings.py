@@ -177,7 +177,7 @@ class GuardSettings(BaseModel):
     )
     repeat_delay: Duration = Field(
         default=timedelta(milliseconds=500),
-        description="How long replies are held back in a flood of cheap lookups, or for an address or "
+        description="How long replies are held back in a flood of lookups, or for an address or "
         "identity that is refused more than 10 times a second after its first 100. 0 never holds them.",
     )
     rate_limits_observe_only: bool = Field(

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import uuid
 from types import SimpleNamespace
 
@@ -208,6 +209,33 @@ def test_a_dashboards_lookup_passes_a_flood_or_a_storm_at_its_address(make_reads
         await asyncio.wait(crowd)
 
     asyncio.run(scenario())
+
+
+def test_a_storm_of_ever_different_catch_alls_is_held_back_unparsed(make_reads, registry, frozen_clock):
+    reads, parsed = make_reads(repeat_delay="1000d"), []
+    reads.observe(lambda kind, text, ranges: parsed.append(text))
+    particular = ["gpu_util", 'gpu_util{job!=""}', '{"gpu_util"}', '{job="none"}', '{gpu=~"1|2"}']
+
+    def ask(selector):
+        return asyncio.create_task(reads.serve(ANYONE, SeriesLookup([selector], *RANGE_MS, limit=1)))
+
+    async def scenario():
+        storm = [ask(selector) for selector in itertools.islice(wide_selectors(1), 200)]
+        await asyncio.wait_for(asyncio.gather(*map(ask, particular)), 60)
+        for task in storm:
+            task.cancel()
+        await asyncio.wait(storm)
+
+    asyncio.run(scenario())
+    assert registry.get_sample_value("promlake_reads_held_total", {"reason": "repeated"}) >= 149
+    assert len(parsed) <= 51 + len(particular)
+
+
+def wide_selectors(seed):
+    draw, labels = random.Random(seed), ("le", "__name__", "job", "instance")
+    while True:
+        wanted = draw.choice(labels) + draw.choice(('!=""', '=~".+"', '=~"..*"', '!~""', '=~"[^ ]+"'))
+        yield f'{{{wanted},{draw.choice(labels)}{draw.choice(("!=", "!~"))}"{draw.getrandbits(64):x}"}}'
 
 
 def test_the_defaults_carry_a_large_fleets_dashboard_through_an_hour_of_refreshes(monkeypatch):
