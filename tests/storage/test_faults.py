@@ -29,7 +29,7 @@ from tests.storage.helpers import (
     series,
     write,
 )
-from tests.support.peers import wait_until
+from tests.support.waiting import wait_for
 
 
 def scrape(hour, pods=range(4)):
@@ -278,8 +278,8 @@ def test_a_failing_flush_is_reported_and_retried_while_the_log_stays_bounded(tmp
             write(store, scrape(1) + scrape(2))
             with pytest.raises(RetryLaterError, match="faster than they can be written"):
                 write(store, scrape(3))
-            wait_until(lambda: metric_value(registry, "background_task_failures_total", task="flush"))
-        wait_until(lambda: metric_value(registry, "head_rows") == 0)
+            wait_for(lambda: metric_value(registry, "background_task_failures_total", task="flush"))
+        wait_for(lambda: metric_value(registry, "head_rows") == 0)
         write(store, scrape(3))
         assert read(store) == keyed(scrape(0) + scrape(1) + scrape(2) + scrape(3))
     assert "flush failed, and is retried" in caplog.text

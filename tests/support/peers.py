@@ -3,10 +3,8 @@
 with NodeExporter(tmp_path / "node") as node:
     config = scrape_config({"node": [node.address]}, write_to=[server.url + "/api/v1/write"])
     with Prometheus(tmp_path / "prometheus", config=config) as prometheus:
-        wait_until(lambda: prometheus.query("up"))
+        wait_for(lambda: prometheus.query("up"))
 """
-
-import time
 
 from benchmarks import minio, peers
 from benchmarks.service import free_port as free_port
@@ -59,12 +57,3 @@ def scrape_config(jobs, write_to=(), interval="1s", external_labels=None, **remo
             {"url": url, "queue_config": {"batch_send_deadline": "200ms"}, **remote_write} for url in write_to
         ]
     return config
-
-
-def wait_until(condition, timeout_seconds=120):
-    """The first true value that `condition` returns."""
-    deadline = time.monotonic() + timeout_seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still {value!r} after {timeout_seconds} s"
-        time.sleep(0.2)
-    return value
