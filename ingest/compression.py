@@ -1,5 +1,7 @@
 """Snappy and zstd bodies, decompressed within a limit."""
 
+from contextlib import suppress
+
 import cramjam
 import numpy as np
 import pyarrow as pa
@@ -41,13 +43,16 @@ class Decompressor:
 
     def _zstd(self, body: bytes, max_bytes: int) -> NDArray[np.uint8]:
         # A frame need not declare its size, and more frames may follow it: only the buffer is a true bound.
-        for room in sorted({min(_KEPT_BUFFER_BYTES, max_bytes), max_bytes}):
-            buffer = self._room_for(room)
-            with pa.CompressedInputStream(pa.BufferReader(body), "zstd") as stream:
-                size = stream.readinto(buffer[: room + 1])
-            if size <= room:
-                return buffer[: size + PADDING_BYTES]
-        raise _too_large(max_bytes)
+        with suppress(cramjam.DecompressionError):
+            size = cramjam.zstd.decompress_into(body, self._buffer[: min(_KEPT_BUFFER_BYTES, max_bytes)])
+            return self._buffer[: size + PADDING_BYTES]
+        # The body is large or damaged. Arrow's stream is slower, but tells the two apart.
+        buffer = self._room_for(max_bytes)
+        with pa.CompressedInputStream(pa.BufferReader(body), "zstd") as stream:
+            size = stream.readinto(buffer[: max_bytes + 1])
+        if size > max_bytes:
+            raise _too_large(max_bytes)
+        return buffer[: size + PADDING_BYTES]
 
     def _room_for(self, size: int) -> NDArray[np.uint8]:
         return self._buffer if size <= _KEPT_BUFFER_BYTES else np.empty(size + PADDING_BYTES, np.uint8)

@@ -125,6 +125,7 @@ class Receiver:
         return submission.future
 
     def check_body_size(self, size_bytes: int) -> None:
+        """A write never gets 413, which vmagent retries for ever, or 429, on which Prometheus drops it."""
         limit = self._settings.max_write_body_size
         if size_bytes > limit:
             error = BadInputError(

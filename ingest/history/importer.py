@@ -26,7 +26,8 @@ _DOCUMENT = ("import", 1)
 class Progress:
     """Everything before `next_ms` is copied; in the window from there, the instances before `instance`.
 
-    `samples` were stored. `overlapping` ones were not, since promlake had them or their twins.
+    `samples` were stored. `overlapping` ones were not, since promlake had them or their twins. They
+    include what an interrupted run stored after it last saved its place.
     """
 
     start_ms: int

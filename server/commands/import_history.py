@@ -31,7 +31,10 @@ def command(
         str | None,
         typer.Option(envvar="PROMLAKE_SOURCE_TOKEN", metavar="TOKEN", help="A bearer token for Prometheus."),
     ] = None,
-    series_per_read: Annotated[int, typer.Option(min=1, help="The most series in one read.")] = 2000,
+    series_per_read: Annotated[
+        int,
+        typer.Option(min=1, help="The most series in one read. Lower it if Prometheus is short of memory."),
+    ] = 2000,
     samples_per_second: Annotated[int, typer.Option(min=1, help="The highest rate of copying.")] = 500_000,
 ) -> None:
     """Copy history from a running Prometheus into a running promlake, over remote read.

@@ -1,14 +1,16 @@
 """Reports two different values for one series and timestamp, of which the first stays."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from promlake.common.units import DAY_MS, format_time
 from promlake.model.batch import Points, Refusal, WriteBatch
 from promlake.model.keys import Keys
 from promlake.model.labels import METRIC_NAME, LabelRows
 from promlake.model.refusals import RefusalLog, name_and_metric
-from promlake.model.rows import Repeats
-from promlake.model.tables import Table
+from promlake.model.rows import Assembled, Repeats, assemble
+from promlake.model.tables import STALE_BITS, Table
+from promlake.storage.head.head import HeadView
 from promlake.storage.index.index_reader import IndexReader
 from promlake.storage.metrics import StorageMetrics
 
@@ -39,6 +41,23 @@ class CollisionReporter:
             labels = self._labels_of(series_id, repeats.colliding_ts_ms // DAY_MS) or {METRIC_NAME: metric}
             name, _ = name_and_metric(LabelRows.from_dicts([labels]))
             self._log.write(_REASON, _message(name, repeats.colliding_ts_ms))
+
+    def between_tables(self, floats: HeadView, histograms: HeadView, keys: Keys, day: int) -> None:
+        """A float and a histogram at one time. `keys` are the series that have histograms on that day."""
+
+        def rows_of(head: HeadView, keys: Keys) -> Assembled:
+            piece = head.read(keys.ids, np.arange(len(keys)), day * DAY_MS, (day + 1) * DAY_MS - 1)
+            return assemble([piece], len(keys))[0]
+
+        def marks(rows: Assembled) -> NDArray[np.int64]:
+            return np.repeat(np.arange(len(keys)), np.diff(rows.offsets)) * DAY_MS + rows.ts_ms % DAY_MS
+
+        keys = keys.take(np.flatnonzero(np.diff(rows_of(floats, keys).offsets)))
+        values = rows_of(floats, keys)
+        both = np.intersect1d(marks(values)[values.cells != STALE_BITS], marks(rows_of(histograms, keys)))
+        if len(both):
+            series, time_of_day_ms = divmod(int(both[0]), DAY_MS)
+            self.in_merge(Table.SAMPLES, keys, Repeats(0, len(both), series, day * DAY_MS + time_of_day_ms))
 
     def _labels_of(self, series_id: int, day: int) -> dict[str, str] | None:
         for segment in self._index.of_day(day):

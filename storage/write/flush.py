@@ -122,6 +122,9 @@ class Flusher:
                 self._index.save_hours(segment, hours)
         if new:
             self._index.publish(day, new)
+        if Table.SAMPLES in heads and keys.get(Table.HISTOGRAMS):
+            both = heads[Table.SAMPLES], heads[Table.HISTOGRAMS]
+            self._writer.collisions.between_tables(*both, unite(keys[Table.HISTOGRAMS])[0], day)
         with self._catalog.staging(day) as staged:
             parts, counts = [], []
             for table, head in heads.items():

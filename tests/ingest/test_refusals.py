@@ -15,7 +15,7 @@ M = {"__name__": "m", "node": "n1"}
 ONE, OTHER = Histogram(3, 1.0, positive={0: 1, 2: 2}), Histogram(3, 1.0, positive={0: 2, 2: 1})
 
 
-class MergedStore:
+class Lake:
     def __init__(self, directory):
         self.registry = CollectorRegistry()
         self.store = open_store(directory, registry=self.registry, max_active_series_per_metric=3)
@@ -31,7 +31,7 @@ class MergedStore:
 
 @pytest.fixture
 def lake(tmp_path):
-    lake = MergedStore(tmp_path)
+    lake = Lake(tmp_path)
     yield lake
     lake.receiver.close()
     lake.store.close()
@@ -71,6 +71,15 @@ def test_a_late_collision_is_reported_by_the_merge_that_finds_it(lake, caplog, f
     if flush:
         lake.store.flush()
     assert lake.send((M, [(1000, second), (2000, first)])) is None
+    lake.store.flush()
+    [line] = logged(caplog, "collision")
+    assert ('node="n1"' in line, lake.collisions()) == (True, 1)
+
+
+@pytest.mark.parametrize(("first", "second"), [(1.0, ONE), (ONE, 1.0)])
+def test_a_late_float_and_a_histogram_collide_when_they_are_flushed(lake, caplog, first, second):
+    lake.send(({"__name__": "h"}, [(1000, ONE)]), (M, [(1000, first), (2000, first), (3000, first)]))
+    lake.send((M, [(1000, second), (1500, second), (2000, STALE)]))
     lake.store.flush()
     [line] = logged(caplog, "collision")
     assert ('node="n1"' in line, lake.collisions()) == (True, 1)
