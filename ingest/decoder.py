@@ -61,7 +61,7 @@ class Decoder:
         self._pair_hints = np.zeros(parsing.SLOTS, np.int32)
         self._name_hints = np.zeros(parsing.SLOTS, np.int32)
         # How much to allocate for each thing that the kernel fills. It follows the recent requests.
-        self._room = [_MIN_ROOM] * (parsing.METADATA + 1)
+        self.room = [_MIN_ROOM] * (parsing.METADATA + 1)
 
     def decode(
         self, body: bytes, encoding: str, is_v2: bool, settings: IngestSettings
@@ -69,7 +69,7 @@ class Decoder:
         """Raises BadInputError if nothing can be stored; lesser faults become the request's refusals."""
         data = self._decompressor.decompress(body, encoding, settings.max_write_decompressed_size)
         ceilings = _ceilings(settings)
-        room = list(map(min, self._room, ceilings))
+        room = list(map(min, self.room, ceilings))
         while isinstance(outcome := self._parse(data, is_v2, settings, room), int):
             if room[outcome] == ceilings[outcome]:
                 is_size = outcome in (parsing.LABELS, parsing.PAIRS, parsing.TEXT, parsing.SYMBOLS)
@@ -107,9 +107,9 @@ class Decoder:
         if failure:
             raise request_error(failure, settings)
         used = counts.tolist()
-        self._room = [
+        self.room = [
             max(now + now // 2, before - before // 16, _MIN_ROOM)
-            for now, before in zip(used, self._room, strict=True)
+            for now, before in zip(used, self.room, strict=True)
         ]
         if used[parsing.SAMPLES] + used[parsing.EXTRAS] > settings.max_write_samples:
             raise request_error(TOO_MANY_SAMPLES, settings)

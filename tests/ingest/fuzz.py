@@ -10,10 +10,11 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from promlake.common.errors import BadInputError
+from promlake.common.jit import U8, kernel
+from promlake.common.words import as_int, word_at
 from promlake.ingest import parsing
 from promlake.ingest.decoder import Decoder
 from promlake.ingest.settings import IngestSettings
-from promlake.model import fingerprint
 from promlake.model.tables import Table
 from tests.ingest.decoding import bits, rows_of
 from tests.support.remote_write import (
@@ -58,12 +59,15 @@ def damaged(message, rng):
     return bytes(data)
 
 
+@kernel
+def first_word(data: U8) -> int:
+    return word_at(data, as_int(0))
+
+
 def main(rounds):
     # The checks must really be on, also for whole-word loads.
     with pytest.raises(IndexError):
-        halves = np.zeros((1, 2), np.uint64)
-        bounds, unpadded = np.array([0, 4], np.int32), np.zeros(4, np.uint8)
-        fingerprint._sum_hashes(np.zeros(2, np.int64), bounds, bounds, unpadded, halves, halves)
+        first_word(np.zeros(4, np.uint8))
 
     rng, decoder, settings, outcomes = random.Random(1), Decoder(), IngestSettings(), collections.Counter()
     messages = {version: request(SERIES, version).SerializeToString() for version in (1, 2)}
@@ -71,7 +75,7 @@ def main(rounds):
         version = rng.choice([1, 2])
         message = damaged(messages[version], rng)
         # Arrays that are barely large enough put the kernel's own checks to work.
-        decoder._room = [rng.randint(1, 5) for _ in range(parsing.METADATA + 1)]
+        decoder.room = [rng.randint(1, 5) for _ in range(parsing.METADATA + 1)]
         try:
             decoded, _ = decoder.decode(compress(message), "snappy", version == 2, settings)
         except BadInputError:

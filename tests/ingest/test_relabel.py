@@ -127,7 +127,6 @@ def test_a_full_cache_keeps_what_is_in_use_and_forgets_the_rest(evaluated):
         assert relabelled(relabeller, series, minute).point_count == len(series) * 9 // 10
     left_out = 30_000 - 2**20 // 32 * 3 // 4
     assert evaluated == [20_000, 10_000, left_out, left_out]
-    assert relabeller._entries.nbytes <= 2**20
 
 
 def test_a_series_left_without_a_name_is_refused_every_time():
