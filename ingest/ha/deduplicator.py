@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.errors import RetryLaterError
+from promlake.common.jit import I64, Bools
 from promlake.common.units import milliseconds, now_ms
 from promlake.ingest.metrics import IngestMetrics
 from promlake.ingest.request import WriteRequest
@@ -167,11 +168,11 @@ class Deduplicator:
         is_import = request.gaps_ms is not None  # Its points have been judged, and only need claims.
         self._clock_ms = max(self._clock_ms + 1, now_ms())
         verdicts, has_new_claim = np.empty(len(timeline.ts_ms), np.int8), np.zeros(len(rows), np.bool_)
+        share = 0.0 if is_import else SHARE_OF_ESTIMATED_SPACING
         failovers = judging.judge(
-            *(table.times, table.notes, rows, senders, *timeline, *_arranged(request, timeline, lookup)),
-            *(assumed_spacing_ms, 0.0 if is_import else SHARE_OF_ESTIMATED_SPACING),
-            *(now_ms() + MOST_AHEAD_MS, self._clock_ms, verdicts, has_new_claim),
-        )
+            table.times, table.notes, rows, senders, *timeline, *_arranged(request, timeline, lookup),
+            assumed_spacing_ms, share, now_ms() + MOST_AHEAD_MS, self._clock_ms, verdicts, has_new_claim,
+        )  # fmt: skip
         if (is_unsure := verdicts == judging.ASK_THE_STORE).any():
             table.times[touched], table.notes[touched] = times, notes
             return Question(np.bincount(timeline.series[is_unsure], minlength=len(rows)) > 0)
@@ -183,7 +184,7 @@ class Deduplicator:
         return verdicts
 
 
-def _arranged(request: WriteRequest, timeline: Timeline, lookup: Lookup) -> tuple[np.ndarray, ...]:
+def _arranged(request: WriteRequest, timeline: Timeline, lookup: Lookup) -> tuple[I64, Bools, I64, I64, I64]:
     """The arguments of `judge` from `order` to `stored_ms`."""
     if lookup is NOTHING_READ:
         none = lookup.stored.ts_ms
