@@ -170,7 +170,8 @@ class Deduplicator:
         verdicts, has_new_claim = np.empty(len(timeline.ts_ms), np.int8), np.zeros(len(rows), np.bool_)
         share = 0.0 if is_import else SHARE_OF_ESTIMATED_SPACING
         failovers = judging.judge(
-            table.times, table.notes, rows, senders, *timeline, *_arranged(request, timeline, lookup),
+            table.times, table.notes, rows, senders, timeline.series, timeline.ts_ms, timeline.cells,
+            *_arranged(request, timeline, lookup),
             assumed_spacing_ms, share, now_ms() + MOST_AHEAD_MS, self._clock_ms, verdicts, has_new_claim,
         )  # fmt: skip
         if (is_unsure := verdicts == judging.ASK_THE_STORE).any():
