@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.rows import Assembled
 from promlake.model.tables import Table
 from promlake.query.engine import labelsets
@@ -21,7 +22,6 @@ from promlake.query.engine.scheduler import Scheduler
 from promlake.query.engine.timing import SelectorRange, Timing
 from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Expr
-from promlake.storage.bucket.query_node.following import LONGEST_SPACING_MS
 from promlake.storage.read.selection import Selection
 
 from .states import might_overflow

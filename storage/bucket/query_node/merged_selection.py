@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.keys import group_fingerprints
 from promlake.model.labels import LabelColumn, LabelTable
 from promlake.model.rows import Assembled, Piece, assemble, erase
@@ -17,7 +18,7 @@ from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.read.selection import Selection
 
-from .following import LONGEST_SPACING_MS, filling_gaps
+from .following import filling_gaps
 from .time_slices import FoundSeries, TimeSlice
 
 
