@@ -84,9 +84,9 @@ class GuardMetrics(Collector):
         labels = ["lane", "size"]
         running = GaugeMetricFamily("promlake_reads_running", "Reads on a thread now.", labels=labels)
         queued = GaugeMetricFamily("promlake_reads_queued", "Reads waiting for a thread.", labels=labels)
-        for key, queue in self._lanes.queues.items():
-            running.add_metric(key, queue.running)
-            queued.add_metric(key, queue.queued)
+        for lane_and_size, queue in self._lanes.queues.items():
+            running.add_metric(lane_and_size, queue.running)
+            queued.add_metric(lane_and_size, queue.queued)
         yield from (running, queued)
 
         paused = CounterMetricFamily(
