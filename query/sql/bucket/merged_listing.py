@@ -69,7 +69,9 @@ class MergedListing(Listing):
 
     def metadata(self) -> list[tuple[str, ...]]:
         with self._store.reader(self._checkpoint) as reader:
-            return [(metric, *fields) for metric, fields in sorted(reader.metadata().items())]
+            entries = sorted(reader.metadata().items())
+            self._warnings += reader.warnings
+        return [(metric, *fields) for metric, fields in entries]
 
     def hours(self, name: str, table: str, first_hour: int, stop_hour: int) -> list[tuple[int, list, list]]:
         view, wanted = self._views[name], range(first_hour, stop_hour)

@@ -405,7 +405,8 @@ def test_deletes_and_a_writer_that_is_down(tmp_path):
         reply = query.post("/api/v1/sql", {"query": count, "format": "csv"})
         assert reply.status_code == 503 and "the writer 'a'" in reply.json()["error"]
         assert rows(query, "SELECT count(*) FROM samples_between('2024-03-09', '2024-03-10')") == [[12]]
-        assert rows(query, "SELECT metric, type FROM metadata") == [["m", "counter"]]
+        reply = ask(query, "SELECT metric, type FROM metadata").json()
+        assert reply["data"]["rows"] == [["m", "counter"]] and "the writer 'a'" in reply["warnings"][0]
         with (
             connect(bucket, allow_partial=True, **token) as lenient,
             pytest.warns(UserWarning, match="the writer 'a'"),
