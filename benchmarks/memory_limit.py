@@ -14,7 +14,7 @@ from promlake.common.units import GIB, MINUTE_MS
 from promlake.server.demo.fleet import SCRAPE_INTERVAL_MS, Fleet
 
 from .bench import Bench
-from .clients import Read, fetch, load_dashboard, node_dashboard, range_read
+from .clients import GRAFANA_TIMEOUT_SECONDS, Read, fetch, load_dashboard, node_dashboard, range_read
 from .contenders import Contender, Promlake
 from .feeding import live_ingest, lost_samples, preload, start_before_now
 from .results import figure
@@ -24,16 +24,17 @@ from .usage import processes_of
 _HISTORY_MS = MINUTE_MS
 _SAMPLE_SECONDS = 0.05
 _CLIENTS_OF_EACH_KIND = 4
-_PATIENCE_SECONDS = 120
-# The first of each fills the caches. The others are meant to reach or pass what one read may hold.
+# The first of each is ordinary. The others are meant to reach or pass what one read may hold.
 _QUERIES = (
     "sum by (mode) (rate(node_cpu_seconds_total[1m]))",
     "node_cpu_seconds_total * on (instance, cpu, mode) node_cpu_seconds_total",
     'count_values("value", node_cpu_seconds_total)',
-    'quantile by (__name__) (0.9, {__name__=~"node_.*"})',
+    "node_cpu_seconds_total",
+    'topk by (__name__) (1000, {__name__=~"DCGM_.*"})',
     'label_replace({__name__=~"(node|container|DCGM)_.*"}, "host", "$1", "instance", "(.*):.*")',
 )
 _STATEMENTS = (
+    "SELECT count(*), avg(value) FROM samples WHERE metric = 'DCGM_FI_DEV_GPU_UTIL'",
     "SELECT labels['Hostname'], avg(value) FROM samples WHERE metric = 'DCGM_FI_DEV_GPU_UTIL' GROUP BY 1",
     "SELECT series_id, list(value ORDER BY ts) FROM samples GROUP BY 1 ORDER BY 2 LIMIT 10",
     "SELECT * FROM samples ORDER BY value",
@@ -65,7 +66,7 @@ def _measure_at(bench: Bench, server: Contender, gib: int, nodes: int, seconds: 
     start_ms = start_before_now(_HISTORY_MS)
     fleet = Fleet(nodes, start_ms)
     statements = [Read("sql", {"query": statement}) for statement in _STATEMENTS]
-    queries = [range_read(query, start_ms, start_ms + 5 * MINUTE_MS, 1) for query in _QUERIES]
+    queries = [range_read(query, start_ms, start_ms + 5 * MINUTE_MS, 5) for query in _QUERIES]
     failures = 0
     with _memory_readings(server) as readings:
         preload(bench, server, fleet, start_ms + _HISTORY_MS)
@@ -98,7 +99,7 @@ def _asking(bench: Bench, server: Contender, name: str, reads: Sequence[Read]) -
     def ask(client: int, stopped: threading.Event) -> None:
         for read in itertools.islice(itertools.cycle(reads), client, None):
             own = read._replace(dashboard=f"heavy-{client}")
-            statuses.append(fetch(server, own, _PATIENCE_SECONDS, keep_body=False).status)
+            statuses.append(fetch(server, own, GRAFANA_TIMEOUT_SECONDS, keep_body=False).status)
             if stopped.wait(0.2):
                 return
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from benchmarks.results import SERVERS, ScenarioResult
+from promlake.common.units import GIB, MIB
 from tests.support.requirements import CHECKOUT, require_peer
 
 
@@ -57,3 +58,11 @@ def test_an_unknown_scenario_is_named(tmp_path):
     run = benchmark(tmp_path, "ingets")
     assert run.returncode == 2
     assert "'ingets' is not one of" in run.stderr
+
+
+def test_the_server_stays_within_its_memory_limit(tmp_path):
+    run = benchmark(tmp_path, "memory-limit", "--servers", "promlake")
+    assert run.returncode == 0, run.stdout + run.stderr
+    values = ScenarioResult.load(tmp_path, "memory-limit").servers["promlake"].values
+    assert 100 * MIB < values["1 GiB: peak memory of all processes"] < GIB
+    assert values["1 GiB: acknowledged samples lost, of one metric"] == 0
