@@ -27,7 +27,7 @@ _REPLICA_BYTES = 80
 _LEAST_READ_SHARE = 1 / 16
 # Reads shrink in steps, so that the guard is seldom reconfigured.
 _READ_STEP_BYTES = 16 * MIB
-_LEAST_SQL_BYTES = 256 * MIB
+LEAST_SQL_BYTES = 256 * MIB
 
 # Each setting's share of the limit, unless the operator gives it. Its field's default is the most it gets.
 SHARES = {
@@ -50,7 +50,7 @@ def derived_default_text(name: str, most: str) -> str:
     elif name == "max_query_memory":
         source = "1/2 of read_memory"
     else:
-        source = f"max_query_memory, at least {format_bytes(_LEAST_SQL_BYTES)}"
+        source = f"max_query_memory, at least {format_bytes(LEAST_SQL_BYTES)}"
     return source if most == "0B" else f"{source}, at most {most}"
 
 
@@ -89,7 +89,7 @@ class MemoryPlan:
             **{name: self._size_of(name) for name in SHARES},
             "read_memory": read_bytes,
             "max_query_memory": query_bytes,
-            "sql_max_memory": min(max(query_bytes, _LEAST_SQL_BYTES), self.defaults["sql_max_memory"]),
+            "sql_max_memory": min(max(query_bytes, LEAST_SQL_BYTES), self.defaults["sql_max_memory"]),
             **self.given,
         }
 

@@ -179,7 +179,7 @@ class Services:
 
     def fit_reads_to_series(self) -> None:
         """Active series take their memory from reads, and give it back as they end."""
-        active_series = max((use.series for use in self.limit_uses(0)), default=0)
+        active_series = self._store.active_series if isinstance(self._store, Store) else 0
         with self._reload_lock:
             settings = self.settings.fitted_to_memory(active_series)
             if settings.read_memory != self.settings.read_memory:

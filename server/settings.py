@@ -27,7 +27,7 @@ from promlake.rules.settings import RuleSettings
 from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.settings import RetentionOverride, StoreSettings
 
-from .memory_plan import SIZED_SETTINGS, MemoryPlan
+from .memory_plan import LEAST_SQL_BYTES, SIZED_SETTINGS, MemoryPlan
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|((?:[\w-]{1,63}\.?)*+)):([0-9]{1,5})", re.ASCII)
 
@@ -148,6 +148,12 @@ class Settings(
     @property
     def max_series_in_memory(self) -> int:
         return self.memory_plan.max_series
+
+    @property
+    def max_sql_processes(self) -> int:
+        """Their memory is counted only after they have grown, so all must fit at their largest."""
+        largest_bytes = min(self.sql_max_memory, max(self.max_query_memory, LEAST_SQL_BYTES))
+        return max(self.read_memory // largest_bytes, 1)
 
     def fitted_to_memory(self, active_series: int = 0) -> Self:
         """A copy with the plan's sizes, which do not count as set. Raises ValueError if they cannot fit."""

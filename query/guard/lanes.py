@@ -205,6 +205,8 @@ class Lanes:
             queue.max_queued = math.inf if size is Size.PIECE else settings.max_queued_reads
             if lane is Lane.BACKGROUND:
                 queue.max_running = 1
+            elif lane is Lane.SQL and size is not Size.PIECE:
+                queue.max_running = min(threads, settings.max_sql_processes or threads)
             elif size is Size.SMALL:
                 queue.max_running = small_threads if lane is Lane.NORMAL else max(small_threads, threads)
             else:

@@ -114,7 +114,9 @@ class GuardedMeter(Meter):
             return
         queue = self._queue
         self._end_tick()
-        self._pacer.pause(queue.priority, self._stopped)
+        # A SQL process would run on through a pause, with nobody counting its memory.
+        if queue.lane is not Lane.SQL:
+            self._pacer.pause(queue.priority, self._stopped)
         self._start_tick(_TICK_SECONDS)
         self._raise_if_unwanted()
         is_in_the_way = self._can_restart and queue.queued

@@ -197,3 +197,8 @@ class GuardSettings(BaseModel):
         description="Reads that take longer are logged as `slow query:` and one line of JSON, with the "
         "fields of status/running_queries and an `outcome`. 0 logs none.",
     )
+
+    @property
+    def max_sql_processes(self) -> int:
+        """0 means no limit. A server's settings work it out from `memory_limit`."""
+        return 0

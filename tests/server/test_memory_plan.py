@@ -3,6 +3,7 @@ import pytest
 from promlake.common.container import container_memory_bytes
 from promlake.common.units import GIB, MIB
 from promlake.common.yaml_source import ConfigError
+from promlake.query.guard.lanes import Lane, Lanes, Size
 from promlake.server.configuration import SettingsSource
 from promlake.server.memory_plan import SIZED_SETTINGS
 from promlake.server.settings import Settings
@@ -50,6 +51,12 @@ def test_series_take_memory_from_reads_and_give_it_back():
     crowded = settings.fitted_to_memory(settings.max_series_in_memory)
     assert (settings.read_memory, crowded.read_memory, crowded.max_query_memory) == (GIB, GIB / 4, GIB / 8)
     assert crowded.fitted_to_memory(0) == settings
+
+
+@pytest.mark.parametrize(("limit", "processes"), [("512MiB", 1), ("1GiB", 1), ("4GiB", 2), ("24GiB", 6)])
+def test_no_more_sql_runs_at_once_than_fits_at_its_largest(limit, processes):
+    lanes = Lanes(load(memory_limit=limit, max_concurrent_reads="64"), is_remote=False)
+    assert lanes.queues[Lane.SQL, Size.LARGE].max_running == processes
 
 
 def test_a_given_size_holds_and_leaves_less_for_series():
