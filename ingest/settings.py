@@ -106,8 +106,8 @@ class IngestSettings(BaseModel):
         default=32 * MIB,
         gt=0,
         le=GIB,
-        description="The largest remote-write body once decompressed. Also bounds what its labels and "
-        "histogram buckets may expand to.",
+        description="The largest remote-write body once decompressed, or once its labels and histogram "
+        "buckets are expanded.",
     )
     max_write_samples: int = Field(
         default=1_000_000,
@@ -118,7 +118,7 @@ class IngestSettings(BaseModel):
     max_write_queue_size: ByteSize = Field(
         default=32 * MIB,
         gt=0,
-        description="Remote-write bodies that may wait to be stored. Beyond this, senders get 503 and retry.",
+        description="Remote-write bodies that may wait to be stored before senders get 503.",
     )
     max_labels_per_series: int = Field(
         default=4096, gt=0, le=16384, description="The most labels that a written series may have."
@@ -128,14 +128,14 @@ class IngestSettings(BaseModel):
     )
     ha_replica_label: str = Field(
         default="",
-        description="The label that tells apart senders which scrape the same targets. When set, promlake "
-        "drops this label, and stores each scrape once.",
+        description="The label that tells apart senders of the same targets. It is dropped, and each "
+        "scrape stored once.",
     )
     ha_failover_timeout: Duration = Field(
         default=timedelta(seconds=15),
         gt=timedelta(0),
-        description="How long after a series' first sample another replica may take it over. From the second "
-        "sample on, the series' own scrape interval counts.",
+        description="How long after a series' first sample another replica may take over. Later, its "
+        "scrape interval counts.",
     )
     write_relabel_configs: tuple[RelabelRule, ...] = Field(
         default=(), description="Relabel rules for every written series, in Prometheus's format."
@@ -143,7 +143,7 @@ class IngestSettings(BaseModel):
     relabel_cache_size: ByteSize = Field(
         default=512 * MIB,
         ge=MIB,
-        description="The most memory for remembering what the relabel rules made of each series.",
+        description="Memory for remembering how each series was relabelled.",
     )
 
     @model_validator(mode="after")

@@ -29,9 +29,7 @@ HttpUrl = Annotated[str, AfterValidator(_check_http_url)]
 class RuleSettings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    rules: list[str] = Field(
-        default=[], description="Prometheus rule files, as paths or globs. Repeat it for several."
-    )
+    rules: list[str] = Field(default=[], description="Prometheus rule files, as paths or globs.")
     fleet_rules: bool = Field(default=False, description="Also run the shipped alerts for a GPU fleet.")
     rule_interval: Duration = Field(
         default=timedelta(minutes=1),
@@ -40,8 +38,8 @@ class RuleSettings(BaseModel):
     )
     rule_query_offset: Duration = Field(
         default=timedelta(seconds=15),
-        description="How far behind the clock rules read, unless a group has its own `query_offset`. "
-        "It gives samples time to arrive.",
+        description="How far behind the clock rules read, so that samples can arrive, unless a group has "
+        "`query_offset`.",
     )
     rule_max_hold: Duration = Field(
         default=timedelta(minutes=20),
@@ -57,8 +55,7 @@ class RuleSettings(BaseModel):
     )
     alertmanager_url: list[HttpUrl] = Field(
         default=[],
-        description="An Alertmanager to send alerts to; `user:password@` in it is sent as basic "
-        "authentication. Repeat it for each member of a cluster.",
+        description="Each Alertmanager to send alerts to, with `user:password@` for basic authentication.",
     )
     alertmanager_timeout: Duration = Field(
         default=timedelta(seconds=10), gt=timedelta(0), description="How long one request to it may take."

@@ -78,27 +78,27 @@ class ServerSettings(BaseModel):
     )
     memory_limit: ByteSize = Field(
         default=0,
-        description="The memory that the server and its child processes stay within. "
-        "0 means the container's limit, or else the machine's memory.",
+        description="The memory that all the server's processes stay within. 0 means the container's "
+        "limit, or the machine's memory.",
     )
     enable_admin_api: bool = Field(
         default=False, description="Allow deleting series and taking snapshots, under /api/v1/admin/tsdb/."
     )
     auth_file: _Path | None = Field(
         default=None,
-        description="A YAML file of clients, with their tokens or passwords and their scopes. "
-        "Without it, whoever can connect may do anything.",
+        description="A YAML file of clients, their secrets and their scopes. Without it, anyone may do "
+        "anything.",
     )
     allowed_hosts: list[Annotated[str, AfterValidator(_check_host_name)]] = Field(
         default=[],
-        description="Further names by which clients reach this server. With it, a request for any other "
-        "name is refused on every interface, as it always is on loopback without authentication.",
+        description="Further names by which clients reach this server. Others are then refused, as they "
+        "always are on loopback without authentication.",
     )
     tls_cert_file: _Path | None = Field(
         default=None, description="A PEM certificate, followed by its chain. With it, only HTTPS is served."
     )
     tls_key_file: _Path | None = Field(
-        default=None, description="The certificate's private key, unless it is in the same file."
+        default=None, description="The private key, unless it is in the certificate's file."
     )
     max_request_size: ByteSize = Field(
         default=10 * MIB, ge=KIB, description="The largest body of any request other than a write."

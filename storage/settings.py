@@ -20,7 +20,7 @@ class StoreSettings(BaseModel):
     retention: Duration = Field(
         default=timedelta(days=30),
         description="How long samples are kept; 0 keeps everything. The data directory remembers it, "
-        "so the default applies only to a new one.",
+        "overriding the default.",
     )
     retention_overrides: tuple[RetentionOverride, ...] = Field(
         default=(),
@@ -29,8 +29,8 @@ class StoreSettings(BaseModel):
     )
     retention_size: ByteSize | None = Field(
         default=None,
-        description="The most disk that promlake's files may take before the oldest hours are deleted. "
-        "0 means no limit. With object_store it limits this writer's samples in the bucket.",
+        description="The disk that promlake may take before deleting the oldest hours; 0 means no limit. "
+        "With object_store it limits this writer's uploaded samples.",
     )
     # Senders never retry a refusal, so these leave room for all series of 7,500 nodes to be replaced at once.
     max_active_series: int = Field(
@@ -47,14 +47,14 @@ class StoreSettings(BaseModel):
     active_series_window: Duration = Field(
         default=timedelta(minutes=20),
         ge=timedelta(seconds=1),
-        description="A series is active until it is marked stale or has had no sample for this long.",
+        description="A series is active until it is marked stale or silent for this long.",
     )
     head_samples: int = Field(
         default=4_000_000,
         ge=1,
         le=256_000_000,
-        description="Samples held in memory and the log before they go to Parquet, at 32 bytes each. "
-        "The head grows to two for each active series, up to four times this.",
+        description="Samples held in memory, at 32 bytes each, before a flush. The head grows to two for "
+        "each active series, up to fourfold.",
     )
     sample_cache_size: ByteSize = Field(
         default=256 * MIB, description="Memory for decoded samples and Parquet footers."

@@ -37,7 +37,7 @@ class RaySettings(BaseModel):
     ray_min_samples: int = Field(
         default=50_000_000,
         ge=0,
-        description="A query runs on Ray if it is priced at this many samples or more.",
+        description="Queries priced at this many samples or more run on Ray.",
     )
     ray_task_samples: int = Field(
         default=10_000_000, ge=1, description="About how many samples each of its tasks reads."
@@ -45,7 +45,7 @@ class RaySettings(BaseModel):
     ray_task_timeout: Duration = Field(
         default=timedelta(seconds=30),
         gt=timedelta(0),
-        description="How long a query waits for its next task, before it does the rest of the work itself.",
+        description="How long a query waits for a task before doing the rest itself.",
     )
     ray_worker_cache_size: ByteSize = Field(
         default=GIB,

@@ -28,10 +28,10 @@ class EngineSettings(BaseModel):
     )
     result_cache_size: ByteSize = Field(
         default=128 * MIB,
-        description="Memory for the results of range queries, which a refresh reuses. 0 turns the cache off.",
+        description="Memory for reusing the results of range queries. 0 turns that off.",
     )
     delayed_name_removal: bool = Field(
         default=False,
-        description="Drop metric names at the end of a query, not at each function or operator, "
-        "like Prometheus's `promql-delayed-name-removal` feature flag.",
+        description="Drop metric names only at the end of a query, like Prometheus's "
+        "`promql-delayed-name-removal`.",
     )

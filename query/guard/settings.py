@@ -82,8 +82,8 @@ class GuardSettings(BaseModel):
     max_reply_size: ByteSize = Field(
         default=4096 * MIB,
         gt=0,
-        description="The most bytes in any reply, before compression, or in the labels of a rule's result. "
-        "A reply that reaches it on its way has its connection reset.",
+        description="The most bytes in a reply before compression, or in a rule's labels. Reaching it "
+        "midway resets the connection.",
     )
     max_query_series: int = Field(
         default=20_000_000, ge=1, description="The most series that the selectors of one read may touch."
@@ -91,17 +91,13 @@ class GuardSettings(BaseModel):
     max_query_samples: int = Field(
         default=10_000_000_000,
         ge=1,
-        description="The most samples that one read may scan, or compute for subqueries. "
-        "They stream, so this bounds time, not memory.",
+        description="The most samples that one read may scan or compute for subqueries.",
     )
     read_memory: ByteSize = Field(
         default=0,
-        description="The memory that all reads share, with their SQL and regex processes. "
-        "Left out or 0, it shrinks when active series need the room.",
+        description="Memory for all reads, SQL included. Unset or 0, it shrinks as active series need room.",
     )
-    max_query_memory: ByteSize = Field(
-        default=0, description="The most memory that one read may hold. 0 means the default."
-    )
+    max_query_memory: ByteSize = Field(default=0, description="Memory for one read. 0 means the default.")
     query_timeout: Duration = Field(
         default=timedelta(minutes=2),
         gt=timedelta(0),
@@ -123,15 +119,13 @@ class GuardSettings(BaseModel):
         default=0,
         ge=0,
         le=1024,
-        description="How many medium reads, and how many large ones, run at once in each lane but the "
-        "background one, which runs one of each size. "
-        "0 means one per core and at least 2, or twice that on a query node.",
+        description="How many medium and how many large reads each foreground lane runs. 0 means one per "
+        "core, at least 2, doubled on query nodes.",
     )
     max_queued_reads: int = Field(
         default=512,
         ge=1,
-        description="How many reads of each size may wait in each lane. Past that, the client with the most "
-        "reads waiting is refused.",
+        description="How many reads of each size may wait in a lane before its busiest client is refused.",
     )
 
     lookup_rate: _Positive = Field(
@@ -194,8 +188,8 @@ class GuardSettings(BaseModel):
     )
     slow_query_threshold: Duration = Field(
         default=timedelta(seconds=10),
-        description="Reads that take longer are logged as `slow query:` and one line of JSON, with the "
-        "fields of status/running_queries and an `outcome`. 0 logs none.",
+        description="Longer reads are logged as `slow query:` and JSON, with status/running_queries' "
+        "fields and an `outcome`. 0 logs none.",
     )
 
     @property

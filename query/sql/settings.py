@@ -14,7 +14,7 @@ class SqlSettings(BaseModel):
         default=timedelta(minutes=1), gt=timedelta(0), description="How long one SQL query may run."
     )
     sql_max_memory: ByteSize = Field(
-        default=1024 * MIB, ge=256 * MIB, description="Memory for the process that runs one SQL query."
+        default=1024 * MIB, ge=256 * MIB, description="Memory for one SQL query's process."
     )
     sql_max_rows: int = Field(
         default=1_000_000,
@@ -24,5 +24,5 @@ class SqlSettings(BaseModel):
     sql_threads: int = Field(default=2, ge=1, le=256, description="Threads for one SQL query.")
     sql_worker_idle_time: Duration = Field(
         default=timedelta(minutes=5),
-        description="How long a started SQL worker waits for the next query before it frees its memory.",
+        description="How long an idle SQL worker is kept.",
     )

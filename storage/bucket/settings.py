@@ -51,8 +51,8 @@ class BucketSettings(BaseModel):
     )
     object_store_options: dict[str, str] = Field(
         default={},
-        description="Options of that store, such as `endpoint` and `region`. Credentials are best left "
-        "to its usual variables, such as AWS_ACCESS_KEY_ID.",
+        description="The store's options, such as `endpoint` and `region`. Leave credentials to its usual"
+        " variables.",
     )
     object_store_instance_credentials: bool = Field(
         default=False, description="Without other credentials, ask the cloud's metadata service for some."
@@ -62,8 +62,8 @@ class BucketSettings(BaseModel):
     )
     role: Annotated[Literal["writer", "query"], _ANY_CASE] = Field(
         default="writer",
-        description="A writer takes samples, and answers from its own. "
-        "A query node stores none, and answers from all the writers of a bucket.",
+        description="A writer stores samples and answers from them. A query node answers from all of a "
+        "bucket's writers.",
     )
     writer_id: _Name = Field(default="main", description="This writer's name in the bucket.")
     writer_group: _Name | None = Field(
