@@ -104,7 +104,7 @@ class CatalogReader:
     def require_listed(self, day: int, name: str) -> None:
         """Call it for a part or segment whose files are absent. It returns only if they were lost."""
         now = peek_manifest(self.layout, day, DamageLog(self.layout))
-        if all(file.name != name for file in (*now.series, *now.all_parts())):
+        if name not in {file.name for file in now.series} | {part.name for part in now.all_parts()}:
             raise RetryLaterError("The server rewrote a file while it was being read. Try again.")
 
     def _may_be_in_bucket(self, part: Part) -> bool:

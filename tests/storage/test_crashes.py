@@ -43,11 +43,13 @@ class Crashes:
 
         def keep(image):
             # Until it is moved into place, what an unfinished file holds makes no difference.
-            images[
-                frozenset(
-                    (path, None if path.suffix == ".tmp" else content) for path, content in image.items()
-                )
-            ] = image
+            # Nothing lists the spares, so there it does not even matter that one exists.
+            told_apart = (
+                (path, None if path.suffix == ".tmp" else content)
+                for path, content in image.items()
+                if not path.match("spare/*.tmp")
+            )
+            images[frozenset(told_apart)] = image
 
         with DiskRecorder(self.root, self._monkeypatch, keep) as recorder:
             step()
