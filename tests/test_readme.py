@@ -80,7 +80,8 @@ def running(command, ready_text, terminal, log):
         wait_for(lambda: ready_text in log.read_text() or process.poll() is not None, START_TIMEOUT_SECONDS)
         assert process.poll() is None, log.read_text()
         yield log.read_text()
-        os.killpg(process.pid, signal.SIGINT)
+        # To uv alone: outside a terminal it passes the signal on, so its group would get two.
+        process.send_signal(signal.SIGINT)
         assert process.wait(STOP_TIMEOUT_SECONDS) == 0, log.read_text()
     finally:
         if process.poll() is None:
