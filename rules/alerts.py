@@ -48,6 +48,8 @@ class Findings(NamedTuple):
     unproven: Collection[AlertKey] = ()
     # In doubt, but false whatever the overdue series do.
     cleared: Collection[AlertKey] = ()
+    # Whether some alert would change if the overdue series were given up.
+    is_waiting: bool = False
 
 
 def keys_in_doubt(alerts: Alerts, doubts: Collection[Doubt]) -> set[AlertKey]:

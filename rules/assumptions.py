@@ -1,4 +1,7 @@
-"""Reads overdue series under an assumption about the samples that have not come."""
+"""Reads overdue series under an assumption about the samples that have not come.
+
+An alert that gives the same answer with and without the assumption does not depend on those samples.
+"""
 
 from __future__ import annotations
 

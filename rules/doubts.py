@@ -1,4 +1,8 @@
-"""Which of a rule's results may be wrong, because samples that feed them are missing."""
+"""Which of a rule's results may be wrong, because samples that feed them are missing.
+
+A `Doubt` is one reason for that. It starts at a selector, and passes through the expression and on to the
+rules that read the result. Nothing here changes once it is made, so any thread may use it.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.arrays import offsets_of
+from promlake.common.lazy import lazy
 from promlake.model.fingerprint import fingerprints_of
 from promlake.model.labels import LabelRows
 
@@ -16,7 +21,7 @@ from .lineage import NO_LABELS, NODE_LABELS, SharedLabels
 
 
 class LabelSets:
-    """Label sets, and for any shared a hash of the labels that it keeps."""
+    """Label sets, which can be compared by only some of their labels."""
 
     def __init__(self, labels: LabelRows) -> None:
         self.labels = labels
@@ -32,9 +37,17 @@ class LabelSets:
         return self._hashes[shared]
 
     def keep_their_node(self, shared: SharedLabels) -> NDArray[np.bool_]:
-        """Whether what the shared keeps of each set is enough to say which machine it is from."""
+        """Whether the shared labels of each set are enough to say which machine it is from."""
         is_node = self._is_named(frozenset(filter(shared.keeps, NODE_LABELS)))
         return np.diff(offsets_of(is_node.astype(np.int64))[self.labels.offsets]) > 0
+
+    def lose_their_node(self, shared: SharedLabels) -> bool:
+        """Whether they name their machines, and the shared labels do not."""
+        return bool(self._node_labels) and not any(map(shared.keeps, self._node_labels))
+
+    @lazy
+    def _node_labels(self) -> set[str]:
+        return set(NODE_LABELS).intersection(self.labels.names.unique().to_pylist())
 
     def _is_named(self, names: frozenset[str]) -> NDArray[np.bool_]:
         column = self.labels.names.dictionary_encode()
@@ -44,10 +57,10 @@ class LabelSets:
 
 @dataclass(frozen=True, slots=True)
 class Doubt:
-    """It falls on the results that the first `count` of `series` feed, and on all if there are no `series`.
+    """It affects the results that the first `count` of `series` feed, or all if there are no `series`.
 
-    While a writer is unreachable it is not known which series are missing. The doubt `is_unreadable`,
-    `series` are those that are present, and it spares only the results of their nodes.
+    While a writer is unreachable, nobody knows which series are missing. The doubt then `is_unreadable`,
+    `series` are those that are present, and it affects every result but those of their nodes.
 
     Two doubts are equal as long as nothing that was missing has arrived.
     """
@@ -61,7 +74,14 @@ class Doubt:
     def through(self, shared: SharedLabels) -> Doubt:
         return replace(self, shared=self.shared & shared)
 
+    def widened(self) -> Doubt:
+        """A late node may also bring new series, which can feed any result that spans several nodes."""
+        spans_nodes = self.series is not None and self.series.lose_their_node(self.shared)
+        return self.through(NO_LABELS) if spans_nodes else self
+
     def affects(self, results: LabelSets) -> NDArray[np.bool_]:
+        if self.count == 0:
+            return np.zeros(len(results.labels), np.bool_)
         if self.series is None or self.shared == NO_LABELS:
             return np.ones(len(results.labels), np.bool_)
         is_fed = np.isin(results.hashes(self.shared), self.series.hashes(self.shared)[: self.count])
@@ -73,6 +93,8 @@ NO_DOUBTS: Doubts = frozenset()
 PARTIAL = Doubt("the answer was partial")
 NOT_RUN = Doubt("the interval has not run yet")
 UNREACHABLE = Doubt("samples could not be read", is_unreadable=True)
+# It affects no known result, but has the interval run again: a late node may bring a series that is new.
+OVERDUE_ELSEWHERE = Doubt("series of other rules are overdue", count=0)
 
 
 def in_doubt(labels: LabelRows, doubts: Iterable[Doubt]) -> NDArray[np.bool_]:

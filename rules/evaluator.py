@@ -21,7 +21,7 @@ from promlake.storage.read.reader import Reader
 
 from .alerts import NO_ALERTS, Alerts, Findings, alerts_of, keys_in_doubt
 from .assumptions import Assumption, assuming
-from .doubts import UNREACHABLE, Doubts, any_unreadable
+from .doubts import OVERDUE_ELSEWHERE, UNREACHABLE, Doubts, any_unreadable
 from .files import AlertSpec
 from .inputs import Missing, Rule
 from .lineage import Bound
@@ -76,7 +76,7 @@ class _Evaluation:
 
     def record(self) -> Outcome:
         outputs = {Assumption.NONE: self._run_assuming(Assumption.NONE, self._output_of)}
-        if self._rule.is_read_by_rules and any(not doubt.is_unreadable for doubt in self._doubts):
+        if self._rule.is_read_by_rules and any(doubt.count for doubt in self._doubts):
             for assumption in (Assumption.CARRIED, Assumption.DROPPED):
                 outputs[assumption] = self._try_assuming(assumption, self._output_of) or Output.of_floats(
                     [], []
@@ -84,6 +84,8 @@ class _Evaluation:
         return self._outcome(outputs=outputs)
 
     def alert(self, spec: AlertSpec, active: Alerts) -> Outcome:
+        """An alert in doubt changes only if it also does with the overdue series carried forward."""
+
         def alerts_in(result: QueryResult) -> list[Sample]:
             return _samples_of(result, self._evaluator.settings.max_alerts_per_rule, "max_alerts_per_rule")
 
@@ -94,7 +96,7 @@ class _Evaluation:
         at_hand = alerts_of(
             spec, self._data_of(self._run_assuming(Assumption.NONE, alerts_in)), self._time_ms
         )
-        if not self._doubts:
+        if self._doubts <= {OVERDUE_ELSEWHERE}:
             return self._outcome(findings=Findings(at_hand))
         candidates = {**active, **at_hand}
         unreadable = keys_in_doubt(candidates, [doubt for doubt in self._doubts if doubt.is_unreadable])
@@ -114,7 +116,8 @@ class _Evaluation:
                 unproven = agreed - (supposing(Assumption.DROPPED) or NO_ALERTS).keys()
                 refused |= unproven if reads_clock else set()
         found = {key: alert for key, alert in at_hand.items() if key not in refused}
-        return self._outcome(findings=Findings(found, unproven, cleared))
+        is_waiting = bool(unproven or late - cleared - found.keys())
+        return self._outcome(findings=Findings(found, unproven, cleared, is_waiting))
 
     def _outcome(
         self, outputs: dict[Assumption, Output] | None = None, findings: Findings | None = None

@@ -13,7 +13,7 @@ from promlake.query.guard.read import SelectorRange
 from promlake.query.promql.nodes import VectorSelector
 
 from .assumptions import Assumption
-from .doubts import Doubt, Doubts, any_unreadable
+from .doubts import OVERDUE_ELSEWHERE, Doubt, Doubts, any_unreadable
 from .files import AlertSpec, GroupSpec, RuleSpec
 from .lineage import Bound, SelectorUse, SharedLabels, bound_of, uses_of
 from .metrics import LAG_METRIC
@@ -74,7 +74,8 @@ class Rule:
         # What an alerting rule records holds only the alerts that it is sure of.
         return Bound.EXACT if readers and isinstance(self.spec, AlertSpec) else bound
 
-    def missing(self, scans: Sequence[SelectorRange], time_ms: int) -> Missing:
+    def missing(self, scans: Sequence[SelectorRange], time_ms: int, earliest_due_ms: int) -> Missing:
+        """`earliest_due_ms` is that of all the overdue series, whichever rule reads them."""
         doubts: set[Doubt] = set()
         overdue: dict[Selector, Overdue] = {}
         provisional: dict[int, Provisional] = {}
@@ -92,7 +93,11 @@ class Rule:
                 if watch is not None:
                     late = overdue[selector.matchers] = watch.overdue
                     found |= {late.doubt_at(scan.end_ms), None if is_replaced else late.unreadable}
+                    if earliest_due_ms <= scan.end_ms:
+                        found.add(OVERDUE_ELSEWHERE)
                 doubts.update(doubt.through(shared & self._shared) for doubt in found if doubt is not None)
+        if len(doubts) > 1:
+            doubts.discard(OVERDUE_ELSEWHERE)
         return Missing(frozenset(doubts), overdue, list(provisional.values()))
 
     def provisional_for(self, scan: SelectorRange, reader: tuple[int, int]) -> Sequence[Provisional]:

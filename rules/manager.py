@@ -1,4 +1,7 @@
-"""Schedules rule groups, and keeps their state across reloads and restarts."""
+"""Schedules rule groups, and keeps their state across reloads and restarts.
+
+One thread hands groups to a few workers. A reload waits until no group runs, and then replaces them all.
+"""
 
 import logging
 import threading
@@ -112,14 +115,20 @@ class RuleManager:
         evaluator = Evaluator(self._reads, settings, external_url, self._stopping)
         self._timeline = Timeline(self._store, evaluator, self._clock)
         self._announcer = Announcer(self.notifier, settings, external_url)
-        self._runner = GroupRunner(
-            self._timeline, evaluator, self._announcer, self._metrics, self._clock, self._started_ms
-        )
         states = iter(hand_over(old, [Identity.of(spec, rule) for spec in specs for rule in spec.rules]))
         groups = [Group(spec, [next(states) for _ in spec.rules], self._clock()) for spec in specs]
         rules = [rule for group in groups for rule in group.rules]
         self._watches = link_rules(rules, self._watches, self._downtime if settings.rule_max_hold else None)
         link_groups(groups)
+        self._runner = GroupRunner(
+            self._timeline,
+            evaluator,
+            self._announcer,
+            self._metrics,
+            self._clock,
+            self._started_ms,
+            self._watches.values(),
+        )
         for rule in rules:
             for interval in rule.state.open:
                 interval.scans = None

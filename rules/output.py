@@ -78,10 +78,11 @@ class Output:
 
     def batches(self, previous: SeriesSet | None, time_ms: int, wanted: Choice = _all) -> list[WriteBatch]:
         """These values, and the end of every series in `previous` that is not among them."""
-        return self.values_at(time_ms, wanted) + self.markers_at(previous, time_ms, wanted)
+        return self.values_at(time_ms, wanted(self.series.labels)) + self.markers_at(
+            previous, time_ms, wanted
+        )
 
-    def values_at(self, time_ms: int, wanted: Choice) -> list[WriteBatch]:
-        is_wanted = wanted(self.series.labels)
+    def values_at(self, time_ms: int, is_wanted: NDArray[np.bool_]) -> list[WriteBatch]:
         floats = np.flatnonzero(~self.is_histogram & is_wanted)
         points = {Table.SAMPLES: _points(floats, time_ms, self.values[floats])}
         if self.histograms is not None and len(rows := np.flatnonzero(self.is_histogram & is_wanted)):

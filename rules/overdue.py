@@ -2,6 +2,7 @@
 
 A series is live once it has been seen to grow. It is then due again one scrape interval after its newest
 sample, unless that is a stale marker. An import or a backfill appears all at once, and so is never live.
+Each watch has a lock of its own, since groups that share a selector share its watch.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, SECOND_MS
-from promlake.model.labels import METRIC_NAME, LabelRows
+from promlake.model.labels import METRIC_NAME, LabelRows, LabelTable
 from promlake.model.matchers import Selector
 from promlake.query.meter import Meter
 from promlake.storage.read.reader import Reader
@@ -40,13 +41,14 @@ _KNOWN = np.dtype(
 
 
 class Overdue(NamedTuple):
-    """What one look found, never changed. The series are in the order in which they fell due."""
+    """What one refresh found, never changed. The series are in the order in which they fell due."""
 
     keys: NDArray[np.uint64] = np.empty(0, np.uint64)
     due_ms: NDArray[np.int64] = np.empty(0, np.int64)
     spacing_ms: NDArray[np.int64] = np.empty(0, np.int64)
-    # Of the keys so far, to tell at a glance whether a leading part has changed.
-    checksums: NDArray[np.uint64] = np.empty(0, np.uint64)
+    # Each changes when that series, or one before it, arrives or is added. Giving one up changes none,
+    # or pods that end without stale markers would have every open interval run again and again.
+    versions: NDArray[np.uint64] = np.empty(0, np.uint64)
     series: LabelSets | None = None
     # When each node fell due.
     nodes: dict[str, int] = {}  # noqa: RUF012
@@ -54,13 +56,17 @@ class Overdue(NamedTuple):
     unreadable: Doubt | None = None
     absent: frozenset[str] = frozenset()  # The writers that did not answer.
 
+    @property
+    def earliest_due_ms(self) -> int:
+        return int(self.due_ms[0]) if len(self.due_ms) else MAX_TIME_MS
+
     def count_at(self, time_ms: int) -> int:
         return int(self.due_ms.searchsorted(time_ms, "right")) if len(self.due_ms) else 0
 
     def doubt_at(self, time_ms: int) -> Doubt | None:
         if not (count := self.count_at(time_ms)):
             return None
-        return Doubt(int(self.checksums[count - 1]), ALL_LABELS, False, self.series, count)
+        return Doubt(int(self.versions[count - 1]), ALL_LABELS, False, self.series, count)
 
 
 class Downtime(NamedTuple):
@@ -83,7 +89,7 @@ class SelectorWatch:
         self._lock = threading.Lock()
         self._known = np.empty(0, _KNOWN)  # Sorted by key.
         self._swept_ms = MIN_TIME_MS
-        self._whole_ms: int | None = None  # The last look at which every writer answered.
+        self._whole_ms: int | None = None  # The last refresh at which every writer answered.
 
     def refresh(self, reader: Reader, meter: Meter, now_ms: int, horizon_ms: int, hold_ms: int) -> None:
         with self._lock:
@@ -106,12 +112,14 @@ class SelectorWatch:
             is_live = known["is_live"] & (spacing_ms > 0) & (spacing_ms <= LONGEST_SPACING_MS)
             is_live &= ~self._is_own(selection)
             rows = np.flatnonzero(is_live & (due_ms <= horizon_ms))
+            unarrived = _sample_ids(keys[rows], due_ms[rows])
             live_ms = known["newest_ms"][rows] - known["since_ms"][rows]
             excused_ms = np.maximum(downtime.end_ms - np.maximum(due_ms[rows], downtime.start_ms), 0)
             patience_ms = np.minimum(live_ms * _PATIENCE_PER_TIME_LIVE, hold_ms)
             rows = rows[now_ms < due_ms[rows] + patience_ms + excused_ms]
             rows = rows[np.lexsort((keys[rows], due_ms[rows]))]
-            overdue = self._describe(selection, rows, keys[rows], due_ms[rows], spacing_ms[rows])
+            overdue = Overdue(keys[rows], due_ms[rows], spacing_ms[rows])
+            overdue = _following(self.overdue, overdue, unarrived, selection.labels, rows, now_ms)
             unreadable, is_whole, absent = None, True, reader.absent_writers(*span_ms)
             if reader.warnings:
                 has_receded = was_known & (newest_ms < before["newest_ms"])
@@ -188,9 +196,9 @@ class SelectorWatch:
         has_samples = found[:, last_samples.SAMPLE_COUNT] > 0
         is_running = has_samples & ~last_samples.is_ended(found)
         was_running = was_known & (before["since_ms"] != MAX_TIME_MS)
-        # At the first look, as after a start, what is stored is all there is to go by.
-        is_first_look = self._whole_ms is None
-        has_begun = ~was_running & (is_first_look | (first_ms >= self.refreshed_ms - MINUTE_MS))
+        # At the first refresh, as after a start, what is stored is all there is to go by.
+        is_first_refresh = self._whole_ms is None
+        has_begun = ~was_running & (is_first_refresh | (first_ms >= self.refreshed_ms - MINUTE_MS))
         has_begun &= newest_ms <= now_ms + SECOND_MS
         has_grown = was_running & (newest_ms > before["newest_ms"])
         known = np.empty(len(keys), _KNOWN)
@@ -213,23 +221,32 @@ class SelectorWatch:
         present = selection.labels.take(np.flatnonzero(is_present)).to_rows()
         return Doubt(self.selector, ALL_LABELS, True, LabelSets(present))
 
-    def _describe(
-        self,
-        selection: Selection,
-        rows: NDArray[np.int64],
-        keys: NDArray[np.uint64],
-        due_ms: NDArray[np.int64],
-        spacing_ms: NDArray[np.int64],
-    ) -> Overdue:
-        last = self.overdue
-        if not len(rows):
-            return Overdue()
-        if np.array_equal(keys, last.keys) and np.array_equal(due_ms, last.due_ms):
-            return last
-        labels = selection.labels.take(rows).to_rows()
-        return Overdue(
-            keys, due_ms, spacing_ms, np.cumsum(keys), LabelSets(labels), _nodes_of(labels, due_ms)
-        )
+
+def _sample_ids(keys: NDArray[np.uint64], due_ms: NDArray[np.int64]) -> NDArray[np.uint64]:
+    return keys + due_ms.astype(np.uint64)
+
+
+def _following(
+    old: Overdue,
+    new: Overdue,
+    unarrived: NDArray[np.uint64],
+    labels: LabelTable,
+    rows: NDArray[np.int64],
+    now_ms: int,
+) -> Overdue:
+    """Complete `new`, whose series are these `rows`. `unarrived` also has those that are given up."""
+    if not len(rows):
+        return new
+    old_ids, new_ids = _sample_ids(old.keys, old.due_ms), _sample_ids(new.keys, new.due_ms)
+    if np.array_equal(old_ids, new_ids):
+        return old
+    is_kept = np.isin(new_ids, old_ids)
+    changes_ms = np.concatenate([old.due_ms[~np.isin(old_ids, unarrived)], new.due_ms[~is_kept]])
+    unchanged = new.due_ms.searchsorted(changes_ms.min(initial=MAX_TIME_MS))
+    versions = new.keys + np.uint64(now_ms)
+    versions[:unchanged] = old.versions[np.isin(old_ids, new_ids)][:unchanged]
+    series = labels.take(rows).to_rows()
+    return new._replace(versions=versions, series=LabelSets(series), nodes=_nodes_of(series, new.due_ms))
 
 
 def _nodes_of(labels: LabelRows, due_ms: NDArray[np.int64]) -> dict[str, int]:

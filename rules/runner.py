@@ -1,8 +1,11 @@
-"""A group's turn: see what is overdue, run its rules, settle earlier intervals, and tell Alertmanager."""
+"""A group's turn: see what is overdue, run its rules, settle earlier intervals, and tell Alertmanager.
+
+The manager gives a group to one worker thread at a time, so a turn needs no lock.
+"""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from promlake.common.errors import PromlakeError
 from promlake.common.units import MAX_TIME_MS, MINUTE_MS, SECOND_MS, milliseconds
@@ -41,7 +44,9 @@ class GroupRunner:
         metrics: GroupMetrics,
         clock: Callable[[], int],
         started_ms: int,
+        watches: Collection[SelectorWatch],
     ) -> None:
+        self._watches = watches
         self._timeline, self._evaluator, self._announcer = timeline, evaluator, announcer
         self._metrics = metrics
         self._clock = clock
@@ -55,6 +60,9 @@ class GroupRunner:
         is_new = any(rule.state.evaluated_ms is None for rule in group.rules)
         if is_due or self._clock() >= group.revisit_ms:
             refresh_ms = self._refresh_watches(group, is_due)
+            self._timeline.earliest_due_ms = min(
+                (watch.overdue.earliest_due_ms for watch in self._watches), default=MAX_TIME_MS
+            )
             self._recover(group)
             if is_due:
                 self._evaluate(group)

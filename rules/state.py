@@ -7,6 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from promlake.query.engine.provisional import Layer
 from promlake.query.guard.read import SelectorRange
 
@@ -42,7 +45,7 @@ class Outcome(NamedTuple):
 
 
 class Provisional(NamedTuple):
-    """An open interval as other rules see it. A assumption without a layer is like the one at hand."""
+    """An open interval as other rules see it. An assumption without a layer changes nothing."""
 
     time_ms: int
     read_ms: int
@@ -64,8 +67,8 @@ class Interval:
     outputs: Mapping[Assumption, Output] | None = None
     # Each assumption's series after it, which a failed evaluation leaves as they were.
     series: Mapping[Assumption, SeriesSet] = field(default_factory=dict)
-    # What was withheld when it was last stored, and whether that must be done again.
-    stored_despite: Doubts | None = None
+    # The series whose values are in the store, and whether there may be more to store.
+    stored: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
     needs_storing: bool = False
     provisional: Provisional | None = None
 

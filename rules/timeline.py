@@ -1,7 +1,8 @@
 """Runs a rule's intervals on time and again when late samples arrive, and stores what is settled.
 
 The store keeps the first value for a series and time. So a result is stored only once no missing sample
-can change it, and until then rules and queries read it from memory.
+can change it, and until then rules and queries read it from memory. Such an interval is open, and the
+results that are kept back are provisional.
 """
 
 import logging
@@ -13,13 +14,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.errors import PromlakeError
-from promlake.common.units import MINUTE_MS
+from promlake.common.units import MAX_TIME_MS, MINUTE_MS
 from promlake.model.labels import LabelRows
 from promlake.query.engine.provisional import Layer
 
 from .alerts import Alerts, Findings, advance, alert_series, keys_in_doubt
 from .assumptions import Assumption
-from .doubts import NO_DOUBTS, NOT_RUN, PARTIAL, UNREACHABLE, Doubts, any_unreadable, in_doubt
+from .doubts import (
+    NO_DOUBTS,
+    NOT_RUN,
+    OVERDUE_ELSEWHERE,
+    PARTIAL,
+    UNREACHABLE,
+    Doubts,
+    any_unreadable,
+    in_doubt,
+)
 from .evaluator import Evaluator
 from .files import AlertSpec
 from .inputs import Missing, Rule
@@ -35,6 +45,8 @@ class Timeline:
     """Only the thread that runs a rule's group may pass it that rule."""
 
     def __init__(self, store: Destination, evaluator: Evaluator, clock: Callable[[], int]) -> None:
+        # Of all overdue series. Set before each turn of a group.
+        self.earliest_due_ms = MAX_TIME_MS
         self._clock = clock
         self._write_error, self._write_after_ms = "", 0
         self._store = store
@@ -143,6 +155,9 @@ class Timeline:
     def _is_outdated(outcome: Outcome | None, doubts: Doubts) -> bool:
         if outcome is None:
             return True
+        is_waiting = outcome.findings is not None and outcome.findings.is_waiting
+        if is_waiting and 0 < _awaited(doubts) < _awaited(outcome.doubts):  # Some have been given up.
+            return not any_unreadable(doubts)
         return outcome.doubts - {UNREACHABLE} != doubts and (
             any_unreadable(outcome.doubts) or not any_unreadable(doubts)
         )
@@ -150,7 +165,7 @@ class Timeline:
     def _missing(self, rule: Rule, interval: Interval) -> Missing:
         if interval.scans is None:
             interval.scans = self._reads.scans_of(rule.spec.expr, interval.read_ms)
-        return rule.missing(interval.scans, interval.time_ms)
+        return rule.missing(interval.scans, interval.time_ms, self.earliest_due_ms)
 
     def _evaluate(self, rule: Rule, interval: Interval, missing: Missing, index: int) -> Outcome:
         active = self._active_before(rule, index)
@@ -210,7 +225,8 @@ class Timeline:
         # An alert's state depends on the intervals before, so it is no more settled than they are.
         earlier = state.open[index - 1] if index else None
         if earlier and earlier.outcome and earlier.withheld != self._missing(rule, earlier).doubts:
-            interval.withheld |= earlier.withheld
+            # New series may have come, and any alert may then be older than it seems.
+            interval.withheld |= {NOT_RUN} if OVERDUE_ELSEWHERE in earlier.withheld else earlier.withheld
         if outcome.findings is not None:
             active, resolved = advance(spec, active, outcome.findings, outcome.doubts, interval.time_ms)
             if 0 < rule.group.limit < len(active):
@@ -229,18 +245,17 @@ class Timeline:
         if interval.outputs is None:
             interval.needs_storing = False
             return True
-        withheld, stored_despite = interval.withheld, interval.stored_despite
         if before is None:
             before = self._series_before(rule, state.open.index(interval))
 
         def is_settled(labels: LabelRows) -> NDArray[np.bool_]:
-            return ~in_doubt(labels, withheld)
-
-        def is_newly_settled(labels: LabelRows) -> NDArray[np.bool_]:
-            return is_settled(labels) & (stored_despite is None or in_doubt(labels, stored_despite))
+            return ~_is_withheld(rule, interval, labels)
 
         output = interval.outputs[Assumption.NONE]
-        batches = output.values_at(interval.read_ms, is_newly_settled)
+        keys, is_new = output.series.fingerprints[:, 0], is_settled(output.series.labels)
+        if len(interval.stored):
+            is_new &= ~np.isin(keys, interval.stored)
+        batches = output.values_at(interval.read_ms, is_new)
         batches += output.markers_at(before.get(Assumption.NONE), interval.read_ms, is_settled)
         started_ms = self._clock()
         if batches and started_ms < self._write_after_ms:
@@ -256,7 +271,8 @@ class Timeline:
             return False
         if batches:
             state.write_error = next((each.refusals[0].message for each in results if each.refusals), "")
-        interval.needs_storing, interval.stored_despite, interval.provisional = False, withheld, None
+        interval.stored = np.concatenate([interval.stored, keys[is_new]])
+        interval.needs_storing, interval.provisional = False, None
         return True
 
     def _close_settled(self, rule: Rule) -> None:
@@ -284,7 +300,7 @@ class Timeline:
         provisional = []
         for index, interval in enumerate(state.open):
             if interval.provisional is None:
-                interval.provisional = _provisional_of(interval, self._series_before(rule, index))
+                interval.provisional = _provisional_of(rule, interval, self._series_before(rule, index))
             provisional.append(interval.provisional)
         state.provisional = provisional
         layers = (each.layers.get(Assumption.NONE) for each in provisional)
@@ -298,9 +314,20 @@ def _sharing_series(output: Output, series: SeriesSet | None) -> Output:
     return replace(output, series=series) if series is not None and series.equals(output.series) else output
 
 
-def _provisional_of(interval: Interval, before: dict[Assumption, SeriesSet]) -> Provisional:
+def _awaited(doubts: Doubts) -> int:
+    return sum(doubt.count or 0 for doubt in doubts)
+
+
+def _is_withheld(rule: Rule, interval: Interval, labels: LabelRows) -> NDArray[np.bool_]:
+    if isinstance(rule.spec, AlertSpec):
+        return in_doubt(labels, interval.withheld)
+    # A stored value can never be corrected, so recorded ones wait on the least suspicion.
+    return in_doubt(labels, [doubt.widened() for doubt in interval.withheld])
+
+
+def _provisional_of(rule: Rule, interval: Interval, before: dict[Assumption, SeriesSet]) -> Provisional:
     def is_unstored(labels: LabelRows) -> NDArray[np.bool_]:
-        return in_doubt(labels, interval.withheld) | interval.needs_storing
+        return _is_withheld(rule, interval, labels) | interval.needs_storing
 
     layers = {}
     for assumption, output in (interval.outputs or {}).items():

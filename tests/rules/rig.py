@@ -54,7 +54,8 @@ class Rig:
         self.store = parts.enter_context(Store(self.data_dir, self.settings))
         self._receiver = parts.enter_context(closing(Receiver(self.store, self.settings)))
         self._engine = parts.enter_context(closing(Engine(self.settings)))
-        self._reads = reads = parts.enter_context(closing(Reads(self.store, self._engine, self.settings)))
+        reads = Reads(self.store, self._engine, self.settings, self.registry)
+        self._reads = parts.enter_context(closing(reads))
         groups = load_rules(self.settings)
         self.manager = RuleManager(
             self.store, reads, self.settings, groups, self.registry, clock=lambda: self.now_ms
@@ -70,7 +71,7 @@ class Rig:
 
     def write(self, series):
         request = self._receiver.submit(remote_write.body(series), "application/x-protobuf", "snappy")
-        assert request.result().error is None
+        assert request.result().error is None, request.result().error
 
     def run(self, minutes, each_step=lambda: None, step_seconds=15):
         """Move the clock on. At each step the test acts first, and then whatever is due runs."""

@@ -293,3 +293,77 @@ def test_alerting_rules_without_an_alertmanager_are_warned_of(tmp_path, caplog):
         assert "alertmanager_url" not in caplog.text
         rig.reload(group(HOT))
         assert "no alertmanager_url" in caplog.text
+
+
+def test_series_that_begin_while_their_node_is_late_are_recorded_and_alerted_on(tmp_path):
+    def step():
+        nodes.step()
+        rig.write([({"__name__": "temperature", "node": "b", "pod": "job"}, [(rig.now_ms, 1)])])
+        if is_faulty:
+            queued.append((rig.now_ms, 79))
+        if queued and not nodes.silent:
+            rig.write(
+                [({"__name__": name, "node": "a", "pod": "job"}, queued) for name in ("xid", "temperature")]
+            )
+            queued.clear()
+
+    rules = [
+        {"record": "copy", "expr": "temperature"},
+        {
+            "record": "by_pod",
+            "expr": "sum by (pod) (temperature)",
+        },
+        {"alert": "Xid", "expr": "last_over_time(xid[20s])"},
+    ]
+    with Webhook() as alertmanager, Rig(tmp_path, group(*rules), alertmanager_url=[alertmanager.url]) as rig:
+        nodes, queued, is_faulty = Nodes(rig, "ab"), [], False
+        rig.run(1.5, step)
+        nodes.silent = "a"
+        for is_faulty in (False, True, False):  # noqa: B007
+            rig.run(0.75, step)
+        nodes.silent = ""
+        rig.run(0.5, step)
+        for name, rule in (('copy{node="a", pod="job"}', rules[0]), ('by_pod{pod="job"}', rules[1])):
+            [series] = rig.query(f"{name}[1h]", stored=True)
+            assert len(series.floats) >= 7
+            assert all(
+                value == max(rig.values(rule["expr"], time_ms)) for time_ms, value in series.floats[-7:]
+            )
+        assert is_firing(wait_for(lambda: alertmanager.posted_alerts("Xid"))[0], rig)
+
+
+def test_pods_that_end_without_stale_markers_do_not_multiply_the_work(tmp_path):
+    def step():
+        number = (rig.now_ms - START_MS) // (15 * SECOND_MS)
+        pods = range(number, number + 6)
+        rig.write([({"__name__": "temperature", "pod": f"p{pod}"}, [(rig.now_ms, 1)]) for pod in pods])
+
+    def reads():
+        families = (family for family in rig.registry.collect() if family.name == "promlake_reads")
+        return sum(
+            each.value for family in families for each in family.samples if each.name.endswith("total")
+        )
+
+    with Rig(tmp_path, group(TOTAL), rule_max_hold="5m") as rig:
+        rig.run(8, step)
+        before = reads()
+        rig.run(2, step)
+        assert 8 <= reads() - before <= 8 * 5
+        assert 240 < rig.unsettled_seconds() <= 330
+        assert len(stored(rig, "total")) >= 18
+
+
+def test_a_recording_rule_over_a_removed_file_stores_nothing_and_says_why(tmp_path):
+    with Rig(tmp_path) as rig:
+        Nodes(rig).run(1)
+        rig.store.flush()
+        rig.stop()
+        [path] = (rig.data_dir / "samples").rglob("*.parquet")
+        path.unlink()
+        rig.now_ms += 120 * MINUTE_MS
+        rig.start()
+        rig.reload(group({"record": "samples", "expr": "sum(count_over_time(temperature[1d]))"}))
+        Nodes(rig).run(1)
+        [rule] = rig.manager.groups[0].rules
+        assert rule.state.health == "err" and "may be incomplete" in rule.state.error
+        assert stored(rig, "samples") == []

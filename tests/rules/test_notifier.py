@@ -89,3 +89,12 @@ def test_a_password_that_breaks_its_url_is_refused_without_being_shown(password)
         RuleSettings(alertmanager_url=[f"http://me:{password}@127.0.0.1:9093"])
     [message] = [details["msg"] for details in refusal.value.errors()]
     assert "%2F" in message and "s3cret" not in message
+
+
+def test_a_batch_that_is_too_large_for_a_proxy_is_split(receiver):
+    registry = CollectorRegistry()
+    receiver.max_bytes = 500
+    with closing(Notifier(RuleSettings(alertmanager_url=[receiver.url]), registry)) as notifier:
+        notifier.send(alerts(*map(str, range(20)), "huge" * 200, "last"))
+    assert [name for name, _ in received(receiver)] == [*map(str, range(20)), "last"]
+    assert count(registry, "dropped_total", receiver) == 1

@@ -10,6 +10,7 @@ class Webhook:
 
     def __init__(self):
         self.status = 200
+        self.max_bytes = 1 << 30
         self.bodies = []
         self.requests = []
         webhook = self
@@ -17,6 +18,7 @@ class Webhook:
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body, status = self.rfile.read(int(self.headers["Content-Length"])), webhook.status
+                status = 413 if len(body) > webhook.max_bytes else status
                 if status == 200:
                     webhook.bodies.append(json.loads(body))
                 webhook.requests.append((self.path, self.headers))
