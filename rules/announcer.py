@@ -47,9 +47,8 @@ class Announcer:
         for key, told in list(announced.items()):
             resolved_ms = told.alert.resolved_at_ms
             if resolved_ms is None:
-                is_wanted = (
-                    state.is_confirmed
-                )  # Those of a failing rule are left to expire, as in Prometheus.
+                # Those of a failing rule are left to expire, as in Prometheus.
+                is_wanted = state.is_confirmed
             else:
                 is_wanted = is_current and (not told.sent_at_ms or now_ms - resolved_ms < RESOLVED_REPEAT_MS)
             if is_wanted and told.sent_at_ms <= repeat_before_ms:

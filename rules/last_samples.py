@@ -15,7 +15,7 @@ _MOST_RUNS = 32
 _BLOCK_SERIES = 8192
 _STALE_CELL = np.uint64(STALE_BITS).astype(np.int64)
 
-# The columns of `read_newest`.
+# The columns of the table that `read_newest` fills, one row a series. A cell is a value's bits.
 FIRST_MS, NEWEST_MS, SPACING_MS, LONGEST_GAP_MS, SAMPLE_COUNT, LAST_CELL = range(6)
 
 
@@ -25,9 +25,11 @@ def runs_of(rows: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
     cuts = np.flatnonzero(gaps > 1)
     cuts = np.sort(cuts[np.argsort(-gaps[cuts])[:_MOST_RUNS]]) + 1
     for run in np.split(rows, cuts) if len(rows) else ():
-        end = int(run[-1]) + 1
-        for first in range(int(run[0]), end, _BLOCK_SERIES):
-            yield first, min(first + _BLOCK_SERIES, end)
+        yield from blocks_of(int(run[0]), int(run[-1]) + 1)
+
+
+def blocks_of(first: int, end: int) -> Iterator[tuple[int, int]]:
+    return ((low, min(low + _BLOCK_SERIES, end)) for low in range(first, end, _BLOCK_SERIES))
 
 
 def no_samples(series_count: int) -> NDArray[np.int64]:

@@ -1,4 +1,8 @@
-"""What an expression's shape says about the results that a missing series could change."""
+"""What an expression's shape says about the results that a missing series could change.
+
+In `sum by (rack) (x)`, a series of `x` shares `rack` with the one result that it feeds, so the other racks
+do not depend on it. And `sum(x) > 5` stays true whatever series are added, while `sum(x) < 5` may not.
+"""
 
 from __future__ import annotations
 

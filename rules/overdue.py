@@ -31,7 +31,7 @@ LONGEST_SPACING_MS = 5 * MINUTE_MS
 _RECENT_MS = 200 * SECOND_MS
 # How often series that have ended are checked for samples that are too late to be recent.
 _SWEEP_EVERY_MS = 5 * MINUTE_MS
-# A series is awaited for at most this many times as long as it was live, which a script's never are for long.
+# A series is awaited for at most this many times as long as it was live, so a short script holds up little.
 _PATIENCE_PER_TIME_LIVE = 20
 _SERIES_BYTES = 160
 
@@ -111,17 +111,16 @@ class SelectorWatch:
             due_ms = newest_ms + spacing_ms
             is_live = known["is_live"] & (spacing_ms > 0) & (spacing_ms <= LONGEST_SPACING_MS)
             is_live &= ~self._is_own(selection)
-            rows = np.flatnonzero(is_live & (due_ms <= horizon_ms))
-            unarrived = _sample_ids(keys[rows], due_ms[rows])
-            live_ms = known["newest_ms"][rows] - known["since_ms"][rows]
-            excused_ms = np.maximum(downtime.end_ms - np.maximum(due_ms[rows], downtime.start_ms), 0)
-            patience_ms = np.minimum(live_ms * _PATIENCE_PER_TIME_LIVE, hold_ms)
-            rows = rows[now_ms < due_ms[rows] + patience_ms + excused_ms]
-            rows = rows[np.lexsort((keys[rows], due_ms[rows]))]
-            overdue = Overdue(keys[rows], due_ms[rows], spacing_ms[rows])
-            overdue = _following(self.overdue, overdue, unarrived, selection.labels, rows, now_ms)
+            overdue = Overdue()
+            if len(rows := np.flatnonzero(is_live & (due_ms <= horizon_ms))):
+                unarrived = _sample_ids(keys[rows], due_ms[rows])
+                rows = rows[now_ms < self._give_up_ms(known[rows], due_ms[rows], hold_ms)]
+                rows = rows[np.lexsort((keys[rows], due_ms[rows]))]
+                overdue = Overdue(keys[rows], due_ms[rows], spacing_ms[rows])
+                overdue = _following(self.overdue, overdue, unarrived, selection.labels, rows, now_ms)
             unreadable, is_whole, absent = None, True, reader.absent_writers(*span_ms)
             if reader.warnings:
+                # Series that have vanished or gone back in time are on a writer or in a file that is lost.
                 has_receded = was_known & (newest_ms < before["newest_ms"])
                 lost = self._known[~np.isin(self._known["key"], keys[~has_receded])]
                 lost = lost[lost["since_ms"] != MAX_TIME_MS]
@@ -149,7 +148,15 @@ class SelectorWatch:
         elif unreadable is not None:
             self._downtime = Downtime(downtime.start_ms if self._whole_ms is None else self._whole_ms, now_ms)
 
+    def _give_up_ms(
+        self, known: NDArray[np.void], due_ms: NDArray[np.int64], hold_ms: int
+    ) -> NDArray[np.int64]:
+        live_ms, downtime = known["newest_ms"] - known["since_ms"], self._downtime
+        excused_ms = np.maximum(downtime.end_ms - np.maximum(due_ms, downtime.start_ms), 0)
+        return np.asarray(due_ms + np.minimum(live_ms * _PATIENCE_PER_TIME_LIVE, hold_ms) + excused_ms)
+
     def _recall(self, keys: NDArray[np.uint64]) -> tuple[NDArray[np.void], NDArray[np.bool_]]:
+        """What the last refresh knew of each series, and whether it knew of it at all."""
         if not len(self._known):
             return np.zeros(len(keys), _KNOWN), np.zeros(len(keys), np.bool_)
         order, positions = np.argsort(keys), np.empty(len(keys), np.int64)
@@ -168,8 +175,9 @@ class SelectorWatch:
         span_ms: tuple[int, int],
         now_ms: int,
     ) -> NDArray[np.int64]:
+        """The last samples of each series. Only those with few recent ones are read further back."""
         found = last_samples.no_samples(len(selection))
-        everyone = last_samples.runs_of(np.arange(len(selection)))
+        everyone = last_samples.blocks_of(0, len(selection))
         last_samples.read_newest(selection, everyone, (now_ms - _RECENT_MS, span_ms[1]), meter, found)
         is_quiet = (found[:, last_samples.SAMPLE_COUNT] < 3) & ~last_samples.is_ended(found)
         if now_ms - self._swept_ms < _SWEEP_EVERY_MS:

@@ -3,6 +3,7 @@
 The manager gives a group to one worker thread at a time, so a turn needs no lock.
 """
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Collection
@@ -83,17 +84,20 @@ class GroupRunner:
             age_ms = abs(now_ms - watch.refreshed_ms)
             return watch.horizon_ms < read_ms or age_ms >= (SECOND_MS // 2 if may_change else MINUTE_MS)
 
-        def look(reader: Reader, meter: Meter) -> None:
+        def refresh(batch: list[SelectorWatch], reader: Reader, meter: Meter) -> None:
             for watch in filter(is_outdated, batch):
                 watch.refresh(reader, meter, now_ms, now_ms - offset_ms // 2, self._hold_ms)
+
+        def try_refresh(batch: list[SelectorWatch]) -> bool:
+            return self._inspect(group, functools.partial(refresh, batch), "(which series are overdue)")
 
         outdated = list(filter(is_outdated, group.watches))
         for first in range(0, len(outdated), _WATCHES_PER_READ):
             batch = outdated[first : first + _WATCHES_PER_READ]
-            if not self._inspect(group, look, "(which series are overdue)") and len(batch) > 1:
+            if not try_refresh(batch) and len(batch) > 1:
                 # One selector that is over a limit must not cost the others their watch.
-                for batch in [[watch] for watch in filter(is_outdated, batch)]:  # noqa: B020, B007
-                    self._inspect(group, look, "(which series are overdue)")
+                for watch in filter(is_outdated, batch):
+                    try_refresh([watch])
         return self._clock() - now_ms
 
     def _inspect(self, group: Group, work: Callable[[Reader, Meter], None], text: str) -> bool:

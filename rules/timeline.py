@@ -90,7 +90,7 @@ class Timeline:
         return {key: alert for key, alert in alerts.items() if key in own}
 
     def derive_again(self, rule: Rule, first: int = 0) -> None:
-        """After a change to what precedes the open intervals from `first` on."""
+        """Work out the open intervals from `first` on, after a change to what precedes them."""
         for index in range(first, len(rule.state.open)):
             self._derive_results(rule, index)
         self._publish(rule)
@@ -98,7 +98,9 @@ class Timeline:
     def revisit(self, rule: Rule, may_run: Callable[[Interval], bool]) -> bool:
         """Run again, in order, the intervals for which samples have come. False if `may_run` left some."""
         state = rule.state
-        follows_a_change, is_done, is_in_order, may_retry, may_store = False, True, True, True, True
+        follows_a_change = False  # An interval's alerts and stale markers depend on the one before.
+        is_done = is_in_order = True
+        may_retry = may_store = True  # After one failure, the later intervals would fail too.
         for index, interval in enumerate(state.open):
             old, has_run = interval.outcome, False
             if old is None and not (is_done and may_run(interval)):
@@ -153,6 +155,7 @@ class Timeline:
 
     @staticmethod
     def _is_outdated(outcome: Outcome | None, doubts: Doubts) -> bool:
+        """Whether to run it again, now that it has these doubts. Not while less can be read than before."""
         if outcome is None:
             return True
         is_waiting = outcome.findings is not None and outcome.findings.is_waiting

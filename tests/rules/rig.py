@@ -38,7 +38,7 @@ class Rig:
         directory.mkdir(exist_ok=True)
         self.data_dir = directory / "data"
         self.rule_file = write_rules(directory / "rules.yml", groups)
-        self.settings = Settings(rules=[str(self.rule_file)], **settings)
+        self.settings = Settings(rules=[str(self.rule_file)], **settings).fitted_to_memory()
         self.now_ms = start_ms
 
     def __enter__(self):

@@ -1,5 +1,6 @@
 """Dead nodes, a dead writer and a new query pod, with real servers and a real Alertmanager."""
 
+import os
 import threading
 from contextlib import ExitStack, suppress
 
@@ -10,6 +11,7 @@ from promlake.common.units import now_ms
 from tests.rules.rig import group, write_rules
 from tests.rules.webhook import Webhook
 from tests.storage.bucket.support import Cluster
+from tests.storage.conftest import disk_of_size  # noqa: F401
 from tests.support.peers import Alertmanager
 from tests.support.remote_write import write
 from tests.support.server import Server
@@ -164,3 +166,34 @@ def test_a_dead_writer_keeps_its_alerts_and_a_new_query_pod_takes_them_over(
     assert [each["metric"]["alertstate"] for each in node.query('ALERTS{node="b"}')["result"]] == ["firing"]
     assert notified(webhook, "firing") == ["Hota", "Hotb", "WriterDown"]
     assert notified(webhook, "resolved") == ["Hota", "WriterDown"]
+
+
+def test_a_disk_that_is_really_full_leaves_no_hole(tmp_path, disk_of_size, stack):  # noqa: F811
+    def clock_has_passed(seconds):
+        return server.query(f"clock > {seconds}")["result"]
+
+    disk = disk_of_size(256 << 20)
+    rules = [group({"record": "clock", "expr": "time()"}, interval="1s", query_offset="0s")]
+    server = stack.enter_context(Server(disk / "data", "--rules", write_rules(tmp_path / "rules.yml", rules)))
+    wait_for(lambda: clock_has_passed(0))
+    with (disk / "ballast").open("wb", buffering=0) as ballast, pytest.raises(OSError):
+        while True:
+            ballast.write(bytes(1 << 20))
+    # The log's last page may still have room.
+    wait_for(
+        lambda: (
+            not write(
+                server.url,
+                [({"__name__": "filler", "noise": os.urandom(4000).hex()}, [(now_ms(), 1)])],
+                check=False,
+            ).is_success
+        )
+    )
+    wait_for(lambda: server.data("/api/v1/rules")["groups"][0]["rules"][0]["health"] == "err")
+    full_until = now_ms() / 1000 + 3
+    wait_for(lambda: clock_has_passed(full_until))
+    (disk / "ballast").unlink()
+    wait_for(lambda: "infos" not in server.get("/api/v1/query", {"query": "clock[10m]"}).json())
+    [series] = server.query("clock[10m]")["result"]
+    times = [at for at, _ in series["values"]]
+    assert times[-1] > full_until and times[-1] - times[0] == pytest.approx(len(times) - 1)
