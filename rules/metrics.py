@@ -69,7 +69,9 @@ class SenderReport:
         ignored = int(sum(each.live_count for each in found) * _IGNORED_SHARE)
         lag_ms = now_ms - np.partition(due_ms, ignored)[ignored] if ignored < len(due_ms) else 0
         self._lag.set(max(lag_ms, 0) / SECOND_MS)
-        nodes = {node: at for each in late for node, at in each.nodes.items() if at < now_ms - _LAGGING_MS}
+        before_ms = now_ms - _LAGGING_MS
+        lagging = (each.nodes() for each in late if each.earliest_due_ms < before_ms)
+        nodes = {node: at for each in lagging for node, at in each.items() if at < before_ms}
         self._lagging_nodes.set(len(nodes))
         if nodes.keys() - self._logged and now_ms >= self._log_at_ms:
             names = sorted(nodes, key=lambda node: (node in self._logged, nodes[node]))[:_NAMED_NODES]

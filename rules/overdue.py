@@ -7,8 +7,9 @@ Each watch has a lock of its own, since groups that share a selector share its w
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -50,8 +51,8 @@ class Overdue(NamedTuple):
     # or pods that end without stale markers would have every open interval run again and again.
     versions: NDArray[np.uint64] = np.empty(0, np.uint64)
     series: LabelSets | None = None
-    # When each node fell due.
-    nodes: dict[str, int] = {}  # noqa: RUF012
+    # When each node fell due. Worked out on demand, since most series come before anyone asks.
+    nodes: Callable[[], dict[str, int]] = dict
     live_count: int = 0
     unreadable: Doubt | None = None
     absent: frozenset[str] = frozenset()  # The writers that did not answer.
@@ -254,7 +255,8 @@ def _following(
     versions = new.keys + np.uint64(now_ms)
     versions[:unchanged] = old.versions[np.isin(old_ids, new_ids)][:unchanged]
     series = labels.take(rows).to_rows()
-    return new._replace(versions=versions, series=LabelSets(series), nodes=_nodes_of(series, new.due_ms))
+    nodes = functools.cache(functools.partial(_nodes_of, series, new.due_ms))
+    return new._replace(versions=versions, series=LabelSets(series), nodes=nodes)
 
 
 def _nodes_of(labels: LabelRows, due_ms: NDArray[np.int64]) -> dict[str, int]:

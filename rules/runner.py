@@ -76,11 +76,11 @@ class GroupRunner:
         """Refresh the group's watches, unless another group just has. Returns how long that took."""
         now_ms, offset_ms = self._clock(), group.spec.query_offset_ms
         read_ms = (group.next_ms if is_due else group.evaluated_ms or now_ms) - offset_ms
-        is_waiting = any(rule.state.open for rule in group.rules)
+        is_failing = any(rule.state.open and rule.state.error for rule in group.rules)
 
         def is_outdated(watch: SelectorWatch) -> bool:
             found = watch.overdue
-            may_change = is_waiting or found.absent or found.count_at(read_ms)
+            may_change = is_failing or found.absent or found.unreadable or found.count_at(read_ms)
             age_ms = abs(now_ms - watch.refreshed_ms)
             return watch.horizon_ms < read_ms or age_ms >= (SECOND_MS // 2 if may_change else MINUTE_MS)
 

@@ -323,12 +323,10 @@ def test_series_that_begin_while_their_node_is_late_are_recorded_and_alerted_on(
             rig.run(0.75, step)
         nodes.silent = ""
         rig.run(0.5, step)
-        for name, rule in (('copy{node="a", pod="job"}', rules[0]), ('by_pod{pod="job"}', rules[1])):
-            [series] = rig.query(f"{name}[1h]", stored=True)
-            assert len(series.floats) >= 7
-            assert all(
-                value == max(rig.values(rule["expr"], time_ms)) for time_ms, value in series.floats[-7:]
-            )
+        [totals] = rig.query('by_pod{pod="job"}[1h]', stored=True)
+        right = [rig.values('sum(temperature{pod="job"})', time_ms)[0] for time_ms, _ in totals.floats]
+        assert [value for _, value in totals.floats] == right
+        assert len(stored(rig, 'copy{node="a", pod="job"}')) == right.count(80) > 4
         assert is_firing(wait_for(lambda: alertmanager.posted_alerts("Xid"))[0], rig)
 
 

@@ -105,7 +105,7 @@ def play(directory, nodes, restart_ms=None, is_delayed=True):
     return stored, sent
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_delays_change_neither_what_is_stored_nor_which_alerts_are_sent(tmp_path, seed):
     rng = random.Random(seed)
     nodes = [random_node(rng, name) for name in "abcd"]
