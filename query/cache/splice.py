@@ -26,7 +26,8 @@ def detached(labels: LabelTable, room_bytes: float) -> tuple[LabelTable, int] | 
         if labels.text_bytes(PAIR_BYTES).sum() > room_bytes:
             return None
         rows = labels.to_rows()
-        return rows.to_table(), rows.size_bytes + 16 * len(rows.pairs) + _NAME_BYTES * len(labels.names)
+        size_bytes = rows.size_bytes + 16 * len(rows.pairs) + _NAME_BYTES * len(labels.names)
+        return LabelTable.from_rows(rows), size_bytes
     columns, size_bytes = {}, 0
     for name in labels.names:
         column = labels.column(name)
@@ -50,11 +51,11 @@ def splice(old: QueryResult, start_ms: int, new: QueryResult, new_start_ms: int,
             labels, rows, row_count = old.labels, after.rows, len(new)
         else:
             both = LabelTable.concatenate([old.labels.take(before.rows), new.labels])
-            series = labelsets.group(both, both.names, meter.checkpoint)
+            series = labelsets.group(both, both.names)
             before = before._replace(rows=series.ids[: len(before.rows)])
             after = after._replace(rows=series.ids[len(before.rows) :])
             labels, row_count = both.take(series.firsts), series.size
-            rows = labelsets.sorted_order(labels, meter.checkpoint)
+            rows = labelsets.sorted_order(labels)
             labels = labels.take(rows)
         _, offsets, ts_ms, values, histograms = join_samples(
             [before, after], rows, row_count, meter.checkpoint

@@ -1,8 +1,11 @@
-"""Grouping, ordering and reshaping label sets, by their integer codes."""
+"""Grouping, ordering and reshaping label sets, by their integer codes.
+
+Long work here stops with the request that the thread works for: see `common.work`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,13 +74,7 @@ def _key_room(size: int) -> int:
     return _LARGEST_KEY >> size.bit_length()
 
 
-def _go_on() -> None:
-    pass
-
-
-def group_keys(
-    keys: NDArray[np.int64], bound: int = _LARGEST_KEY, checkpoint: Callable[[], None] = _go_on
-) -> Groups:
+def group_keys(keys: NDArray[np.int64], bound: int = _LARGEST_KEY) -> Groups:
     """`bound`, if given, is above every key, and none is negative."""
     are_small = bound <= 4 * len(keys) + 1024
     table = np.zeros(bound if are_small else 2 << len(keys).bit_length(), np.int32)
@@ -85,21 +82,19 @@ def group_keys(
     count = 0
     for first in range(0, len(keys), KEYS_PER_CALL):
         if first:
-            checkpoint()
+            work.checkpoint()
         count = number_keys(
             keys, are_small, table, ids, firsts, first, min(first + KEYS_PER_CALL, len(keys)), count
         )
     return Groups(ids, firsts[:count].copy())
 
 
-def group_codes(
-    size: int, columns: Iterable[tuple[NDArray[Any], int]], checkpoint: Callable[[], None] = _go_on
-) -> Groups:
+def group_codes(size: int, columns: Iterable[tuple[NDArray[Any], int]]) -> Groups:
     """By several columns, each with a bound above its codes. It stops reading them once all rows differ."""
     keys, bound = np.zeros(size, np.int64), 1
     for codes, radix in columns if size > 1 else ():
         if bound * radix > _LARGEST_KEY:
-            groups = group_keys(keys, bound, checkpoint)
+            groups = group_keys(keys, bound)
             if groups.are_single:
                 return groups
             keys, bound = groups.ids, groups.size
@@ -107,33 +102,31 @@ def group_codes(
             keys *= radix
             keys += codes
             bound *= radix
-    return group_keys(keys, bound, checkpoint)
+    return group_keys(keys, bound)
 
 
-def group(
-    labels: LabelTable, names: Iterable[str], checkpoint: Callable[[], None], marks_count: bool = False
-) -> Groups:
+def group(labels: LabelTable, names: Iterable[str], marks_count: bool = False) -> Groups:
     """Rows that agree on these labels. `DOOMED` is ignored unless `marks_count`."""
     wanted = sorted(name for name in set(names) if labels.has(name) and (marks_count or name != DOOMED))
     if len(wanted) > FEW_NAMES and (sparse := labels.view(names=wanted)).is_sparse:
-        return _group_by_fingerprint(sparse, checkpoint)
+        return _group_by_fingerprint(sparse)
 
     def columns() -> Iterator[tuple[NDArray[Any], int]]:
         for name in wanted:
-            checkpoint()
+            work.checkpoint()
             column = labels.read(name)
             yield column.codes, len(column.values)
 
-    return group_codes(labels.size, columns(), checkpoint)
+    return group_codes(labels.size, columns())
 
 
-def _group_by_fingerprint(labels: LabelTable, checkpoint: Callable[[], None]) -> Groups:
+def _group_by_fingerprint(labels: LabelTable) -> Groups:
     with work.holding(64 * labels.size):
         halves = np.empty((2, labels.size), np.uint64)
         for first, rows in labels.passes():
             halves[:, first : first + len(rows)] = fingerprints_of(rows).T
-        groups = [group_keys(half.view(np.int64), checkpoint=checkpoint) for half in halves]
-        return group_codes(labels.size, [(half.ids, half.size) for half in groups], checkpoint)
+        groups = [group_keys(half.view(np.int64)) for half in halves]
+        return group_codes(labels.size, [(half.ids, half.size) for half in groups])
 
 
 def names_without(labels: LabelTable, unwanted: Collection[str]) -> list[str]:
@@ -145,7 +138,7 @@ def are_constant(labels: LabelTable, names: Iterable[str]) -> bool:
     """Whether every row has the same values for these labels."""
     names = [name for name in names if labels.has(name) and name != DOOMED] if labels.size > 1 else []
     if len(names) > FEW_NAMES:
-        return group(labels, names, work.checkpoint).size == 1
+        return group(labels, names).size == 1
     for name in names:
         codes = labels.read(name).codes
         if (codes != codes[0]).any():
@@ -166,7 +159,7 @@ def constant_column(size: int, value: str) -> LabelColumn:
     return LabelColumn(np.ones(size, np.int32), pa.array(["", value], pa.string()))
 
 
-def sorted_order(labels: LabelTable, checkpoint: Callable[[], None]) -> NDArray[np.int64]:
+def sorted_order(labels: LabelTable) -> NDArray[np.int64]:
     """The rows in Prometheus's order, which compares label sets as sorted lists of (name, value).
 
     So a missing label sorts after every value, unless the set has no later label either.
@@ -174,12 +167,12 @@ def sorted_order(labels: LabelTable, checkpoint: Callable[[], None]) -> NDArray[
     if labels.size < 2:
         return np.arange(labels.size)
     if labels.is_sparse:
-        return _sorted_by_row(labels.to_rows(), checkpoint)
+        return _sorted_by_row(labels.to_rows())
     words: list[NDArray[np.int64]] = []
     scale = room = _key_room(labels.size)
     has_later = np.zeros(labels.size, np.bool_)
     for name in reversed(labels.names):
-        checkpoint()
+        work.checkpoint()
         column = labels.column(name)
         codes, radix = column.codes, len(column.values) + 1
         if radix == 2:
@@ -196,19 +189,19 @@ def sorted_order(labels: LabelTable, checkpoint: Callable[[], None]) -> NDArray[
         scale *= radix
     order = np.arange(labels.size)
     for word in words:
-        checkpoint()
+        work.checkpoint()
         order = order[stable_order(word[order])]
     return order
 
 
-def _sorted_by_row(rows: LabelRows, checkpoint: Callable[[], None]) -> NDArray[np.int64]:
+def _sorted_by_row(rows: LabelRows) -> NDArray[np.int64]:
     """Each set becomes a string of its pairs' ranks, high byte first, and the strings are sorted."""
     with work.holding(4 * rows.size_bytes + PAIR_BYTES * len(rows.names)):
         names, (values, distinct) = sorted_dictionary(rows.names)[0], sorted_dictionary(rows.values)
-        checkpoint()
+        work.checkpoint()
         ranks = np.unique(names.astype(np.int64) * len(distinct) + values, return_inverse=True)[1]
         buffers = [None, pa.py_buffer(4 * rows.offsets), pa.py_buffer(ranks.astype(">u4")[rows.pairs])]
-        checkpoint()
+        work.checkpoint()
         return numpy_of(
             pc.sort_indices(pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)), np.int64
         )

@@ -24,16 +24,14 @@ from .operators.base import Operator, RangeVector
 from .operators.gather import collect, gather
 from .operators.renaming import drop_doomed_metadata, rename
 from .operators.scalars import OneSeries
-from .planner import NewPlanner, local_planner, reads_samples_to_plan
+from .planner import NewPlanner, reads_samples_to_plan
 from .result import QueryResult
 
 
 class PreparedQuery:
     """It runs once, while its reader is open."""
 
-    def __init__(
-        self, context: Context, expr: Expr, grid: Grid, new_planner: NewPlanner = local_planner
-    ) -> None:
+    def __init__(self, context: Context, expr: Expr, grid: Grid, new_planner: NewPlanner) -> None:
         if not grid.is_instant and expr.type not in (ValueType.SCALAR, ValueType.VECTOR):
             raise BadInputError(
                 f'invalid parameter "query": invalid expression type "{expr.type.description}" '
@@ -113,7 +111,7 @@ class PreparedQuery:
             answer = labelsets.take(labels, rows)
             if kind is not ValueType.MATRIX:
                 return rows
-            order = labelsets.sorted_order(answer, context.checkpoint)
+            order = labelsets.sorted_order(answer)
             answer = answer.take(order)
             return rows[order]
 

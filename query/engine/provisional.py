@@ -102,12 +102,11 @@ class _LayeredSelection(Selection):
         everyone = np.concatenate(parts)
         groups, firsts = group_fingerprints(everyone)
         new_rows = np.split(firsts, firsts.searchsorted(bounds[1:-1]))[1:]
-        new_labels = LabelRows.concatenate(
-            [
-                batch.labels_of(rows - at)
-                for batch, rows, at in zip(distinct, new_rows, bounds[1:], strict=False)
-            ]
-        ).to_table()
+        found = [
+            batch.labels_of(rows - at)
+            for batch, rows, at in zip(distinct, new_rows, bounds[1:], strict=False)
+        ]
+        new_labels = LabelTable.from_rows(LabelRows.concatenate(found))
         is_wanted = np.logical_or.reduce([matching_rows(new_labels, selector) for selector in selectors])
         is_kept = np.concatenate([np.ones(len(stored), np.bool_), is_wanted])
         numbers = np.split(np.where(is_kept, np.cumsum(is_kept) - 1, -1)[groups], bounds[1:-1])[1:]

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from promlake.common.units import DAY_MS, MIN_TIME_MS
 from promlake.model.keys import Keys
-from promlake.model.labels import METRIC_NAME, LabelRows
+from promlake.model.labels import METRIC_NAME, LabelRows, LabelTable
 from promlake.model.rows import Assembled, Piece, assemble, erase
 from promlake.model.tables import Table
 from promlake.storage.catalog.policy import deleted_series
@@ -44,7 +44,7 @@ def rows_of_series(
     for tombstone in tombstones:
         if tombstone.overlaps(start_ms, end_ms):
             erased, span_ms = (
-                deleted_series(tombstone, labels.to_table()),
+                deleted_series(tombstone, LabelTable.from_rows(labels)),
                 (tombstone.start_ms, tombstone.end_ms),
             )
             rows = {table: erase(found, erased, *span_ms) for table, found in rows.items()}

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from promlake.common.arrays import arrow_of
 from promlake.common.units import MINUTE_MS, format_time, now_ms
 from promlake.model.batch import Points, Refusal, WriteBatch
+from promlake.model.labels import LabelTable
 from promlake.model.refusals import name_and_metric
 from promlake.storage.catalog.policy import Policy, deleted_series
 
@@ -48,7 +49,7 @@ def screen(batch: WriteBatch, points: Points, policy: Policy, refusals: list[Ref
     kept = ~ahead
     if might_have_expired or tombstones:
         series, positions = np.unique(points.series, return_inverse=True)
-        labels = batch.labels_of(series.astype(np.int64)).to_table()
+        labels = LabelTable.from_rows(batch.labels_of(series.astype(np.int64)))
         cutoffs_ms = policy.series_cutoffs_ms(labels)[positions]
         if (expired := points.ts_ms < cutoffs_ms).any():
             oldest = format_time(int(cutoffs_ms[expired.argmax()]))

@@ -34,7 +34,9 @@ def rows_of(request, table=Table.SAMPLES):
     labels.names.validate(full=True)
     labels.values.validate(full=True)
     assert fingerprints_of(labels).tolist() == request.fingerprints[positions].tolist()
-    label_sets = [labels.as_dict(row) for row in range(len(labels))]
+    pairs = list(zip(labels.names.to_pylist(), labels.values.to_pylist(), strict=True))
+    numbers = (labels.pairs[labels.offsets[row] : labels.offsets[row + 1]] for row in range(len(labels)))
+    label_sets = [dict(pairs[number] for number in row) for row in numbers]
     assert [len(one) for one in label_sets] == np.diff(labels.offsets).tolist()
     assert all(one["__name__"] and all(one) and all(one.values()) for one in label_sets)
     if table is Table.SAMPLES:

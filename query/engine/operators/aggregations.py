@@ -12,7 +12,6 @@ from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import ABSENT, Cells
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels import folds
-from promlake.query.engine.labelsets import Groups
 from promlake.query.promql.nodes import Aggregate
 
 from .base import Operator, Scalar, Task, in_blocks, ready
@@ -48,15 +47,11 @@ def grouping_names(node: Aggregate, vector: Operator) -> list[str]:
     return list(node.grouping)
 
 
-def find_groups(vector: Operator, names: list[str]) -> Groups:
-    return labelsets.group(vector.labels, names, vector.context.checkpoint)
-
-
 class _Grouped(Operator):
     def __init__(self, node: Aggregate, vector: Operator, *parameters: Scalar) -> None:
         names = grouping_names(node, vector)
         self._node, self._vector = node, vector
-        self._groups = find_groups(vector, names)
+        self._groups = labelsets.group(vector.labels, names)
         labels = labelsets.take(vector.labels, self._groups.firsts, names)
         super().__init__(vector.context, labels, vector, *parameters)
         self.may_hold_histograms &= node.op in ("sum", "avg")

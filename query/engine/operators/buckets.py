@@ -51,7 +51,7 @@ class Estimated(Operator):
         context, labels = vector.context, vector.labels
         self._call, self._vector, self._parameters = call, vector, parameters
         names = labelsets.names_without(labels, (_BOUND,))
-        groups = labelsets.group(labels, names, context.checkpoint)
+        groups = labelsets.group(labels, names)
         column = labels.compact_column(_BOUND)
         texts = column.values.to_pylist()
         parsed = np.array([_bound(text) for text in texts])
@@ -130,7 +130,7 @@ class Estimated(Operator):
             return
         rows = self._malformed[holds_float(whole.cells[self._malformed]).any(axis=1)]
         labels = labelsets.take(self._vector.labels, rows, (METRIC_NAME, _BOUND))
-        distinct = labelsets.group(labels, labels.names, self.context.checkpoint)
+        distinct = labelsets.group(labels, labels.names)
         for found in labels.take(distinct.firsts).to_dicts():
             self.context.checkpoint()
             self.context.notes.bad_bucket_label(

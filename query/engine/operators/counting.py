@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.arrays import offsets_of
 from promlake.common.errors import ExecutionError
 from promlake.model.labels import METRIC_NAME, LabelColumn
@@ -19,10 +19,11 @@ from promlake.query.engine.context import Context
 from promlake.query.engine.encoding.digits import plain_strings
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.histograms.text import describe
+from promlake.query.engine.labelsets import Groups, group_keys
 from promlake.query.promql.literals import quote
 from promlake.query.promql.nodes import Aggregate
 
-from .aggregations import Folded, find_groups, grouping_names
+from .aggregations import Folded, grouping_names
 from .base import Operator
 from .gather import Holding
 from .relabelling import is_label_name
@@ -41,7 +42,7 @@ def count_values(node: Aggregate, label: str, vector: Operator, grid: Grid) -> O
         return Folded(replace(node, op="count"), vector)
     context = vector.context
     names = [name for name in grouping_names(node, vector) if name != label]
-    groups = find_groups(vector, names)
+    groups = labelsets.group(vector.labels, names)
     # A histogram's value is the number of its text here.
     texts: dict[str, int] = {}
     with Holding(context) as holding:
@@ -50,14 +51,14 @@ def count_values(node: Aggregate, label: str, vector: Operator, grid: Grid) -> O
             context.checkpoint()
             first_step, first_tally = (part.start_ms - grid.start_ms) // grid.step_ms, len(tallies)
             for block in vector.blocks(part):
-                tallies.append(_tally(vector, block, groups.ids, first_step, texts, holding))
+                tallies.append(_tally(block, groups.ids, first_step, texts, holding))
                 holding.reserve(tallies[-1].shape[1] * _TALLY_BYTES)
                 # Merging once the newcomers outweigh the rest keeps memory near the answer's size.
                 sizes = [tally.shape[1] for tally in tallies[first_tally:]]
                 if sum(sizes[1:]) > sizes[0]:
-                    tallies[first_tally:] = [_merge(np.hstack(tallies[first_tally:]), context)[0]]
+                    tallies[first_tally:] = [_merge(np.hstack(tallies[first_tally:]))[0]]
                     holding.release((sum(sizes) - tallies[-1].shape[1]) * _TALLY_BYTES)
-        tally, series = _merge(np.hstack(tallies), context)
+        tally, series = _merge(np.hstack(tallies))
         context.checkpoint()
         order = np.argsort(series.ids * grid.size + tally[_STEP])
         ts_ms = grid.start_ms + tally[_STEP, order] * grid.step_ms
@@ -65,13 +66,13 @@ def count_values(node: Aggregate, label: str, vector: Operator, grid: Grid) -> O
             np.arange(series.size), offsets_of(series.sizes()), ts_ms, tally[_COUNT, order].astype(np.float64)
         )
         labels = labelsets.take(vector.labels, groups.firsts[tally[_GROUP, series.firsts]], names)
-        column = _value_column(vector, tally[_VALUE, series.firsts], list(texts))
+        column = _value_column(context, tally[_VALUE, series.firsts], list(texts))
     context.meter.reserve(points.size_bytes)
     return Recorded(vector, labels.with_columns({label: column}), points)
 
 
 def _tally(
-    vector: Operator, block: Block, groups: Rows, first_step: int, texts: dict[str, int], holding: Holding
+    block: Block, groups: Rows, first_step: int, texts: dict[str, int], holding: Holding
 ) -> NDArray[np.int64]:
     positions, steps = np.nonzero(present(block.cells))
     cells = block.cells[positions, steps]
@@ -79,17 +80,16 @@ def _tally(
     if block.histograms is not None:
         numbers = []
         for text in describe(block.histograms.of_cells(cells)):
-            vector.context.checkpoint()
+            work.checkpoint()
             holding.reserve(0 if text in texts else 3 * len(text))
             numbers.append(texts.setdefault(text, len(texts)))
         values[holds_histogram(cells)] = histogram_cells(np.array(numbers, np.int64))
     columns = [groups[block.rows[positions]], values.view(np.int64), steps + first_step, np.ones_like(steps)]
-    return _merge(np.array(columns), vector.context)[0]
+    return _merge(np.array(columns))[0]
 
 
-def _merge(tally: NDArray[np.int64], context: Context) -> tuple[NDArray[np.int64], labelsets.Groups]:
+def _merge(tally: NDArray[np.int64]) -> tuple[NDArray[np.int64], Groups]:
     """Add up the counts of equal entries. Also returns the merged entries' series."""
-    group_keys = functools.partial(labelsets.group_keys, checkpoint=context.checkpoint)
     values = group_keys(tally[_VALUE])
     series = group_keys(tally[_GROUP] * values.size + values.ids)
     entries = group_keys(tally[_STEP] * series.size + series.ids)
@@ -98,20 +98,17 @@ def _merge(tally: NDArray[np.int64], context: Context) -> tuple[NDArray[np.int64
     return merged, group_keys(series.ids[entries.firsts], series.size)
 
 
-def _value_column(vector: Operator, bits: NDArray[np.int64], texts: list[str]) -> LabelColumn:
-    distinct = labelsets.group_keys(bits, checkpoint=vector.context.checkpoint)
+def _value_column(context: Context, bits: NDArray[np.int64], texts: list[str]) -> LabelColumn:
+    distinct = group_keys(bits)
     cells = bits[distinct.firsts].view(np.float64)
     is_histogram = holds_histogram(cells)
-    floats, strings = cells[~is_histogram], [pa.array(texts, pa.string())]
-    for first in range(0, len(floats), _VALUES_PER_CALL):
-        vector.context.checkpoint()
-        strings.append(plain_strings(floats[first : first + _VALUES_PER_CALL]))
-        vector.context.meter.reserve(2 * strings[-1].nbytes)
-    places = np.where(is_histogram, histogram_numbers(cells), len(texts) + np.cumsum(~is_histogram) - 1)
     # Pieces are sorted one by one and then merged, so that no single call is long.
-    pieces = []
-    for piece in strings:
-        vector.context.checkpoint()
-        pieces.append(LabelColumn.from_strings(piece))
-    vector.context.checkpoint()
+    floats, pieces = cells[~is_histogram], [LabelColumn.from_strings(pa.array(texts, pa.string()))]
+    for first in range(0, len(floats), _VALUES_PER_CALL):
+        context.checkpoint()
+        strings = plain_strings(floats[first : first + _VALUES_PER_CALL])
+        context.meter.reserve(2 * strings.nbytes)
+        pieces.append(LabelColumn.from_strings(strings))
+    context.checkpoint()
+    places = np.where(is_histogram, histogram_numbers(cells), len(texts) + np.cumsum(~is_histogram) - 1)
     return LabelColumn.concatenate(pieces).take(places[distinct.ids])

@@ -118,4 +118,4 @@ def _copy_labels(
     if conflicts.any():
         raise ExecutionError(f"conflicting label: {distinct[int(names[conflicts].min())].as_py()}")
     enriched = both.where(is_first)
-    return enriched.to_table(), np.diff(enriched.offsets) > np.diff(own.offsets)
+    return LabelTable.from_rows(enriched), np.diff(enriched.offsets) > np.diff(own.offsets)

@@ -44,7 +44,7 @@ def signatures(first: Operator, second: Operator, matching: VectorMatching) -> t
     """Each side's signatures, and how many the first has: those are numbered first."""
     both = LabelTable.concatenate([first.labels, second.labels])
     with first.context.meter.holding(both.size * _GROUPING_BYTES):
-        groups = labelsets.group(both, signature_names(both, matching), first.context.checkpoint)
+        groups = labelsets.group(both, signature_names(both, matching))
     first.context.checkpoint()
     size = first.labels.size
     return groups.ids[:size], groups.ids[size:], int(np.searchsorted(groups.firsts, size))
@@ -105,7 +105,7 @@ class Join(Operator):
         rows = rows[labelsets.stable_order(self._one_slots[rows])]
         keys = [(self._one_slots[rows], self._slot_count)]
         if self._has_twins and self._matching.include:
-            copied = labelsets.group(self._one.labels, self._matching.include, self._one.context.checkpoint)
+            copied = labelsets.group(self._one.labels, self._matching.include)
             keys.append((copied.ids[rows], copied.size))
         variants = labelsets.group_codes(len(rows), keys)
         self._variants = np.full(self._one.labels.size, -1)

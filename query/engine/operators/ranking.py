@@ -20,7 +20,7 @@ from promlake.query.engine.kernels.moves import keep_first
 from promlake.query.engine.numbers import format_general
 from promlake.query.promql.nodes import Aggregate
 
-from .aggregations import find_groups, grouping_names
+from .aggregations import grouping_names
 from .base import Operator, Scalar, Task, in_blocks, ready, then
 from .gather import Holding, replay
 from .scalars import Constant
@@ -33,7 +33,7 @@ class _Limited(Operator):
     def __init__(self, node: Aggregate, vector: Operator, limit: Scalar) -> None:
         super().__init__(vector.context, vector.labels, vector, limit)
         self._node, self._vector, self._limit = node, vector, limit
-        self._groups = find_groups(vector, grouping_names(node, vector))
+        self._groups = labelsets.group(vector.labels, grouping_names(node, vector))
         self._group_sizes = self._groups.sizes()
         self.max_rows_per_step = vector.max_rows_per_step
         if isinstance(limit, Constant) and 0 <= limit.value < vector.labels.size:

@@ -72,7 +72,7 @@ def label_join(vector: Operator, target: str, separator: str, sources: Sequence[
     labels, context = vector.labels, vector.context
     joined = LabelColumn.absent(labels.size)
     if sources:
-        groups = labelsets.group(labels, sources, context.checkpoint)
+        groups = labelsets.group(labels, sources)
         separator, uses = valid_utf8(separator), Counter(filter(labels.has, sources))
         size_bytes = len(separator.encode()) * (len(sources) - 1) * groups.size
         columns = {}

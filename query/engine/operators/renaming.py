@@ -111,7 +111,7 @@ class OnlyOneEver(Operator):
 
 def identical_rows(vector: Operator, labels: LabelTable) -> Groups:
     vector.context.meter.reserve(16 * labels.size)
-    return labelsets.group(labels, labels.names, vector.context.checkpoint, marks_count=True)
+    return labelsets.group(labels, labels.names, marks_count=True)
 
 
 def rename(vector: Operator, labels: LabelTable, whole_range: bool, message: str = SAME_LABELS) -> Operator:

@@ -51,7 +51,7 @@ def sort_by_value(vector: Operator, descending: bool) -> Operator:
 def sort_by_labels(vector: Operator, names: Sequence[str], descending: bool) -> Operator:
     def order(whole: Block) -> Rows:
         labels = labelsets.take(labelsets.without(vector.labels, (labelsets.DOOMED,)), whole.rows)
-        rows = labelsets.sorted_order(labels, vector.context.checkpoint)
+        rows = labelsets.sorted_order(labels)
         for name in filter(labels.has, reversed(dict.fromkeys(names))):
             vector.context.checkpoint()
             ranks = _natural_ranks(labels.compact_column(name), vector.context)

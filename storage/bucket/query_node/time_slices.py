@@ -89,7 +89,7 @@ class WriterReader:
         )
         rows = _WriterRows(self, answer.header["rows"], max(end_ms - start_ms + 1, 1))
         fingerprints = answer.numbers("fingerprints", np.uint64).reshape(-1, 2)
-        return FoundSeries(answer.series_keys(), fingerprints, labels.to_table(), rows)
+        return FoundSeries(answer.series_keys(), fingerprints, LabelTable.from_rows(labels), rows)
 
     def count_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None

@@ -9,10 +9,6 @@ names = st.sampled_from(["A", "__name__", "a", "ab", "b", "é"])
 label_sets = st.lists(st.dictionaries(names, st.sampled_from(["1", "10", "2", "é"])), max_size=30)
 
 
-def go_on():
-    pass
-
-
 def numbered(keys):
     numbers = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]
@@ -20,13 +16,13 @@ def numbered(keys):
 
 @given(label_sets)
 def test_order_is_that_of_sorted_pairs(sets):
-    order = labelsets.sorted_order(LabelTable.from_dicts(sets), go_on)
+    order = labelsets.sorted_order(LabelTable.from_dicts(sets))
     assert [sorted(sets[row].items()) for row in order] == sorted(sorted(labels.items()) for labels in sets)
 
 
 @given(label_sets, st.lists(names))
 def test_groups_are_numbered_as_they_appear(sets, by):
-    groups = labelsets.group(LabelTable.from_dicts(sets), by, go_on)
+    groups = labelsets.group(LabelTable.from_dicts(sets), by)
     assert groups.ids.tolist() == numbered(tuple(labels.get(name) for name in by) for labels in sets)
     assert groups.ids[groups.firsts].tolist() == list(range(groups.size))
 
@@ -38,8 +34,8 @@ def test_more_labels_than_fit_one_integer_key(monkeypatch):
     sets = [{**stems[rng.integers(100)], "z": str(rng.integers(3))} for _ in range(600)]
     table = LabelTable.from_dicts(sets)
     keys = [tuple(sorted(labels.items())) for labels in sets]
-    assert labelsets.group(table, table.names, go_on).ids.tolist() == numbered(keys)
-    assert [keys[row] for row in labelsets.sorted_order(table, go_on)] == sorted(keys)
+    assert labelsets.group(table, table.names).ids.tolist() == numbered(keys)
+    assert [keys[row] for row in labelsets.sorted_order(table)] == sorted(keys)
 
 
 @given(st.lists(st.integers(0, 5) | st.integers(0, 2**50), max_size=50))

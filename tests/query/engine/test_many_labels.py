@@ -9,7 +9,7 @@ import pytest
 
 from promlake.common.errors import OverLimitError
 from promlake.common.units import MIB
-from promlake.model import labels as label_tables
+from promlake.model.labels import table as label_tables
 from promlake.query.engine.grid import Grid
 from promlake.query.meter import Meter
 from tests.query.engine.support import CappedMeter, answered, append_grid, encoded, open_store
@@ -91,7 +91,11 @@ def test_rows_give_the_answer_that_columns_give(store, monkeypatch, query, grid)
     monkeypatch.setattr(label_tables, "SETS_PER_PASS", 7)
     answers = []
     for few_names in (10**6, 1):
-        for module in ("model.labels", "storage.read.remembered_members", "query.engine.labelsets"):
+        for module in (
+            "model.labels.table",
+            "storage.read.matched_series",
+            "query.engine.labelsets",
+        ):
             monkeypatch.setattr(f"promlake.{module}.FEW_NAMES", few_names)
         monkeypatch.setattr(
             label_tables.LabelTable, "is_sparse", property(lambda t, n=few_names: len(t.names) > n)

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from promlake.model.fingerprint import fingerprints_of
-from promlake.model.labels import LabelRows
+from promlake.model.labels import LabelRows, LabelTable
 from promlake.storage.bucket.object_store import fetched_segment, keys
 from promlake.storage.bucket.object_store.bucket import Bucket, BucketError
 from promlake.storage.bucket.object_store.documents import PublishedIndex
@@ -96,7 +96,10 @@ def test_it_answers_as_the_whole_file_and_then_fetches_nothing(published, whole,
     requests = published.fetched("requests")
     assert answer(segment, selector) == answer(whole, selector)
     assert published.fetched("requests") == requests
-    assert segment.label_rows().to_table().to_dicts() == whole.label_rows().to_table().to_dicts()
+    assert (
+        LabelTable.from_rows(segment.label_rows()).to_dicts()
+        == LabelTable.from_rows(whole.label_rows()).to_dicts()
+    )
 
 
 def test_a_few_series_fetch_only_their_own_values(published):
