@@ -1,4 +1,4 @@
-"""How much memory this process may use."""
+"""How much memory and how many cores this process may use."""
 
 import os
 from pathlib import Path
@@ -21,6 +21,10 @@ def container_memory_bytes(
         texts = (_read_text(root / folder / name).strip() for folder in (group, *group.parents))
         limits += [int(text) for text in texts if text.isdigit()]
     return min(limits)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _read_text(path: Path) -> str:

@@ -17,14 +17,13 @@ from .http.connections import max_connections, open_file_limit
 from .http.front import Headers
 from .http.metrics import HttpMetrics
 from .http.statuses import NotFoundError, WrongMethodError, error_reply
-from .routes import admin, console, export, guard, lookups, queries, rules, sql, status, writer, writer_sql
+from .routes import admin, console, export, guard, lookups, queries, rules, sql, status, writer
 from .services import Services
 
 logger = logging.getLogger(__name__)
 
 ROUTERS = [
-    module.router
-    for module in (queries, lookups, status, guard, rules, sql, export, console, admin, writer_sql, writer)
+    module.router for module in (queries, lookups, status, guard, rules, sql, export, console, admin, writer)
 ]
 
 

@@ -13,8 +13,6 @@ import typer
 from promlake.common.errors import BadInputError, IncompleteAnswerError, PromlakeError
 from promlake.common.masking import masked
 
-from .version import promlake_version
-
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INCOMPLETE = 3
@@ -91,7 +89,9 @@ def _listed_only() -> None:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"promlake {promlake_version()}")
+        from importlib.metadata import version
+
+        print(f"promlake {version('promlake')}")
         raise typer.Exit
 
 

@@ -2,14 +2,13 @@
 
 import fcntl
 import importlib
-import os
 import subprocess
 import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from promlake.common.container import container_memory_bytes
+from promlake.common.container import container_memory_bytes, usable_cores
 from promlake.common.errors import PromlakeError
 from promlake.common.jit import KERNELS, Kernel
 from promlake.common.units import MIB
@@ -70,10 +69,6 @@ def load_kernels(stopping: threading.Event) -> None:
         if stopping.wait(0.01):
             return
         kernel.load()
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _source(module: str) -> Path:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 import threading
@@ -53,26 +54,20 @@ def serve(source: SettingsSource, on_ready: OnReady | None = None) -> None:
     for warning in source.warnings():
         logger.warning("%s", warning)
     with listen(settings.listen) as listener:
-        front = Front(Access(settings, is_loopback(listener)))
-        uvloop.run(_Process(source, settings, front, listener, on_ready).run())
+        uvloop.run(_Process(source, settings, listener, on_ready).run())
 
 
 class _Process:
     def __init__(
-        self,
-        source: SettingsSource,
-        settings: Settings,
-        front: Front,
-        listener: socket.socket,
-        on_ready: OnReady | None,
+        self, source: SettingsSource, settings: Settings, listener: socket.socket, on_ready: OnReady | None
     ) -> None:
         self._source = source
         self._settings = settings
-        self._front = front
+        self._front = Front(Access(settings, is_loopback(listener)))
         self._listener = listener
         self._on_ready = on_ready
         self._url = url_of(listener, settings)
-        self._http = HttpServer(front, listener)
+        self._http = HttpServer(self._front, listener)
         self._services: Services | None = None
         self._stopping = threading.Event()
         self._has_started = threading.Event()
@@ -126,14 +121,19 @@ class _Process:
             self._on_ready(self._url, self._stopping)
 
     def _open(self) -> None:
+        from promlake.rules.files import load_rules
+        from promlake.storage.layout import Layout
+
         from .api import Api
         from .http.metrics import HttpMetrics
         from .kernels import compile_kernels, missing_kernels
         from .routes.write import WriteRoute
-        from .services import Services, check_before_compiling
+        from .services import Services
 
         if missing := missing_kernels():
-            check_before_compiling(self._settings)
+            # These raise now what `Services` would raise only after the wait.
+            load_rules(self._settings)
+            os.close(Layout(self._settings.data_dir).claim())
             self._front.phase = "compiling its kernels, which only the first start does"
             logger.info("Compiling %d kernels. This happens once: later starts use the cache.", len(missing))
             compile_kernels(missing, self._stopping, self._settings.memory_limit)
@@ -145,7 +145,7 @@ class _Process:
         self._front.on_refusal = metrics.observe_refusal
         handlers = WriteRoute(self._services, metrics), Api(self._services, metrics)
         runtime.settle_process()
-        self._front.open(*handlers)
+        self._front.handlers = handlers
 
     def _look_after_memory(self) -> None:
         from .kernels import load_kernels
@@ -168,7 +168,7 @@ class _Process:
             return
         logger.info("Stopping: finishing the requests in hand")
         self._stopping.set()
-        self._front.close()
+        self._front.is_closed = True
         self._http.should_exit = True
         timeout = (self._services.settings if self._services else self._settings).shutdown_timeout
         asyncio.get_running_loop().call_later(timeout.total_seconds(), self._http.drop_connections)

@@ -19,10 +19,6 @@ def start_logging(level: str) -> None:
     handler.setFormatter(formatter)
     # Libraries stay at warnings: httpx would log each URL, credentials included.
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    set_log_level(level)
-
-
-def set_log_level(level: str) -> None:
     logging.getLogger("promlake").setLevel(level.upper())
 
 

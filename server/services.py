@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import importlib.metadata
 import logging
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from prometheus_client import Gauge, Info
+from prometheus_client import CollectorRegistry, Gauge, Info, ProcessCollector, disable_created_metrics
 
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import format_bytes, now_ms
@@ -35,10 +36,7 @@ from .configuration import SettingsSource, fit_to_memory
 from .http.access import Access
 from .http.front import Front
 from .http.listener import advertised_url
-from .http.metrics import new_registry
-from .runtime import set_log_level
 from .settings import FIXED_AT_START, Settings
-from .version import promlake_version
 
 if TYPE_CHECKING:
     from promlake.storage.bucket.object_store.documents import WriterDocument
@@ -46,13 +44,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+VERSION = importlib.metadata.version("promlake")
+
 _Result = TypeVar("_Result")
-
-
-def check_before_compiling(settings: Settings) -> None:
-    """Raises now what `Services` would raise only after the wait."""
-    load_rules(settings)
-    os.close(Layout(settings.data_dir).claim())
 
 
 class Services:
@@ -62,7 +56,7 @@ class Services:
         self.settings = settings
         self.started_ms = self.configured_ms = now_ms()
         self.is_last_reload_successful = True
-        self.registry = registry = new_registry()
+        self.registry = registry = self._new_registry()
         self._source = source
         self._front = front
         self._reload_lock = threading.Lock()
@@ -72,28 +66,33 @@ class Services:
             def owned(part: _Result) -> _Result:
                 return stack.enter_context(closing(part))  # type: ignore[type-var]
 
-            self.lake: MergedStore | None = None
+            # A writer has the first two, and a query node the third.
+            self._writer: Store | None = None
             self._receiver: Receiver | None = None
+            lake: MergedStore | None = None
             self._store: Store | MergedStore
             destination: Destination
             if settings.role == "query":
                 from promlake.rules.forwarding import Forwarder
                 from promlake.storage.bucket.query_node.merged_store import MergedStore
+                from promlake.storage.bucket.query_node.query_directory import mark_query_directory
 
                 stack.callback(os.close, Layout(settings.data_dir).claim())
-                self._store = self.lake = owned(MergedStore(settings, settings.data_dir, registry))
-                destination = Forwarder(self.lake)
+                self._store = lake = owned(MergedStore(settings, settings.data_dir, registry))
+                destination = Forwarder(lake)
+                with suppress(OSError):  # The mark only improves a message.
+                    mark_query_directory(settings.data_dir)
             else:
-                lake = settings.model_copy(update={"advertise_url": advertised_url(settings, url)})
-                self._store = destination = owned(
-                    Store(settings.data_dir, settings, registry, parse_selector=parse_selector, lake=lake)
+                bucket = settings.model_copy(update={"advertise_url": advertised_url(settings, url)})
+                self._store = self._writer = destination = owned(
+                    Store(settings.data_dir, settings, registry, parse_selector=parse_selector, lake=bucket)
                 )
-                self.settings = settings.model_copy(update=self._store.retention_settings())
+                self.settings = settings.model_copy(update=self._writer.retention_settings())
             self._maintenance = ThreadPoolExecutor(4, "promlake-admin")
             stack.callback(self._maintenance.shutdown, cancel_futures=True)
             stack.callback(self._store.interrupt)
-            if isinstance(self._store, Store):
-                self._receiver = owned(Receiver(self._store, settings, registry))
+            if self._writer:
+                self._receiver = owned(Receiver(self._writer, settings, registry))
             self.usage = owned(MetricUsage(settings.data_dir))
             new_planner: NewPlanner = local_planner
             if settings.ray_address:
@@ -101,25 +100,22 @@ class Services:
 
                 new_planner = owned(Offload(settings, settings, registry)).new_planner
             engine = owned(Engine(settings, registry, new_planner))
-            link = self._store.bucket_link if isinstance(self._store, Store) else None
+            link = self._writer.bucket_link if self._writer else None
             tier = link.tier if link else None
-            self.sql = owned(SqlRunner(settings.data_dir, settings, registry, lake=self.lake, tier=tier))
+            self.sql = owned(SqlRunner(settings.data_dir, settings, registry, lake=lake, tier=tier))
             self.reads = owned(
-                Reads(
-                    self._store, engine, settings, registry, self._is_ingest_behind, is_remote=bool(self.lake)
-                )
+                Reads(self._store, engine, settings, registry, self._is_ingest_behind, is_remote=bool(lake))
             )
             self.reads.observe(self.usage.record)
             self.rules = owned(
                 RuleManager(destination, self.reads, settings, groups, registry, listen_url=url)
             )
             self.rules.start()
-            self._register_metrics()
             self._parts = stack.pop_all()
 
     def limit_uses(self, count: int) -> list[LimitUse]:
         """A query node takes no writes, and so has no limits on them."""
-        return self._store.limit_uses(count) if isinstance(self._store, Store) else []
+        return self._writer.limit_uses(count) if self._writer else []
 
     @property
     def receiver(self) -> Receiver:
@@ -131,8 +127,8 @@ class Services:
         return self._receiver
 
     def writer_document(self) -> WriterDocument:
-        assert isinstance(self._store, Store) and self._store.bucket_link is not None
-        return self._store.bucket_link.current_document()
+        assert self._writer is not None and self._writer.bucket_link is not None
+        return self._writer.bucket_link.current_document()
 
     def close(self) -> None:
         with self._reload_lock:
@@ -160,9 +156,9 @@ class Services:
                 logger.error("The reload failed, so nothing has changed: %s", error)
                 raise
             self.settings, self._front.access = settings, access
-            set_log_level(settings.log_level)
-            if isinstance(self._store, Store):
-                self._store.reconfigure(settings)
+            logging.getLogger("promlake").setLevel(settings.log_level.upper())
+            if self._writer:
+                self._writer.reconfigure(settings)
                 self.receiver.reconfigure(settings)
             self.reads.reconfigure(settings)
             self.sql.reconfigure(settings)
@@ -179,7 +175,7 @@ class Services:
 
     def fit_reads_to_series(self) -> None:
         """Active series take their memory from reads, and give it back as they end."""
-        active_series = self._store.active_series if isinstance(self._store, Store) else 0
+        active_series = self._writer.active_series if self._writer else 0
         with self._reload_lock:
             settings = self.settings.fitted_to_memory(active_series)
             if settings.read_memory != self.settings.read_memory:
@@ -199,12 +195,14 @@ class Services:
         queued_bytes = self._receiver.queued_bytes if self._receiver else 0
         return queued_bytes > self.settings.max_write_queue_size // 4
 
-    def _register_metrics(self) -> None:
-        Info("promlake_build", "The running version.", registry=self.registry).info(
-            {"version": promlake_version()}
-        )
+    def _new_registry(self) -> CollectorRegistry:
+        disable_created_metrics()
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        Info("promlake_build", "The running version.", registry=registry).info({"version": VERSION})
         Gauge(
             "promlake_config_last_reload_successful",
             "Whether the last reload of settings and rules succeeded.",
-            registry=self.registry,
+            registry=registry,
         ).set_function(lambda: self.is_last_reload_successful)
+        return registry

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Gauge
 
 from promlake.common import work
+from promlake.common.container import usable_cores
 from promlake.common.units import milliseconds
 from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Expr
@@ -39,7 +39,7 @@ class Engine:
     ) -> None:
         self._new_planner = new_planner
         self.settings = settings or EngineSettings()
-        self._threads = self.settings.query_threads or _usable_cores()
+        self._threads = self.settings.query_threads or usable_cores()
         self._pool = ThreadPoolExecutor(max(self._threads - 1, 1), "promlake-engine")
         Gauge("promlake_query_threads", "Threads that one query can keep busy.", registry=registry).set(
             self._threads
@@ -65,7 +65,3 @@ class Engine:
     def _timing(self, grid: Grid, lookback_ms: int | None) -> Timing:
         lookback_ms = lookback_ms or milliseconds(self.settings.lookback_delta)
         return Timing(grid, lookback_ms, milliseconds(self.settings.default_subquery_step))
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

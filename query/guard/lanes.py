@@ -6,7 +6,6 @@ call anything here.
 """
 
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -16,6 +15,7 @@ from contextlib import contextmanager
 from enum import StrEnum
 from typing import Any, TypeVar
 
+from promlake.common.container import usable_cores
 from promlake.common.errors import QueryCancelledError, RetryLaterError
 
 from .pacing import Priority
@@ -198,8 +198,7 @@ class Lanes:
         self.reconfigure(settings)
 
     def reconfigure(self, settings: GuardSettings) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = settings.max_concurrent_reads or max(cores, 2) * (2 if self._is_remote else 1)
+        threads = settings.max_concurrent_reads or max(usable_cores(), 2) * (2 if self._is_remote else 1)
         small_threads = _REMOTE_SMALL_THREADS if self._is_remote else _SMALL_THREADS
         for (lane, size), queue in self.queues.items():
             queue.max_queued = math.inf if size is Size.PIECE else settings.max_queued_reads

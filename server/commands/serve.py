@@ -1,8 +1,3 @@
-import functools
-import threading
-from contextlib import suppress
-
-from promlake.common.yaml_source import ConfigError
 from promlake.server.configuration import SettingsSource
 
 from .options import with_settings
@@ -17,12 +12,4 @@ def command(source: SettingsSource) -> None:
     """
     from promlake.server.lifecycle import serve
 
-    serve(source, functools.partial(_mark_directory, source))
-
-
-def _mark_directory(source: SettingsSource, url: str, stopping: threading.Event) -> None:
-    from promlake.storage.bucket.query_node.query_directory import mark_query_directory
-
-    with suppress(ConfigError, OSError):  # The mark only improves a message.
-        if (settings := source.load()).role == "query":
-            mark_query_directory(settings.data_dir)
+    serve(source)

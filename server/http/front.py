@@ -27,14 +27,9 @@ class Front:
         self.access = access
         self.phase = "starting"
         self.on_refusal: Callable[[int], None] = lambda status: None
-        self._handlers: tuple[Handler, Handler] | None = None
-        self._is_closed = False
-
-    def open(self, write: Handler, others: Handler) -> None:
-        self._handlers = (write, others)
-
-    def close(self) -> None:
-        self._is_closed = True
+        # Once it is ready: that of remote write, and that of every other route.
+        self.handlers: tuple[Handler, Handler] | None = None
+        self.is_closed = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -64,8 +59,8 @@ class Front:
         return text_reply(200, "promlake is ready.")
 
     def _handlers_if_ready(self) -> tuple[Handler, Handler]:
-        if self._is_closed:
+        if self.is_closed:
             raise RetryLaterError("promlake is shutting down")
-        if self._handlers is None:
+        if self.handlers is None:
             raise RetryLaterError(f"promlake is not ready: it is {self.phase}")
-        return self._handlers
+        return self.handlers

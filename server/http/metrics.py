@@ -1,15 +1,8 @@
-"""The process's and the HTTP server's own metrics."""
+"""The HTTP server's own metrics."""
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 _DURATION_BUCKETS_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
-
-
-def new_registry() -> CollectorRegistry:
-    disable_created_metrics()
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    return registry
 
 
 class HttpMetrics:

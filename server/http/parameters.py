@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
-from typing import TypeVar, overload
 from urllib.parse import unquote_to_bytes
 
 import orjson
@@ -28,8 +28,6 @@ _STRAY_PERCENT = re.compile(rb"%(?![0-9a-fA-F]{2})")
 # urllib makes objects for each escape, so a long value goes to it in slices that end before a %.
 _SLICE = re.compile(rb".{1,65536}[^%]*", re.DOTALL)
 
-_Value = TypeVar("_Value")
-
 
 class Parameters:
     """Where a name is repeated, the first value counts. An empty value is the same as none."""
@@ -46,11 +44,7 @@ class Parameters:
     def texts(self, name: str) -> list[str]:
         return self._values.get(name, [])
 
-    @overload
-    def text(self, name: str) -> str | None: ...
-    @overload
-    def text(self, name: str, default: str) -> str: ...
-    def text(self, name: str, default: str | None = None) -> str | None:
+    def text(self, name: str, default: str = "") -> str:
         return next(iter(self.texts(name)), "") or default
 
     def time_ms(self, name: str, default: int | None = None) -> int:
@@ -64,12 +58,8 @@ class Parameters:
         """`start` and `end`, each open if it is left out."""
         return self.time_ms("start", MIN_TIME_MS), self.time_ms("end", MAX_TIME_MS)
 
-    @overload
-    def duration_ms(self, name: str, default: int) -> int: ...
-    @overload
-    def duration_ms(self, name: str, default: None = None) -> int | None: ...
-    def duration_ms(self, name: str, default: int | None = None) -> int | None:
-        return self.required_duration_ms(name) if self.text(name) else default
+    def duration_ms(self, name: str) -> int | None:
+        return self.required_duration_ms(name) if self.text(name) else None
 
     def required_duration_ms(self, name: str) -> int:
         return self._parsed(name, parse_step_ms)
@@ -87,9 +77,9 @@ class Parameters:
             raise BadInputError("no match[] parameter provided")
         return self.texts("match[]")
 
-    def _parsed(self, name: str, parse: Callable[[str], _Value], prefix: str = "") -> _Value:
+    def _parsed(self, name: str, parse: Callable[[str], int], prefix: str = "") -> int:
         try:
-            return parse(self.text(name, ""))
+            return parse(self.text(name))
         except ValueError as error:
             raise invalid(name, prefix + str(error)) from None
 
@@ -107,11 +97,9 @@ def parse_time_ms(text: str) -> int:
     if text in _ENDS_OF_TIME:
         return _ENDS_OF_TIME[text]
     if found := _RFC_3339.fullmatch(text):
-        try:
+        with suppress(ValueError):
             moment = datetime.fromisoformat(found[1] + found[3])
             return int(moment.timestamp()) * 1000 + int((found[2] or "")[:3].ljust(3, "0"))
-        except ValueError:
-            pass
     raise ValueError(f"cannot parse {_quoted(text)} to a valid timestamp")
 
 
@@ -122,11 +110,9 @@ def parse_step_ms(text: str) -> int:
         if abs(float(text)) * 1000 > _LONGEST_DURATION_MS:
             raise ValueError(f"{problem}. It overflows int64")
         return int(int(float(text) * 1e9) / 1_000_000)
-    try:
+    with suppress(ValueError):
         if (duration_ms := parse_duration_ms(text)) <= _LONGEST_DURATION_MS:
             return duration_ms
-    except ValueError:
-        pass
     raise ValueError(problem)
 
 

@@ -46,10 +46,10 @@ async def graph(request: Request) -> Response:
     """Prometheus's links, which alerts carry."""
     params = await read_params(request)
     state = {
-        "query": params.text("g0.expr", ""),
+        "query": params.text("g0.expr"),
         "view": "table" if params.text("g0.tab") in ("1", "table") else "chart",
         "range": params.text("g0.range_input", "1h"),
-        "end": params.text("g0.end_input", ""),
+        "end": params.text("g0.end_input"),
     }
     return RedirectResponse(f"./#/promql?{urlencode(state)}")
 

@@ -41,4 +41,4 @@ async def label_values(request: Request) -> Response:
 @router.api_route("/metadata", methods=GET_AND_POST)
 async def metadata(request: Request) -> Response:
     params = await read_params(request)
-    return await serve(request, MetadataLookup(params.text("metric", ""), params.integer("limit", -1)))
+    return await serve(request, MetadataLookup(params.text("metric"), params.integer("limit", -1)))

@@ -1,5 +1,7 @@
 """PromQL: running it, pricing it, and reading it back."""
 
+from collections.abc import Callable
+
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.units import now_ms
@@ -19,42 +21,38 @@ router = APIRouter(prefix="/api/v1")
 
 @router.api_route("/query", methods=GET_AND_POST)
 async def query(request: Request) -> Response:
-    params = await read_params(request)
-    return await _query(request, params, _instant(params))
+    return await _query(request, _instant)
 
 
 @router.api_route("/query_range", methods=GET_AND_POST)
 async def query_range(request: Request) -> Response:
-    params = await read_params(request)
-    return await _query(request, params, _steps(params))
+    return await _query(request, _steps)
 
 
 @router.api_route("/query_cost", methods=GET_AND_POST)
 async def query_cost(request: Request) -> Response:
-    params = await read_params(request)
-    return await _cost(request, params, _instant(params))
+    return await _cost(request, _instant)
 
 
 @router.api_route("/query_range_cost", methods=GET_AND_POST)
 async def query_range_cost(request: Request) -> Response:
-    params = await read_params(request)
-    return await _cost(request, params, _steps(params))
+    return await _cost(request, _steps)
 
 
 @router.api_route("/query_exemplars", methods=GET_AND_POST)
 async def query_exemplars(request: Request) -> Response:
     params = await read_params(request)
-    return await serve(request, Exemplars(params.text("query", ""), *params.time_range_ms()))
+    return await serve(request, Exemplars(params.text("query"), *params.time_range_ms()))
 
 
 @router.api_route("/format_query", methods=GET_AND_POST)
 async def format_query(request: Request) -> Response:
-    return await serve(request, FormatQuery((await read_params(request)).text("query", "")))
+    return await serve(request, FormatQuery((await read_params(request)).text("query")))
 
 
 @router.api_route("/parse_query", methods=GET_AND_POST)
 async def syntax_tree(request: Request) -> Response:
-    return await serve(request, SyntaxTree((await read_params(request)).text("query", "")))
+    return await serve(request, SyntaxTree((await read_params(request)).text("query")))
 
 
 def _instant(params: Parameters) -> Grid:
@@ -65,13 +63,13 @@ def _steps(params: Parameters) -> Grid:
     return range_grid(params.time_ms("start"), params.time_ms("end"), params.required_duration_ms("step"))
 
 
-async def _query(request: Request, params: Parameters, grid: Grid) -> Response:
-    reads = services_of(request).reads
+async def _query(request: Request, grid_of: Callable[[Parameters], Grid]) -> Response:
+    reads, params = services_of(request).reads, await read_params(request)
     read = Query(
         reads.results,
         reads.provisional,
-        params.text("query", ""),
-        grid,
+        params.text("query"),
+        grid_of(params),
         params.duration_ms("lookback_delta"),
         params.count("limit"),
         with_stats=bool(params.text("stats")),
@@ -79,6 +77,7 @@ async def _query(request: Request, params: Parameters, grid: Grid) -> Response:
     return await serve(request, read, params.duration_ms("timeout"))
 
 
-async def _cost(request: Request, params: Parameters, grid: Grid) -> Response:
-    engine, lookback_ms = services_of(request).reads.engine, params.duration_ms("lookback_delta")
-    return await serve(request, QueryCost(engine, params.text("query", ""), grid, lookback_ms))
+async def _cost(request: Request, grid_of: Callable[[Parameters], Grid]) -> Response:
+    engine, params = services_of(request).reads.engine, await read_params(request)
+    read = QueryCost(engine, params.text("query"), grid_of(params), params.duration_ms("lookback_delta"))
+    return await serve(request, read)

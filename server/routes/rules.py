@@ -21,10 +21,10 @@ _listing = asyncio.Lock()
 @router.api_route("/api/v1/rules", methods=GET_AND_POST)
 async def rules(request: Request) -> Response:
     params = await read_params(request)
-    exclude_alerts = _BOOLEANS.get(params.text("exclude_alerts", "").lower())
+    exclude_alerts = _BOOLEANS.get(params.text("exclude_alerts").lower())
     if exclude_alerts is None:
         raise invalid("exclude_alerts", "it must be true or false")
-    limit, token = params.integer("group_limit", 0), params.text("group_next_token", "")
+    limit, token = params.integer("group_limit", 0), params.text("group_next_token")
     if limit <= 0 and (token or params.text("group_limit")):
         raise invalid("group_limit", "group_limit needs to be greater than 0 to paginate over the groups")
     groups = services_of(request).rules.groups
@@ -54,7 +54,7 @@ async def alertmanagers(request: Request) -> Response:
 
 
 def _filter_of(params: Parameters) -> RuleFilter:
-    kind = params.text("type", "").lower()
+    kind = params.text("type").lower()
     if kind not in ("", "alert", "record"):
         raise invalid("type", f"not supported value {kind[:100]!r}; use alert or record")
     # Grafana sends each of these both with and without the brackets.

@@ -17,7 +17,7 @@ router = APIRouter()
 @router.api_route("/api/v1/sql", methods=GET_AND_POST)
 async def sql(request: Request) -> Response:
     services, params = services_of(request), await read_params(request)
-    query, limit, format_name = params.text("query", ""), params.count("limit"), params.text("format", "json")
+    query, limit, format_name = params.text("query"), params.count("limit"), params.text("format", "json")
     if not query.strip():
         raise invalid("query", "it is empty: send one SELECT statement as a form field")
     if len(query.encode()) > MAX_QUERY_BYTES:

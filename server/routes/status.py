@@ -13,14 +13,16 @@ from promlake.common.errors import BadInputError
 from promlake.common.units import format_time, now_ms
 from promlake.query.api.cardinality import CardinalityLookup
 from promlake.query.api.limits import LimitsReport
+from promlake.server.services import VERSION
 from promlake.server.setting_forms import shown_settings, value_text
-from promlake.server.version import PROMETHEUS_VERSION, promlake_version
 
 from .replies import CompressibleResponse, serve, success
 from .requests import GET_AND_POST, read_params, services_of
 
 router = APIRouter()
 
+# The Prometheus whose answers promlake gives.
+_PROMETHEUS_VERSION = "3.5.0"
 _MAX_CARDINALITY_ROWS = 10_000
 _NEAREST_TO_A_LIMIT = 20
 
@@ -37,13 +39,13 @@ async def build_info(request: Request) -> Response:
     # Tools choose features by `version`. With a `features` key, Grafana would take this for Mimir.
     return success(
         {
-            "version": PROMETHEUS_VERSION,
-            "revision": f"promlake-{promlake_version()}",
+            "version": _PROMETHEUS_VERSION,
+            "revision": f"promlake-{VERSION}",
             "branch": "",
             "buildUser": "",
             "buildDate": "",
             "goVersion": "",
-            "promlakeVersion": promlake_version(),
+            "promlakeVersion": VERSION,
             "pythonVersion": platform.python_version(),
         }
     )

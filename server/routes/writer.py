@@ -1,12 +1,13 @@
 """A writer's calls for query nodes. Their reads were priced there, and here meet only the caps."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from fastapi import APIRouter, Request, Response
+import numpy as np
+from fastapi import APIRouter, Depends, Request, Response
 
-from promlake.common.errors import BadInputError
+from promlake.common.errors import BadInputError, IncompleteAnswerError
 from promlake.common.units import MIN_TIME_MS
 from promlake.query.api.forwarded import ForwardedCall
 from promlake.query.meter import Meter
@@ -21,15 +22,29 @@ from .replies import ReplyResponse
 from .requests import client_of, services_of
 
 if TYPE_CHECKING:
+    from promlake.query.sql.bucket.leases import Leases
     from promlake.storage.bucket.query_node.merged_store import MergedStore
     from promlake.storage.store import Store
 
-router = APIRouter()
+_MAX_LEASE_NAME_CHARACTERS = 64
 
 
-@router.post(PATH_PREFIX + "status")
+async def _require_writer(request: Request) -> None:
+    """Also that it is the one meant: an address can pass to another server."""
+    settings = services_of(request).settings
+    if settings.object_store is None or settings.role != "writer":
+        raise NotFoundError("this server is not a writer of a bucket: see object_store and role")
+    if request.query_params.get("writer", settings.writer_id) != settings.writer_id:
+        raise NotFoundError(
+            f"this server is the writer {settings.writer_id!r}: check the other's advertise_url"
+        )
+
+
+router = APIRouter(prefix=PATH_PREFIX.rstrip("/"), dependencies=[Depends(_require_writer)])
+
+
+@router.post("/status")
 async def status(request: Request) -> Response:
-    require_writer(request)
     services, body = services_of(request), await request.body()
 
     def work(reader: Reader, meter: Meter) -> Message:
@@ -45,21 +60,19 @@ async def status(request: Request) -> Response:
         }
         return Message(header)
 
-    return await serve_call(request, "status", work)
+    return await _serve_call(request, "status", work)
 
 
-@router.post(PATH_PREFIX + "write")
+@router.post("/write")
 async def write(request: Request) -> Response:
     """The results of a query node's rules, as remote write 1.0."""
-    require_writer(request)
     stored = services_of(request).receiver.submit(await request.body(), "", "snappy", from_rule=True)
-    return answer_with(refusal=(await asyncio.wrap_future(stored)).error)
+    return _answer_with(refusal=(await asyncio.wrap_future(stored)).error)
 
 
-@router.post(PATH_PREFIX + "replaced")
+@router.post("/replaced")
 async def replaced(request: Request) -> Response:
     """For a writer that is cut off from the bucket, and so cannot see there that its name was taken."""
-    require_writer(request)
     notice = Message.decode(await request.body()).header
     successor_url, session = str(notice.get("successor_url"))[:200], str(notice.get("session"))
 
@@ -67,19 +80,17 @@ async def replaced(request: Request) -> Response:
         store.bucket_link.claim.yield_to(successor_url, session)
 
     await services_of(request).maintain(work)
-    return answer_with()
+    return _answer_with()
 
 
-@router.post(PATH_PREFIX + "flush")
+@router.post("/flush")
 async def flush(request: Request) -> Response:
-    require_writer(request)
     await services_of(request).maintain(lambda store: store.flush())
-    return answer_with()
+    return _answer_with()
 
 
-@router.post(PATH_PREFIX + "delete")
+@router.post("/delete")
 async def delete(request: Request) -> Response:
-    require_writer(request)
     require_admin_api(request)
     body = await request.body()
 
@@ -92,20 +103,59 @@ async def delete(request: Request) -> Response:
         store.delete_series(selectors, start_ms, end_ms)
 
     await services_of(request).maintain(work)
-    return answer_with()
+    return _answer_with()
 
 
-@router.post(PATH_PREFIX + "clean")
+@router.post("/clean")
 async def clean(request: Request) -> Response:
-    require_writer(request)
     require_admin_api(request)
     await services_of(request).maintain(lambda store: store.clean_tombstones())
-    return answer_with()
+    return _answer_with()
 
 
-@router.post(PATH_PREFIX + "{operation}")
+@router.post("/sql/open")
+async def open_lease(request: Request) -> Response:
+    """For SQL, a query node leases a snapshot, asks about its files, and ends the lease."""
+    leases, name, _ = await _lease_call(request)
+
+    def work(reader: Reader, meter: Meter) -> Message:
+        # The log's records, and one hour of them as columns. The log's own bound covers any more.
+        with meter.holding(min(2 * leases.log_bytes(), meter.memory_limit_bytes // 2)):
+            leases.open(name)
+        return Message({})
+
+    return await _serve_call(request, "sql/open", work)
+
+
+@router.post("/sql/ask")
+async def ask_about_files(request: Request) -> Response:
+    leases, name, header = await _lease_call(request)
+
+    def work(reader: Reader, meter: Meter) -> Message:
+        try:
+            answer = leases.ask(name, *header["call"])
+        except FileNotFoundError as error:
+            return Message({"missing": str(error.filename)})
+        except IncompleteAnswerError as error:
+            return Message({"damage": str(error)})
+        except (LookupError, ValueError, TypeError, OverflowError) as error:
+            raise BadInputError(f"the message is not a question about files: {error!r:.200}") from None
+        if isinstance(answer, bytes):
+            return Message({}, {"content": np.frombuffer(answer, np.uint8)})
+        return Message({"answer": answer})
+
+    return await _serve_call(request, "sql/ask", work)
+
+
+@router.post("/sql/end")
+async def end_lease(request: Request) -> Response:
+    leases, name, _ = await _lease_call(request)
+    await asyncio.to_thread(leases.end, name)  # Not behind the guard, which could refuse it.
+    return _answer_with()
+
+
+@router.post("/{operation}")
 async def read(request: Request, operation: str) -> Response:
-    require_writer(request)
     body = await request.body()
 
     def work(reader: Reader, meter: Meter) -> Message:
@@ -116,24 +166,22 @@ async def read(request: Request, operation: str) -> Response:
         assert isinstance(reader, StoredReader)
         return ReadCall(operation, body).answer(reader, charge)
 
-    return await serve_call(request, operation[:100], work)
+    return await _serve_call(request, operation[:100], work)
 
 
-async def serve_call(request: Request, name: str, work: Callable[[Reader, Meter], Message]) -> Response:
+async def _lease_call(request: Request) -> tuple["Leases", str, Mapping[str, Any]]:
+    leases, header = services_of(request).sql.leases, Message.decode(await request.body()).header
+    assert leases is not None
+    name = header.get("lease")
+    if not isinstance(name, str) or len(name) > _MAX_LEASE_NAME_CHARACTERS:
+        raise BadInputError("the message does not name a lease")
+    return leases, name, header
+
+
+async def _serve_call(request: Request, name: str, work: Callable[[Reader, Meter], Message]) -> Response:
     call = ForwardedCall(name, lambda reader, meter: work(reader, meter).encode())
     return ReplyResponse(await services_of(request).reads.serve(client_of(request), call), MEDIA_TYPE)
 
 
-def require_writer(request: Request) -> None:
-    """Also that it is the one meant: an address can pass to another server."""
-    settings = services_of(request).settings
-    if settings.object_store is None or settings.role != "writer":
-        raise NotFoundError("this server is not a writer of a bucket: see object_store and role")
-    if request.query_params.get("writer", settings.writer_id) != settings.writer_id:
-        raise NotFoundError(
-            f"this server is the writer {settings.writer_id!r}: check the other's advertise_url"
-        )
-
-
-def answer_with(**header: Any) -> Response:
+def _answer_with(**header: Any) -> Response:
     return Response(Message(header).encode(), media_type=MEDIA_TYPE)
