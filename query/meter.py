@@ -32,27 +32,14 @@ class Meter:
     the request.
     """
 
+    # The most that this read may scan, return, and hold at once. Work sizes its slices to fit.
+    max_samples = max_reply_bytes = memory_limit_bytes = 2**62
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self.series = 0
-        self.samples = 0
-        self.memory_bytes = 0
-        self.peak_memory_bytes = 0
+        self.series = self.samples = 0
+        self.memory_bytes = self.peak_memory_bytes = 0
         self.remote = RemoteCost()
-
-    @property
-    def max_samples(self) -> int:
-        """The most that this read may scan."""
-        return 2**62
-
-    @property
-    def max_reply_bytes(self) -> int:
-        return 2**62
-
-    @property
-    def memory_limit_bytes(self) -> int:
-        """The most that this read may hold at once. Work sizes its slices to fit."""
-        return 2**62
 
     @property
     def max_threads(self) -> int:

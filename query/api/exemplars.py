@@ -1,9 +1,6 @@
 """The exemplars of the series that an expression selects."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import orjson
@@ -16,13 +13,11 @@ from promlake.query.guard.refusals import check_reply, check_reply_bytes
 from promlake.query.guard.settings import GuardSettings
 from promlake.query.meter import Meter
 from promlake.query.promql.nodes import VectorSelector, walk
+from promlake.storage.read.reader import Selection
 
 from .envelope import Envelope
 from .expressions import parse_query
 from .lookups import SELECTED_SERIES_BYTES
-
-if TYPE_CHECKING:
-    from promlake.storage.read.reader import Selection
 
 _SERIES_PER_READ = 2048
 _EXEMPLARS_PER_CHUNK = 2048

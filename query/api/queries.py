@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from promlake.common.units import milliseconds
-from promlake.query.cache.results import CachedQuery, ResultCache
+from promlake.query.cache.results import CachedQuery, Refresh, ResultCache
 from promlake.query.engine.encoding import result_chunks
 from promlake.query.engine.engine import Grid, QueryResult
 from promlake.query.engine.provisional import PROVISIONAL_NOTE, Layer, ProvisionalResults, with_layers
@@ -66,7 +66,7 @@ class Query(ExpressionRead):
             reader = with_layers(attempt.reader, self._layers)
             attempt.prepared = self._engine.prepare(reader, self._expr, self._grid, meter, self._lookback_ms)
         else:
-            attempt.prepared = self._cached.prepare(attempt.reader, meter)
+            attempt.prepared = Refresh(self._cached, attempt.reader, meter)
         self._planning_seconds = time.monotonic() - start
         return attempt.prepared.estimate
 

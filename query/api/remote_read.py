@@ -1,9 +1,7 @@
 """Prometheus's remote read, answered with the response type SAMPLES."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import cramjam
 import numpy as np
@@ -18,13 +16,11 @@ from promlake.model.tables import Table
 from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.guard.refusals import check_reply_bytes
 from promlake.query.meter import Cost, Meter
+from promlake.storage.read.reader import Reader
 
 from .completeness import only_if_complete
 from .external_labels import with_external_labels
 from .remote_read_encoding import encode_series, varint
-
-if TYPE_CHECKING:
-    from promlake.storage.read.reader import Reader
 
 MAX_REQUEST_BYTES = 4 * MIB
 MAX_REPEATS = 1000

@@ -1,13 +1,11 @@
 """Which metrics are read, so that those that nobody reads can be dropped."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
 import pyarrow as pa
@@ -21,12 +19,10 @@ from promlake.model.matchers import Matcher, MatchOp, Selector
 from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.meter import Meter
 from promlake.storage.layout import Layout
+from promlake.storage.read.reader import Reader
 
 from .envelope import Envelope
 from .sql_metrics import metrics_read_by
-
-if TYPE_CHECKING:
-    from promlake.storage.read.reader import Reader
 
 logger = logging.getLogger(__name__)
 

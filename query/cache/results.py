@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
@@ -16,12 +16,10 @@ from promlake.query.engine.engine import Engine, Grid, PreparedQuery, QueryResul
 from promlake.query.engine.notes import MOST_SHOWN
 from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Expr
+from promlake.storage.read.reader import Reader
 
 from .reuse import Overwritten, is_stepwise, lead_ms, overwritten_values
 from .splice import detached, points_bytes, splice
-
-if TYPE_CHECKING:
-    from promlake.storage.read.reader import Reader
 
 # One result may not push out all the others.
 _LARGEST_SHARE = 0.25
@@ -116,9 +114,6 @@ class CachedQuery(NamedTuple):
         if reused <= 0:
             return None, grid
         return entry, Grid(grid.start_ms + reused * grid.step_ms, grid.step_ms, grid.size - reused)
-
-    def prepare(self, reader: Reader, meter: Meter) -> Refresh:
-        return Refresh(self, reader, meter)
 
 
 class Refresh:

@@ -1,7 +1,5 @@
 """Which expressions give the same value at a step, whatever range the step is part of."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from promlake.model.labels import METRIC_NAME

@@ -1,7 +1,5 @@
 """Joins the results of two parts of a range, and makes a result fit to keep."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -184,10 +184,7 @@ class _ShardMeter(Meter):
     def __init__(self, meter: Meter, counts_samples: bool) -> None:
         super().__init__()
         self._meter, self._counts_samples = meter, counts_samples
-
-    @property
-    def memory_limit_bytes(self) -> int:
-        return self._meter.memory_limit_bytes
+        self.memory_limit_bytes = meter.memory_limit_bytes
 
     def add_samples(self, count: int) -> None:
         if self._counts_samples:

@@ -37,10 +37,7 @@ class _TaskMeter(Meter):
         super().__init__()
         self.stopped = threading.Event()
         self._task = task
-
-    @property
-    def memory_limit_bytes(self) -> int:
-        return self._task.max_memory_bytes
+        self.memory_limit_bytes = task.max_memory_bytes
 
     def checkpoint(self) -> None:
         if self.stopped.is_set():

@@ -4,42 +4,36 @@
 public methods are for any thread.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 import orjson
 from prometheus_client import CollectorRegistry
 
 from promlake.common.errors import PromlakeError, QueryCancelledError
+from promlake.storage.read.reader import Readable
 
-from .budgets import Budget, Budgets
-from .lanes import Lanes, Size
+from .budgets import Budgets
+from .lanes import Lanes
 from .ledger import Ledger
 from .loops import Loops
 from .memory import MemoryPool
 from .metrics import GuardMetrics
 from .pacing import Pacer
-from .pieces import Pieces
 from .prices import Price, is_cheap_lookup
 from .read import Kind, Read
-from .refusals import REFUSALS, SERVED, Blocklist, outcome_of
+from .refusals import REFUSALS, SERVED, outcome_of
 from .reply import LongReply, Reply
 from .request import ReadRequest, shown
 from .requester import Requester
 from .run import Observer, Run, RunContext, RunState
 from .settings import GuardSettings
-from .sharing import SharedRun, SharedRuns
-
-if TYPE_CHECKING:
-    from promlake.storage.read.reader import Readable
+from .sharing import SharedRun
 
 logger = logging.getLogger(__name__)
 
@@ -57,15 +51,11 @@ class Guard:
     ) -> None:
         self.ledger = Ledger()
         pool, lanes = MemoryPool(settings), Lanes(settings, is_remote)
-        pacer, blocklist = (
-            Pacer(settings.wide_read_share, ingest_is_behind),
-            Blocklist(settings.blocked_reads),
-        )
+        pacer = Pacer(settings.wide_read_share, ingest_is_behind)
         self._metrics = GuardMetrics(registry, lanes, pacer, pool, self.ledger)
-        self._context = RunContext(
-            store, is_remote, settings, blocklist, pool, lanes, pacer, self._metrics.count_restart
-        )
-        self._budgets, self._loops, self._shared_runs = Budgets(), Loops(), SharedRuns()
+        self._context = RunContext(store, is_remote, settings, pool, lanes, pacer, self._metrics.restarts)
+        self._budgets, self._loops = Budgets(), Loops()
+        self._latest_runs: dict[Hashable, SharedRun] = {}
         self._is_closed = False
 
     @property
@@ -75,7 +65,7 @@ class Guard:
     def reconfigure(self, settings: GuardSettings) -> None:
         """Reads in progress keep the caps that they began with."""
         context = self._context
-        context.blocklist, context.settings = Blocklist(settings.blocked_reads), settings
+        context.settings = settings
         context.pacer.background_share = settings.wide_read_share
         context.pool.reconfigure(settings)
         context.lanes.reconfigure(settings)
@@ -119,8 +109,8 @@ class Guard:
                 raise QueryCancelledError("query was cancelled")
             request.check_wanted()
 
-        run = Run(read, client, self._context, check_wanted=check_wanted)
-        run.is_admitted = True
+        run = Run(read, client, self._context)
+        run.check_rule = check_wanted
         request.follow(run)
         failure: BaseException | None = None
         try:
@@ -145,39 +135,27 @@ class Guard:
             # A lookup may turn out to be cheap, and so pass on an empty budget.
             if not read.kind.is_lookup:
                 self._check_budget(request, Price(0))
-            shared = self._shared_runs.join(read, client, partial(Run, read, client, self._context, is_flood))
-            run = shared.run
-            request.follow(run, is_follower=shared.request_count > 1)
-            if request.is_follower:
-                self._metrics.shared.inc()
-            state = None
+            shared = self._join(request, read, is_flood)
+            run, state = shared.run, None
             while state is not RunState.ANSWERED:
                 if run.price is not None:
-                    self._admit(request, run.price)
+                    # The estimate is charged now, so that many at once cannot all pass on the same tokens.
+                    if request.charged is None:
+                        self._check_budget(request, run.price)
+                    self._charge(request, run.price)
                     run.is_admitted = True
-                state = await request.wait_for(shared.next_step(client))
+                state = await request.wait_for(shared.next_step(client), request.check_wanted)
 
             assert run.pieces
             if not run.pieces.is_whole:
-                make_piece = partial(self._make_piece, request, run)
-                pieces = shared.take_first_pieces() or await make_piece(None)
-                on_close = partial(self._close, request, shared)
-                return LongReply(request, pieces, make_piece, self._context.pool, on_close)
+                shared.release_latecomers()
+                return LongReply(request, run, partial(self._close, request, shared))
         except BaseException as error:
             self._close(request, shared, error)
             raise
         request.reply_bytes = run.pieces.plain_bytes
         self._close(request, shared, None)
         return Reply(run.pieces.current, run.pieces.is_gzip)
-
-    async def _make_piece(self, request: ReadRequest, run: Run, pieces: Pieces | None) -> Pieces:
-        request.check_wanted()
-        queue = self._context.lanes.queues[run.queue.lane, Size.PIECE]
-        making = queue.submit(request.client.key, partial(run.next_piece, pieces))
-        try:
-            return await request.wait_for(making)
-        finally:
-            making.cancel()
 
     def _open(self, client: Requester, read: Read, timeout_ms: int | None) -> ReadRequest:
         if self._is_closed:
@@ -186,14 +164,23 @@ class Guard:
         self.ledger.running[request.id] = request
         return request
 
-    def _admit(self, request: ReadRequest, price: Price) -> None:
-        """Charge the estimate now, so that many requests at once cannot all pass on the same tokens."""
-        if request.charged is None:
-            self._check_budget(request, price)
-        self._charge(request, price)
+    def _join(self, request: ReadRequest, read: Read, is_flood: bool) -> SharedRun:
+        """The run of an identical request if that is still current, or else a new one."""
+        client = request.client
+        key = (read.key or object(), client.is_alert, client.accepts_gzip)
+        shared = self._latest_runs.get(key)
+        if shared is None or not shared.run.is_current:
+            shared = self._latest_runs[key] = SharedRun(
+                key, Run(read, client, self._context, is_flood), shared
+            )
+        else:
+            self._metrics.shared.inc()
+        request.follow(shared.run, is_follower=shared.request_count > 0)
+        shared.request_count += 1
+        return shared
 
     def _check_budget(self, request: ReadRequest, price: Price) -> None:
-        settings, budget = self.settings, Budget.of(request.client, request.kind)
+        settings, budget = self.settings, request.budget
         if request.is_exempt or is_cheap_lookup(request.kind, price, settings):
             return
         refusal = self._budgets.refusal(request.client, budget, price, settings)
@@ -212,7 +199,7 @@ class Guard:
         """Replace the earlier charge, if any."""
         if request.is_exempt:
             return
-        settings, budget = self.settings, Budget.of(request.client, request.kind)
+        settings, budget = self.settings, request.budget
         if earlier := request.charged:
             self._budgets.spend(request.client, budget, Price(-earlier.seconds, earlier.is_wide), settings)
             request.charged = None
@@ -230,8 +217,11 @@ class Guard:
             is_particular = run.state is not RunState.NEW and not run.has_catch_all
             if is_particular and is_cheap_lookup(request.kind, price, self.settings):
                 self._loops.count_cheap_lookup(request.client, run.read, price.seconds)
-            self._shared_runs.leave(shared)
+            shared.request_count -= 1
             if not shared.request_count:
+                shared.end()
+                if self._latest_runs.get(shared.key) is shared:
+                    del self._latest_runs[shared.key]
                 self._metrics.count_scanned(run.cost)
                 if error is not None:
                     self.ledger.keep_listed(request)

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from .buckets import Allowance, BucketTable
+from .budgets import Allowance, TokenBuckets
 from .read import Read
 from .requester import Requester
 
@@ -30,7 +30,7 @@ _CATCH_ALL_SHAPE = None
 
 class Loops:
     def __init__(self) -> None:
-        self._table = BucketTable()
+        self._buckets = TokenBuckets()
         self._in_progress: Counter[Hashable] = Counter()
 
     def is_refused_often(self, client: Requester) -> bool:
@@ -50,7 +50,7 @@ class Loops:
         if keys[0][-1] is _CATCH_ALL_SHAPE:
             self._spend(keys[0], _FLOOD_LIMITS[0][0], _LEAST_LOOKUP_SECONDS, now)
         is_flood = any(
-            self._in_progress[key] >= at_once and self._table.bucket(key, allowance, now).tokens(now) < 0
+            self._in_progress[key] >= at_once and self._buckets.spend(key, allowance, 0, now) < 0
             for key, (allowance, at_once) in zip(keys, _FLOOD_LIMITS, strict=True)
         )
         self._in_progress.update(keys)
@@ -71,18 +71,15 @@ class Loops:
 
     def _spend(self, key: Hashable, allowance: Allowance, seconds: float, now: float) -> bool:
         """False if it was in debt already. Debt is bounded, so that a flood is soon forgotten."""
-        bucket = self._table.bucket(key, allowance, now)
-        tokens = bucket.tokens(now)
-        bucket.spend(min(seconds, tokens + allowance.burst), now)
+        tokens = self._buckets.spend(key, allowance, 0, now)
+        self._buckets.spend(key, allowance, min(seconds, tokens + allowance.burst), now)
         return tokens >= 0
 
     def _take(self, key: Hashable, allowance: Allowance) -> bool:
         now = time.monotonic()
-        bucket = self._table.bucket(key, allowance, now)
-        if bucket.tokens(now) < 1:
-            return False
-        bucket.spend(1, now)
-        return True
+        if has_token := self._buckets.spend(key, allowance, 0, now) >= 1:
+            self._buckets.spend(key, allowance, 1, now)
+        return has_token
 
 
 def _flood_keys(client: Requester, read: Read) -> list[tuple[Hashable, ...]]:

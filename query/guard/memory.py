@@ -25,10 +25,9 @@ class MemoryPool:
         self.max_read_bytes = min(settings.max_query_memory or self.size_bytes // 2, self._unreserved_bytes)
 
     def try_take(self, size_bytes: int, may_use_reserve: bool) -> bool:
+        limit_bytes = self.size_bytes if may_use_reserve else self._unreserved_bytes
         with self._freed:
-            if self.used_bytes + size_bytes > (
-                self.size_bytes if may_use_reserve else self._unreserved_bytes
-            ):
+            if self.used_bytes + size_bytes > limit_bytes:
                 return False
             self.used_bytes += size_bytes
             return True

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from promlake.common import work
 from promlake.common.errors import QueryCancelledError, RetryLaterError
+from promlake.common.units import format_bytes
 from promlake.query.meter import Cost, Meter
 
 from .lanes import FairQueue, Lane, Size
@@ -18,7 +19,7 @@ from .memory import MemoryPool
 from .pacing import Pacer, Priority
 from .prices import work_seconds
 from .read import Kind
-from .refusals import check_scanned, too_much_memory
+from .refusals import check_scanned, over_cap
 from .settings import GuardSettings
 
 _TICK_SECONDS = 0.002
@@ -51,9 +52,11 @@ class GuardedMeter(Meter):
         pacer: Pacer,
         is_remote: bool,
         stopped: threading.Event,
-        check_wanted: Callable[[], object] | None,
+        check_wanted: Callable[[], object],
     ) -> None:
         super().__init__()
+        self.max_samples, self.max_reply_bytes = settings.max_query_samples, settings.max_reply_size
+        self.memory_limit_bytes = pool.max_read_bytes
         self._kind, self._settings, self._pool, self._pacer = kind, settings, pool, pacer
         self._is_remote, self._stopped, self._check_wanted = is_remote, stopped, check_wanted
         self._busy_seconds = 0.0
@@ -63,8 +66,7 @@ class GuardedMeter(Meter):
         self._thread = threading.local()
         # Guards the next two. The pool is owed the larger of the advance and `memory_bytes`.
         self._memory_lock = threading.Lock()
-        self._advance_bytes = 0
-        self._taken_bytes = 0
+        self._advance_bytes = self._taken_bytes = 0
         self._is_closed = False
 
     @property
@@ -76,18 +78,6 @@ class GuardedMeter(Meter):
         """The clock catches what the counts miss, such as a costly regular expression."""
         tolerance = 1 if self._kind is Kind.SQL else _CLOCK_TOLERANCE
         return max(work_seconds(self._kind, self.cost), self._busy_seconds / tolerance)
-
-    @property
-    def memory_limit_bytes(self) -> int:
-        return self._pool.max_read_bytes
-
-    @property
-    def max_samples(self) -> int:
-        return self._settings.max_query_samples
-
-    @property
-    def max_reply_bytes(self) -> int:
-        return self._settings.max_reply_size
 
     @property
     def max_threads(self) -> int:
@@ -130,19 +120,18 @@ class GuardedMeter(Meter):
     def _end_tick(self) -> None:
         queue, worked_seconds = self._queue, self._clock() - self._thread.clock
         self._busy_seconds += worked_seconds
-        if queue.lane is Lane.BACKGROUND:
-            if self._is_remote:
-                # While it waits, a writer works for it. That time is paced, though not charged.
-                worked_seconds = time.monotonic() - self._thread.tick_start
-        elif queue.priority is Priority.URGENT or queue.size is Size.MEDIUM:
-            self._pacer.note_demand()
+        if queue.lane is not Lane.BACKGROUND:
+            if queue.priority is Priority.URGENT or queue.size is Size.MEDIUM:
+                self._pacer.note_demand()
+        elif self._is_remote:
+            # While it waits, a writer works for it. That time is paced, though not charged.
+            worked_seconds = time.monotonic() - self._thread.tick_start
         self._pacer.charge(queue.priority, worked_seconds)
 
     def _raise_if_unwanted(self) -> None:
         if self._stopped.is_set():
             raise QueryCancelledError("query was cancelled")
-        if self._check_wanted is not None:
-            self._check_wanted()
+        self._check_wanted()
 
     @property
     def _may_use_reserve(self) -> bool:
@@ -178,7 +167,12 @@ class GuardedMeter(Meter):
         with self._memory_lock:
             needed_bytes = self.memory_bytes + size_bytes
             if needed_bytes > self.memory_limit_bytes:
-                raise too_much_memory(needed_bytes, self.memory_limit_bytes)
+                raise over_cap(
+                    f"needs at least {format_bytes(needed_bytes)} of memory",
+                    "max_query_memory",
+                    format_bytes(self.memory_limit_bytes),
+                    "Aggregate before joining, add a label filter, lengthen the step",
+                )
             self._take_up_to(needed_bytes)
             super().reserve(size_bytes)
 

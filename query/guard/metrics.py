@@ -1,7 +1,7 @@
 """A metric for each of the guard's decisions."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -26,29 +26,31 @@ class GuardMetrics(Collector):
     def __init__(
         self, registry: CollectorRegistry | None, lanes: Lanes, pacer: Pacer, pool: MemoryPool, ledger: Ledger
     ) -> None:
-        self._lanes = lanes
-        self._pacer = pacer
-        self._pool = pool
-        self._ledger = ledger
+        self._lanes, self._pacer, self._pool, self._ledger = lanes, pacer, pool, ledger
 
-        def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(f"promlake_{name}_total", description, labels, registry=registry)
+        def counter(name: str, description: str, **labels: Iterable[str]) -> Counter:
+            metric = Counter(f"promlake_{name}_total", description, labels, registry=registry)
+            # `increase` cannot see the first rise of a series that was absent before it.
+            for values in itertools.product(*labels.values()) if labels else ():
+                metric.labels(*values)
+            return metric
 
-        self.reads = counter("reads", f"Reads, by how they ended: {', '.join(OUTCOMES)}.", "kind", "outcome")
-        self.cost = counter("read_cost_seconds", "Seconds of work that reads cost.", "kind")
+        endings = ", ".join(OUTCOMES)
+        self.reads = counter("reads", f"Reads, by how they ended: {endings}.", kind=Kind, outcome=OUTCOMES)
+        self.cost = counter("read_cost_seconds", "Seconds of work that reads cost.", kind=Kind)
         self._series = counter("read_series", "Series that reads touched.")
         self._samples = counter("read_samples", "Samples that reads scanned.")
         self.reply_bytes = counter("read_reply_bytes", "Bytes of replies, before compression.")
-        self.by_lane = counter("reads_by_lane", "Reads that were served, by the lane that ran them.", "lane")
+        self.by_lane = counter("reads_by_lane", "Served reads, by the lane that ran them.", lane=Lane)
         self.shared = counter("reads_shared", "Requests that joined an identical one in flight.")
-        self._restarts = counter(
-            "read_restarts", "Reads that began again, for being slow or short of memory.", "reason"
+        self.restarts = counter(
+            "read_restarts", "Slow or memory-starved reads that began again.", reason=("slow", "memory")
         )
         self.held = counter(
-            "reads_held", "Replies held back for a flood of lookups or of refusals.", "reason"
+            "reads_held", "Replies held back, in a flood or a loop.", reason=("repeated", "refused")
         )
         self.over_budget = counter(
-            "reads_over_budget", "Reads past a budget, refused or only observed.", "budget", "action"
+            "reads_over_budget", "Reads past a budget.", budget=Budget, action=("refused", "observed")
         )
         self.slow = counter("slow_reads", "Reads that took longer than slow_query_threshold.")
         self.duration = Histogram(
@@ -58,23 +60,10 @@ class GuardMetrics(Collector):
             buckets=_DURATION_BUCKETS,
             registry=registry,
         )
-        # `increase` cannot see the first rise of a series that was absent before it.
-        for metric, label_values in (
-            (self.reads, (Kind, OUTCOMES)),
-            (self.cost, (Kind,)),
-            (self.duration, (Kind,)),
-            (self.by_lane, (Lane,)),
-            (self._restarts, (("slow", "memory"),)),
-            (self.held, (("repeated", "refused"),)),
-            (self.over_budget, (Budget, ("refused", "observed"))),
-        ):
-            for values in itertools.product(*label_values):
-                metric.labels(*values)
+        for kind in Kind:
+            self.duration.labels(kind)
         if registry is not None:
             registry.register(self)
-
-    def count_restart(self, reason: str) -> None:
-        self._restarts.labels(reason).inc()
 
     def count_scanned(self, cost: Cost) -> None:
         self._series.inc(cost.series)

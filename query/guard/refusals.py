@@ -1,7 +1,6 @@
 """Why a read was not served, in words for its client and in one word for the metrics."""
 
 import asyncio
-from collections.abc import Sequence
 
 import pyarrow as pa
 
@@ -22,11 +21,11 @@ from promlake.query.meter import Cost
 from promlake.query.promql.printer import selector_text
 
 from .read import Read, SelectorRange
-from .settings import BlockedRead, GuardSettings
+from .settings import GuardSettings
 
 # An estimate counts whole hours of each series, so only one well over a cap proves anything.
 # Between the cap and this, the read starts and the meter decides.
-ESTIMATE_TOLERANCE = 1.5
+_ESTIMATE_TOLERANCE = 1.5
 
 # Punctuation, in the tersest format.
 _PAIR_BYTES, _LEAST_POINT_BYTES = 4, 8
@@ -65,26 +64,22 @@ def outcome_of(error: BaseException | None) -> str:
     return next((outcome for kind, outcome in _OUTCOMES.items() if isinstance(error, kind)), "failed")
 
 
-class Blocklist:
-    def __init__(self, entries: Sequence[BlockedRead]) -> None:
-        self._entries = [(Regex.anywhere(entry.pattern), entry) for entry in entries]
-
-    def check(self, read: Read) -> None:
-        if not self._entries:
-            return
-        # Printed afresh, so that other spacing, quotes or order do not evade a pattern.
-        spellings = [read.text]
-        for selected in read.ranges:
-            work.checkpoint()
-            spellings.append(selector_text(selected.selector))
-        encoded = pa.array([spelling.encode(errors="replace") for spelling in spellings], pa.string())
-        for pattern, entry in self._entries:
-            if pattern.matches(encoded).any():
-                reason = f" The reason given: {entry.reason}" if entry.reason else ""
-                raise BlockedError(
-                    f"This read matches the pattern `{entry.pattern}` in blocked_reads. "
-                    f"Change the read, or ask this server's operator.{reason}"
-                )
+def check_blocked(read: Read, settings: GuardSettings) -> None:
+    if not settings.blocked_reads:
+        return
+    # Printed afresh, so that other spacing, quotes or order do not evade a pattern.
+    spellings = [read.text]
+    for selected in read.ranges:
+        work.checkpoint()
+        spellings.append(selector_text(selected.selector))
+    encoded = pa.array([spelling.encode(errors="replace") for spelling in spellings], pa.string())
+    for entry in settings.blocked_reads:
+        if Regex.anywhere(entry.pattern).matches(encoded).any():
+            reason = f" The reason given: {entry.reason}" if entry.reason else ""
+            raise BlockedError(
+                f"This read matches the pattern `{entry.pattern}` in blocked_reads. "
+                f"Change the read, or ask this server's operator.{reason}"
+            )
 
 
 def over_cap(cost: str, setting: str, cap: str, remedy: str = _FILTER) -> OverLimitError:
@@ -92,7 +87,7 @@ def over_cap(cost: str, setting: str, cap: str, remedy: str = _FILTER) -> OverLi
 
 
 def check_scanned(
-    cost: Cost, settings: GuardSettings, is_estimate: bool, tolerance: float = ESTIMATE_TOLERANCE
+    cost: Cost, settings: GuardSettings, is_estimate: bool, tolerance: float = _ESTIMATE_TOLERANCE
 ) -> None:
     if cost.series > settings.max_query_series:
         raise over_cap(
@@ -152,7 +147,7 @@ def check_bare_selector(series: int, selected: SelectorRange, seen_ms: int, sett
     churn = (
         1 if selected.is_catch_all else counted_ms / max(min(seen_ms, selected.end_ms - selected.start_ms), 1)
     )
-    if series > settings.max_reply_series * max(churn, ESTIMATE_TOLERANCE):
+    if series > settings.max_reply_series * max(churn, _ESTIMATE_TOLERANCE):
         check_reply(series, 0, settings)
 
 
@@ -167,24 +162,8 @@ def expected_refusal(estimate: Cost, is_bare_selector: bool, settings: GuardSett
     return None
 
 
-def too_much_memory(size_bytes: int, cap_bytes: int) -> OverLimitError:
-    return over_cap(
-        f"needs at least {format_bytes(size_bytes)} of memory",
-        "max_query_memory",
-        format_bytes(cap_bytes),
-        "Aggregate before joining, add a label filter, lengthen the step",
-    )
-
-
 def timed_out(timeout_ms: int) -> QueryTimeoutError:
     return QueryTimeoutError(
         f"query timed out after {format_duration(timeout_ms)}. {_FILTER}, "
         "or raise the request's `timeout` and the setting query_timeout."
-    )
-
-
-def waited_too_long(timeout_ms: int, lane: str) -> RetryLaterError:
-    return RetryLaterError(
-        f"The server is busy: this read waited {format_duration(timeout_ms)} for its {lane} lane "
-        "(queue_timeout). Try again shortly, with fewer requests at once."
     )

@@ -1,22 +1,22 @@
 """One request, from its arrival until the last byte of its reply: its timeouts, and what it has cost."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from promlake.common.errors import QueryCancelledError
-from promlake.common.units import format_time, milliseconds, now_ms
+from promlake.common.errors import QueryCancelledError, RetryLaterError
+from promlake.common.units import format_duration, format_time, milliseconds, now_ms
 from promlake.query.meter import Cost
 
+from .budgets import Budget
 from .prices import Price, reply_seconds
 from .read import Kind
-from .refusals import timed_out, waited_too_long
+from .refusals import timed_out
 from .requester import Requester
 from .run import Run
 from .settings import GuardSettings
@@ -44,7 +44,8 @@ class ReadRequest:
         self.started_ms, self.started = now_ms(), time.monotonic()
         self.run: Run | None = None
         self.is_follower = False
-        # What the client's budget has been charged, once admitted.
+        self.budget = Budget.LOOKUP if kind.is_lookup else Budget.ALERT if client.is_alert else Budget.QUERY
+        # What that budget has been charged, once admitted.
         self.charged: Price | None = None
         self.is_exempt = kind.is_internal
         # The part of a shared run that other requests have paid for.
@@ -92,11 +93,16 @@ class ReadRequest:
         if (to_run := run_timeout.total_seconds() - running) <= 0:
             raise timed_out(milliseconds(run_timeout))
         if (to_wait := queue_timeout.total_seconds() - (elapsed - running)) <= 0:
-            raise waited_too_long(milliseconds(queue_timeout), self.lane)
+            raise RetryLaterError(
+                f"The server is busy: this read waited {format_duration(milliseconds(queue_timeout))} for "
+                f"its {self.lane} lane (queue_timeout). Try again shortly, with fewer requests at once."
+            )
         return min(in_all, to_run, to_wait)
 
-    async def wait_for(self, work: Future[Any]) -> Any:
-        """Its result, unless the request is cancelled or times out first. Others may wait for it too."""
+    async def wait_for(
+        self, work: Future[Any] | asyncio.Future[Any], seconds_left: Callable[[], float]
+    ) -> Any:
+        """Its result, unless the request is cancelled or `seconds_left` raises. `work` is left to go on."""
         loop, woken = asyncio.get_running_loop(), self._woken
 
         def wake(_: object) -> None:
@@ -105,27 +111,14 @@ class ReadRequest:
 
         work.add_done_callback(wake)
         while not work.done():
-            await self._sleep(max(self.check_wanted(), _SHORTEST_WAIT_SECONDS))
+            self._raise_if_cancelled()
+            timer = loop.call_later(max(seconds_left(), _SHORTEST_WAIT_SECONDS), woken.set)
+            try:
+                await woken.wait()
+            finally:
+                timer.cancel()
+                woken.clear()
         return work.result()
-
-    async def wait_for_client(self, sending: asyncio.Future[None], patience_seconds: float) -> None:
-        """Until `sending` is done, the patience is spent or the request is cancelled."""
-        start, woken = time.monotonic(), self._woken
-        sending.add_done_callback(lambda _: woken.set())
-        try:
-            while not sending.done() and (left := start + patience_seconds - time.monotonic()) > 0:
-                self._raise_if_cancelled()
-                await self._sleep(left)
-        finally:
-            self.network_seconds += time.monotonic() - start
-
-    async def _sleep(self, seconds: float) -> None:
-        timer = asyncio.get_running_loop().call_later(seconds, self._woken.set)
-        try:
-            await self._woken.wait()
-        finally:
-            timer.cancel()
-            self._woken.clear()
 
     def _raise_if_cancelled(self) -> None:
         if self._is_cancelled:

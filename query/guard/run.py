@@ -4,8 +4,6 @@
 `stop` and the properties are for any thread: `_lock` settles who frees what the run holds.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 import traceback
@@ -13,11 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
-from typing import TYPE_CHECKING
+
+from prometheus_client import Counter
 
 from promlake.common.errors import PromlakeError, QueryCancelledError
 from promlake.common.units import MIB
 from promlake.query.meter import Cost
+from promlake.storage.read.reader import Readable
 
 from .lanes import SMALL_LOOKUP_SECONDS, FairQueue, Lane, Lanes, Size, lane_of, size_of
 from .memory import MemoryPool
@@ -26,12 +26,9 @@ from .pacing import Pacer
 from .pieces import Pieces
 from .prices import Price, estimated_seconds, is_cheap_lookup
 from .read import Attempt, Kind, Read, SelectorRange
-from .refusals import Blocklist, check_scanned
+from .refusals import check_blocked, check_scanned
 from .requester import Requester
 from .settings import GuardSettings
-
-if TYPE_CHECKING:
-    from promlake.storage.read.reader import Readable
 
 Observer = Callable[[Kind, str, Sequence[SelectorRange]], None]
 
@@ -59,33 +56,27 @@ class RunContext:
     store: Readable
     is_remote: bool
     settings: GuardSettings
-    blocklist: Blocklist
     pool: MemoryPool
     lanes: Lanes
     pacer: Pacer
-    count_restart: Callable[[str], None]
+    restarts: Counter
     observers: list[Observer] = field(default_factory=list)
 
 
 class Run:
-    """`is_flood`: it is one of a flood of lookups. `check_wanted` raises to stop it."""
+    """`is_flood`: it is one of a flood of lookups."""
 
-    def __init__(
-        self,
-        read: Read,
-        client: Requester,
-        context: RunContext,
-        is_flood: bool = False,
-        check_wanted: Callable[[], object] | None = None,
-    ) -> None:
-        self.read, self.client, self._context = read, client, context
-        self._settings, self._is_flood, self._check_wanted = context.settings, is_flood, check_wanted
+    def __init__(self, read: Read, client: Requester, context: RunContext, is_flood: bool = False) -> None:
+        self.read, self.client, self.context = read, client, context
+        self._settings, self._is_flood = context.settings, is_flood
+        # Raises to stop a rule. Other requests watch their own time on the event loop, and call `stop`.
+        self.check_rule: Callable[[], object] = lambda: None
         self.state = RunState.NEW
         # None until its series are counted. It never falls, so a run cannot move back and forth.
         self.price: Price | None = None
         # A read with a catch-all selector counts as wide until its count shows that it is not.
         self.has_catch_all = self.is_wide = False
-        self.is_admitted = False
+        self.is_admitted = read.kind.is_internal
         self.queue = self._choose_queue()
         # Once answered: the whole reply, or its start.
         self.pieces: Pieces | None = None
@@ -115,7 +106,7 @@ class Run:
     def is_current(self) -> bool:
         """Whether its answer is still to come, and will include every write acknowledged until now."""
         attempt = self._attempt
-        is_fresh = attempt is None or attempt.change_count == self._context.store.change_count
+        is_fresh = attempt is None or attempt.change_count == self.context.store.change_count
         return is_fresh and self.state is not RunState.ANSWERED and not self._stopped.is_set()
 
     @property
@@ -134,7 +125,7 @@ class Run:
         A small read takes them all in one call. With `will_wait`, the next call will not follow at once.
         """
         queue = self.queue
-        turns = self._context.lanes.turns.get(queue)
+        turns = self.context.lanes.turns.get(queue)
         with turns.taken() if turns else nullcontext(), self._inside():
             try:
                 self._take_steps(queue)
@@ -212,16 +203,16 @@ class Run:
         else:
             is_long = len(self.read.text) > _SMALL_TEXT_CHARACTERS and kind is not Kind.FORWARDED
             size = Size.MEDIUM if is_long else Size.SMALL
-        return self._context.lanes.queues[lane_of(kind, size, self.client.is_alert, must_give_way), size]
+        return self.context.lanes.queues[lane_of(kind, size, self.client.is_alert, must_give_way), size]
 
     def _parse(self) -> None:
         read = self.read
         read.ranges = read.parse()
         if not read.kind.is_internal:
-            self._context.blocklist.check(read)
+            check_blocked(read, self.context.settings)
             # Even counting a catch-all may mean a pass over the whole index, so that gives way too.
             self.has_catch_all = self.is_wide = any(map(read.is_catch_all, read.ranges))
-        for observer in self._context.observers:
+        for observer in self.context.observers:
             observer(read.kind, read.text, read.ranges)
 
     def _count(self, attempt: Attempt) -> None:
@@ -250,22 +241,16 @@ class Run:
         return Pieces(self._answer, may_gzip, meter.checkpoint, meter.max_reply_bytes)
 
     def _new_meter(self) -> GuardedMeter:
-        context = self._context
+        pool, pacer, is_remote = self.context.pool, self.context.pacer, self.context.is_remote
         return GuardedMeter(
-            self.read.kind,
-            self._settings,
-            context.pool,
-            context.pacer,
-            context.is_remote,
-            self._stopped,
-            self._check_wanted,
+            self.read.kind, self._settings, pool, pacer, is_remote, self._stopped, self.check_rule
         )
 
     def _current_attempt(self, meter: GuardedMeter) -> Attempt:
         if self._attempt is None:
             if self._memory_hint_bytes:
                 meter.wait_for_memory(self._memory_hint_bytes)
-            store = self._context.store
+            store = self.context.store
             attempt = self._attempt = Attempt(meter, self._settings, self._series, store.change_count)
             attempt.reader = attempt.resources.enter_context(store.reader(checkpoint=meter.checkpoint))
         return self._attempt
@@ -278,7 +263,7 @@ class Run:
         self.price = Price(max(seconds, self.price.seconds if self.price else 0), self.is_wide)
 
     def _restart(self, reason: str, least_price_seconds: float) -> None:
-        self._context.count_restart(reason)
+        self.context.restarts.labels(reason).inc()
         self._abandon_attempt()
         self._raise_price(least_price_seconds)
         self.queue = self._choose_queue()

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from concurrent.futures import Future
 from functools import partial
 
 from .pacing import Priority
-from .pieces import Pieces
-from .read import Read
 from .requester import Requester
 from .run import Run, RunState
 
@@ -24,7 +22,6 @@ class SharedRun:
         self._ended: Future[None] = Future()
         self._earlier_ended = None if earlier is None else earlier._ended
         self._step: Future[RunState] | None = None
-        self._are_first_pieces_taken = False
 
     def next_step(self, client: Requester) -> Future[RunState] | Future[None]:
         """What to wait for next. It starts the run's next step, unless another request has."""
@@ -41,39 +38,14 @@ class SharedRun:
         self._step = run.queue.submit(owner, partial(run.advance, will_wait))
         return self._step
 
-    def take_first_pieces(self) -> Pieces | None:
-        """Only one request can continue the long reply that the run began."""
-        self._release_latecomers()
-        were_taken, self._are_first_pieces_taken = self._are_first_pieces_taken, True
-        return None if were_taken else self.run.pieces
+    def release_latecomers(self) -> None:
+        """Let the identical run that waits for this one start."""
+        if not self._ended.done():
+            self._ended.set_result(None)
 
     def end(self) -> None:
-        self._release_latecomers()
+        self.release_latecomers()
         self.run.stop()
         step, self._step = self._step, None
         if step is not None:
             step.cancel()
-
-    def _release_latecomers(self) -> None:
-        if not self._ended.done():
-            self._ended.set_result(None)
-
-
-class SharedRuns:
-    def __init__(self) -> None:
-        self._latest: dict[Hashable, SharedRun] = {}
-
-    def join(self, read: Read, client: Requester, new_run: Callable[[], Run]) -> SharedRun:
-        key = (read.key or object(), client.is_alert, client.accepts_gzip)
-        shared = self._latest.get(key)
-        if shared is None or not shared.run.is_current:
-            shared = self._latest[key] = SharedRun(key, new_run(), shared)
-        shared.request_count += 1
-        return shared
-
-    def leave(self, shared: SharedRun) -> None:
-        shared.request_count -= 1
-        if not shared.request_count:
-            shared.end()
-            if self._latest.get(shared.key) is shared:
-                del self._latest[shared.key]

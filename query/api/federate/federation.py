@@ -1,9 +1,7 @@
 """The latest sample of each selected series, for another Prometheus to scrape."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,13 +17,11 @@ from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.guard.refusals import check_reply_bytes
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse_selector
+from promlake.storage.read.reader import Reader, Selection
 
 from .families import CUSTOM_BUCKETS_SCHEMA, GAUGE_HINT, Families, SeriesType
 from .protobuf import encode_protobuf
 from .text import encode_text
-
-if TYPE_CHECKING:
-    from promlake.storage.read.reader import Reader, Selection
 
 _SAMPLES_PER_READ = 1_000_000
 _SERIES_PER_CHUNK = 4096

@@ -13,8 +13,7 @@ from promlake.common.errors import OverLimitError, RateLimitedError
 from promlake.query.api.labels import LabelNamesLookup, LabelValuesLookup
 from promlake.query.api.metadata import MetadataLookup
 from promlake.query.api.series import SeriesLookup
-from promlake.query.guard.buckets import MAX_BUCKETS
-from promlake.query.guard.budgets import Budget, Budgets
+from promlake.query.guard.budgets import MAX_BUCKETS, Budget, Budgets
 from promlake.query.guard.prices import Price, estimated_seconds, reply_seconds
 from promlake.query.guard.read import Kind, SelectorRange
 from promlake.query.guard.refusals import check_scanned
@@ -257,7 +256,7 @@ def test_the_table_of_clients_is_bounded_and_never_forgets_the_global_budget():
     settings, budgets = GuardSettings(query_rate=1e-6), Budgets()
     for number in range(2 * MAX_BUCKETS):
         budgets.spend(Requester(address="a", user=str(number)), Budget.QUERY, Price(0.1), settings)
-    assert len(budgets) == MAX_BUCKETS
+    assert len(budgets.buckets) == MAX_BUCKETS
     assert "All clients" in str(budgets.refusal(ANYONE, Budget.QUERY, Price(0), settings))
 
 

@@ -87,7 +87,7 @@ def test_thousands_of_selectors_stop_at_a_hang_up(make_reads, registry):
 def test_a_patterns_process_counts_as_the_reads_memory(make_reads):
     async def scenario():
         with pytest.raises(OverLimitError, match="max_query_memory"):
-            await make_reads(max_query_memory="8MiB").query(ANYONE, QUERIES["one long value"], TIME_MS)
+            await query(make_reads(max_query_memory="8MiB"), QUERIES["one long value"], TIME_MS)
 
     asyncio.run(scenario())
 
