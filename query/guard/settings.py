@@ -56,16 +56,11 @@ class BlockedRead(BaseModel):
     @field_validator("pattern")
     @classmethod
     def _check_pattern(cls, pattern: str) -> str:
-        import re2
+        # Most commands load the settings and never need RE2.
+        from promlake.common.regex_process import describe
 
-        options = re2.Options()
-        options.log_errors = False
-        try:
-            re2.compile(pattern, options)
-        except re2.error as error:
-            reason = error.args[0]
-            reason = reason.decode(errors="replace") if isinstance(reason, bytes) else reason
-            raise ValueError(f"not a regular expression: {reason}") from None
+        if isinstance(reason := describe([pattern]), str):
+            raise ValueError(f"not a regular expression: {reason}")
         return pattern
 
 
