@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -37,14 +38,12 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
 class Evaluator:
-    def __init__(
-        self, reads: Reads, settings: RuleSettings, external_url: str, stopping: threading.Event
-    ) -> None:
-        self.reads = reads
-        self.settings = settings
-        self.external_url = external_url
-        self.stopping = stopping
+    reads: Reads
+    settings: RuleSettings
+    external_url: str
+    stopping: threading.Event
 
     def evaluate(self, rule: Rule, missing: Missing, time_ms: int, read_ms: int, active: Alerts) -> Outcome:
         """`active` are the rule's alerts before this time. It raises only when the server is stopping."""
@@ -78,9 +77,7 @@ class _Evaluation:
         outputs = {Assumption.NONE: self._run_assuming(Assumption.NONE, self._output_of)}
         if self._rule.is_read_by_rules and any(doubt.count for doubt in self._doubts):
             for assumption in (Assumption.CARRIED, Assumption.DROPPED):
-                outputs[assumption] = self._try_assuming(assumption, self._output_of) or Output.of_floats(
-                    [], []
-                )
+                outputs[assumption] = self._try_assuming(assumption, self._output_of) or Output.empty()
         return self._outcome(outputs=outputs)
 
     def alert(self, spec: AlertSpec, active: Alerts) -> Outcome:

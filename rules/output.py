@@ -26,10 +26,6 @@ from .files import RuleSpec
 Choice = Callable[[LabelRows], NDArray[np.bool_]]
 
 
-def _all(labels: LabelRows) -> NDArray[np.bool_]:
-    return np.ones(len(labels), np.bool_)
-
-
 class Destination(Protocol):
     """Takes the results of rules, and has a directory for their state."""
 
@@ -72,15 +68,18 @@ class Output:
     histograms: pa.RecordBatch | None = None
 
     @classmethod
+    def empty(cls) -> Output:
+        return cls.of_floats([], [])
+
+    @classmethod
     def of_floats(cls, label_sets: list[dict[str, str]], values: list[float]) -> Output:
         series = SeriesSet.of(LabelRows.from_dicts(label_sets))
         return cls(series, np.array(values, np.float64), np.zeros(len(values), np.bool_))
 
-    def batches(self, previous: SeriesSet | None, time_ms: int, wanted: Choice = _all) -> list[WriteBatch]:
+    def batches(self, previous: SeriesSet | None, time_ms: int, wanted: Choice) -> list[WriteBatch]:
         """These values, and the end of every series in `previous` that is not among them."""
-        return self.values_at(time_ms, wanted(self.series.labels)) + self.markers_at(
-            previous, time_ms, wanted
-        )
+        values = self.values_at(time_ms, wanted(self.series.labels))
+        return values + self.markers_at(previous, time_ms, wanted)
 
     def values_at(self, time_ms: int, is_wanted: NDArray[np.bool_]) -> list[WriteBatch]:
         floats = np.flatnonzero(~self.is_histogram & is_wanted)

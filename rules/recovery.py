@@ -16,7 +16,7 @@ from .alerts import Alert, Alerts
 from .evaluator import Evaluator
 from .files import AlertSpec
 from .inputs import Rule
-from .templates.values import AlertData, Sample
+from .templates.values import AlertData
 
 
 class Recovered(NamedTuple):
@@ -62,7 +62,7 @@ def recover(
             active_ms += (time_ms - active_ms) % math.gcd(rule.group.interval_ms, SECOND_MS)
             fired_ms = active_ms + spec.for_ms if time_ms - active_ms >= spec.for_ms else None
             data = AlertData(
-                labels, math.nan, evaluator.settings.external_labels, evaluator.external_url, _no_query
+                labels, math.nan, evaluator.settings.external_labels, evaluator.external_url, lambda text: []
             )
             annotations = {
                 name: template.expand(data) for name, template in spec.annotation_templates.items()
@@ -70,7 +70,3 @@ def recover(
             alert = Alert(labels, annotations, math.nan, active_ms, fired_ms)
             alerts[alert.key] = alert
     return Recovered(int(times_ms.max()), alerts)
-
-
-def _no_query(text: str) -> list[Sample]:
-    return []

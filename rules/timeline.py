@@ -150,7 +150,8 @@ class Timeline:
         """For a rule that has been removed."""
         self.abandon(rule, (rule.state.evaluated_ms or 0) + 1)
         self._reads.provisional.publish(rule.state, rule.metrics, ())
-        if batches := Output.of_floats([], []).batches(rule.state.settled.series, read_ms):
+        series = rule.state.settled.series
+        if batches := Output.empty().markers_at(series, read_ms, lambda rows: np.ones(len(rows), np.bool_)):
             self._store.append(batches)
 
     @staticmethod

@@ -63,7 +63,7 @@ class SettingsSource:
             problems += [_problem(details, origins, nodes) for details in error.errors()]
         if problems:
             raise ConfigError("\n".join(problems))
-        return fit_to_memory(settings)
+        return settings.fitted_to_memory()
 
     def warnings(self) -> list[str]:
         known = [variable_of(name) for name in Settings.model_fields]
@@ -105,13 +105,6 @@ class SettingsSource:
             elif text := self.environment.get(variable_of(name), "").strip():
                 is_split = shape_of(setting) is Shape.LIST and not text.startswith(("[", "- "))
                 yield name, variable_of(name), _items(text) if is_split else text
-
-
-def fit_to_memory(settings: Settings) -> Settings:
-    try:
-        return settings.fitted_to_memory()
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
 
 
 def _items(text: str) -> list[str]:

@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import Literal
 
 from promlake.common.units import MIB, format_bytes
+from promlake.common.yaml_source import ConfigError
 
 LEAST_LIMIT_BYTES = 512 * MIB
 
@@ -68,14 +69,14 @@ class MemoryPlan:
     def check(self) -> None:
         limit = format_bytes(self.limit_bytes)
         if self.limit_bytes < LEAST_LIMIT_BYTES:
-            raise ValueError(
+            raise ConfigError(
                 f"memory_limit, which is by default the container's, is {limit}, and the server needs at "
                 f"least {format_bytes(LEAST_LIMIT_BYTES)}: give it more memory"
             )
         if (spare_bytes := self._left_for_reads(0) - self._least_read_bytes) < 0:
             parts = {**self._fixed_parts(0), "read_memory": self._least_read_bytes}
             listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
-            raise ValueError(
+            raise ConfigError(
                 f"the sizes add up to {format_bytes(-spare_bytes)} more than memory_limit, which is {limit}: "
                 f"{listed}. Raise memory_limit, or lower or leave out {', '.join(self.given)}"
             )

@@ -32,7 +32,7 @@ from promlake.storage.layout import Layout
 from promlake.storage.store import Store
 from promlake.storage.write.registrar import LimitUse
 
-from .configuration import SettingsSource, fit_to_memory
+from .configuration import SettingsSource
 from .http.access import Access
 from .http.front import Front
 from .http.listener import advertised_url
@@ -147,7 +147,7 @@ class Services:
             try:
                 loaded = self._source.load()
                 fixed = {name: getattr(self.settings, name) for name in FIXED_AT_START}
-                settings = fit_to_memory(loaded.model_copy(update=fixed))
+                settings = loaded.model_copy(update=fixed).fitted_to_memory(self._active_series())
                 access = Access(settings, self._front.access.is_loopback)
                 groups = load_rules(settings)
                 self._check_protection_stays(settings)
@@ -175,7 +175,7 @@ class Services:
 
     def fit_reads_to_series(self) -> None:
         """Active series take their memory from reads, and give it back as they end."""
-        active_series = self._writer.active_series if self._writer else 0
+        active_series = self._active_series()
         with self._reload_lock:
             settings = self.settings.fitted_to_memory(active_series)
             if settings.read_memory != self.settings.read_memory:
@@ -183,6 +183,9 @@ class Services:
                 logger.info("With %s active series, read_memory is now %s", f"{active_series:,}", size)
                 self.settings = settings
                 self.reads.reconfigure(settings)
+
+    def _active_series(self) -> int:
+        return self._writer.active_series if self._writer else 0
 
     def _check_protection_stays(self, settings: Settings) -> None:
         """A file that is read while half written must not open the server to everyone."""

@@ -156,7 +156,7 @@ class Settings(
         return max(self.read_memory // largest_bytes, 1)
 
     def fitted_to_memory(self, active_series: int = 0) -> Self:
-        """A copy with the plan's sizes, which do not count as set. Raises ValueError if they cannot fit."""
+        """A copy with the plan's sizes, which do not count as set. Raises ConfigError if they cannot fit."""
         limited = self.model_copy(update={"memory_limit": self.memory_limit or container_memory_bytes()})
         plan = limited.memory_plan
         plan.check()
