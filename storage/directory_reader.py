@@ -10,7 +10,7 @@ from promlake.common.errors import DamagedFileError, DataDirectoryError
 
 from .catalog.catalog_reader import CatalogReader
 from .catalog.damage import DamageLog
-from .catalog.file_source import DiskOnly, FileSource
+from .catalog.file_source import FileSource
 from .catalog.state import State
 from .catalog.tombstones import Tombstone, read_tombstones
 from .head.changes import Changes
@@ -37,7 +37,7 @@ def read_directory(directory: Path) -> StoredReader:
 
 
 def _view_of(layout: Layout, settings: StoreSettings) -> StoreView:
-    files: FileSource = DiskOnly()
+    files = FileSource()
     if layout.attachment.exists():
         from .bucket.writer.link import attached_tier  # Slow to import.
 

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import re
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,68 +50,26 @@ class PartLocation(NamedTuple):
         return prefix + durable.unique_name() + PARQUET
 
 
-@dataclass(frozen=True)
 class Layout:
     """Days and hours are counted from 1970-01-01 UTC."""
 
-    root: Path
-
-    @property
-    def marker(self) -> Path:
-        return self.root / "promlake.json"
-
-    @property
-    def log(self) -> Path:
-        return self.root / "log"
-
-    @property
-    def state(self) -> Path:
-        return self.root / "state"
-
-    @property
-    def metadata(self) -> Path:
-        return self.state / "metadata.json"
-
-    @property
-    def tombstones(self) -> Path:
-        return self.state / "tombstones.json"
-
-    @property
-    def counters(self) -> Path:
-        return self.state / "store.json"
-
-    @property
-    def retention(self) -> Path:
-        return self.state / "retention.json"
-
-    @property
-    def ha_claims(self) -> Path:
-        return self.state / "ha_claims"
-
-    @property
-    def kept_twice(self) -> list[Path]:
-        return [self.counters, self.metadata, self.retention, self.tombstones]
-
-    @property
-    def staging(self) -> Path:
-        return self.root / "staging"
-
-    @property
-    def quarantine(self) -> Path:
-        return self.root / "quarantine"
-
-    @property
-    def snapshots(self) -> Path:
-        return self.root / "snapshots"
-
-    @property
-    def attachment(self) -> Path:
-        """Exists if the directory keeps its history in a bucket, and says in which."""
-        return self.state / "lake.json"
-
-    @property
-    def cache(self) -> Path:
-        return self.root / "cache"
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.marker = root / "promlake.json"
+        self.log = root / "log"
+        self.staging = root / "staging"
+        self.quarantine = root / "quarantine"
+        self.snapshots = root / "snapshots"
+        self.cache = root / "cache"
+        self.state = root / "state"
+        self.counters = self.state / "store.json"
+        self.metadata = self.state / "metadata.json"
+        self.retention = self.state / "retention.json"
+        self.tombstones = self.state / "tombstones.json"
+        self.kept_twice = (self.counters, self.metadata, self.retention, self.tombstones)
+        self.ha_claims = self.state / "ha_claims"
+        # Exists if the directory keeps its history in a bucket, and says in which.
+        self.attachment = self.state / "lake.json"
 
     def published(self, day: int) -> Path:
         return self.root / "published" / f"{date_of(day)}.json"
@@ -138,11 +96,8 @@ class Layout:
         return self.public_day(table, hour // 24) / f"hour={hour % 24:02d}"
 
     def folder_of(self, location: PartLocation) -> Path:
-        return (
-            self.sealed(location.table, location.hour)
-            if location.is_sealed
-            else self.recent(location.hour // 24)
-        )
+        table, hour = location.table, location.hour
+        return self.sealed(table, hour) if location.is_sealed else self.recent(hour // 24)
 
     def day_folders(self, day: int) -> list[Path]:
         """Series come last, as they must when these are removed in order."""
@@ -210,10 +165,8 @@ class Layout:
                 f"The data directory {self.root} is in use by another promlake process (pid {owner}). "
                 "Stop that one, or give this one its own --data-dir."
             ) from None
-        try:
+        with suppress(OSError):  # The pid is a courtesy, and a full disk must not stop a start.
             os.pwrite(descriptor, b"%-19d\n" % os.getpid(), 0)
-        except OSError:
-            return  # The pid is a courtesy, and a full disk must not stop a start.
 
     def _foreign_names(self) -> set[str]:
         names = {name for name in durable.list_names(self.root) if not name.startswith(".")}

@@ -20,7 +20,7 @@ from promlake.model.batch import WriteBatch, WriteResult
 from promlake.model.matchers import Selector
 
 from .bucket.settings import BucketSettings
-from .catalog.file_source import DiskOnly
+from .catalog.file_source import FileSource
 from .layout import Layout
 from .maintenance import schedule
 from .maintenance.components import Components
@@ -52,11 +52,8 @@ class Store:
     ) -> None:
         self.directory = Path(directory).absolute()
         self.bucket_link: BucketLink | None = None
-        layout, settings, metrics = (
-            Layout(self.directory),
-            settings or StoreSettings(),
-            StorageMetrics(registry),
-        )
+        settings = settings or StoreSettings()
+        layout, metrics = Layout(self.directory), StorageMetrics(registry)
         with ExitStack() as closing:
             closing.callback(os.close, layout.claim())
             try:
@@ -66,7 +63,7 @@ class Store:
                     self.bucket_link = BucketLink(layout, lake or BucketSettings(), registry)
                     self.components = self.bucket_link.open(settings, metrics, parse_selector)
                 else:
-                    self.components = Components(layout, settings, metrics, DiskOnly())
+                    self.components = Components(layout, settings, metrics, FileSource())
                     self.components.apply_policy(parse_selector)
             except OSError as error:
                 raise DataDirectoryError(f"Cannot open the data in {self.directory}: {error}") from error

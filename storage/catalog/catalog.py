@@ -8,8 +8,7 @@ directory's owner makes a `Catalog`, and only flushes, maintenance and the bucke
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from promlake.common import durable
@@ -56,10 +55,8 @@ class Catalog(CatalogReader):
                 self.retirement.retire(folder)
             self._try_to_collect()
 
-    @contextmanager
-    def staging_hour(self, table: Table, hour: int) -> Iterator[Path]:
-        with self.staging(hour // 24, f"{table}_{hour % 24:02d}") as folder:
-            yield folder
+    def staging_hour(self, table: Table, hour: int) -> AbstractContextManager[Path]:
+        return self.staging(hour // 24, f"{table}_{hour % 24:02d}")
 
     def replace_recent(
         self, day: int, staged: Path, added: Sequence[Part], removed: Sequence[Part] = ()
@@ -87,14 +84,13 @@ class Catalog(CatalogReader):
         with self.lock:
             manifest = self.manifest(day)
             self._move_in(staged, self.layout.series(day), [file.name + PARQUET for file in added])
-            self._commit(replace(manifest, series=_series_with(manifest, added, lost)))
+            self._commit(manifest.with_series(added, lost))
 
     def replace_series(
         self, day: int, staged: Path | None, added: Sequence[SeriesFile], removed: Sequence[str]
     ) -> None:
         with self.lock:
-            manifest = self.manifest(day)
-            manifest = replace(manifest, series=_series_with(manifest, added, removed))
+            manifest = self.manifest(day).with_series(added, removed)
             indexes = [
                 self.layout.segment_file(day, name, suffix) for name in removed for suffix in (INDEX, HOURS)
             ]
@@ -129,11 +125,9 @@ class Catalog(CatalogReader):
         for name in leftovers:
             if name.endswith(durable.DISPLACED_SUFFIX) and (day := day_named(name)) is not None:
                 _, table, *hour, _ = name.split("_")
-                live = (
-                    self.layout.sealed(Table(table), day * 24 + int(hour[0]))
-                    if hour
-                    else self.layout.series(day)
-                )
+                live = self.layout.series(day)
+                if hour:
+                    live = self.layout.sealed(Table(table), day * 24 + int(hour[0]))
                 if not live.exists():
                     durable.move(self.layout.staging / name, live)
         self.days = frozenset(self.layout.stored_days())
@@ -264,10 +258,3 @@ class Catalog(CatalogReader):
             os.replace(path, target)
             self.retirement.moved[path.name] = target
             self.retirement.retire(target, (path.name,))
-
-
-def _series_with(
-    manifest: Manifest, added: Sequence[SeriesFile], removed: Sequence[str]
-) -> tuple[SeriesFile, ...]:
-    gone = {*removed, *(file.name for file in added)}
-    return (*(file for file in manifest.series if file.name not in gone), *added)

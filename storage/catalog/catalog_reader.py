@@ -5,8 +5,8 @@ By itself it suits a process beside the directory's server. `Catalog` adds the c
 """
 
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -64,6 +64,13 @@ class CatalogReader:
                 self._day_bytes[day] = sum(map(durable.folder_bytes, self.layout.day_folders(day)))
             return self._day_bytes[day]
 
+    def hour_bytes(self, days: Iterable[int]) -> Counter[int]:
+        sizes: Counter[int] = Counter()
+        for day in days:
+            for part in self.manifest(day).all_parts():
+                sizes[part.location.hour] += part.size_bytes
+        return sizes
+
     def forget_size(self, day: int) -> None:
         with self.lock:
             self._day_bytes.pop(day, None)
@@ -103,7 +110,7 @@ class CatalogReader:
 
     def require_listed(self, day: int, name: str) -> None:
         """Call it for a part or segment whose files are absent. It returns only if they were lost."""
-        now = peek_manifest(self.layout, day, DamageLog(self.layout))
+        now = peek_manifest(self.layout, day, DamageLog(self.layout, with_notes=False))
         if name not in {file.name for file in now.series} | {part.name for part in now.all_parts()}:
             raise RetryLaterError("The server rewrote a file while it was being read. Try again.")
 

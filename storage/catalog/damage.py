@@ -57,11 +57,12 @@ NO_GOOD_SPARE = "is damaged, and has no good spare"
 
 
 class DamageLog:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, *, with_notes: bool = True) -> None:
         self._layout = layout
         self._lock = threading.Lock()
         self.findings: dict[str, Finding] = {}
-        self.findings = self._noted()
+        if with_notes:
+            self.findings = self._noted()
         self._unsaved: dict[str, Finding] = {}  # Those that have no note in `quarantine/`.
         # Told the earliest time of each new loss.
         self.on_loss: Callable[[int], None] = lambda start_ms: None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +53,10 @@ class Manifest:
         for part in sorted([*kept, *added], key=lambda part: (part.location[:3], part.first_key)):
             parts.setdefault((part.location.table, part.location.hour), []).append(part)
         return replace(self, parts={partition: tuple(listed) for partition, listed in parts.items()})
+
+    def with_series(self, added: Sequence[SeriesFile], removed: Sequence[str]) -> Manifest:
+        gone = {*removed, *(file.name for file in added)}
+        return replace(self, series=(*(file for file in self.series if file.name not in gone), *added))
 
     def to_body(self) -> dict[str, Any]:
         return {

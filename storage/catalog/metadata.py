@@ -11,7 +11,7 @@ _KIND, _VERSION = "metadata", 1
 
 
 def read_metadata(path: Path) -> dict[str, MetricMetadata]:
-    return spares.read_either(path, lambda copy: decode_metadata(copy.read_bytes(), copy))
+    return _metadata_of(spares.read_either(path, _KIND, _VERSION))
 
 
 def write_metadata(path: Path, metadata: Mapping[str, MetricMetadata]) -> None:
@@ -19,7 +19,10 @@ def write_metadata(path: Path, metadata: Mapping[str, MetricMetadata]) -> None:
 
 
 def decode_metadata(encoded: bytes, origin: object) -> dict[str, MetricMetadata]:
-    body = durable.decode_document(encoded, origin, _KIND, _VERSION)
+    return _metadata_of(durable.decode_document(encoded, origin, _KIND, _VERSION))
+
+
+def _metadata_of(body: Mapping[str, list[str]]) -> dict[str, MetricMetadata]:
     return {name: MetricMetadata(*entry) for name, entry in body.items()}
 
 

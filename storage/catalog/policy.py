@@ -53,13 +53,10 @@ class Policy:
         find_oldest_hour: Callable[[], int | None],
     ) -> bool:
         """What is set, or else what the disk or its bucket remembers. True if that is a change."""
-        known = filter(
-            None, [self._saved_retention, RetentionRules.from_body(published) if published else None]
-        )
-        before = max(known, key=lambda rules: rules.changed_ms, default=None)
-        rules = (before or self._first_retention(settings, find_oldest_hour())).changed_by(
-            settings, parse_selector
-        )
+        known = [self._saved_retention, RetentionRules.from_body(published) if published else None]
+        before = max(filter(None, known), key=lambda rules: rules.changed_ms, default=None)
+        rules = before or self._first_retention(settings, find_oldest_hour())
+        rules = rules.changed_by(settings, parse_selector)
         if rules.is_lost:
             logger.warning(
                 "The remembered retention was lost to damage, and may have had overrides. Everything is kept "

@@ -6,7 +6,7 @@ adopted. At worst it repeats rows of another, which is harmless. This module cha
 
 import logging
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,20 +39,20 @@ class Reconciled(NamedTuple):
 
 def reconcile(layout: Layout, day: int, damage: DamageLog, *, interrupted: bool) -> Reconciled:
     """The day as it is on disk. If a change to it was `interrupted`, a file that has gone was not lost."""
-    path, unusable = layout.manifest(day), list[Path]()
+    path = layout.manifest(day)
     stored = _read_copy(path, day, damage)
     is_mirrored = stored is not None and _content(path) == _content(spare_of(path))
     spare = stored if is_mirrored else _read_copy(spare_of(path), day, damage)
     published = read_published(layout, day)
     known = stored or spare or published
-    found = _with_parts_on_disk(layout, known, published, damage, interrupted, unusable)
-    found = replace(found, series=_series_on_disk(layout, known, published, damage, interrupted, unusable))
+    folders = _Folders(layout, published, damage, interrupted)
+    found = replace(folders.with_parts_found(known), series=folders.series_found(known))
     if stored is None and spare is None:
         if path.exists() or spare_of(path).exists():  # Nothing now says whether the folders have every file.
             damage.record(path, NO_GOOD_SPARE, (day * DAY_MS, (day + 1) * DAY_MS - 1))
         elif not found.is_empty and not interrupted:
             logger.warning("%s is missing, so the day's files are taken as they are", path)
-    return Reconciled(found, not found == stored == spare, unusable)
+    return Reconciled(found, not found == stored == spare, folders.unusable)
 
 
 def _read_copy(path: Path, day: int, damage: DamageLog) -> Manifest | None:
@@ -79,14 +79,12 @@ def peek_manifest(layout: Layout, day: int, damage: DamageLog) -> Manifest:
     """The day as it is on disk, for a process beside which a server may be changing it."""
     for _ in range(_ATTEMPTS):
         before, interrupted = _content(layout.manifest(day)), is_being_changed(layout, day)
-        attempt = DamageLog(layout)
-        attempt.findings = {}
+        attempt = DamageLog(layout, with_notes=False)
         with suppress(FileNotFoundError):
             manifest = reconcile(layout, day, attempt, interrupted=interrupted).manifest
             # A change shows in the staging folder from before its commit until the manifest is saved.
-            if (interrupted or not is_being_changed(layout, day)) and _content(
-                layout.manifest(day)
-            ) == before:
+            has_begun = not interrupted and is_being_changed(layout, day)
+            if not has_begun and _content(layout.manifest(day)) == before:
                 for file, reason, start_ms, end_ms in attempt.findings.values():
                     damage.record(layout.root / file, reason, (start_ms, end_ms))
                 return manifest
@@ -103,78 +101,73 @@ def is_being_changed(layout: Layout, day: int) -> bool:
     return any(day_named(name) == day for name in durable.list_names(layout.staging))
 
 
-def _with_parts_on_disk(
-    layout: Layout,
-    manifest: Manifest,
-    published: Manifest,
-    damage: DamageLog,
-    interrupted: bool,
-    unusable: list[Path],
-) -> Manifest:
-    day = manifest.day
-    locations = {name: PartLocation.of_recent(day, name) for name in durable.list_names(layout.recent(day))}
-    for table in Table:
-        folders = durable.list_names(layout.public_day(table, day))
-        for hour in range(day * 24, day * 24 + 24) if folders else ():
-            names = durable.list_names(layout.sealed(table, hour))
-            locations.update((name, PartLocation(table, hour)) for name in names if name.endswith(PARQUET))
-    known = {part.name: part for part in manifest.all_parts()}
-    uploaded = {part.name for part in published.all_parts()}
-    gone = [part for name, part in known.items() if name not in locations and name not in uploaded]
-    for part in () if interrupted else gone:
-        damage.record(
-            layout.folder_of(part.location) / part.name, "is missing", (part.min_ts_ms, part.max_ts_ms)
-        )
-    adopted = []
-    for name, location in locations.items():
-        if location is not None and name not in known:
-            path = layout.folder_of(location) / name
+@dataclass
+class _Folders:
+    """One look at a day's folders, which records what is wrong in them."""
+
+    layout: Layout
+    published: Manifest
+    damage: DamageLog
+    interrupted: bool
+    unusable: list[Path] = field(default_factory=list)
+
+    def with_parts_found(self, manifest: Manifest) -> Manifest:
+        layout, day = self.layout, manifest.day
+        recent = durable.list_names(layout.recent(day))
+        locations = {name: PartLocation.of_recent(day, name) for name in recent}
+        for table in Table:
+            folders = durable.list_names(layout.public_day(table, day))
+            for hour in range(day * 24, day * 24 + 24) if folders else ():
+                names = _parquet_names(layout.sealed(table, hour))
+                locations.update(dict.fromkeys(names, PartLocation(table, hour)))
+        known = {part.name: part for part in manifest.all_parts()}
+        uploaded = {part.name for part in self.published.all_parts()}
+        gone = [part for name, part in known.items() if name not in locations and name not in uploaded]
+        for part in () if self.interrupted else gone:
+            path = layout.folder_of(part.location) / part.name
+            self.damage.record(path, "is missing", (part.min_ts_ms, part.max_ts_ms))
+        adopted = []
+        for name, location in locations.items():
+            if location is not None and name not in known:
+                path = layout.folder_of(location) / name
+                try:
+                    adopted.append(Part.of_file(location, path))
+                except DamagedFileError:
+                    span_ms = (location.hour * HOUR_MS, (location.hour + 1) * HOUR_MS - 1)
+                    self.damage.record(path, "is damaged or is not promlake's", span_ms)
+                    self.unusable.append(path)
+        # Sealed parts never overlap, so one that a new part overlaps was among that part's inputs.
+        gone += [
+            part
+            for new in adopted
+            for part in manifest.parts_of(new.location.table, new.location.hour)
+            if part.name not in locations and part.location == new.location
+            if part.first_key <= new.last_key and new.first_key <= part.last_key
+        ]
+        return manifest.changed(adopted, gone) if adopted or gone else manifest
+
+    def series_found(self, manifest: Manifest) -> tuple[SeriesFile, ...]:
+        layout, day = self.layout, manifest.day
+        names = {name.removesuffix(PARQUET) for name in _parquet_names(layout.series(day))}
+        # One whose public file is lost stays listed: maintenance restores it from its index.
+        # So does one in a bucket, unless a new file shows that all were here, and this one was replaced.
+        is_unchanged = names <= {file.name for file in manifest.series}
+        kept = names | {file.name for file in self.published.series if is_unchanged}
+        files = [file for file in manifest.series if file.name in kept or not self.interrupted]
+        for name in sorted(names - {file.name for file in files}):
+            path = layout.segment_file(day, name, PARQUET)
             try:
-                adopted.append(Part.of_file(location, path))
+                with reporting_damage(path):
+                    files.append(SeriesFile(name, pq.read_metadata(path).num_rows, None))
             except DamagedFileError:
-                span_ms = (location.hour * HOUR_MS, (location.hour + 1) * HOUR_MS - 1)
-                damage.record(path, "is damaged or is not promlake's", span_ms)
-                unusable.append(path)
-    # Sealed parts never overlap, so one that a new part overlaps was among that part's inputs.
-    gone += [
-        part
-        for new in adopted
-        for part in manifest.parts_of(new.location.table, new.location.hour)
-        if part.name not in locations and part.location == new.location
-        if part.first_key <= new.last_key and new.first_key <= part.last_key
-    ]
-    return manifest.changed(adopted, gone) if adopted or gone else manifest
+                restorable = layout.segment_file(day, name, INDEX).exists()
+                span_ms = NOTHING_LOST if restorable else (day * DAY_MS, (day + 1) * DAY_MS - 1)
+                self.damage.record(path, "is damaged or is not promlake's", span_ms)
+                self.unusable.append(path)
+                if restorable:
+                    files.append(SeriesFile(name, 0, None))
+        return tuple(files)
 
 
-def _series_on_disk(
-    layout: Layout,
-    manifest: Manifest,
-    published: Manifest,
-    damage: DamageLog,
-    interrupted: bool,
-    unusable: list[Path],
-) -> tuple[SeriesFile, ...]:
-    day = manifest.day
-    names = {
-        name.removesuffix(PARQUET)
-        for name in durable.list_names(layout.series(day))
-        if name.endswith(PARQUET)
-    }
-    # One whose public file is lost stays listed: maintenance restores it from its index.
-    # So does one in a bucket, unless a new file shows that all were here, and that this one was replaced.
-    is_unchanged = names <= {file.name for file in manifest.series}
-    kept = names | {file.name for file in published.series if is_unchanged}
-    files = [file for file in manifest.series if file.name in kept or not interrupted]
-    for name in sorted(names - {file.name for file in files}):
-        path = layout.segment_file(day, name, PARQUET)
-        try:
-            with reporting_damage(path):
-                files.append(SeriesFile(name, pq.read_metadata(path).num_rows, None))
-        except DamagedFileError:
-            restorable = layout.segment_file(day, name, INDEX).exists()
-            span_ms = NOTHING_LOST if restorable else (day * DAY_MS, (day + 1) * DAY_MS - 1)
-            damage.record(path, "is damaged or is not promlake's", span_ms)
-            unusable.append(path)
-            if restorable:
-                files.append(SeriesFile(name, 0, None))
-    return tuple(files)
+def _parquet_names(folder: Path) -> list[str]:
+    return [name for name in durable.list_names(folder) if name.endswith(PARQUET)]

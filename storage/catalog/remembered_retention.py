@@ -88,7 +88,7 @@ class RetentionRules:
 def read_retention(path: Path) -> RetentionRules | None:
     """None if the directory has never been told. If both copies are damaged, nothing may expire."""
     try:
-        body = spares.read_either(path, lambda copy: durable.read_document(copy, _KIND, _VERSION))
+        body = spares.read_either(path, _KIND, _VERSION)
     except FileNotFoundError:
         return None
     except DamagedFileError:

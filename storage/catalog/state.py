@@ -67,9 +67,7 @@ class State:
         self._layout = layout
         stored: dict[str, int] = {}
         with suppress(FileNotFoundError, DamagedFileError):  # `DamageLog.mend_state` reports damage.
-            stored = spares.read_either(
-                layout.counters, lambda copy: durable.read_document(copy, _KIND, _VERSION)
-            )
+            stored = spares.read_either(layout.counters, _KIND, _VERSION)
         by_clock = min(max(now_ms() - _ID_EPOCH_MS, 1) * _IDS_A_MILLISECOND, _LAST_FIRST_ID)
         self.first_id = max(stored.get("next_id", 0), slot * _SLOT_IDS + by_clock, published_id)
         self.clocks = Clocks(stored.get("trusted_ms", now_ms()), stored.get("newest_ts_ms", MIN_TIME_MS))

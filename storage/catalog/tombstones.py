@@ -38,7 +38,7 @@ class Tombstone:
 
 
 def read_tombstones(path: Path, *, pending_only: bool = False) -> tuple[Tombstone, ...]:
-    entries = spares.read_either(path, lambda copy: durable.read_document(copy, _KIND, _VERSION))
+    entries = spares.read_either(path, _KIND, _VERSION)
     return tombstones_of([entry for entry in entries if not (pending_only and entry["applied"])])
 
 

@@ -13,6 +13,7 @@ from promlake.model.keys import table_size
 from promlake.model.labels import LabelColumn
 
 from . import active_kernels as kernels
+from .head import with_room
 
 NO_LIMITS = np.full(3, np.iinfo(np.int64).max)
 _NO_CELLS = np.empty(0, np.int64)
@@ -33,6 +34,10 @@ class _Tally:
             self.counts = np.append(self.counts, np.zeros(len(self.numbers), np.int64))
         return np.array(numbers, np.int32)[column.codes]
 
+    @property
+    def most(self) -> int:
+        return int(self.counts.max())
+
     def largest(self, count: int) -> list[tuple[str, int]]:
         values = list(self.numbers)
         order = np.argsort(-self.counts[: len(values)], kind="stable")[:count].tolist()
@@ -50,8 +55,6 @@ class _Tally:
 
 
 class ActiveSeries:
-    """A cache over the index, except for series not yet flushed. The writer's lock guards it."""
-
     def __init__(self, next_id: int) -> None:
         self.next_id = next_id
         self.size = 0
@@ -60,21 +63,7 @@ class ActiveSeries:
         self._notes = np.empty((_INITIAL_ENTRIES, 4), np.int32)
         self._last_cells = np.empty(_INITIAL_ENTRIES, np.int64)
         self._table = np.zeros(table_size(_INITIAL_ENTRIES), np.int32)
-        self._metrics, self._jobs = _Tally(), _Tally()
-
-    @property
-    def most_in_a_job(self) -> int:
-        return int(self._jobs.counts.max())
-
-    @property
-    def most_in_a_metric(self) -> int:
-        return int(self._metrics.counts.max())
-
-    def largest_jobs(self, count: int) -> list[tuple[str, int]]:
-        return self._jobs.largest(count)
-
-    def largest_metrics(self, count: int) -> list[tuple[str, int]]:
-        return self._metrics.largest(count)
+        self.metrics, self.jobs = _Tally(), _Tally()
 
     def touch(self, fingerprints: NDArray[np.uint64], points: Points) -> tuple[NDArray[np.int64], int]:
         """Each point's id, or a negative number that says why it has none; and how many have none."""
@@ -109,7 +98,7 @@ class ActiveSeries:
     ) -> NDArray[np.int8]:
         """Add series, filling in the ids that are negative, and return each one's outcome."""
         self._reserve(self.size + len(ids))
-        numbers = self._metrics.number(metrics), self._jobs.number(jobs)
+        numbers = self.metrics.number(metrics), self.jobs.number(jobs)
         outcomes = np.empty(len(ids), np.int8)
         self._last_cells[self.size : self.size + len(ids)] = kernels.UNKNOWN_CELL
         self.size, self.active, self.next_id = kernels.insert(
@@ -140,12 +129,12 @@ class ActiveSeries:
             self._rebuild(kept, count)
             if 4 * count < len(self._entries):
                 self._resize(max(2 * count, _INITIAL_ENTRIES))
-        self._metrics.drop_unused(self._notes[: self.size, kernels.METRIC])
-        self._jobs.drop_unused(self._notes[: self.size, kernels.JOB])
+        self.metrics.drop_unused(self._notes[: self.size, kernels.METRIC])
+        self.jobs.drop_unused(self._notes[: self.size, kernels.JOB])
 
     @property
     def _arrays(self) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
-        return self._entries, self._notes, self._metrics.counts, self._jobs.counts
+        return self._entries, self._notes, self.metrics.counts, self.jobs.counts
 
     def _reserve(self, entries: int) -> None:
         if entries > len(self._entries):
@@ -154,15 +143,9 @@ class ActiveSeries:
             self._rebuild(np.ones(self.size, np.int8), entries)
 
     def _resize(self, capacity: int) -> None:
-        entries = np.empty((capacity, 4), np.int64)
-        entries[: self.size] = self._entries[: self.size]
-        self._entries = entries
-        notes = np.empty((capacity, 4), np.int32)
-        notes[: self.size] = self._notes[: self.size]
-        self._notes = notes
-        last_cells = np.empty(capacity, np.int64)
-        last_cells[: self.size] = self._last_cells[: self.size]
-        self._last_cells = last_cells
+        self._entries = with_room(self._entries[: self.size], capacity)
+        self._notes = with_room(self._notes[: self.size], capacity)
+        self._last_cells = with_room(self._last_cells[: self.size], capacity)
 
     def _rebuild(self, kept: NDArray[np.int8], room_for: int) -> None:
         table = np.zeros(table_size(max(room_for, _INITIAL_ENTRIES)), np.int32)

@@ -78,7 +78,8 @@ class Generation:
         self.log_paths: set[Path] = set()
         self.log_bytes = 0
         self.rows = 0
-        self.flushed_days: set[int] = set()
+        # For each day that a flush has finished, its rows that are in the files or were repeats.
+        self.flushed_rows: dict[int, int] = {}
         self._new_series_count = 0
         self._first_write: float | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,8 +38,7 @@ class Head:
     def append(self, record: PointsRecord) -> None:
         view, added = self.view, len(record.ids)
         if view.size + added >= len(self._rows):
-            grown = np.empty((2 * (view.size + added) + 1, 4), np.int64)
-            grown[: view.size + 1] = self._rows[: view.size + 1]
+            grown = with_room(self._rows[: view.size + 1], 2 * (view.size + added) + 1)
             # Earlier views keep the old rows, so they need buckets that never point past them.
             self._rows, self._buckets = grown, self._buckets.copy()
         if isinstance(record.payload, np.ndarray):
@@ -103,7 +103,7 @@ class HeadView:
         while done < len(ids):
             filled = offsets[done]
             room = min(self.size, max(4 * len(ts_ms), 16 * len(ids), 4096))
-            ts_ms, cells = _grown(ts_ms[:filled], room), _grown(cells[:filled], room)
+            ts_ms, cells = with_room(ts_ms[:filled], room), with_room(cells[:filled], room)
             done = _gather(
                 self.rows, self.buckets, self.size, ids, start_ms, end_ms, done, ahead, offsets, ts_ms, cells
             )
@@ -122,8 +122,9 @@ class HeadView:
         return pa.concat_batches(taken), cells
 
 
-def _grown(values: NDArray[np.int64], size: int) -> NDArray[np.int64]:
-    grown = np.empty(size, np.int64)
+def with_room(values: NDArray[Any], size: int) -> NDArray[Any]:
+    """A copy that is `size` long. The pages after the values are not touched, so they cost no memory yet."""
+    grown = np.empty((size, *values.shape[1:]), values.dtype)
     grown[: len(values)] = values
     return grown
 

@@ -56,22 +56,18 @@ def cardinality_of_pairs(series: int, counted: Sequence[pa.Table]) -> SeriesCoun
     stride = max(len(distinct_values), 1)
     keys, numbers = np.unique(name_codes.astype(np.int64) * stride + value_codes, return_inverse=True)
     totals = _sums(numbers, np.concatenate(counts))
+    pair_names = keys // stride
     pair_values = distinct_values.take(arrow_of(keys % stride))
+    pair_bytes = totals * numpy_of(pc.binary_length(pair_values), np.int32)
     pairs = pa.table(
-        {
-            "name": distinct_names.take(arrow_of(keys // stride)),
-            "value": pair_values,
-            "series": arrow_of(totals),
-        }
+        {"name": distinct_names.take(arrow_of(pair_names)), "value": pair_values, "series": arrow_of(totals)}
     )
     labels = pa.table(
         {
             "name": distinct_names,
-            "values": arrow_of(np.bincount(keys // stride)),
-            "bytes": arrow_of(
-                _sums(keys // stride, totals * numpy_of(pc.binary_length(pair_values), np.int32))
-            ),
-            "series": arrow_of(_sums(keys // stride, totals)),
+            "values": arrow_of(np.bincount(pair_names)),
+            "bytes": arrow_of(_sums(pair_names, pair_bytes)),
+            "series": arrow_of(_sums(pair_names, totals)),
         }
     )
     metrics = pairs.filter(pc.equal(pairs["name"], text_scalar(METRIC_NAME))).select(["value", "series"])

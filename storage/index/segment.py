@@ -38,7 +38,7 @@ _NO_ROWS = np.empty(0, np.int64)
 class Segment:
     """Rows are sorted by metric and id, as in the sample files. Row numbers given to it must rise.
 
-    `hours` says for each row which hours of the day have flushed data, and holds head.LIVE_BIT. It is
+    `hours` says for each row which hours of the day have flushed data, and holds LIVE_BIT. It is
     replaced whole, never changed in place; all else is immutable.
     """
 

@@ -14,7 +14,7 @@ from promlake.common import durable
 from promlake.common.errors import DamagedFileError, DataDirectoryError
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.damage import DamageLog, Finding
-from promlake.storage.catalog.file_source import DiskOnly
+from promlake.storage.catalog.file_source import FileSource
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.catalog.reconcile import is_being_changed, peek_manifest, read_published
 from promlake.storage.index import series_files
@@ -101,16 +101,11 @@ class _Inspection:
         # A server may have replaced files meanwhile; what is wrong with those no longer matters.
         current, still_wrong = self._listing(day)
         names = [part.name for part in current.all_parts()] + [file.name for file in current.series]
-        return [
-            problem
-            for problem in problems
-            if problem in still_wrong or any(name in problem for name in names)
-        ]
+        return [found for found in problems if found in still_wrong or any(name in found for name in names)]
 
     def _listing(self, day: int) -> tuple[Manifest, list[str]]:
         layout = self._layout
-        damage = DamageLog(layout)
-        damage.findings = {}
+        damage = DamageLog(layout, with_notes=False)
         manifest = peek_manifest(layout, day, damage)
         self.files_checked += 1
         problems = [f"{finding.file} {finding.reason}" for finding in damage.findings.values()]
@@ -142,7 +137,7 @@ def _repair(layout: Layout) -> None:
     lock = layout.claim()
     try:
         # Opening sets a damaged log aside, and flushing keeps its intact records.
-        with closing(Components(layout, StoreSettings(), StorageMetrics(None), DiskOnly())) as store:
+        with closing(Components(layout, StoreSettings(), StorageMetrics(None), FileSource())) as store:
             for path in layout.state.glob("*.json"):
                 store.catalog.damage.read_state(path, durable.verified_document)
             for day in sorted(store.catalog.days):

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from promlake.common.errors import DamagedFileError
 from promlake.common.units import HOUR_MS, MINUTE_MS
@@ -21,7 +22,7 @@ from promlake.storage.metrics import StorageMetrics
 from promlake.storage.parquet.parts import Part
 from promlake.storage.write.writer import Writer
 
-from .merge import Erasure, merge_parts, runs_of
+from .merge import Erasure, MergeResult, merge_parts, runs_of
 from .repair import take_out_damaged
 
 # A full fleet flushes 240 times an hour. Two tiers of six leave seven runs to seal, and at most 17 to query.
@@ -46,20 +47,15 @@ class _Waiting:
     rows: int
 
 
+@dataclass(eq=False)
 class Compactor:
-    def __init__(
-        self,
-        catalog: Catalog,
-        writer: Writer,
-        clocks: Clocks,
-        metrics: StorageMetrics,
-        checkpoint: Callable[[], None],
-    ) -> None:
-        self._catalog = catalog
-        self._writer = writer
-        self._clocks = clocks
-        self._metrics = metrics
-        self._checkpoint = checkpoint
+    catalog: Catalog
+    writer: Writer
+    clocks: Clocks
+    metrics: StorageMetrics
+    checkpoint: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self._waiting: dict[Partition, _Waiting] = {}
         self._seals: list[Partition] = []
         self._failed_at: dict[Partition, float] = {}
@@ -68,7 +64,7 @@ class Compactor:
     def step(self) -> bool:
         """Do the most pressing piece of work, if there is any."""
         with self.lock:
-            take_out_damaged(self._catalog)
+            take_out_damaged(self.catalog)
             recent = self._recent()
             seals = self._seals = self._due_for_sealing(recent)
             merges = _merges_beside(seals, recent)
@@ -92,14 +88,14 @@ class Compactor:
         """Takes no lock, so that the gauges also move during a long seal."""
         recent, seals = self._recent(), self._seals
         due = [*(recent.get(partition, []) for partition in seals), *_merges_beside(seals, recent)]
-        self._metrics.backlog_rows.set(sum(part.rows for parts in due for part in parts))
-        self._metrics.recent_files.set(sum(map(len, recent.values())))
+        self.metrics.backlog_rows.set(sum(part.rows for parts in due for part in parts))
+        self.metrics.recent_files.set(sum(map(len, recent.values())))
 
     def seal_all(self) -> None:
         with self.lock:
             for table, hour in self._recent():
                 self.seal(table, hour)
-            self._catalog.save()
+            self.catalog.save()
 
     def seal(self, table: Table, hour: int, erasures: Sequence[Erasure] = (), reason: str = "") -> None:
         """Move an hour's recent rows into its public folder, rewriting only the files that they touch."""
@@ -109,10 +105,16 @@ class Compactor:
                 try:
                     done = self._try_to_seal(table, hour, erasures, reason)
                 except DamagedFileError:
-                    take_out_damaged(self._catalog)  # The next try is without that file.
+                    take_out_damaged(self.catalog)  # The next try is without that file.
+
+    def merge(
+        self, parts: Sequence[Part], location: PartLocation, staged: Path, erasures: Sequence[Erasure]
+    ) -> MergeResult:
+        collisions = self.writer.collisions
+        return merge_parts(self.catalog, parts, location, staged, erasures, self.checkpoint, collisions)
 
     def _try_to_seal(self, table: Table, hour: int, erasures: Sequence[Erasure], reason: str) -> bool:
-        parts = self._catalog.manifest(hour // 24).parts_of(table, hour)
+        parts = self.catalog.manifest(hour // 24).parts_of(table, hour)
         recent = [part for part in parts if not part.location.is_sealed]
         if len(runs := runs_of(recent)) > _MOST_RUNS_AT_ONCE:
             self._merge_recent([part for run in runs[:_MOST_RUNS_AT_ONCE] for part in run])
@@ -124,51 +126,36 @@ class Compactor:
             touched += [part for part in parts if part.rows < CHEAP_TO_RESEAL_ROWS]
         first_key, last_key = min(part.first_key for part in touched), max(part.last_key for part in touched)
         inputs = [part for part in parts if part.first_key <= last_key and first_key <= part.last_key]
-        with self._catalog.staging_hour(table, hour) as staged:
-            merged = merge_parts(
-                self._catalog,
-                inputs,
-                PartLocation(table, hour),
-                staged,
-                erasures,
-                self._checkpoint,
-                self._writer.collisions,
-            )
+        with self.catalog.staging_hour(table, hour) as staged:
+            merged = self.merge(inputs, PartLocation(table, hour), staged, erasures)
             if recent or merged.erased:
-                self._catalog.replace_sealed(table, hour, staged, merged.parts, inputs)
-        self._count(table, "seal", merged.parts, merged.repeats)
+                self.catalog.replace_sealed(table, hour, staged, merged.parts, inputs)
+        self._count(table, "seal", merged)
         self._waiting.pop((table, hour), None)  # Rows that came meanwhile start a wait of their own.
         if merged.erased:
-            self._metrics.discarded.labels(table, reason).inc(merged.erased)
+            self.metrics.discarded.labels(table, reason).inc(merged.erased)
         return True
 
     def _merge_recent(self, parts: Sequence[Part]) -> None:
         location = parts[0].location._replace(level=max(part.location.level for part in parts) + 1)
-        with self._catalog.staging(location.hour // 24) as staged:
-            merged = merge_parts(
-                self._catalog, parts, location, staged, (), self._checkpoint, self._writer.collisions
-            )
-            self._catalog.replace_recent(location.hour // 24, staged, merged.parts, parts)
-        self._count(location.table, "merge", merged.parts, merged.repeats)
+        with self.catalog.staging(location.hour // 24) as staged:
+            merged = self.merge(parts, location, staged, ())
+            self.catalog.replace_recent(location.hour // 24, staged, merged.parts, parts)
+        self._count(location.table, "merge", merged)
 
-    def _count(self, table: Table, stage: str, written: Sequence[Part], repeats: int) -> None:
-        self._metrics.written_rows.labels(stage).inc(sum(part.rows for part in written))
-        self._metrics.discarded.labels(table, "repeat").inc(repeats)
+    def _count(self, table: Table, stage: str, merged: MergeResult) -> None:
+        self.metrics.written_rows.labels(stage).inc(sum(part.rows for part in merged.parts))
+        self.metrics.discarded.labels(table, "repeat").inc(merged.repeats)
 
     def _recent(self) -> dict[Partition, list[Part]]:
         recent: dict[Partition, list[Part]] = {}
-        for part in self._catalog.recent_parts():
+        for part in self.catalog.recent_parts():
             recent.setdefault((part.location.table, part.location.hour), []).append(part)
         return recent
 
     def _due_for_sealing(self, recent: dict[Partition, list[Part]]) -> list[Partition]:
-        now, over_before_ms = time.monotonic(), self._clocks.data_now_ms() - _STRAGGLERS_MS
-        unflushed = {
-            (t, hour)
-            for view in self._writer.views()
-            for t, head in view.heads.items()
-            for hour in head.hours
-        }
+        now, over_before_ms = time.monotonic(), self.clocks.data_now_ms() - _STRAGGLERS_MS
+        unflushed = self.writer.unflushed_hours()
         waiting = {}
         for (table, hour), parts in recent.items():
             if (hour + 1) * HOUR_MS <= over_before_ms:
@@ -188,7 +175,7 @@ class Compactor:
         ]
 
     def _is_worth_sealing(self, partition: Partition) -> bool:
-        parts = self._catalog.manifest(partition[1] // 24).parts_of(*partition)
+        parts = self.catalog.manifest(partition[1] // 24).parts_of(*partition)
         sealed_rows = sum(part.rows for part in parts if part.location.is_sealed)
         return sealed_rows <= max(CHEAP_TO_RESEAL_ROWS, 10 * self._waiting[partition].rows)
 

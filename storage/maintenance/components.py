@@ -7,6 +7,7 @@ Locks are taken in this order: the compactor's, the index's `change_lock`, the w
 
 import functools
 import logging
+import math
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -26,7 +27,7 @@ from promlake.storage.read.caches import ReadCaches
 from promlake.storage.read.scanner import Scanner
 from promlake.storage.read.stored_reader import StoredReader, StoreView
 from promlake.storage.settings import StoreSettings
-from promlake.storage.wal.log import opened_log
+from promlake.storage.wal.log import LogWriter, opened_log
 from promlake.storage.write.flush import Flusher
 from promlake.storage.write.recovery import replay_log, tidy_log
 from promlake.storage.write.registrar import Registrar
@@ -35,8 +36,7 @@ from promlake.storage.write.writer import Writer
 
 from .compaction import Compactor
 from .deletion import Deleter
-from .removal import Remover
-from .repair import repair_reported, take_out_damaged
+from .repair import repair_segment, take_out_damaged
 from .retention import Retention
 
 logger = logging.getLogger(__name__)
@@ -64,18 +64,17 @@ class Components:
         catalog = self.catalog = Catalog(layout, quarantine, files)
         index = self.index = SeriesIndex(catalog, settings.index_cache_size)
         registrar = Registrar(settings, index, state)
-        writer = self.writer = Writer(layout, settings, registrar, policy, state, metrics)
+        log = LogWriter(layout.log, with_receipts=True)
+        writer = self.writer = Writer(log, settings.head_samples, registrar, policy, state, metrics)
         with opened_log(layout.log) as log_files:
             flaws = replay_log(log_files, writer.generations[-1], registrar, state, quarantine)
         tidy_log(flaws, quarantine, metrics)
         flusher = self.flusher = Flusher(catalog, index, writer, state, metrics)
         compactor = self.compactor = Compactor(catalog, writer, state.clocks, metrics, self.stop_if_closing)
-        remover = Remover(catalog, index, writer, compactor, policy, metrics)
-        self.deleter = Deleter(catalog, index, writer, flusher, compactor, remover, policy, self.reader)
-        self.retention = Retention(
-            catalog, index, flusher, compactor, remover, policy, metrics, settings.retention_size
-        )
-        self.space = Space(catalog, writer, policy, metrics, settings.retention_size)
+        for_removal = (catalog, index, writer, flusher, compactor, policy, metrics)
+        self.deleter = Deleter(*for_removal, self.reader)
+        self.retention = Retention(*for_removal, settings.retention_size or 0)
+        self.space = Space(catalog, writer, policy, metrics, settings.retention_size or math.inf)
         quarantine.on_loss = writer.changes.note
         flusher.on_flushed = self.space.measure
         catalog.is_short_of_space = self.space.is_short
@@ -114,7 +113,11 @@ class Components:
         return StoredReader(view, changes, change_count)
 
     def repair(self) -> None:
-        repair_reported(self.catalog, self.index)
+        """Deal with the damage that reads have recorded."""
+        take_out_damaged(self.catalog)
+        for day, name in self.index.to_verify.copy():
+            repair_segment(self.catalog, self.index, day, name)
+            self.index.to_verify.discard((day, name))
 
     def tidy(self) -> None:
         """Remove the files that nobody reads any more, and save what is not yet saved."""
@@ -147,7 +150,8 @@ class Components:
                 logger.warning("Could not tidy up, which the next start will do: %s", error)
 
     def _oldest_hour(self) -> int | None:
-        return min([*self.flusher.unflushed_hours(), *self.retention.oldest_hours()], default=None)
+        unflushed = (hour for _, hour in self.writer.unflushed_hours())
+        return min([*unflushed, *self.retention.oldest_hours()], default=None)
 
     def _register_gauges(self) -> None:
         metrics, writer, policy, damage = self.metrics, self.writer, self.policy, self.catalog.damage
@@ -157,7 +161,7 @@ class Components:
         metrics.watch(
             "head_rows", "Rows not yet in Parquet.", lambda: sum(g.rows for g in writer.generations)
         )
-        metrics.watch("log_bytes", "Size of the log.", lambda: sum(g.log_bytes for g in writer.generations))
+        metrics.watch("log_bytes", "Size of the log.", lambda: writer.log_bytes)
         metrics.watch("storage_damaged_files", "Files noted in the quarantine.", lambda: len(damage.findings))
         metrics.watch(
             "pending_tombstones", "Deletes not yet in the files.", lambda: len(policy.pending_tombstones)

@@ -4,55 +4,34 @@ The writer's lock guards the tombstones, and the compactor's the rewriting.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common import durable
+from promlake.common.errors import DamagedFileError
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, now_ms
 from promlake.model.keys import unite
 from promlake.model.matchers import Selector
 from promlake.model.tables import Table
-from promlake.storage.catalog.catalog import Catalog
-from promlake.storage.catalog.policy import Policy
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.index.hours import hour_bits
-from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import Segment
 from promlake.storage.parquet.parts import Part
 from promlake.storage.read.stored_reader import StoredReader
-from promlake.storage.write.flush import Flusher
-from promlake.storage.write.writer import Writer
 
-from .compaction import Compactor
 from .merge import Erasure
 from .removal import Remover
 
 _BLOCK_ROWS = 1_000_000
 
 
-class Deleter:
-    def __init__(
-        self,
-        catalog: Catalog,
-        index: SeriesIndex,
-        writer: Writer,
-        flusher: Flusher,
-        compactor: Compactor,
-        remover: Remover,
-        policy: Policy,
-        open_reader: Callable[[], StoredReader],
-    ) -> None:
-        self._catalog = catalog
-        self._index = index
-        self._writer = writer
-        self._flusher = flusher
-        self._compactor = compactor
-        self._remover = remover
-        self._policy = policy
-        self._open_reader = open_reader
-        self._under_way: Iterator[bool] | None = None
+@dataclass(eq=False)
+class Deleter(Remover):
+    open_reader: Callable[[], StoredReader]
+    _under_way: Iterator[bool] | None = None
 
     def delete(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Tombstone | None:
         """Make the delete durable and hide its rows. Label lookups list the series until `hide`."""
@@ -60,20 +39,20 @@ class Deleter:
         tombstone = Tombstone(tuple(map(tuple, selectors)), start_ms, end_ms, name=durable.unique_name())
         if tombstone.start_ms > tombstone.end_ms:
             return None
-        with self._writer.lock:
-            self._policy.set_tombstones([*self._policy.tombstones, tombstone])
-            self._writer.changes.deletes += 1
-            self._writer.registrar.series.forget_values()  # Or a correction would collide with them.
-            self._writer.changes.note(tombstone.start_ms)
+        with self.writer.lock:
+            self.policy.set_tombstones([*self.policy.tombstones, tombstone])
+            self.writer.changes.deletes += 1
+            self.writer.registrar.series.forget_values()  # Or a correction would collide with them.
+            self.writer.changes.note(tombstone.start_ms)
         return tombstone
 
     def hide(self, tombstone: Tombstone) -> None:
         self._hide_from_lookups(tombstone)
-        self._writer.changes.note(tombstone.start_ms)
+        self.writer.changes.note(tombstone.start_ms)
 
     def apply(self) -> None:
         """Take out of the files all that was deleted before this call."""
-        with self._compactor.lock:
+        with self.compactor.lock:
             while self._under_way is not None:
                 self.step()
             while self.step():
@@ -81,74 +60,89 @@ class Deleter:
 
     def sweep(self) -> None:
         """Give an older disk the deletes that its bucket has applied. Call before any read or write."""
-        unswept = [tombstone for tombstone in self._policy.tombstones if tombstone.is_unswept]
+        unswept = [tombstone for tombstone in self.policy.tombstones if tombstone.is_unswept]
         if not unswept:
             return
-        self._flusher.flush_all()
+        self.flusher.flush_all()
         for tombstone in unswept:
             for day in self._days(tombstone):
                 self._sweep_day(tombstone, day)
-        self._catalog.save()
-        with self._writer.lock:
-            self._policy.set_tombstones([replace(t, is_unswept=False) for t in self._policy.tombstones])
+        self.catalog.save()
+        with self.writer.lock:
+            self.policy.set_tombstones([replace(t, is_unswept=False) for t in self.policy.tombstones])
 
     def _sweep_day(self, tombstone: Tombstone, day: int) -> None:
-        matched = [(segment, segment.match(tombstone.selectors)) for segment in self._index.of_day(day)]
-        keys = unite([segment.keys(rows) for segment, rows in matched])[0]
-        if not len(keys):
+        erasure = self._erasure(tombstone, day)
+        if not len(erasure.keys):
             return
         for hour in range(day * 24, day * 24 + 24):
             start_ms, end_ms = hour * HOUR_MS, (hour + 1) * HOUR_MS - 1
             if tombstone.overlaps(start_ms, end_ms):
-                self._remover.erase_unpublished(hour, Erasure(keys, tombstone.start_ms, tombstone.end_ms))
+                self._erase_unpublished(hour, erasure)
                 self._hide_day(replace(tombstone, start_ms=start_ms, end_ms=end_ms), day)
-        self._remover.prune_series(day, least_share=0)
+        self.prune_series(day, least_share=0)
+
+    def _erase_unpublished(self, hour: int, erasure: Erasure) -> None:
+        """Leave alone the files that the bucket has, unless this disk alone has sealed the hour since."""
+        catalog, day = self.catalog, hour // 24
+        for table in Table:
+            own = [p for p in catalog.manifest(day).parts_of(table, hour) if not catalog.files.holds(p)]
+            if any(part.location.is_sealed for part in own):
+                self.compactor.seal(table, hour, [erasure], "deleted")
+                continue
+            for part in own:
+                with suppress(DamagedFileError), catalog.staging(day) as staged:  # Repair takes it out.
+                    merged = self.compactor.merge([part], part.location, staged, [erasure])
+                    catalog.replace_recent(day, staged, merged.parts, [part])
 
     def step(self) -> bool:
         """Rewrite one hour, so that a long delete starves no other work. False once a pass is over."""
-        with self._compactor.lock:
+        with self.compactor.lock:
             steps, self._under_way = self._under_way or self._steps(), None
             if next(steps, False):
                 self._under_way = steps
             return self._under_way is not None
 
     def _steps(self) -> Iterator[bool]:
-        pending = self._policy.pending_tombstones
+        pending = self.policy.pending_tombstones
         days = set()
         for tombstone in pending:
             for day in self._hide_from_lookups(tombstone):  # Again, in case a crash came first.
                 days.add(day)
                 yield from self._rewrite_day(tombstone, day)
         for day in days:
-            self._remover.prune_series(day, least_share=0, erased=pending)
+            self.prune_series(day, least_share=0, erased=pending)
             yield True
         if pending:
-            self._catalog.save()
+            self.catalog.save()
         self._settle(pending)
 
+    def _erasure(self, tombstone: Tombstone, day: int) -> Erasure:
+        keys = [segment.keys(segment.match(tombstone.selectors)) for segment in self.index.of_day(day)]
+        return Erasure(unite(keys)[0], tombstone.start_ms, tombstone.end_ms)
+
     def _rewrite_day(self, tombstone: Tombstone, day: int) -> Iterator[bool]:
-        keys = [segment.keys(segment.match(tombstone.selectors)) for segment in self._index.of_day(day)]
-        erasure = Erasure(unite(keys)[0], tombstone.start_ms, tombstone.end_ms)
-        for hour in sorted({hour for _, hour in self._catalog.manifest(day).parts}):
+        erasure = self._erasure(tombstone, day)
+        for hour in sorted({hour for _, hour in self.catalog.manifest(day).parts}):
             if len(erasure.keys) and tombstone.overlaps(hour * HOUR_MS, (hour + 1) * HOUR_MS - 1):
-                self._remover.rewrite(hour, erasure, "deleted")
+                self.rewrite(hour, erasure, "deleted")
                 yield True
 
     def _settle(self, applied: Sequence[Tombstone]) -> None:
         """Mark these as applied. Only a bucket needs them then, since an older disk may come back to it."""
-        oldest_ms = min(self._policy.cutoffs_ms()) if self._catalog.files.has_bucket else MAX_TIME_MS
-        with self._writer.lock:
-            settled = [replace(t, applied=True) if t in applied else t for t in self._policy.tombstones]
+        oldest_ms = min(self.policy.cutoffs_ms()) if self.catalog.files.has_bucket else MAX_TIME_MS
+        with self.writer.lock:
+            settled = [replace(t, applied=True) if t in applied else t for t in self.policy.tombstones]
             settled = [t for t in settled if not t.applied or t.end_ms >= oldest_ms]
-            if tuple(settled) != self._policy.tombstones:
-                self._policy.set_tombstones(settled)
+            if tuple(settled) != self.policy.tombstones:
+                self.policy.set_tombstones(settled)
 
     def _present_end_ms(self, selectors: Sequence[Selector], end_ms: int) -> int:
         """A delete covers what exists, samples from fast clocks included, and not what is still to come."""
         present_ms = now_ms()
         if end_ms <= present_ms:
             return end_ms
-        with self._open_reader() as reader:
+        with self.open_reader() as reader:
             selection, start_ms = reader.select(selectors, present_ms, end_ms), present_ms
             for table in Table:
                 for first, end in selection.split(start_ms, end_ms, _BLOCK_ROWS):
@@ -159,14 +153,14 @@ class Deleter:
     def _days(self, tombstone: Tombstone) -> list[int]:
         return [
             day
-            for day in sorted(self._catalog.days)
+            for day in sorted(self.catalog.days)
             if tombstone.overlaps(day * DAY_MS, (day + 1) * DAY_MS - 1)
-            and self._index.has_match(day, tombstone.selectors)
+            and self.index.has_match(day, tombstone.selectors)
         ]
 
     def _hide_from_lookups(self, tombstone: Tombstone) -> list[int]:
         """Clear the hours in which the series have no rows left, and return the days that have the series."""
-        self._flusher.flush_all()
+        self.flusher.flush_all()
         days = self._days(tombstone)
         for day in days:
             self._hide_day(tombstone, day)
@@ -181,15 +175,15 @@ class Deleter:
         edges = {ms // HOUR_MS for ms in (tombstone.start_ms, tombstone.end_ms) if ms // DAY_MS == day}
 
         def parts_of(hour: int) -> list[Part]:
-            return [part for part in self._catalog.manifest(day).all_parts() if part.location.hour == hour]
+            return [part for part in self.catalog.manifest(day).all_parts() if part.location.hour == hour]
 
         before = {hour: parts_of(hour) for hour in edges}
         survivors = {
             hour: self._ids_with_rows(tombstone.selectors, hour)
             for hour, parts in before.items()
-            if self._catalog.files.has_bucket and any(part.location.is_sealed for part in parts)
+            if self.catalog.files.has_bucket and any(part.location.is_sealed for part in parts)
         }
-        with self._index.changing(day):
+        with self.index.changing(day):
             if any(parts_of(hour) != before[hour] for hour in survivors):
                 return False
             for hour in edges - survivors.keys():
@@ -207,16 +201,15 @@ class Deleter:
                 bits[rows[np.isin(segment.ids[rows], ids)]] &= ~np.uint32(1 << hour % 24)
             return bits
 
-        self._remover.clear_hours(day, bits_of)
+        self.clear_hours(day, bits_of)
 
     def _ids_with_rows(self, selectors: Sequence[Selector], hour: int) -> NDArray[np.int64]:
         span_ms = (hour * HOUR_MS, (hour + 1) * HOUR_MS - 1)
-        with self._open_reader() as reader:
+        with self.open_reader() as reader:
             selection = reader.select(selectors, *span_ms)
             has_rows = np.zeros(len(selection), np.bool_)
             for table in filter(selection.has_rows, Table):
                 for first, end in selection.split(*span_ms, _BLOCK_ROWS):
-                    has_rows[first:end] |= (
-                        np.diff(selection.assembled(table, first, end, *span_ms).offsets) > 0
-                    )
+                    offsets = selection.assembled(table, first, end, *span_ms).offsets
+                    has_rows[first:end] |= np.diff(offsets) > 0
             return selection.ids_of(has_rows)

@@ -10,7 +10,7 @@ from promlake.common.units import date_of
 from promlake.model.tables import Table
 from promlake.storage.catalog.catalog_reader import CatalogReader
 from promlake.storage.catalog.damage import DamageLog
-from promlake.storage.catalog.file_source import DiskOnly
+from promlake.storage.catalog.file_source import FileSource
 from promlake.storage.catalog.forecast import days_until_full
 from promlake.storage.catalog.remembered_retention import FOR_EVER, RetentionRules, read_retention
 from promlake.storage.layout import FORMAT_VERSION, Layout
@@ -66,7 +66,7 @@ def describe(directory: Path) -> DirectoryInfo:
         log_rows = sum(
             len(item.ids) for file in files for item in read_log(file) if isinstance(item, PointsRecord)
         )
-    catalog = CatalogReader(layout, damage, DiskOnly())
+    catalog = CatalogReader(layout, damage, FileSource())
     days = [_describe_day(catalog, day) for day in sorted(catalog.days)]
     log_bytes, retention = durable.folder_bytes(layout.log), read_retention(layout.retention)
     room_bytes = max(shutil.disk_usage(layout.root).free + log_bytes - reserve_bytes(catalog), 0)

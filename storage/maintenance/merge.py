@@ -1,7 +1,7 @@
 """Merges parts of one hour into new ones, a row group at a time."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,37 +88,28 @@ class _Cursor:
     """Holds one row group of a run."""
 
     def __init__(self, catalog: Catalog, run: Sequence[Part]) -> None:
-        self._catalog = catalog
-        self._parts = deque(run)
-        self._footer: Footer | None = None
-        self._group = 0
+        self._groups = _row_groups(catalog, run)
         self._keys = Keys.none()
         self._position = 0
 
     def fill(self) -> bool:
-        if self._position < len(self._keys):
-            return True
-        if self._footer is not None and self._group == len(self._footer.row_counts):
-            self._parts.popleft()
-            self._footer, self._group = None, 0
-        if not self._parts:
-            return False
-        part = self._parts[0]
-        footer = self._footer = self._footer or self._catalog.read_part(
-            part, lambda path: Footer.read(part, path)
-        )
-        self._keys, self._rows = self._catalog.read_part(
-            part, lambda path: read_keyed(part, path, footer, self._group)
-        )
-        self.last_key = footer.last_keys[self._group]
-        self._group, self._position = self._group + 1, 0
+        if self._position == len(self._keys):
+            if (group := next(self._groups, None)) is None:
+                return False
+            (self._keys, self._rows), self.last_key = group
+            self._position = 0
         return True
 
     def take_through(self, key: Key) -> tuple[Keys, Assembled, int] | None:
         first = self._position
-        self._position = len(self._keys) if key == self.last_key else self._keys.count_through(key)
-        return (
-            (self._keys.take(slice(first, self._position)), self._rows, first)
-            if first < self._position
-            else None
-        )
+        end = self._position = len(self._keys) if key == self.last_key else self._keys.count_through(key)
+        return (self._keys.take(slice(first, end)), self._rows, first) if first < end else None
+
+
+def _row_groups(catalog: Catalog, run: Sequence[Part]) -> Iterator[tuple[tuple[Keys, Assembled], Key]]:
+    """The keys and rows of each, and its last key."""
+    for part in run:
+        footer = catalog.read_part(part, functools.partial(Footer.read, part))
+        for group in range(len(footer.row_counts)):
+            read = functools.partial(read_keyed, part, footer=footer, group=group)
+            yield catalog.read_part(part, read), footer.last_keys[group]

@@ -17,22 +17,14 @@ from promlake.storage.index.index_reader import UNREADABLE
 from promlake.storage.layout import INDEX, PARQUET, SERIES
 
 
-def repair_reported(catalog: Catalog, index: SeriesIndex) -> None:
-    take_out_damaged(catalog)
-    for day, name in index.to_verify.copy():
-        repair_segment(catalog, index, day, name)
-        index.to_verify.discard((day, name))
-
-
 def take_out_damaged(catalog: Catalog) -> None:
     for path in catalog.to_take_out.copy():
         with catalog.lock:
             if path in catalog.to_take_out:
                 catalog.damage.take_out(path)
                 if (part := catalog.to_take_out.pop(path)) is not None:
-                    catalog.replace_manifest(
-                        catalog.manifest(part.location.hour // 24).changed(removed=[part])
-                    )
+                    manifest = catalog.manifest(part.location.hour // 24)
+                    catalog.replace_manifest(manifest.changed(removed=[part]))
 
 
 def repair_segment(catalog: Catalog, index: SeriesIndex, day: int, name: str) -> None:

@@ -28,7 +28,7 @@ from promlake.storage.wal.log import DamagedRecord, opened_log, read_log
 from promlake.storage.wal.records import MetadataRecord, PointsRecord, SeriesRecord
 
 _ATTEMPTS = 20
-_DATED_SERIES_SCHEMA = SERIES_SCHEMA.insert(0, pa.field("date", pa.date32(), nullable=False))
+_DATED_SCHEMA = SERIES_SCHEMA.insert(0, pa.field("date", pa.date32(), nullable=False))
 
 
 class UnsealedFile(NamedTuple):
@@ -36,6 +36,7 @@ class UnsealedFile(NamedTuple):
 
     path: str
     name: str
+    table: Table
     hour: int
     sequence: int
 
@@ -68,16 +69,11 @@ class View:
                 elif isinstance(record, DamagedRecord):
                     self.damaged_spans_ms.append(record.span_ms or (MIN_TIME_MS, MAX_TIME_MS))
                     self.damaged_log_files.add(Path(name).name)
-        self._recent = [
-            found for day in sorted(layout.days_in("recent")) for found in _open_recent(layout, day, stack)
-        ]
+        days = sorted(layout.days_in("recent"))
+        self._recent = [file for day in days for file in _open_recent(layout, day, stack)]
 
     def unsealed_files(self, table: Table) -> list[UnsealedFile]:
-        return [
-            UnsealedFile(path, name, location.hour, location.sequence)
-            for location, name, path in self._recent
-            if location.table == table
-        ]
+        return [file for file in self._recent if file.table == table]
 
     def logged_span(self, table: Table) -> tuple[int, int] | None:
         """The first and last time among the rows that are in the log."""
@@ -89,17 +85,11 @@ class View:
 
     def logged_series(self) -> pa.Table:
         """It may repeat rows of `series/`, and its own."""
-        batches = [
-            pa.record_batch(
-                [
-                    arrow_of(np.full(len(record.ids), record.day, np.int32)).view(pa.date32()),
-                    *series_of_record(record).columns,
-                ],
-                schema=_DATED_SERIES_SCHEMA,
-            )
-            for record in self._series
-        ]
-        return pa.Table.from_batches(batches, _DATED_SERIES_SCHEMA)
+        batches = []
+        for record in self._series:
+            dates = arrow_of(np.full(len(record.ids), record.day, np.int32)).view(pa.date32())
+            batches.append(pa.record_batch([dates, *series_of_record(record).columns], schema=_DATED_SCHEMA))
+        return pa.Table.from_batches(batches, _DATED_SCHEMA)
 
 
 @contextmanager
@@ -110,7 +100,7 @@ def open_view(directory: Path) -> Iterator[View]:
         yield View(layout, stack)
 
 
-def _open_recent(layout: Layout, day: int, stack: ExitStack) -> list[tuple[PartLocation, str, str]]:
+def _open_recent(layout: Layout, day: int, stack: ExitStack) -> list[UnsealedFile]:
     folder = layout.recent(day)
     for _ in range(_ATTEMPTS):
         with ExitStack() as attempt, suppress(FileNotFoundError):
@@ -119,7 +109,8 @@ def _open_recent(layout: Layout, day: int, stack: ExitStack) -> list[tuple[PartL
                 if (location := PartLocation.of_recent(day, name)) is not None:
                     descriptor = os.open(folder / name, os.O_RDONLY)
                     attempt.callback(os.close, descriptor)
-                    opened.append((location, name, f"/dev/fd/{descriptor}"))
+                    table, hour, sequence, _ = location
+                    opened.append(UnsealedFile(f"/dev/fd/{descriptor}", name, table, hour, sequence))
             # A listing is not atomic, so one that raced a merge could lack both its inputs and its output.
             if names == durable.list_names(folder):
                 stack.enter_context(attempt.pop_all())

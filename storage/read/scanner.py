@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -22,6 +23,8 @@ from promlake.storage.parquet.parts import Footer, Part, PartFile, RowGroup
 from promlake.storage.parquet.row_estimate import RowEstimate
 
 from .caches import ReadCaches
+
+VALUE_TABLES = (Table.SAMPLES, Table.HISTOGRAMS)
 
 _HEAD_SERIES_PRICED = 128
 # Past this many, sparse pieces are copied, since each would keep its whole row group in memory.
@@ -43,37 +46,33 @@ class ListedFiles(Protocol):
     def read_part(self, part: Part, read: Callable[[PartFile], _Result]) -> _Result: ...
 
 
+@dataclass(eq=False)
 class Scanner:
     """A manifest is read when first needed, so it may repeat rows of the heads, but never lacks any."""
 
-    def __init__(
-        self,
-        catalog: ListedFiles,
-        caches: ReadCaches,
-        generations: Sequence[GenerationView],
-        checkpoint: Callable[[], None],
-    ) -> None:
-        self.generations = generations
-        self.checkpoint = checkpoint
-        self._catalog = catalog
-        self.caches = caches
+    catalog: ListedFiles
+    caches: ReadCaches
+    generations: Sequence[GenerationView]
+    checkpoint: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self._failures = 0
         self._manifests: dict[int, Manifest] = {}
         self._parts: dict[tuple[Table, int, int], list[Part]] = {}
         self._runs_of_parts: dict[tuple[Table, int, int], list[list[Part]]] = {}
 
     def manifest(self, day: int) -> Manifest:
-        return self._manifests.get(day) or self._manifests.setdefault(day, self._catalog.manifest(day))
+        return self._manifests.get(day) or self._manifests.setdefault(day, self.catalog.manifest(day))
 
     def days(self, start_ms: int, end_ms: int) -> list[int]:
         first, last = start_ms // DAY_MS, end_ms // DAY_MS
         if last - first <= 1:
             return list(range(first, last + 1))
-        known = self._catalog.days.union(self._manifests, *(view.new_series for view in self.generations))
+        known = self.catalog.days.union(self._manifests, *(view.new_series for view in self.generations))
         return sorted(day for day in known if first <= day <= last)
 
     def has_series(self, day: int) -> bool:
-        return day in self._catalog.days or any(day in view.new_series for view in self.generations)
+        return day in self.catalog.days or any(day in view.new_series for view in self.generations)
 
     def heads(self, table: Table, start_ms: int, end_ms: int) -> list[HeadView]:
         heads = (view.heads.get(table) for view in self.generations)
@@ -100,11 +99,8 @@ class Scanner:
         """The rows of these keys, from the earliest written to the latest."""
         pieces: list[Piece] = []
         for parts in self._runs(table, start_ms, end_ms):
-            if (
-                len(parts) >= _GATHERED_PARTS
-                and parts[0].location.is_sealed
-                and len(keys) <= _GATHERED_SERIES
-            ):
+            is_long_history = len(parts) >= _GATHERED_PARTS and parts[0].location.is_sealed
+            if is_long_history and len(keys) <= _GATHERED_SERIES:
                 pieces.append(self._gathered(parts, keys)._replace(targets=targets).between(start_ms, end_ms))
             else:
                 self._pick(parts, keys, targets, start_ms, end_ms, pieces)
@@ -153,7 +149,7 @@ class Scanner:
             self._groups(parts, keys),
             lambda found: self.caches.row_groups.get((found[0].name, found[2])),
             lambda found: self._row_group(*found[:3]),
-            self._catalog.fetchers,
+            self.catalog.fetchers,
             self.checkpoint,
         ):
             if decoded is not None:
@@ -188,7 +184,7 @@ class Scanner:
             (part for part in parts if part.first_key <= last_key and first_key <= part.last_key),
             lambda part: self.caches.footers.get(part.name),
             self._footer,
-            self._catalog.fetchers,
+            self.catalog.fetchers,
             self.checkpoint,
         ):
             if footer is not None:
@@ -210,19 +206,16 @@ class Scanner:
         with cache.loading(key) as shared:
             if shared is not None:
                 return shared
-            if (loaded := self._read(part, read)) is not None:
-                cache.put(key, loaded, loaded.size_bytes)
+            try:
+                loaded = self.catalog.read_part(part, read)
+            except DamagedFileError:
+                self._failures += 1
+                return None  # It is now in the damage log, from which the reader takes its warnings.
+            except OSError as error:
+                remedy = open_files_remedy(error) or "Check the server's disk"
+                raise RetryLaterError(f"Cannot read {part.name}: {error.strerror}. {remedy}.") from error
+            cache.put(key, loaded, loaded.size_bytes)
             return loaded
-
-    def _read(self, part: Part, read: Callable[[PartFile], _Result]) -> _Result | None:
-        try:
-            return self._catalog.read_part(part, read)
-        except DamagedFileError:
-            self._failures += 1
-            return None  # It is now in the damage log, from which the reader takes its warnings.
-        except OSError as error:
-            remedy = open_files_remedy(error) or "Check the server's disk"
-            raise RetryLaterError(f"Cannot read {part.name}: {error.strerror}. {remedy}.") from error
 
 
 def _sealed_day(part: Part) -> tuple[int, bool]:

@@ -16,7 +16,7 @@ from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
 
 from .matched_series import MatchedSeries
-from .scanner import Scanner
+from .scanner import VALUE_TABLES, Scanner
 
 
 class Selection(ABC):
@@ -51,8 +51,7 @@ class Selection(ABC):
     def estimate_samples(self, start_ms: int, end_ms: int) -> int:
         """Floats and histograms."""
         if len(self) and (start_ms, end_ms) not in self._estimates:
-            tables = (Table.SAMPLES, Table.HISTOGRAMS)
-            rows = sum(self._estimate_rows(table, start_ms, end_ms) for table in tables)
+            rows = sum(self._estimate_rows(table, start_ms, end_ms) for table in VALUE_TABLES)
             self._estimates[start_ms, end_ms] = round(rows)
         return self._estimates.get((start_ms, end_ms), 0)
 

@@ -14,21 +14,22 @@ from numpy.typing import NDArray
 from promlake.common import work
 from promlake.common.units import DAY_MS, MIB
 from promlake.model.batch import MetricMetadata
-from promlake.model.labels import ONLY_EMPTY, LabelRows, sorted_dictionary
+from promlake.model.keys import Keys
+from promlake.model.labels import METRIC_NAME, ONLY_EMPTY, LabelRows, LabelTable, sorted_dictionary
 from promlake.model.matchers import Selector
-from promlake.model.rows import Assembled
+from promlake.model.rows import Assembled, Piece, assemble, erase
 from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
+from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.head.changes import Changes
 from promlake.storage.index.cardinality import SeriesCounts, count_cardinality
 from promlake.storage.index.hours import hour_bits
 from promlake.storage.index.segment import Segment
 
-from .lookup import rows_of_series
 from .matched_series import CachedMatchedSeries, Match, MatchedSeries
 from .reader import Reader
-from .scanner import Scanner
+from .scanner import VALUE_TABLES, Scanner
 from .selection import StoredSelection
 
 # A request is usually priced and then run, which matches its selectors twice.
@@ -117,10 +118,25 @@ class StoredReader(Reader):
     def rows_of_series(
         self, fingerprints: NDArray[np.uint64], labels: LabelRows, start_ms: int, end_ms: int
     ) -> dict[Table, Assembled]:
-        tombstones = self._view.tombstones
-        return rows_of_series(
-            self.scanner, self._segments, tombstones, fingerprints, labels, start_ms, end_ms
-        )
+        """The samples and histograms of series known by distinct fingerprints, as those of a write are."""
+        pieces: dict[Table, list[Piece]] = {table: [] for table in VALUE_TABLES}
+        scanner, metrics = self.scanner, labels.column(METRIC_NAME)
+        for day in filter(scanner.has_series, scanner.days(start_ms, end_ms)):
+            ids = np.full(len(fingerprints), -1, np.int64)
+            for segment in self._segments(day):
+                segment.look_up(fingerprints, ids)
+            if len(known := np.flatnonzero(ids >= 0)):
+                known = known[np.lexsort((ids[known], metrics.codes[known]))]
+                span_ms = max(start_ms, day * DAY_MS), min(end_ms, (day + 1) * DAY_MS - 1)
+                for table, found in pieces.items():
+                    found += scanner.pieces(table, Keys(metrics.take(known), ids[known]), known, *span_ms)
+        rows = {table: assemble(found, len(fingerprints))[0] for table, found in pieces.items()}
+        for tombstone in self._view.tombstones:
+            if tombstone.overlaps(start_ms, end_ms):
+                erased = deleted_series(tombstone, LabelTable.from_rows(labels))
+                for table in rows:
+                    rows[table] = erase(rows[table], erased, tombstone.start_ms, tombstone.end_ms)
+        return rows
 
     def count_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None
@@ -140,9 +156,8 @@ class StoredReader(Reader):
 
     def count_index_rows(self, start_ms: int, end_ms: int) -> int:
         days = self.scanner.days(start_ms, end_ms)
-        unflushed = (
-            new for view in self.scanner.generations for day, new in view.new_series.items() if day in days
-        )
+        generations = self.scanner.generations
+        unflushed = (new for view in generations for day, new in view.new_series.items() if day in days)
         published = sum(file.series for day in days for file in self.scanner.manifest(day).series)
         return published + sum(len(segment) for new in unflushed for segment in new.segments())
 
@@ -221,9 +236,8 @@ class StoredReader(Reader):
         published = {file.name for file in manifest.series}
         for view in self.scanner.generations:
             if day in view.new_series:
-                yield from (
-                    segment for segment in view.new_series[day].segments() if segment.name not in published
-                )
+                unflushed = view.new_series[day].segments()
+                yield from (segment for segment in unflushed if segment.name not in published)
 
 
 class _DistinctCount:

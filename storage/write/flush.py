@@ -4,6 +4,7 @@ A flush holds the index's `change_lock` throughout, so only one runs at a time, 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -33,78 +34,68 @@ _BLOCK_ROWS = 256 * 1024
 _SMALL_SEGMENTS_ON_DISK = 6
 
 
+@dataclass(eq=False)
 class Flusher:
-    def __init__(
-        self, catalog: Catalog, index: SeriesIndex, writer: Writer, state: State, metrics: StorageMetrics
-    ) -> None:
-        self._catalog = catalog
-        self._index = index
-        self._writer = writer
-        self._state = state
-        self._metrics = metrics
-        # Of the generation being flushed: the rows that are in its files, or were repeats.
-        self._accounted_rows = 0
-        # Called before the log's room is given back to writes.
-        self.on_flushed: Callable[[], None] = lambda: None
-
-    def unflushed_hours(self) -> set[int]:
-        return {hour for view in self._writer.views() for head in view.heads.values() for hour in head.hours}
+    catalog: Catalog
+    index: SeriesIndex
+    writer: Writer
+    state: State
+    metrics: StorageMetrics
+    # Called before the log's room is given back to writes.
+    on_flushed: Callable[[], None] = lambda: None
 
     def flush_all(self) -> None:
         """Flush all that was acknowledged before this call."""
-        with self._index.change_lock:
-            last = self._writer.generations[-1].number
-            while self._writer.generations[0].number <= last and self.flush_next():
+        with self.index.change_lock:
+            last = self.writer.generations[-1].number
+            while self.writer.generations[0].number <= last and self.flush_next():
                 pass
 
     def flush_next(self) -> bool:
         """Flush one generation, if there is one. After a failure, a later call carries on."""
-        with self._index.change_lock:
-            generation = self._writer.cut()
+        with self.index.change_lock:
+            generation = self.writer.cut()
             if generation is None:
                 return False
             days = generation.days()
             for day in days:
-                if day not in generation.flushed_days:
-                    self._accounted_rows += self._flush_day(generation, day)
-                    generation.flushed_days.add(day)
-            self._catalog.save()
-            self._state.save(self._writer.registrar.series.next_id)
-            if self._accounted_rows < generation.rows:
-                self._set_log_aside(generation)
+                if day not in generation.flushed_rows:
+                    generation.flushed_rows[day] = self._flush_day(generation, day)
+            self.catalog.save()
+            self.state.save(self.writer.registrar.series.next_id)
+            if (unplaced_rows := generation.rows - sum(generation.flushed_rows.values())) > 0:
+                self._set_log_aside(generation, unplaced_rows)
             self.on_flushed()
-            remove_log(self._catalog.layout.log, generation.log_paths)
-            self._writer.release(generation)
-            self._accounted_rows = 0
-            self._writer.expire_series()
+            remove_log(self.catalog.layout.log, generation.log_paths)
+            self.writer.release()
+            self.writer.expire_series()
             for day in days:
                 # A day that is over gets few new series, and long queries pay for each of its segments.
-                is_over = day < self._state.clocks.newest_ts_ms // DAY_MS
+                is_over = day < self.state.clocks.newest_ts_ms // DAY_MS
                 self._merge_series(day, 1 if is_over else _SMALL_SEGMENTS_ON_DISK)
             return True
 
-    def _set_log_aside(self, generation: Generation) -> None:
+    def _set_log_aside(self, generation: Generation, unplaced_rows: int) -> None:
         """For rows whose series is unknown. No later try would place them, and writes must go on."""
-        heads, damage = generation.view().heads.values(), self._catalog.damage
+        heads, damage = generation.view().heads.values(), self.catalog.damage
         span_ms = (min(head.min_ts_ms for head in heads), max(head.max_ts_ms for head in heads))
-        reason = f"was flushed without {generation.rows - self._accounted_rows:,} row(s) of unknown series"
+        reason = f"was flushed without {unplaced_rows:,} row(s) of unknown series"
         for path in generation.log_paths:
             damage.keep_copy(path)
         damage.record(max(generation.log_paths), reason, span_ms)
 
     def _merge_series(self, day: int, allowed_small: int) -> None:
-        with self._index.change_lock:
-            while worth_merging([file.series for file in self._catalog.manifest(day).series], allowed_small):
-                segments = list(self._index.of_day(day))
-                chosen = [segments[i] for i in worth_merging([len(s) for s in segments], allowed_small)]
-                if not chosen or self._catalog.is_short_of_space():  # A later flush can merge them.
-                    return
-                self._index.publish(day, [merge_segments([(segment, None) for segment in chosen])], chosen)
+        while worth_merging([file.series for file in self.catalog.manifest(day).series], allowed_small):
+            segments = list(self.index.of_day(day))
+            chosen = [segments[i] for i in worth_merging([len(s) for s in segments], allowed_small)]
+            if not chosen or self.catalog.is_short_of_space():  # A later flush can merge them.
+                return
+            self.index.publish(day, [merge_segments([(segment, None) for segment in chosen])], chosen)
 
     def _flush_day(self, generation: Generation, day: int) -> int:
         """Return how many of the generation's rows that accounts for."""
         heads = generation.view().heads
-        stored = list(self._index.of_day(day))
+        stored = list(self.index.of_day(day))
         new = generation.new_series[day].segments(allowed_small=1) if day in generation.new_series else []
         new = [segment for segment in new if segment.name not in {other.name for other in stored}]
         keys: dict[Table, list[Keys]] = {table: [] for table in heads}
@@ -119,29 +110,29 @@ class Flusher:
             if segment in new:
                 segment.set_hours(hours)
             else:
-                self._index.save_hours(segment, hours)
+                self.index.save_hours(segment, hours)
         if new:
-            self._index.publish(day, new)
+            self.index.publish(day, new)
         if Table.SAMPLES in heads and keys.get(Table.HISTOGRAMS):
             both = heads[Table.SAMPLES], heads[Table.HISTOGRAMS]
-            self._writer.collisions.between_tables(*both, unite(keys[Table.HISTOGRAMS])[0], day)
-        with self._catalog.staging(day) as staged:
+            self.writer.collisions.between_tables(*both, unite(keys[Table.HISTOGRAMS])[0], day)
+        with self.catalog.staging(day) as staged:
             parts, counts = [], []
             for table, head in heads.items():
                 written, repeats = self._write_rows(table, head, day, unite(keys.pop(table))[0], staged)
                 parts += written
                 counts.append((table, repeats))
-            self._catalog.replace_recent(day, staged, parts)
+            self.catalog.replace_recent(day, staged, parts)
         written_rows = sum(part.rows for part in parts)
-        self._metrics.written_rows.labels("flush").inc(written_rows)
+        self.metrics.written_rows.labels("flush").inc(written_rows)
         for table, repeats in counts:
-            self._metrics.discarded.labels(table, "repeat").inc(repeats)
+            self.metrics.discarded.labels(table, "repeat").inc(repeats)
         return written_rows + sum(repeats for _, repeats in counts)
 
     def _write_rows(
         self, table: Table, head: HeadView, day: int, keys: Keys, staged: Path
     ) -> tuple[list[Part], int]:
-        manifest = self._catalog.manifest(day)
+        manifest = self.catalog.manifest(day)
         writers = {
             hour: PartWriter(
                 PartLocation(table, hour, _next_sequence(manifest.parts_of(table, hour))), staged
@@ -158,7 +149,7 @@ class Flusher:
                 rows, block_repeats = assemble([piece], len(block))
                 read_rows += len(piece.ts_ms)
                 repeats += block_repeats.rows
-                self._writer.collisions.in_merge(table, block, block_repeats)
+                self.writer.collisions.in_merge(table, block, block_repeats)
                 for hour, writer in writers.items():
                     of_hour = rows.between(hour * HOUR_MS, (hour + 1) * HOUR_MS - 1)
                     writer.add(block, rows if len(writers) == 1 else assemble([of_hour], len(block))[0])

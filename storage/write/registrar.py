@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from promlake.common.units import DAY_MS, milliseconds
 from promlake.model.batch import Points, WriteBatch, WriteResult
-from promlake.model.labels import METRIC_NAME, LabelRows
+from promlake.model.labels import METRIC_NAME
 from promlake.storage.catalog.state import State
 from promlake.storage.head import active_kernels as outcome
 from promlake.storage.head.active import ActiveSeries
@@ -70,7 +70,7 @@ class Registrar:
 
     def share_used(self, limit: str) -> float:
         series = self.series
-        used = {"": series.active, JOB: series.most_in_a_job, METRIC_NAME: series.most_in_a_metric}
+        used = {"": series.active, JOB: series.jobs.most, METRIC_NAME: series.metrics.most}
         return used[_LIMIT_LABELS[limit]] / self.limits[limit] if self.limits[limit] else 0.0
 
     def limit_uses(self, count: int) -> list[LimitUse]:
@@ -78,8 +78,8 @@ class Registrar:
         series = self.series
         largest = {
             "": [("", series.active)],
-            JOB: series.largest_jobs(count),
-            METRIC_NAME: series.largest_metrics(count),
+            JOB: series.jobs.largest(count),
+            METRIC_NAME: series.metrics.largest(count),
         }
         return [
             LimitUse(setting, self.limits[setting], label, *use)
@@ -156,31 +156,19 @@ class Registrar:
             of_day = np.flatnonzero(days == day)
             series, firsts = np.unique(missing.series[of_day], return_index=True)
             labels = batch.labels_of(series.astype(np.int64))
-            found = self._add(
-                day, batch.fingerprints[series], labels, missing.ts_ms[of_day[firsts]], generation
+            fingerprints, ts_ms = batch.fingerprints[series], missing.ts_ms[of_day[firsts]]
+            ids = self._stored_ids(day, fingerprints)
+            metrics, jobs = labels.column(METRIC_NAME), labels.column(JOB)
+            found = self.series.insert(
+                fingerprints, metrics, jobs, ts_ms, ids, generation.number, self._limits
             )
+            if len(created := np.flatnonzero(found == outcome.CREATED)):
+                record = SeriesRecord(day, ids, fingerprints, labels)
+                record = record if len(created) == len(ids) else record.take(created)
+                generation.unlogged.append(record)
+                generation.add_series(record)
             outcomes[series] = np.maximum(outcomes[series], found)
         self.index.make_room_for(self.series.active)
-        return outcomes
-
-    def _add(
-        self,
-        day: int,
-        fingerprints: NDArray[np.uint64],
-        labels: LabelRows,
-        ts_ms: NDArray[np.int64],
-        generation: Generation,
-    ) -> NDArray[np.int8]:
-        ids = self._stored_ids(day, fingerprints)
-        metrics, jobs = labels.column(METRIC_NAME), labels.column(JOB)
-        outcomes = self.series.insert(
-            fingerprints, metrics, jobs, ts_ms, ids, generation.number, self._limits
-        )
-        if len(created := np.flatnonzero(outcomes == outcome.CREATED)):
-            record = SeriesRecord(day, ids, fingerprints, labels)
-            record = record if len(created) == len(ids) else record.take(created)
-            generation.unlogged.append(record)
-            generation.add_series(record)
         return outcomes
 
     def _stored_ids(self, day: int, fingerprints: NDArray[np.uint64]) -> NDArray[np.int64]:

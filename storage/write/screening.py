@@ -16,11 +16,8 @@ MOST_AHEAD_MS = 10 * MINUTE_MS
 
 
 def take_points(points: Points, rows: NDArray[Any]) -> Points:
-    payload = (
-        points.payload[rows]
-        if isinstance(points.payload, np.ndarray)
-        else points.payload.take(arrow_of(rows))
-    )
+    given = points.payload
+    payload = given[rows] if isinstance(given, np.ndarray) else given.take(arrow_of(rows))
     return Points(points.series[rows], points.ts_ms[rows], payload)
 
 

@@ -4,8 +4,8 @@ import logging
 import math
 import shutil
 import time
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -36,12 +36,8 @@ _REMEDY = "Grow it, or set a lower retention or retention_size."
 def reserve_bytes(catalog: CatalogReader) -> int:
     """Room to rewrite the largest hour and a day's series, which are on disk twice for a while."""
     unsealed = {part.location.hour for part in catalog.recent_parts()}
-    sizes: Counter[int] = Counter()
     days = sorted({*sorted(catalog.days)[-1:], *(hour // 24 for hour in unsealed)})
-    for day in days:
-        for part in catalog.manifest(day).all_parts():
-            sizes[part.location.hour] += part.size_bytes
-    layout = catalog.layout
+    sizes, layout = catalog.hour_bytes(days), catalog.layout
     # Only deletes, overrides and late rows rewrite a sealed hour, so it may not claim most of a small disk.
     most_bytes = shutil.disk_usage(layout.root).total // 4
     hours = [size if hour in unsealed else min(size, most_bytes) for hour, size in sizes.items()]
@@ -63,31 +59,26 @@ def _backfill_bytes(batch: WriteBatch) -> int:
     return series_bytes + days * (_DAY_BYTES + _FILE_BYTES)
 
 
+@dataclass(eq=False)
 class Space:
-    def __init__(
-        self,
-        catalog: CatalogReader,
-        writer: Writer,
-        policy: Policy,
-        metrics: StorageMetrics,
-        size_limit_bytes: int | None,
-    ) -> None:
-        self._catalog = catalog
-        self._writer = writer
-        self._policy = policy
-        # The size at which a setting stops the directory's growth.
-        self.most_bytes = size_limit_bytes or math.inf
+    catalog: CatalogReader
+    writer: Writer
+    policy: Policy
+    metrics: StorageMetrics
+    most_bytes: float  # The size at which a setting stops the directory's growth.
+
+    def __post_init__(self) -> None:
         self._reserve_bytes = 0
         self._unchecked_rows = 0  # So many may be written before the disk is asked again.
         self._full_at = -math.inf
         self._warned_at = -math.inf
         self._full_in_days = math.inf
-        metrics.watch(
+        self.metrics.watch(
             "storage_room_bytes",
             "Disk that the data can still grow into before writes are refused.",
             lambda: max(self._room_bytes(), 0),
         )
-        metrics.watch(
+        self.metrics.watch(
             "storage_full_in_seconds",
             "When the disk is forecast to be full, given retention; +Inf if not within 30 days.",
             lambda: 0.0 if self._is_full else self._full_in_days * DAY_MS / 1000,
@@ -96,7 +87,7 @@ class Space:
     @property
     def wants_flush(self) -> bool:
         """A flush shrinks the log severalfold, so it comes early where the log would crowd out writes."""
-        return self._room_bytes() < 4 * self._log_bytes()
+        return self._room_bytes() < 4 * self.writer.log_bytes
 
     def require_room(self, batches: Sequence[WriteBatch]) -> None:
         """For the log with these rows in it, and again as much for its flush."""
@@ -104,14 +95,14 @@ class Space:
         self._unchecked_rows -= rows
         if self._unchecked_rows > 0:
             return
-        log_bytes = self._log_bytes()
+        log_bytes = self.writer.log_bytes
         needed_bytes = self._flush_bytes() + 2 * rows * _LOG_BYTES_A_ROW + sum(map(_backfill_bytes, batches))
         if (left_bytes := self._room_bytes() - log_bytes - needed_bytes) >= 0:
             # Even if each row needs files of its own.
             self._unchecked_rows = left_bytes // (_FILE_BYTES + _DAY_BYTES)
             return
         if log_bytes:
-            self._writer.cut()
+            self.writer.cut()
         else:
             self._note_full()
         raise RetryLaterError(
@@ -122,15 +113,15 @@ class Space:
 
     def is_short(self) -> bool:
         """Whether files that were just replaced, or others', have taken the room that was held back."""
-        return self._room_bytes() - self._log_bytes() < self._flush_bytes()
+        return self._room_bytes() - self.writer.log_bytes < self._flush_bytes()
 
     def measure(self) -> None:
-        self._reserve_bytes = reserve_bytes(self._catalog)
+        self._reserve_bytes = reserve_bytes(self.catalog)
         self._unchecked_rows = 0
 
     def forecast(self) -> None:
         room_bytes = self._room_bytes()
-        days = days_until_full(self._catalog, self._policy.retention, room_bytes, self.most_bytes)
+        days = days_until_full(self.catalog, self.policy.retention, room_bytes, self.most_bytes)
         self._full_in_days = days
         if days <= WARNING_DAYS and time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
             self._warned_at = time.monotonic()
@@ -154,16 +145,12 @@ class Space:
             )
         self._full_at = time.monotonic()
 
-    def _log_bytes(self) -> int:
-        return sum(generation.log_bytes for generation in self._writer.generations)
-
     def _flush_bytes(self) -> int:
         """At most what flushing the log would write. Each day gets series files, and each hour rows."""
-        generations = self._writer.generations
-        hours = sum(len(head.view.hours) for generation in generations for head in generation.heads.values())
-        days = sum(len(generation.new_series) for generation in generations)
-        return self._log_bytes() + hours * _FILE_BYTES + days * _DAY_BYTES
+        hours = sum(len(head.hours) for _, head in self.writer.heads())
+        days = sum(len(generation.new_series) for generation in self.writer.generations)
+        return self.writer.log_bytes + hours * _FILE_BYTES + days * _DAY_BYTES
 
     def _room_bytes(self) -> int:
         """As if the log were empty."""
-        return shutil.disk_usage(self._catalog.layout.root).free + self._log_bytes() - self._reserve_bytes
+        return shutil.disk_usage(self.catalog.layout.root).free + self.writer.log_bytes - self._reserve_bytes

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,9 +22,8 @@ from promlake.storage.catalog.state import State
 from promlake.storage.head.active_kernels import COLLIDING, NEEDLESS
 from promlake.storage.head.changes import Changes
 from promlake.storage.head.generation import Generation, GenerationView
-from promlake.storage.layout import Layout
+from promlake.storage.head.head import HeadView
 from promlake.storage.metrics import StorageMetrics
-from promlake.storage.settings import StoreSettings
 from promlake.storage.wal.log import LogWriter
 from promlake.storage.wal.records import MetadataRecord, PointsRecord, Record
 
@@ -39,36 +39,40 @@ MOST_WAIT_FOR_FLUSH_SECONDS = 3.0
 _RETRY_AFTER_FAULT_SECONDS = 2.0
 
 
+@dataclass(eq=False)
 class Writer:
-    def __init__(
-        self,
-        layout: Layout,
-        settings: StoreSettings,
-        registrar: Registrar,
-        policy: Policy,
-        state: State,
-        metrics: StorageMetrics,
-    ) -> None:
-        self.registrar = registrar
-        self._policy = policy
-        self._state = state
-        self._metrics = metrics
-        self._head_samples = settings.head_samples
-        self._log = LogWriter(layout.log, with_receipts=True)
+    log: LogWriter
+    head_samples: int
+    registrar: Registrar
+    policy: Policy
+    state: State
+    metrics: StorageMetrics
+
+    def __post_init__(self) -> None:
         self._failing = False
         self._closed = False
         self.lock = threading.Condition()
         self.flush_wanted = threading.Event()
         # The last takes writes. One before it is being flushed. Replaced whole, so readers need no lock.
-        self.generations: tuple[Generation, ...] = (Generation(1, settings.head_samples),)
+        self.generations: tuple[Generation, ...] = (Generation(1, self.head_samples),)
         self.changes = Changes()
-        self.collisions = CollisionReporter(registrar.index, metrics)
+        self.collisions = CollisionReporter(self.registrar.index, self.metrics)
         self._refusal_log = RefusalLog()
         # What `changes.count` is if nothing but complete appends has happened since the last one began.
         self._expected_change_count: int | None = 0
 
     def views(self) -> list[GenerationView]:
         return [generation.view() for generation in self.generations]
+
+    def heads(self) -> list[tuple[Table, HeadView]]:
+        return [item for view in self.views() for item in view.heads.items()]
+
+    def unflushed_hours(self) -> set[tuple[Table, int]]:
+        return {(table, hour) for table, head in self.heads() for hour in head.hours}
+
+    @property
+    def log_bytes(self) -> int:
+        return sum(generation.log_bytes for generation in self.generations)
 
     def append(self, batches: Sequence[WriteBatch]) -> list[WriteResult]:
         with self.lock:
@@ -100,16 +104,15 @@ class Writer:
                 (current,) = self.generations
                 if current.is_empty:
                     return None
-                self._log.close()
+                self.log.close()
                 self.generations = (current, Generation(current.number + 1, self._capacity_rows()))
                 self.flush_wanted.set()
             return self.generations[0]
 
-    def release(self, flushed: Generation) -> None:
+    def release(self) -> None:
+        """Drop the generation that `cut` gave, which is now in the files."""
         with self.lock:
-            self.generations = tuple(
-                generation for generation in self.generations if generation is not flushed
-            )
+            self.generations = self.generations[1:]
             self.lock.notify_all()
 
     def expire_series(self) -> None:
@@ -125,12 +128,12 @@ class Writer:
     def close(self) -> None:
         with self.lock:
             self._closed = True
-            self._log.close()
+            self.log.close()
             self.lock.notify_all()
 
     def _capacity_rows(self) -> int:
         """A flush and the merge after it cost more for each series than for each row."""
-        return min(max(2 * self.registrar.series.active, self._head_samples), 4 * self._head_samples)
+        return min(max(2 * self.registrar.series.active, self.head_samples), 4 * self.head_samples)
 
     def _warm(self) -> None:
         if not self.registrar.is_warm:
@@ -160,7 +163,7 @@ class Writer:
         for table, given in batch.points.items():
             if not len(given):
                 continue
-            points = screen(batch, given, self._policy, result.refusals)
+            points = screen(batch, given, self.policy, result.refusals)
             ids, left_out = self.registrar.resolve(batch, points, self.generations[-1], result)
             if left_out:
                 if len(colliding := np.flatnonzero(ids == COLLIDING)):
@@ -177,7 +180,7 @@ class Writer:
                 )
         for refusal in result.refusals:
             self._refusal_log.note(refusal.reason, refusal.metric, refusal.message)
-        known = self._state.metadata
+        known = self.state.metadata
         if batch.metadata and not batch.metadata.items() <= known.items():
             changed = {name: entry for name, entry in batch.metadata.items() if known.get(name) != entry}
             records.append(MetadataRecord(changed))
@@ -190,20 +193,20 @@ class Writer:
         if not series and not records:
             return False
         started = time.monotonic()
-        size_bytes = self._log.append([*series, *records])
-        self._metrics.log_seconds.observe(time.monotonic() - started)
-        current.add_log(self._log.path, size_bytes)
+        size_bytes = self.log.append([*series, *records])
+        self.metrics.log_seconds.observe(time.monotonic() - started)
+        current.add_log(self.log.path, size_bytes)
         for generation in self.generations:
             generation.unlogged.clear()
         for record in records:
-            apply_record(record, current, self.registrar, self._state)
+            apply_record(record, current, self.registrar, self.state)
         # Exemplars are often old, and no expression reads them.
         points = (r for r in records if isinstance(r, PointsRecord) and r.table is not Table.EXEMPLARS)
         self.changes.note(min((record.min_ts_ms for record in points), default=MAX_TIME_MS))
         return True
 
     def _failed(self, error: OSError) -> RetryLaterError:
-        self._metrics.log_failures.inc()
+        self.metrics.log_failures.inc()
         if not self._failing:
             logger.error(
                 "Cannot write to the data directory; writes are refused until it works again: %s", error

@@ -27,6 +27,7 @@ from promlake.storage.bucket.object_store.bucket import PIECE_BYTES, BucketError
 from promlake.storage.bucket.object_store.documents import PublishedDay
 from promlake.storage.bucket.object_store.fetched_segment import FetchedSegment
 from promlake.storage.bucket.object_store.object_cache import ObjectCache
+from promlake.storage.catalog.file_source import FileSource
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.index.segment import Segment
 from promlake.storage.layout import INDEX, PARQUET, Layout
@@ -37,7 +38,7 @@ WRITE_WAITS_SECONDS = 2.0
 _Result = TypeVar("_Result")
 
 
-class Tier:
+class Tier(FileSource):
     """The catalog's `FileSource` for a directory with a bucket. Any thread may call it."""
 
     has_bucket = True
