@@ -10,7 +10,7 @@ from typing import Any
 from promlake.common.errors import BadInputError
 from promlake.common.units import format_time
 from promlake.model.matchers import Selector
-from promlake.query.engine.numbers import format_plain
+from promlake.query.promql.literals import format_number
 
 from .alerts import Alert
 from .files import AlertSpec, RuleSpec
@@ -127,7 +127,7 @@ def _alert(alert: Alert) -> dict[str, Any]:
 
 def _scientific(value: float) -> str:
     if not math.isfinite(value):
-        return format_plain(value)
+        return format_number(value)
     digits = Decimal(repr(value)).normalize()
     return f"{digits.scaleb(-digits.adjusted()):f}e{digits.adjusted():+03d}"
 

@@ -1,4 +1,7 @@
-"""What the operators of one query share."""
+"""What the operators of one query share: its reader, its meter, its notes and its sizes of blocks.
+
+Only the query's own thread selects series and plans. Tasks may use the meter and the notes from any thread.
+"""
 
 from __future__ import annotations
 

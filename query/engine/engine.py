@@ -20,12 +20,12 @@ from .prepared import PreparedQuery
 from .result import QueryResult
 from .scheduler import Scheduler
 from .settings import EngineSettings
-from .timing import SelectorRange, Timing, selector_ranges
+from .timing import SelectorRange, Timing
 
 if TYPE_CHECKING:
     from promlake.storage.read.reader import Reader
 
-__all__ = ["Engine", "Grid", "PreparedQuery", "QueryResult", "SelectorRange", "selector_ranges"]
+__all__ = ["Engine", "Grid", "PreparedQuery", "QueryResult"]
 
 
 class Engine:

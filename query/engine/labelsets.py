@@ -32,7 +32,7 @@ from .kernels.hashing import number_keys
 METADATA = (METRIC_NAME, "__type__", "__unit__")
 # With delayed name removal, this label, whose name no real one can have, marks the series that will lose
 # their metadata. Grouping and matching ignore it.
-DOOMED = ""
+DROP_MARK = ""
 
 NO_LABELS = LabelTable.from_columns(1, {})
 
@@ -106,8 +106,8 @@ def group_codes(size: int, columns: Iterable[tuple[NDArray[Any], int]]) -> Group
 
 
 def group(labels: LabelTable, names: Iterable[str], marks_count: bool = False) -> Groups:
-    """Rows that agree on these labels. `DOOMED` is ignored unless `marks_count`."""
-    wanted = sorted(name for name in set(names) if labels.has(name) and (marks_count or name != DOOMED))
+    """Rows that agree on these labels. `DROP_MARK` is ignored unless `marks_count`."""
+    wanted = sorted(name for name in set(names) if labels.has(name) and (marks_count or name != DROP_MARK))
     if len(wanted) > FEW_NAMES and (sparse := labels.view(names=wanted)).is_sparse:
         return _group_by_fingerprint(sparse)
 
@@ -136,7 +136,7 @@ def names_without(labels: LabelTable, unwanted: Collection[str]) -> list[str]:
 
 def are_constant(labels: LabelTable, names: Iterable[str]) -> bool:
     """Whether every row has the same values for these labels."""
-    names = [name for name in names if labels.has(name) and name != DOOMED] if labels.size > 1 else []
+    names = [name for name in names if labels.has(name) and name != DROP_MARK] if labels.size > 1 else []
     if len(names) > FEW_NAMES:
         return group(labels, names).size == 1
     for name in names:
@@ -148,7 +148,7 @@ def are_constant(labels: LabelTable, names: Iterable[str]) -> bool:
 
 def take(labels: LabelTable, rows: NDArray[Any], names: Iterable[str] | None = None) -> LabelTable:
     """Unlike `LabelTable.take`, it does not make a large table keep its columns."""
-    return labels.view(rows, None if names is None else {*names, DOOMED}, LabelTable.read)
+    return labels.view(rows, None if names is None else {*names, DROP_MARK}, LabelTable.read)
 
 
 def without(labels: LabelTable, unwanted: Collection[str]) -> LabelTable:

@@ -1,7 +1,5 @@
 """The warnings and infos that come with an answer, in Prometheus's words."""
 
-from __future__ import annotations
-
 import threading
 
 import numpy as np
@@ -10,10 +8,8 @@ from numpy.typing import NDArray
 from promlake.common import work
 from promlake.common.arrays import arrow_of
 from promlake.model.labels import METRIC_NAME, LabelTable
-from promlake.query.promql.literals import quote
+from promlake.query.promql.literals import format_general, quote
 from promlake.query.promql.nodes import Expr, Subquery, unwrap
-
-from .numbers import format_general
 
 _WARNING = "PromQL warning: "
 _INFO = "PromQL info: "
@@ -123,8 +119,7 @@ class Notes:
         where = unwrap(where)
         # Prometheus loses a subquery's position.
         position = (1, 1) if isinstance(where, Subquery) else where.position
-        with self._lock:
-            self._positions[message] = max(self._positions.get(message, position), position)
+        self.merge({message: position})
 
     def _listed(self, prefix: str, kind: str) -> tuple[str, ...]:
         messages = sorted(message for message in self._positions if message.startswith(prefix))

@@ -1,29 +1,14 @@
 """Turns a syntax tree into operators, working out every output's labels on the way."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 
 from promlake.model.labels import METRIC_NAME, LabelTable
 from promlake.model.matchers import MatchOp
+from promlake.query.promql import nodes
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.literals import valid_utf8
-from promlake.query.promql.nodes import (
-    Aggregate,
-    Binary,
-    Call,
-    Expr,
-    MatrixSelector,
-    NumberLiteral,
-    StringLiteral,
-    Subquery,
-    Unary,
-    VectorSelector,
-    children,
-    unwrap,
-    walk,
-)
+from promlake.query.promql.nodes import Expr, children, unwrap, walk
 
 from .context import Context, Overwrite
 from .grid import Grid
@@ -48,7 +33,7 @@ from .operators.windows import WINDOW_FUNCTIONS, Windowed
 from .timing import SelectorRange
 
 _READ_THE_CLOCK = frozenset({"time", "timestamp", "predict_linear", *DATE_FUNCTIONS})
-_WITH_PARAMETER: dict[str, Callable[[Aggregate, Operator, Scalar], Operator]] = {
+_WITH_PARAMETER: dict[str, Callable[[nodes.Aggregate, Operator, Scalar], Operator]] = {
     "quantile": Quantiles,
     "topk": Best,
     "bottomk": Best,
@@ -59,8 +44,8 @@ _WITH_PARAMETER: dict[str, Callable[[Aggregate, Operator, Scalar], Operator]] = 
 
 def reads_samples_to_plan(expr: Expr) -> bool:
     return any(
-        (isinstance(node, Aggregate) and node.op == "count_values")
-        or (isinstance(node, Call) and node.name == "info")
+        (isinstance(node, nodes.Aggregate) and node.op == "count_values")
+        or (isinstance(node, nodes.Call) and node.name == "info")
         for node in walk(expr)
     )
 
@@ -75,19 +60,19 @@ class Planner:
 
     def scalar(self, expr: Expr, grid: Grid) -> Scalar:
         match expr := unwrap(expr):
-            case NumberLiteral():
+            case nodes.NumberLiteral():
                 return Constant(self._context, expr.value)
-            case Unary(op="+"):
+            case nodes.Unary(op="+"):
                 return self.scalar(expr.expr, grid)
-            case Unary():
+            case nodes.Unary():
                 return ScalarOperation("*", Constant(self._context, -1.0), self.scalar(expr.expr, grid))
-            case Binary():
+            case nodes.Binary():
                 return ScalarOperation(expr.op, self.scalar(expr.lhs, grid), self.scalar(expr.rhs, grid))
-            case Call(name="time"):
+            case nodes.Call(name="time"):
                 return Time(self._context)
-            case Call(name="pi"):
+            case nodes.Call(name="pi"):
                 return Constant(self._context, math.pi)
-            case Call(name="scalar"):
+            case nodes.Call(name="scalar"):
                 return OnlyValue(self.vector(expr.args[0], grid))
         raise AssertionError(f"not a scalar: {expr}")
 
@@ -96,35 +81,35 @@ class Planner:
         if grid.size > 1 and self._is_timeless(expr):
             return subqueries.Pinned(self.vector(expr, Grid.instant(grid.start_ms)), grid.start_ms)
         match expr := unwrap(expr):
-            case VectorSelector():
+            case nodes.VectorSelector():
                 return Latest(self._stored(expr, grid))
-            case Unary():
+            case nodes.Unary():
                 operand = self.vector(expr.expr, grid)
                 return negate(self._overwriting(expr, operand, *METADATA)) if expr.op == "-" else operand
-            case Binary():
+            case nodes.Binary():
                 return self._binary(expr, grid)
-            case Aggregate():
+            case nodes.Aggregate():
                 return self._aggregate(expr, grid)
-            case Call() if expr.name in WINDOW_FUNCTIONS:
+            case nodes.Call() if expr.name in WINDOW_FUNCTIONS:
                 return self._windowed(expr, grid)
-            case Call():
+            case nodes.Call():
                 return self._call(expr, grid)
         raise AssertionError(f"not an instant vector: {expr}")
 
     def matrix(self, expr: Expr, grid: Grid) -> RangeVector:
         expr = unwrap(expr)
-        if isinstance(expr, MatrixSelector):
+        if isinstance(expr, nodes.MatrixSelector):
             return self._stored(expr, grid)
-        assert isinstance(expr, Subquery)
+        assert isinstance(expr, nodes.Subquery)
         window, step_ms = self._timing.window(expr), self._timing.step_ms(expr)
         steps = window.inner_grid(grid, step_ms)
         inner = self.vector(expr.expr, steps) if steps.size else NoSeries(self._context)
         self._context.subquery_points += inner.max_rows_per_step * steps.size
         return subqueries.SubquerySamples(inner, window, step_ms, grid.step_ms)
 
-    def _stored(self, node: VectorSelector | MatrixSelector, grid: Grid) -> Stored:
+    def _stored(self, node: nodes.VectorSelector | nodes.MatrixSelector, grid: Grid) -> Stored:
         window = self._timing.window(node)
-        selector = node if isinstance(node, VectorSelector) else node.selector
+        selector = node if isinstance(node, nodes.VectorSelector) else node.selector
         wanted = SelectorRange(selector, *window.span_ms(grid))
         stored = Stored(self._context, wanted, window, keeps_stale=selector is node)
         self._context.reads_histograms |= stored.may_hold_histograms
@@ -133,15 +118,15 @@ class Planner:
     def _is_timeless(self, expr: Expr) -> bool:
         """Whether it has the same value at every step, as when every selector has `@`."""
         if id(expr) not in self._timeless:
-            if isinstance(expr, VectorSelector | Subquery):
+            if isinstance(expr, nodes.VectorSelector | nodes.Subquery):
                 self._timeless[id(expr)] = expr.at is not None
-            elif isinstance(expr, Call) and expr.name in _READ_THE_CLOCK:
+            elif isinstance(expr, nodes.Call) and expr.name in _READ_THE_CLOCK:
                 self._timeless[id(expr)] = False
             else:
                 self._timeless[id(expr)] = all(map(self._is_timeless, children(expr)))
         return self._timeless[id(expr)]
 
-    def _binary(self, node: Binary, grid: Grid) -> Operator:
+    def _binary(self, node: nodes.Binary, grid: Grid) -> Operator:
         if node.matching is None:
             scalar_is_left = node.lhs.type is ValueType.SCALAR
             scalar, vector = (node.lhs, node.rhs) if scalar_is_left else (node.rhs, node.lhs)
@@ -153,7 +138,7 @@ class Planner:
             return Filtered(left, right, node.matching, keep_matched=node.op == "and")
         return join(node, node.matching, left, right)
 
-    def _aggregate(self, node: Aggregate, grid: Grid) -> Operator:
+    def _aggregate(self, node: nodes.Aggregate, grid: Grid) -> Operator:
         vector = self.vector(node.expr, grid)
         if node.param is None:
             return Folded(node, vector)
@@ -161,10 +146,10 @@ class Planner:
             return spare_metadata(count_values(node, _text(node.param), vector, grid))
         return _WITH_PARAMETER[node.op](node, vector, self.scalar(node.param, grid))
 
-    def _scalars(self, call: Call, grid: Grid) -> list[Scalar]:
+    def _scalars(self, call: nodes.Call, grid: Grid) -> list[Scalar]:
         return [self.scalar(argument, grid) for argument in call.args if argument.type is ValueType.SCALAR]
 
-    def _windowed(self, call: Call, grid: Grid) -> Operator:
+    def _windowed(self, call: nodes.Call, grid: Grid) -> Operator:
         matrix = next(argument for argument in call.args if argument.type is ValueType.MATRIX)
         result = Windowed(call, self.matrix(matrix, grid), self._scalars(call, grid), grid)
         if call.name == "absent_over_time":
@@ -178,12 +163,12 @@ class Planner:
         self._context.overwrites.append(Overwrite(node.position, vector.labels, names))
         return vector
 
-    def _call(self, call: Call, grid: Grid) -> Operator:
+    def _call(self, call: nodes.Call, grid: Grid) -> Operator:
         name, parameters = call.name, self._scalars(call, grid)
         if name == "vector":
             return OneSeries(parameters[0])
         argument = next((unwrap(given) for given in call.args if given.type is ValueType.VECTOR), None)
-        if name == "timestamp" and isinstance(argument, VectorSelector):
+        if name == "timestamp" and isinstance(argument, nodes.VectorSelector):
             return drop_metadata(Latest(self._stored(argument, grid), want_time=True))
         vector = OneSeries(Time(self._context)) if argument is None else self.vector(argument, grid)
         texts = [_text(given) for given in call.args if given.type is ValueType.STRING]
@@ -219,17 +204,17 @@ def local_planner(context: Context, root: Expr) -> Planner:
 
 def _text(expr: Expr) -> str:
     literal = unwrap(expr)
-    assert isinstance(literal, StringLiteral)
+    assert isinstance(literal, nodes.StringLiteral)
     return literal.value
 
 
 def _absent_labels(argument: Expr) -> LabelTable:
     """What equality matchers say of the missing series, unless a later or negated one cancels it."""
     selector = unwrap(argument)
-    if isinstance(selector, MatrixSelector):
+    if isinstance(selector, nodes.MatrixSelector):
         selector = selector.selector
     labels: dict[str, str] = {}
-    matchers = selector.matchers if isinstance(selector, VectorSelector) else ()
+    matchers = selector.matchers if isinstance(selector, nodes.VectorSelector) else ()
     for matcher in sorted(matchers, key=lambda matcher: matcher.is_negated):
         if matcher.name != METRIC_NAME and (matcher.op is MatchOp.EQUAL or matcher.name in labels):
             labels[matcher.name] = "" if matcher.name in labels else valid_utf8(matcher.value)

@@ -1,7 +1,5 @@
 """A query whose series are selected: it can be priced, and then run."""
 
-from __future__ import annotations
-
 import traceback
 from dataclasses import replace
 
@@ -19,10 +17,10 @@ from . import labelsets
 from .blocks import Rows
 from .context import BYTES_PER_BLOCK_CELL, HISTOGRAM_WEIGHT, SERIES_BYTES, Context, Overwrite
 from .grid import Grid
-from .labelsets import DOOMED, NO_LABELS
+from .labelsets import DROP_MARK, NO_LABELS
 from .operators.base import Operator, RangeVector
 from .operators.gather import collect, gather
-from .operators.renaming import drop_doomed_metadata, rename
+from .operators.renaming import drop_marked_metadata, rename
 from .operators.scalars import OneSeries
 from .planner import NewPlanner, reads_samples_to_plan
 from .result import QueryResult
@@ -91,8 +89,8 @@ class PreparedQuery:
         if self._expr.type is ValueType.MATRIX:
             return planner.matrix(self._expr, self._grid)
         vector = planner.vector(self._expr, self._grid)
-        if DOOMED in vector.labels.names:
-            return rename(vector, drop_doomed_metadata(vector.labels), whole_range=True)
+        if DROP_MARK in vector.labels.names:
+            return rename(vector, drop_marked_metadata(vector.labels), whole_range=True)
         return vector
 
     def _evaluate(self) -> QueryResult:
@@ -102,7 +100,7 @@ class PreparedQuery:
             return QueryResult(ValueType.STRING, NO_LABELS, np.arange(2), ts_ms, np.zeros(1), text=text)
         plan = self._plan
         kind = self._expr.type if grid.is_instant else ValueType.MATRIX
-        labels = drop_doomed_metadata(plan.labels) if DOOMED in plan.labels.names else plan.labels
+        labels = drop_marked_metadata(plan.labels) if DROP_MARK in plan.labels.names else plan.labels
         answer = labels
 
         def arrange(rows: Rows) -> Rows:

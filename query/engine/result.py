@@ -47,10 +47,6 @@ class QueryResult:
         return len(self.labels)
 
     @property
-    def series_count(self) -> int:
-        return len(self.labels)
-
-    @property
     def point_count(self) -> int:
         return len(self.values)
 
@@ -82,17 +78,12 @@ class QueryResult:
         """For small results: this runs Python for every point."""
         histograms = iter(self.histogram_payload().to_pylist())
         points = list(zip(self.ts_ms.tolist(), self.values.tolist(), self.is_histogram.tolist(), strict=True))
-        return [
-            ResultSeries(
-                labels,
-                [(time_ms, value) for time_ms, value, is_histogram in points[first:end] if not is_histogram],
-                [
-                    (time_ms, next(histograms))
-                    for time_ms, _, is_histogram in points[first:end]
-                    if is_histogram
-                ],
-            )
-            for labels, first, end in zip(
-                self.labels.to_dicts(), self.offsets, self.offsets[1:], strict=False
-            )
-        ]
+        series = []
+        for labels, first, end in zip(self.labels.to_dicts(), self.offsets, self.offsets[1:], strict=False):
+            series.append(one := ResultSeries(labels, [], []))
+            for time_ms, value, is_histogram in points[first:end]:
+                if is_histogram:
+                    one.histograms.append((time_ms, next(histograms)))
+                else:
+                    one.floats.append((time_ms, value))
+        return series

@@ -1,11 +1,10 @@
 """Runs one query's tasks on shared threads, and hands back their results in order."""
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -18,18 +17,17 @@ _Result = TypeVar("_Result")
 _WAIT_SECONDS = 0.02
 
 
+@dataclass(slots=True)
 class _Job(Generic[_Result]):
-    __slots__ = ("future", "task")
-
-    def __init__(self, task: Callable[[], _Result], future: Future[_Result]) -> None:
-        self.task = task
-        self.future = future
+    task: Callable[[], _Result]
+    future: Future[_Result]
 
 
 class Scheduler:
     """The calling thread takes any task that the pool has not started, so it never queues behind others.
 
     Tasks must not wait for other tasks. Since results are consumed in order, timing changes no answer.
+    It has no lock: the pool's threads call only `checkpoint`, and the rest is for the query's own thread.
     """
 
     def __init__(self, pool: ThreadPoolExecutor, threads: int, meter: Meter) -> None:

@@ -1,7 +1,5 @@
 """Which times each part of an expression is evaluated at, and which samples that needs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.common.units import MINUTE_MS
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp
 from promlake.query.promql.nodes import (
@@ -105,10 +102,3 @@ class Timing:
             case _:
                 for child in children(expr):
                     yield from self.selector_ranges(child, grid)
-
-
-def selector_ranges(
-    expr: Expr, grid: Grid, lookback_ms: int, default_subquery_step_ms: int = MINUTE_MS
-) -> list[SelectorRange]:
-    """Every selector that the expression reads, in source order. It needs no index."""
-    return list(Timing(grid, lookback_ms, default_subquery_step_ms).selector_ranges(expr, grid))

@@ -2,37 +2,25 @@
 
 from typing import Any
 
+from . import nodes
 from .functions import FUNCTIONS
 from .literals import format_number, valid_utf8
-from .nodes import (
-    Aggregate,
-    Binary,
-    Call,
-    Expr,
-    MatrixSelector,
-    NumberLiteral,
-    Paren,
-    StringLiteral,
-    Subquery,
-    Unary,
-    VectorMatching,
-    VectorSelector,
-)
+from .nodes import Expr
 
 
 def to_json_tree(expr: Expr) -> dict[str, Any]:
     """Plain dicts and lists. The deepest trees are past orjson's limit, so encode them with `json`."""
     match expr:
-        case NumberLiteral():
+        case nodes.NumberLiteral():
             return {"type": "numberLiteral", "val": format_number(expr.value)}
-        case StringLiteral():
+        case nodes.StringLiteral():
             return {"type": "stringLiteral", "val": valid_utf8(expr.value)}
-        case VectorSelector():
+        case nodes.VectorSelector():
             matchers = [{"name": m.name, "type": m.op.value, "value": m.value} for m in expr.matchers]
             return {"type": "vectorSelector", "name": expr.name, "matchers": matchers, **_modifiers(expr)}
-        case MatrixSelector():
+        case nodes.MatrixSelector():
             return {**to_json_tree(expr.selector), "type": "matrixSelector", "range": expr.range_ms}
-        case Subquery():
+        case nodes.Subquery():
             return {
                 "type": "subquery",
                 "expr": to_json_tree(expr.expr),
@@ -40,11 +28,11 @@ def to_json_tree(expr: Expr) -> dict[str, Any]:
                 "step": expr.step_ms,
                 **_modifiers(expr),
             }
-        case Paren():
+        case nodes.Paren():
             return {"type": "parenExpr", "expr": to_json_tree(expr.expr)}
-        case Unary():
+        case nodes.Unary():
             return {"type": "unaryExpr", "op": expr.op, "expr": to_json_tree(expr.expr)}
-        case Binary():
+        case nodes.Binary():
             return {
                 "type": "binaryExpr",
                 "op": expr.op,
@@ -53,9 +41,9 @@ def to_json_tree(expr: Expr) -> dict[str, Any]:
                 "matching": expr.matching and _matching(expr.matching),
                 "bool": expr.return_bool,
             }
-        case Call():
+        case nodes.Call():
             return {"type": "call", "func": _function(expr.name), "args": list(map(to_json_tree, expr.args))}
-        case Aggregate():
+        case nodes.Aggregate():
             return {
                 "type": "aggregation",
                 "op": expr.op,
@@ -66,7 +54,7 @@ def to_json_tree(expr: Expr) -> dict[str, Any]:
             }
 
 
-def _modifiers(expr: VectorSelector | Subquery) -> dict[str, Any]:
+def _modifiers(expr: nodes.VectorSelector | nodes.Subquery) -> dict[str, Any]:
     return {
         "offset": expr.offset_ms,
         "timestamp": expr.at if isinstance(expr.at, int) else None,
@@ -74,7 +62,7 @@ def _modifiers(expr: VectorSelector | Subquery) -> dict[str, Any]:
     }
 
 
-def _matching(matching: VectorMatching) -> dict[str, Any]:
+def _matching(matching: nodes.VectorMatching) -> dict[str, Any]:
     return {
         "card": matching.cardinality.value,
         "labels": list(matching.labels),

@@ -50,7 +50,10 @@ class Node:
     """`position` is where the node starts. `height` counts the levels from it down to its deepest leaf."""
 
     position: Position = field(default=(1, 1), compare=False, repr=False)
-    height: int = field(default=1, compare=False, repr=False)
+    height: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "height", 1 + max((child.height for child in children(self)), default=0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +63,7 @@ class NumberLiteral(Node):
     value: float
     is_duration: bool = field(default=False, compare=False)
 
-    @property
-    def type(self) -> ValueType:
-        return ValueType.SCALAR
+    type = ValueType.SCALAR
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,9 +72,7 @@ class StringLiteral(Node):
 
     value: str
 
-    @property
-    def type(self) -> ValueType:
-        return ValueType.STRING
+    type = ValueType.STRING
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +89,7 @@ class VectorSelector(Node):
     at: At = None
     offset_text: str = field(default="", compare=False)
 
-    @property
-    def type(self) -> ValueType:
-        return ValueType.VECTOR
+    type = ValueType.VECTOR
 
     @property
     def metric_name(self) -> str | None:
@@ -109,9 +106,7 @@ class MatrixSelector(Node):
     range_ms: int
     range_text: str = field(default="", compare=False)
 
-    @property
-    def type(self) -> ValueType:
-        return ValueType.MATRIX
+    type = ValueType.MATRIX
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,9 +122,7 @@ class Subquery(Node):
     step_text: str = field(default="", compare=False)
     offset_text: str = field(default="", compare=False)
 
-    @property
-    def type(self) -> ValueType:
-        return ValueType.MATRIX
+    type = ValueType.MATRIX
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,9 +185,7 @@ class Aggregate(Node):
     grouping: tuple[str, ...] = ()
     without: bool = False
 
-    @property
-    def type(self) -> ValueType:
-        return ValueType.VECTOR
+    type = ValueType.VECTOR
 
 
 Expr = (
@@ -211,7 +202,7 @@ Expr = (
 )
 
 
-def children(expr: Expr) -> tuple[Expr, ...]:
+def children(expr: Node) -> tuple[Expr, ...]:
     """In source order."""
     match expr:
         case Binary():

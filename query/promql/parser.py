@@ -99,12 +99,6 @@ def parse_selector(text: str) -> tuple[Matcher, ...]:
     return selector.matchers
 
 
-def _height_above(position: Position, *operands: Expr) -> int:
-    height = 1 + max((operand.height for operand in operands), default=0)
-    check_depth(height, position)
-    return height
-
-
 class _Parser:
     def __init__(self, lexer: Lexer) -> None:
         self._lexer = lexer
@@ -116,6 +110,7 @@ class _Parser:
         self._depth += 1
         check_depth(self._depth, self._lexer.next.position)
         expr = self._signed() if self._lexer.next.kind in ("+", "-") else self._modified(self._operand())
+        check_depth(expr.height, expr.position)
         while _PRECEDENCE.get(self._lexer.next.kind, 0) >= lowest_precedence:
             expr = self._binary(expr)
         self._depth -= 1
@@ -128,7 +123,7 @@ class _Parser:
             return replace(
                 expr, value=-expr.value if sign.kind == "-" else expr.value, position=sign.position
             )
-        return Unary(sign.kind, expr, position=sign.position, height=_height_above(sign.position, expr))
+        return Unary(sign.kind, expr, position=sign.position)
 
     def _binary(self, lhs: Expr) -> Binary:
         op = self._lexer.take()
@@ -136,19 +131,10 @@ class _Parser:
         matching = self._matching(op.kind)
         # Only ^ groups to the right.
         rhs = self.expression(min(_PRECEDENCE[op.kind] + 1, _POWER))
-        height = _height_above(op.position, lhs, rhs)
+        check_depth(1 + max(lhs.height, rhs.height), op.position)
         # Matching labels beside a scalar are kept for the type check to refuse.
-        is_matched = matching.labels or rhs.type is lhs.type is ValueType.VECTOR
-        return Binary(
-            op.kind,
-            lhs,
-            rhs,
-            matching if is_matched else None,
-            return_bool,
-            op.position,
-            position=lhs.position,
-            height=height,
-        )
+        kept = matching if matching.labels or rhs.type is lhs.type is ValueType.VECTOR else None
+        return Binary(op.kind, lhs, rhs, kept, return_bool, op.position, position=lhs.position)
 
     def _matching(self, op: str) -> VectorMatching:
         lexer = self._lexer
@@ -190,7 +176,7 @@ class _Parser:
         if lexer.accept("("):
             expr = self.expression()
             lexer.expect(")")
-            return Paren(expr, position=position, height=_height_above(position, expr))
+            return Paren(expr, position=position)
         if kind not in _METRIC_NAMES:
             lexer.unexpected()
         name = lexer.take()
@@ -200,7 +186,7 @@ class _Parser:
             args = self._arguments()
             if name.text not in FUNCTIONS:
                 raise ParseError(position, f"unknown function with name {quote(name.text[:200])}")
-            return Call(name.text, args, position=position, height=_height_above(position, *args))
+            return Call(name.text, args, position=position)
         return self.selector(name)
 
     def _arguments(self, context: str = "") -> tuple[Expr, ...]:
@@ -230,15 +216,8 @@ class _Parser:
                 "wrong number of arguments for aggregate expression provided, "
                 f"expected {wanted}, got {len(args)}",
             )
-        return Aggregate(
-            op.kind,
-            args[-1],
-            args[0] if wanted == 2 else None,
-            grouping,
-            modifier == "without",
-            position=op.position,
-            height=_height_above(op.position, *args),
-        )
+        param = args[0] if wanted == 2 else None
+        return Aggregate(op.kind, args[-1], param, grouping, modifier == "without", position=op.position)
 
     def _grouping(self) -> tuple[str, tuple[str, ...]]:
         if self._lexer.next.kind not in ("by", "without"):
@@ -299,20 +278,14 @@ class _Parser:
     def _ranged(self, expr: Expr, bracket: Position) -> MatrixSelector | Subquery:
         lexer = self._lexer
         length = parse_range(lexer, "subquery selector", "number or duration")
-        height = _height_above(bracket, expr)
+        check_depth(1 + expr.height, bracket)
         if lexer.accept(":"):
             step = Duration(0)
             if lexer.next.kind != "]":
                 step = parse_range(lexer, "subquery selector", 'number or duration or "]"')
             lexer.expect("]", "subquery selector", '"]"')
             return Subquery(
-                expr,
-                length.ms,
-                step.ms,
-                range_text=length.text,
-                step_text=step.text,
-                position=expr.position,
-                height=height,
+                expr, length.ms, step.ms, range_text=length.text, step_text=step.text, position=expr.position
             )
         lexer.expect("]", "subquery or range", '":" or "]"')
         if not isinstance(expr, VectorSelector):
@@ -321,7 +294,7 @@ class _Parser:
             raise ParseError(bracket, "no offset modifiers allowed before range")
         if isinstance(expr.at, int):
             raise ParseError(bracket, "no @ modifiers allowed before range")
-        return MatrixSelector(expr, length.ms, length.text, position=expr.position, height=height)
+        return MatrixSelector(expr, length.ms, length.text, position=expr.position)
 
     def _at(self, position: Position) -> At:
         lexer = self._lexer

@@ -7,26 +7,13 @@ from promlake.common.units import format_duration
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, Selector
 
+from . import nodes
 from .literals import format_number, quote
-from .nodes import (
-    Aggregate,
-    Binary,
-    Call,
-    Cardinality,
-    Expr,
-    MatrixSelector,
-    NumberLiteral,
-    Paren,
-    StringLiteral,
-    Subquery,
-    Unary,
-    VectorSelector,
-    children,
-)
+from .nodes import Expr, children
 
 _LINE_BYTES = 100
 _INDENT = "  "
-_GROUP_SIDES = {Cardinality.MANY_TO_ONE: "group_left", Cardinality.ONE_TO_MANY: "group_right"}
+_GROUP_SIDES = {nodes.Cardinality.MANY_TO_ONE: "group_left", nodes.Cardinality.ONE_TO_MANY: "group_right"}
 _BARE_IN_MATCHER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _BARE_IN_LIST = re.compile(r"(?!(?i:inf|nan|without)\Z)[A-Za-z_:][A-Za-z0-9_:]*")
 
@@ -51,25 +38,25 @@ class _Layout(NamedTuple):
 
 
 def _operands(expr: Expr) -> tuple[Expr, ...]:
-    return () if isinstance(expr, MatrixSelector) else children(expr)
+    return () if isinstance(expr, nodes.MatrixSelector) else children(expr)
 
 
 def _lay_out(expr: Expr, level: int) -> _Layout:
-    inner_level = level if isinstance(expr, Unary | Subquery) else level + 1
+    inner_level = level if isinstance(expr, nodes.Unary | nodes.Subquery) else level + 1
     operands = [_lay_out(child, inner_level) for child in _operands(expr)]
     one_line = _join(expr, [operand.one_line for operand in operands])
     lines = [operand.indented for operand in operands]
     indent = _INDENT * level
     fits = len(one_line[: _LINE_BYTES + 1].encode()) <= _LINE_BYTES
     match expr:
-        case Unary():
+        case nodes.Unary():
             text = indent + expr.op + lines[0].strip()
-        case Subquery():
+        case nodes.Subquery():
             # Prometheus does not indent a short subquery.
             text = one_line if fits else lines[0] + _subquery_suffix(expr)
-        case Binary() if not fits:
+        case nodes.Binary() if not fits:
             text = f"{lines[0]}\n{indent}{_operator(expr)}\n{lines[1]}"
-        case Aggregate() | Call() | Paren() if not fits:
+        case nodes.Aggregate() | nodes.Call() | nodes.Paren() if not fits:
             text = f"{indent}{_opening(expr)}(\n" + ",\n".join(lines) + f"\n{indent})"
         case _:
             text = indent + one_line
@@ -78,38 +65,38 @@ def _lay_out(expr: Expr, level: int) -> _Layout:
 
 def _join(expr: Expr, operands: list[str]) -> str:
     match expr:
-        case NumberLiteral():
+        case nodes.NumberLiteral():
             return (
                 format_duration(round(expr.value * 1000)) if expr.is_duration else format_number(expr.value)
             )
-        case StringLiteral():
+        case nodes.StringLiteral():
             return quote(expr.value)
-        case VectorSelector():
+        case nodes.VectorSelector():
             return _selector(expr) + _modifiers(expr)
-        case MatrixSelector():
+        case nodes.MatrixSelector():
             length = _duration(expr.range_ms, expr.range_text)
             return f"{_selector(expr.selector)}[{length}]{_modifiers(expr.selector)}"
-        case Subquery():
+        case nodes.Subquery():
             return operands[0] + _subquery_suffix(expr)
-        case Unary():
+        case nodes.Unary():
             return expr.op + operands[0]
-        case Binary():
+        case nodes.Binary():
             return f"{operands[0]} {_operator(expr)} {operands[1]}"
     return f"{_opening(expr)}({', '.join(operands)})"
 
 
-def _opening(expr: Aggregate | Call | Paren) -> str:
+def _opening(expr: nodes.Aggregate | nodes.Call | nodes.Paren) -> str:
     match expr:
-        case Call():
+        case nodes.Call():
             return expr.name
-        case Aggregate() if expr.without or expr.grouping:
+        case nodes.Aggregate() if expr.without or expr.grouping:
             return f"{expr.op} {'without' if expr.without else 'by'} {_label_list(expr.grouping)} "
-        case Aggregate():
+        case nodes.Aggregate():
             return expr.op
     return ""
 
 
-def _operator(expr: Binary) -> str:
+def _operator(expr: nodes.Binary) -> str:
     words = [expr.op, "bool"] if expr.return_bool else [expr.op]
     if (matching := expr.matching) is not None:
         side = _GROUP_SIDES.get(matching.cardinality)
@@ -132,7 +119,7 @@ def _matcher(matcher: Matcher) -> str:
     return f"{_label_name(matcher.name, _BARE_IN_MATCHER)}{matcher.op}{quote(matcher.value)}"
 
 
-def _selector(selector: VectorSelector) -> str:
+def _selector(selector: nodes.VectorSelector) -> str:
     if not selector.name:
         return selector_text(selector.matchers)
     others = [matcher for matcher in selector.matchers if matcher.name != METRIC_NAME]
@@ -143,12 +130,12 @@ def _duration(duration_ms: int, text: str) -> str:
     return text or format_duration(duration_ms)
 
 
-def _subquery_suffix(expr: Subquery) -> str:
+def _subquery_suffix(expr: nodes.Subquery) -> str:
     step = _duration(expr.step_ms, expr.step_text) if expr.step_ms or expr.step_text else ""
     return f"[{_duration(expr.range_ms, expr.range_text)}:{step}]{_modifiers(expr)}"
 
 
-def _modifiers(expr: VectorSelector | Subquery) -> str:
+def _modifiers(expr: nodes.VectorSelector | nodes.Subquery) -> str:
     text = ""
     if expr.at is not None:
         text = f" @ {expr.at / 1000:.3f}" if isinstance(expr.at, int) else f" @ {expr.at}()"

@@ -12,19 +12,10 @@ from urllib.parse import quote_plus, urlsplit
 
 import re2
 
+from promlake.common.regex_process import compile_regex
 from promlake.common.units import parse_duration_ms
 
-from .values import (
-    AlertData,
-    Sample,
-    TemplateError,
-    bounded,
-    format_float,
-    sprint,
-    sprintf,
-    to_text,
-    type_name,
-)
+from .values import Sample, TemplateError, bounded, format_float, sprint, sprintf, to_text, type_name
 
 _NUMBER = re.compile(
     r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?)|nan", re.IGNORECASE
@@ -106,10 +97,8 @@ def _humanize_timestamp(argument: Any) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _regex(pattern: str) -> Any:
-    options = re2.Options()
-    options.log_errors = False
     try:
-        return re2.compile(pattern, options)
+        return compile_regex(pattern)
     except re2.error:
         raise TemplateError(f"{pattern[:100]!r} is not a regular expression") from None
 
@@ -238,13 +227,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _query(data: AlertData, text: Any) -> list[Sample]:
-    return data.query(_text(text))
-
-
 # These get the alert's data before their own arguments.
 DATA_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "query": _query,
+    "query": lambda data, text: data.query(_text(text)),
     "externalURL": lambda data: data.external_url,
     "pathPrefix": lambda data: urlsplit(data.external_url).path,
 }

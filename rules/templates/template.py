@@ -228,12 +228,10 @@ class _Compiler:
             case "variable":
                 place = self._place_of(token.text)
                 return lambda run, dot: run.variables[place]
+            case "name" if token.text in _CONSTANTS:
+                return _constant(_CONSTANTS[token.text])
             case "name":
-                return (
-                    _constant(_CONSTANTS[token.text])
-                    if token.text in _CONSTANTS
-                    else _calling(token.text, [])
-                )
+                return _calling(token.text, [])
         if token.text != "(":
             raise TemplateError(f"expected a value but found {token.text}")
         code = self._pipeline()

@@ -9,14 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from promlake.query.engine.numbers import format_general
+from promlake.query.promql.literals import format_general, quote
 
 MAX_TEXT_CHARACTERS = 256 * 1024
 
 _DIRECTIVE = re.compile(r"%([-+# 0]*)(\d{0,5})(?:(\.)(\d{0,3}))?(.?)", re.DOTALL)
-_ESCAPES = dict(
-    zip('\a\b\f\n\r\t\v"\\', (r"\a", r"\b", r"\f", r"\n", r"\r", r"\t", r"\v", r"\"", r"\\"), strict=True)
-)
 
 
 class TemplateError(Exception):
@@ -86,16 +83,6 @@ def format_float(value: float, verb: str, precision: int | None) -> str:
     return f"{value:.{6 if precision is None else precision}{verb}}"
 
 
-def _quote(text: str) -> str:
-    def escape(character: str) -> str:
-        if character in _ESCAPES or character.isprintable():
-            return _ESCAPES.get(character, character)
-        code = ord(character)
-        return f"\\x{code:02x}" if code < 0x80 else f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}"
-
-    return '"' + "".join(map(escape, text)) + '"'
-
-
 def sprint(values: Sequence[Any]) -> str:
     """Go's `print`: a space goes between two values only if neither is a string."""
     text = ""
@@ -146,7 +133,7 @@ def _format(value: Any, flags: str, width: int, precision: int | None, verb: str
         return "map[" + " ".join(":".join(pair) for pair in pairs) + "]"
     elif isinstance(value, str) and verb in "svqxX":
         text = value[:precision]
-        text = {"q": _quote(text), "x": text.encode().hex(), "X": text.encode().hex().upper()}.get(verb, text)
+        text = {"q": quote(text), "x": text.encode().hex(), "X": text.encode().hex().upper()}.get(verb, text)
     elif isinstance(value, float) and verb in "vfFeEgG":
         text = format_float(value, "g" if verb == "v" else verb, precision)
         return _pad_number(text, flags if math.isfinite(value) else flags.replace("0", ""), width, verb)

@@ -7,29 +7,8 @@ from .exporter import ONE, ZERO, Exporter, counter, follows, gauge
 from .node_metrics import MEMORY_BYTES, PROCESSORS
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
-_REQUEST_SECONDS = (
-    0.005,
-    0.025,
-    0.05,
-    0.1,
-    0.2,
-    0.4,
-    0.6,
-    0.8,
-    1,
-    1.25,
-    1.5,
-    2,
-    3,
-    4,
-    5,
-    6,
-    8,
-    10,
-    15,
-    30,
-    60,
-)
+_FAST_REQUEST_SECONDS = (0.005, 0.025, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
+_REQUEST_SECONDS = (*_FAST_REQUEST_SECONDS, 1, 1.25, 1.5, 2, 3, 4, 5, 6, 8, 10, 15, 30, 60)
 _POD = {"namespace": "$namespace", "pod": "$pod", "uid": "$pod_uid"}
 _RESOURCES = [
     ("cpu", "core", PROCESSORS),

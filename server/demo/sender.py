@@ -55,30 +55,25 @@ class Sender:
         """Everything up to `end_ms`, as fast as possible, with many samples in each series' entry."""
         self.send([iter([fleet.metadata()])])
         while (scrapes := (end_ms - fleet.now_ms) // fleet.interval_ms) > 0 and not self.stopped.is_set():
-            self._send_round(fleet.scrape(scrapes), self._url.path, None)
+            self.send(fleet.scrape(scrapes))
             on_progress()
-
-    def send(self, requests: Round, clock_ms: Callable[[], int] | None = None) -> None:
-        """With a clock, each request waits until it is due."""
-        self._send_round(requests, self._url.path, clock_ms)
 
     def send_live(self, fleet: Fleet, clock_ms: Callable[[], int] = now_ms) -> None:
         """Scrape after scrape, in real time, until stopped."""
         while not self.stopped.is_set():
             self.send(fleet.scrape(), clock_ms)
 
-    def _send_round(self, requests: Round, path: str, clock_ms: Callable[[], int] | None) -> None:
+    def send(self, requests: Round, clock_ms: Callable[[], int] | None = None) -> None:
+        """With a clock, each request waits until it is due."""
         with ThreadPoolExecutor(len(requests), "shard") as pool:
             try:
-                for shard in [pool.submit(self._send_shard, shard, path, clock_ms) for shard in requests]:
+                for shard in [pool.submit(self._send_shard, shard, clock_ms) for shard in requests]:
                     shard.result()
             except BaseException:
                 self.stopped.set()
                 raise
 
-    def _send_shard(
-        self, requests: Iterable[EncodedRequest], path: str, clock_ms: Callable[[], int] | None
-    ) -> None:
+    def _send_shard(self, requests: Iterable[EncodedRequest], clock_ms: Callable[[], int] | None) -> None:
         connection = http.client.HTTPConnection(self._url.netloc, timeout=_TIMEOUT_SECONDS)
         try:
             upcoming = iter(requests)
@@ -89,7 +84,7 @@ class Sender:
                     return
                 # Made while the server works. A real sender has cores of its own for that.
                 following = functools.cache(functools.partial(next, upcoming, None))
-                if not self._post(connection, path, request.body, following):
+                if not self._post(connection, request.body, following):
                     return
                 with self._lock:
                     self.totals.samples += request.samples
@@ -103,14 +98,14 @@ class Sender:
             connection.close()
 
     def _post(
-        self, connection: http.client.HTTPConnection, path: str, body: bytes, meanwhile: Callable[[], object]
+        self, connection: http.client.HTTPConnection, body: bytes, meanwhile: Callable[[], object]
     ) -> bool:
         """Whether it was acknowledged before the sender was stopped."""
         failing_since, pause_seconds = None, 0.03
         while True:
             reused = connection.sock is not None
             try:
-                connection.send(_HEAD.format(path, self._url.netloc, len(body)).encode() + body)
+                connection.send(_HEAD.format(self._url.path, self._url.netloc, len(body)).encode() + body)
                 meanwhile()
                 status, text = _read_reply(connection.sock)
                 problem = f"{status} {text}"

@@ -22,12 +22,12 @@ _LONGEST_TIME = 22
 
 
 def value_texts(values: NDArray[np.float64]) -> Texts:
-    """As `numbers.format_value` writes each."""
+    """As `literals.format_value` writes each."""
     return _texts(values, -6, 21, _LONGEST_VALUE)
 
 
 def plain_strings(values: NDArray[np.float64]) -> pa.StringArray:
-    """As `numbers.format_plain` writes each."""
+    """As `literals.format_number` writes each."""
     return _texts(values, -400, 400, _LONGEST_PLAIN_VALUE).to_arrow()
 
 

@@ -114,11 +114,11 @@ class _PairWriter:
             _write_column(codes, *column, self._as_json, _SPELLING_OFFSETS, _SPELLING_BYTES, cursors, out)
 
 
-def hash_labels(labels: LabelTable, checkpoint: Callable[[], None]) -> NDArray[np.uint64]:
+def hash_labels(labels: LabelTable) -> NDArray[np.uint64]:
     """The same hash as Prometheus's."""
     hashes = np.empty(labels.size, np.uint64)
     for first, (offsets, data) in LabelWriter(labels, as_json=False).batches(1 << 20):
-        checkpoint()
+        work.checkpoint()
         xxh64(offsets, data, np.empty(4, np.uint64), hashes[first : first + len(offsets) - 1])
     return hashes
 
@@ -159,13 +159,8 @@ def _write_column(
         if is_clean:
             at = copy(data, first, end, out, at)
         for k in range(first, first if is_clean else end):
-            at = copy(
-                spellings,
-                signed(spelling_offsets[data[k]]),
-                signed(spelling_offsets[data[k] + 1]),
-                out,
-                at,
-            )
+            start, stop = signed(spelling_offsets[data[k]]), signed(spelling_offsets[data[k] + 1])
+            at = copy(spellings, start, stop, out, at)
         if as_json:
             out[at] = _QUOTE
             at += 1

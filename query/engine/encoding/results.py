@@ -17,9 +17,9 @@ from promlake.query.engine.cells import holds_histogram
 from promlake.query.engine.histograms.table import Histograms
 from promlake.query.engine.kernels.integers import signed, unsigned
 from promlake.query.engine.labelsets import group_keys
-from promlake.query.engine.numbers import format_plain
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
+from promlake.query.promql.literals import format_number
 
 from .digits import time_texts, value_texts
 from .histograms import histogram_strings
@@ -58,8 +58,8 @@ def result_chunks(result: QueryResult) -> Iterator[bytes]:
     """The value of `data.result`. Several threads may encode one result at once."""
     if result.kind in _PUNCTUATION:
         return _as_array(_series_chunks(result))
-    text = result.text if result.kind is ValueType.STRING else format_plain(result.values[0])
-    return iter([b"[%s,%s]" % (format_plain(result.ts_ms[0] / 1000).encode(), orjson.dumps(text))])
+    text = result.text if result.kind is ValueType.STRING else format_number(result.values[0])
+    return iter([b"[%s,%s]" % (format_number(result.ts_ms[0] / 1000).encode(), orjson.dumps(text))])
 
 
 def label_set_chunks(labels: LabelTable) -> Iterator[bytes]:

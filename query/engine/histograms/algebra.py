@@ -1,7 +1,5 @@
 """Adding, scaling and comparing histograms."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -85,14 +83,8 @@ def add_up(
 
 def add_pairs(context: Context, table: Histograms, left: Numbers, right: Numbers, sign: float) -> Sums:
     firsts = np.arange(len(left)) * 2
-    return add_up(
-        context,
-        table,
-        np.column_stack([left, right]).ravel(),
-        firsts,
-        firsts + 2,
-        np.tile([1.0, sign], len(left)),
-    )
+    terms, signs = np.column_stack([left, right]).ravel(), np.tile([1.0, sign], len(left))
+    return add_up(context, table, terms, firsts, firsts + 2, signs)
 
 
 def multiply(table: Histograms, factors: NDArray[np.float64]) -> Histograms:

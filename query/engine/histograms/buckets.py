@@ -1,7 +1,5 @@
 """Where a histogram's buckets lie."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from promlake.query.engine.numbers import format_general
+from promlake.query.promql.literals import format_general
 
-from .buckets import spell_out
+from .buckets import CLOSED, OPEN, OPEN_LEFT, OPEN_RIGHT, spell_out
 from .table import COUNT, SUM, Histograms
 
-_BRACKETS = ("(]", "[)", "()", "[]")
+_BRACKETS = {OPEN_LEFT: ("(", "]"), OPEN_RIGHT: ("[", ")"), OPEN: ("(", ")"), CLOSED: ("[", "]")}
 
 
 def describe(table: Histograms) -> Iterator[str]:
@@ -17,7 +17,7 @@ def describe(table: Histograms) -> Iterator[str]:
     for totals, first, end in zip(table.totals, offsets, offsets[1:], strict=False):
         parts = [f"count:{format_general(totals[COUNT])}", f"sum:{format_general(totals[SUM])}"]
         for lower, upper, count, rule in zip(*(column[first:end] for column in columns), strict=True):
-            opening, closing = _BRACKETS[rule][0], _BRACKETS[rule][1]
+            opening, closing = _BRACKETS[rule]
             parts.append(
                 f"{opening}{format_general(lower)},{format_general(upper)}{closing}:{format_general(count)}"
             )

@@ -1,7 +1,5 @@
 """Aggregations that give one series for each group."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,7 +12,7 @@ from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels import folds
 from promlake.query.promql.nodes import Aggregate
 
-from .base import Operator, Scalar, Task, in_blocks, ready
+from .base import OfVector, Operator, Scalar, Task, in_blocks, ready
 from .gather import CELL_BYTES, Holding, held_cell_bytes, materialised
 from .histogram_sums import GroupSums
 
@@ -47,15 +45,14 @@ def grouping_names(node: Aggregate, vector: Operator) -> list[str]:
     return list(node.grouping)
 
 
-class _Grouped(Operator):
+class _Grouped(OfVector):
     def __init__(self, node: Aggregate, vector: Operator, *parameters: Scalar) -> None:
         names = grouping_names(node, vector)
-        self._node, self._vector = node, vector
+        self._node = node
         self._groups = labelsets.group(vector.labels, names)
         labels = labelsets.take(vector.labels, self._groups.firsts, names)
-        super().__init__(vector.context, labels, vector, *parameters)
+        super().__init__(vector, labels, *parameters)
         self.may_hold_histograms &= node.op in ("sum", "avg")
-        self.max_rows_per_step = min(vector.max_rows_per_step, labels.size)
 
     def _note_ignored_histograms(self, block: Block) -> None:
         if block.has_histograms():
@@ -75,7 +72,7 @@ class Folded(_Grouped):
     def tasks(self, grid: Grid) -> Iterator[Task]:
         with Holding(self.context) as holding:
             state = holding.zeros(np.float64, self._state_size, self.labels.size, grid.size)
-            sums = GroupSums(self.context, self._node, self._vector.labels, grid.size, holding.reserve)
+            sums = GroupSums(self._node, self._vector, grid.size, holding)
             self._fill(state, sums, grid)
             sums.end()
             for first, end in self.context.row_ranges(0, self.labels.size, grid.size):

@@ -71,6 +71,15 @@ class Operator(PlanNode, ABC):
         return self.context.in_order(self.tasks(grid))
 
 
+class OfVector(Operator):
+    """Each value that it gives takes at least one value of `vector` at the same step."""
+
+    def __init__(self, vector: Operator, labels: LabelTable, *other_inputs: PlanNode) -> None:
+        super().__init__(vector.context, labels, vector, *other_inputs)
+        self._vector = vector
+        self.max_rows_per_step = min(vector.max_rows_per_step, labels.size)
+
+
 class RangeVector(PlanNode, ABC):
     """A range vector: for some steps, the samples in all of their windows."""
 

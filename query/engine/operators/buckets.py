@@ -1,7 +1,5 @@
 """`histogram_quantile` and `histogram_fraction`, over classic and native histograms."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re

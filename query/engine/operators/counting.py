@@ -1,7 +1,5 @@
 """`count_values`. Its output labels are its input's values, so it runs while the query is planned."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np
@@ -68,7 +66,7 @@ def count_values(node: Aggregate, label: str, vector: Operator, grid: Grid) -> O
         labels = labelsets.take(vector.labels, groups.firsts[tally[_GROUP, series.firsts]], names)
         column = _value_column(context, tally[_VALUE, series.firsts], list(texts))
     context.meter.reserve(points.size_bytes)
-    return Recorded(vector, labels.with_columns({label: column}), points)
+    return Recorded(context, labels.with_columns({label: column}), points)
 
 
 def _tally(

@@ -1,7 +1,5 @@
 """Functions that turn each cell into one cell."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,13 +20,13 @@ from promlake.query.engine.grid import Grid
 from promlake.query.engine.histograms.estimates import variances
 from promlake.query.engine.histograms.table import COUNT, SUM, Histograms
 
-from .base import Operator, Scalar, Task, stack_values, then
+from .base import OfVector, Operator, Scalar, Task, stack_values, then
 
 # It gets a block and one row of values for each scalar parameter.
 BlockFunction = Callable[[Block, Cells], Block]
 
 
-class Mapped(Operator):
+class Mapped(OfVector):
     def __init__(
         self,
         vector: Operator,
@@ -36,12 +34,10 @@ class Mapped(Operator):
         parameters: Sequence[Scalar] = (),
         gives_histograms: bool = False,
     ) -> None:
-        super().__init__(vector.context, vector.labels, vector, *parameters)
-        self._vector = vector
+        super().__init__(vector, vector.labels, *parameters)
         self._function = function
         self._parameters = parameters
         self.may_hold_histograms &= gives_histograms
-        self.max_rows_per_step = vector.max_rows_per_step
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
         parameters = stack_values(self._parameters, grid)

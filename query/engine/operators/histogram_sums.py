@@ -1,19 +1,16 @@
 """`sum` and `avg` across series, for the cells that hold histograms."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-
 import numpy as np
 
-from promlake.model.labels import LabelTable
 from promlake.query.engine import notes
 from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import ABSENT, histogram_cells, holds_histogram, present
-from promlake.query.engine.context import Context
 from promlake.query.engine.histograms.algebra import add_up, divide
 from promlake.query.engine.histograms.table import Histograms
 from promlake.query.promql.nodes import Aggregate
+
+from .base import Operator
+from .gather import Holding
 
 # A term's target, row and weight, with the temporaries that sort them.
 _TERM_BYTES = 64
@@ -22,21 +19,9 @@ _TERM_BYTES = 64
 class GroupSums:
     """Terms wait until they outweigh the sums so far, and are then added in the order in which they came."""
 
-    def __init__(
-        self,
-        context: Context,
-        node: Aggregate,
-        labels: LabelTable,
-        steps: int,
-        reserve: Callable[[int], None],
-    ) -> None:
-        self._context, self._node, self._labels, self._steps, self._reserve = (
-            context,
-            node,
-            labels,
-            steps,
-            reserve,
-        )
+    def __init__(self, node: Aggregate, vector: Operator, steps: int, holding: Holding) -> None:
+        self._context, self._labels = vector.context, vector.labels
+        self._node, self._steps, self._holding = node, steps, holding
         self._tables: list[Histograms] = []
         # For each histogram: its cell in the output, its input row, and how many series it stands for.
         self._terms: list[Rows] = []
@@ -52,7 +37,7 @@ class GroupSums:
             np.array([groups[positions] * self._steps + steps, block.rows[positions], np.ones_like(steps)])
         )
         sizes = [2 * table.size_bytes + _TERM_BYTES * table.size for table in self._tables]
-        self._reserve(max(sum(sizes) - self._reserved_bytes, 0))
+        self._holding.reserve(max(sum(sizes) - self._reserved_bytes, 0))
         self._reserved_bytes = max(sum(sizes), self._reserved_bytes)
         if sum(sizes[1:]) >= sizes[0]:
             self._add_up()

@@ -1,7 +1,5 @@
 """Functions of a range vector, for the windows that hold histograms."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """`info()`. Which labels it adds depends on samples' times, so it runs while the query is planned."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 
@@ -74,7 +72,7 @@ def add_info(base: Operator, sample_times: Operator, matchers: Sequence[Matcher]
     labels, has_gained = _copy_labels(labels, sample_times.labels, [o[series.firsts] for o in owners], wanted)
     if not all(matcher.matches_empty for matcher in data_matchers):
         enriched = enriched.where(np.repeat(has_gained | is_info[rows[series.firsts]], enriched.lengths))
-    return rename(Recorded(base, labels, enriched), labels, whole_range=False)
+    return rename(Recorded(context, labels, enriched), labels, whole_range=False)
 
 
 def _point_keys(points: SampleBlock, row_signatures: Rows, grid: Grid) -> tuple[Rows, Rows]:

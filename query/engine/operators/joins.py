@@ -1,9 +1,9 @@
 """Arithmetic and comparison between two vectors.
 
-The side that must be unique is held, one row for each signature; the other side streams past it.
+A series' signature is its values of the labels that are matched on. The side where signatures must be unique
+(`one`) is held in memory, in a slot for each signature, and the other side (`many`) streams past it.
+Twins are series of `one` that share a signature. They are an error only if they have values at the same step.
 """
-
-from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import ABSENT, present
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels.moves import overlay
-from promlake.query.engine.labelsets import DOOMED, METADATA, Groups
+from promlake.query.engine.labelsets import DROP_MARK, METADATA, Groups
 from promlake.query.promql.nodes import COMPARISON_OPERATORS, Binary, Cardinality, VectorMatching
 
 from .base import Operator, Task, then
@@ -37,7 +37,7 @@ _GROUPING_BYTES = 40
 def signature_names(labels: LabelTable, matching: VectorMatching) -> list[str]:
     if matching.on:
         return list(matching.labels)
-    return labelsets.names_without(labels, {METRIC_NAME, DOOMED, *matching.labels})
+    return labelsets.names_without(labels, {METRIC_NAME, DROP_MARK, *matching.labels})
 
 
 def signatures(first: Operator, second: Operator, matching: VectorMatching) -> tuple[Rows, Rows, int]:
@@ -115,7 +115,7 @@ class Join(Operator):
         return firsts
 
     def _output_labels(self, one_rows: Rows) -> LabelTable:
-        matching, names = self._matching, set(self._many.labels.names) - {DOOMED}
+        matching, names = self._matching, set(self._many.labels.names) - {DROP_MARK}
         if self._node.op not in COMPARISON_OPERATORS:
             names -= set(METADATA)
         if matching.cardinality is Cardinality.ONE_TO_ONE:
@@ -192,7 +192,7 @@ class Join(Operator):
         steps = np.flatnonzero((held.clashes[:, 0] >= 0) & present(block.cells).any(axis=0))
         if not len(steps):
             return block
-        twins = labelsets.take(labelsets.without(self._one.labels, (DOOMED,)), held.clashes[steps[0]])
+        twins = labelsets.take(labelsets.without(self._one.labels, (DROP_MARK,)), held.clashes[steps[0]])
         later, earlier = twins.to_dicts()
         signature = {name: later[name] for name in signature_names(twins, self._matching) if name in later}
         side = "left" if self._matching.cardinality is Cardinality.ONE_TO_MANY else "right"
@@ -209,7 +209,7 @@ def join(node: Binary, matching: VectorMatching, left: Operator, right: Operator
     result = joined = Join(node, matching, many, one)
     message = _AMBIGUOUS_GROUP
     lost = {*matching.include, *labelsets.names_without(many.labels, joined.labels.names)}
-    may_repeat = DOOMED in many.labels.names or not labelsets.are_constant(many.labels, lost)
+    may_repeat = DROP_MARK in many.labels.names or not labelsets.are_constant(many.labels, lost)
     if matching.cardinality is Cardinality.ONE_TO_ONE:
         message = SAME_LABELS
         joined.context.checkpoint()

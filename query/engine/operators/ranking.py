@@ -1,7 +1,5 @@
 """Aggregations that pick some of their input's series: `topk`, `bottomk`, `limitk` and `limit_ratio`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +7,7 @@ from numpy.typing import NDArray
 
 from promlake.common.arrays import expand_ranges, offsets_of
 from promlake.common.errors import ExecutionError
-from promlake.model.labels import LabelTable
+from promlake.common.lazy import lazy
 from promlake.query.engine import labelsets
 from promlake.query.engine.blocks import Block, SampleBlock
 from promlake.query.engine.cells import ABSENT, Cells, present
@@ -17,11 +15,11 @@ from promlake.query.engine.encoding.labels import hash_labels
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels.folds import keep_best
 from promlake.query.engine.kernels.moves import keep_first
-from promlake.query.engine.numbers import format_general
+from promlake.query.promql.literals import format_general
 from promlake.query.promql.nodes import Aggregate
 
 from .aggregations import grouping_names
-from .base import Operator, Scalar, Task, in_blocks, ready, then
+from .base import OfVector, Operator, Scalar, Task, in_blocks, ready, then
 from .gather import Holding, replay
 from .scalars import Constant
 
@@ -29,13 +27,12 @@ from .scalars import Constant
 _ENTRY_BYTES = 64
 
 
-class _Limited(Operator):
+class _Limited(OfVector):
     def __init__(self, node: Aggregate, vector: Operator, limit: Scalar) -> None:
-        super().__init__(vector.context, vector.labels, vector, limit)
-        self._node, self._vector, self._limit = node, vector, limit
+        super().__init__(vector, vector.labels, limit)
+        self._node, self._limit = node, limit
         self._groups = labelsets.group(vector.labels, grouping_names(node, vector))
         self._group_sizes = self._groups.sizes()
-        self.max_rows_per_step = vector.max_rows_per_step
         if isinstance(limit, Constant) and 0 <= limit.value < vector.labels.size:
             most = int(np.minimum(self._group_sizes, int(limit.value)).sum())
             self.max_rows_per_step = min(self.max_rows_per_step, most)
@@ -117,12 +114,12 @@ class Sampled(Operator):
     def __init__(self, node: Aggregate, vector: Operator, ratio: Scalar) -> None:
         super().__init__(vector.context, vector.labels, vector, ratio)
         self._node, self._vector, self._ratio = node, vector, ratio
-        self._places: Cells | None = None
+
+    @lazy
+    def _places(self) -> Cells:
+        return hash_labels(labelsets.without(self.labels, (labelsets.DROP_MARK,))) / 2.0**64
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
-        if self._places is None:
-            labels: LabelTable = labelsets.without(self.labels, (labelsets.DOOMED,))
-            self._places = hash_labels(labels, self.context.checkpoint) / 2.0**64
         all_places, ratios = self._places, self._ratio.values(grid)
         for extreme in {ratios.min(), ratios.max()}:
             if abs(extreme) > 1:

@@ -1,7 +1,5 @@
 """`label_replace` and `label_join`, which work on distinct label values rather than on series."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +16,7 @@ from promlake.common.regex import Regex
 from promlake.model.labels import METRIC_NAME, LabelColumn, LabelTable
 from promlake.query.engine import labelsets
 from promlake.query.engine.context import Context
-from promlake.query.engine.labelsets import DOOMED
+from promlake.query.engine.labelsets import DROP_MARK
 from promlake.query.promql.literals import valid_utf8
 
 from .base import Operator
@@ -116,9 +114,9 @@ def _set_label(vector: Operator, name: str, column: LabelColumn, changed: np.nda
     labels: LabelTable = vector.labels
     vector.context.meter.reserve(column.codes.nbytes)
     columns = {name: column}
-    if name == METRIC_NAME and DOOMED in labels.names:
-        marks = labels.column(DOOMED)
-        columns[DOOMED] = LabelColumn(marks.codes * ~changed, marks.values)
+    if name == METRIC_NAME and DROP_MARK in labels.names:
+        marks = labels.column(DROP_MARK)
+        columns[DROP_MARK] = LabelColumn(marks.codes * ~changed, marks.values)
     relabelled = labels.with_columns(columns)
     if len(columns) == 1 and labelsets.are_constant(labels, [name]):
         return Renamed(vector, relabelled)

@@ -1,7 +1,5 @@
 """Giving rows new labels, and dealing with those that then become one series."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,21 +10,16 @@ from promlake.query.engine import labelsets
 from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels.moves import mark_present, overlay
-from promlake.query.engine.labelsets import DOOMED, METADATA, Groups
+from promlake.query.engine.labelsets import DROP_MARK, METADATA, Groups
 
-from .base import Operator, Task, in_blocks, ready, then
+from .base import OfVector, Operator, Task, in_blocks, ready, then
 from .gather import Holding, held_cell_bytes
 
 SAME_LABELS = "vector cannot contain metrics with the same labelset"
 
 
-class Renamed(Operator):
+class Renamed(OfVector):
     """The same rows under other labels, which the caller knows to be all different."""
-
-    def __init__(self, vector: Operator, labels: LabelTable) -> None:
-        super().__init__(vector.context, labels, vector)
-        self._vector = vector
-        self.max_rows_per_step = vector.max_rows_per_step
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
         return self._vector.tasks(grid)
@@ -40,7 +33,7 @@ def crowded_slots(groups: Groups) -> tuple[Rows, Rows]:
     return crowded, slots[groups.ids]
 
 
-class OneAtATime(Renamed):
+class OneAtATime(OfVector):
     """Fails if two rows of a group have values at the same step."""
 
     def __init__(self, vector: Operator, groups: Groups, message: str) -> None:
@@ -58,16 +51,14 @@ class OneAtATime(Renamed):
                 yield ready(block)
 
 
-class Merged(Operator):
+class Merged(OfVector):
     """Each group becomes one row. Its members never have values at the same step."""
 
     def __init__(self, vector: Operator, labels: LabelTable, groups: Groups) -> None:
-        super().__init__(vector.context, labelsets.take(labels, groups.firsts), vector)
-        self._vector = vector
+        super().__init__(vector, labelsets.take(labels, groups.firsts))
         self._ids = groups.ids
         self._crowded, self._slots = crowded_slots(groups)
         self.held_bytes_per_step += len(self._crowded) * (held_cell_bytes(vector) + 4)
-        self.max_rows_per_step = min(vector.max_rows_per_step, groups.size)
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
         if grid.size == 1:  # Nothing needs holding back, which keeps the order of a sorted input.
@@ -89,15 +80,13 @@ class Merged(Operator):
         return block._replace(rows=self._ids[block.rows])
 
 
-class OnlyOneEver(Operator):
+class OnlyOneEver(OfVector):
     """Each group becomes one row, and fails if two of its members have values, even at different times."""
 
     def __init__(self, vector: Operator, labels: LabelTable, groups: Groups) -> None:
-        super().__init__(vector.context, labelsets.take(labels, groups.firsts), vector)
-        self._vector = vector
+        super().__init__(vector, labelsets.take(labels, groups.firsts))
         self._ids = groups.ids
         self._owners = np.full(groups.size, -1)
-        self.max_rows_per_step = min(vector.max_rows_per_step, groups.size)
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
         for block in self.context.in_order(then(self._vector.tasks(grid), Block.without_empty_rows)):
@@ -133,27 +122,25 @@ def drop_metadata(vector: Operator, whole_range: bool = False) -> Operator:
     if not any(name in labels.names for name in METADATA):
         return vector
     if vector.context.delays_name_removal:
-        marked = labels.with_columns({DOOMED: labelsets.constant_column(labels.size, "1")})
+        marked = labels.with_columns({DROP_MARK: labelsets.constant_column(labels.size, "1")})
         # Rows may differ by their marks alone.
-        return rename(vector, marked, False) if DOOMED in labels.names else Renamed(vector, marked)
+        return rename(vector, marked, False) if DROP_MARK in labels.names else Renamed(vector, marked)
     bare = labelsets.without(labels, METADATA)
-    return (
-        Renamed(vector, bare)
-        if labelsets.are_constant(labels, METADATA)
-        else rename(vector, bare, whole_range)
-    )
+    if labelsets.are_constant(labels, METADATA):
+        return Renamed(vector, bare)
+    return rename(vector, bare, whole_range)
 
 
 def spare_metadata(vector: Operator) -> Operator:
     """Some functions make Prometheus forget that a delayed removal is due."""
-    if DOOMED not in vector.labels.names:
+    if DROP_MARK not in vector.labels.names:
         return vector
-    return rename(vector, labelsets.without(vector.labels, (DOOMED,)), whole_range=False)
+    return rename(vector, labelsets.without(vector.labels, (DROP_MARK,)), whole_range=False)
 
 
-def drop_doomed_metadata(labels: LabelTable) -> LabelTable:
+def drop_marked_metadata(labels: LabelTable) -> LabelTable:
     """The end of delayed name removal."""
-    spared = labels.column(DOOMED).codes == 0
+    spared = labels.column(DROP_MARK).codes == 0
     columns = {name: labels.column(name) for name in METADATA if name in labels.names}
     dropped = {name: LabelColumn(column.codes * spared, column.values) for name, column in columns.items()}
-    return labelsets.without(labels, (DOOMED,)).with_columns(dropped)
+    return labelsets.without(labels, (DROP_MARK,)).with_columns(dropped)

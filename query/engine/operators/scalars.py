@@ -1,7 +1,5 @@
 """Scalar expressions, and the conversions between scalars and vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -43,11 +41,8 @@ class ScalarOperation(Scalar):
         self._right = right
 
     def values(self, grid: Grid) -> Cells:
-        left, right, out = (
-            self._left.values(grid)[None],
-            self._right.values(grid)[None],
-            np.empty((1, grid.size)),
-        )
+        left, right = self._left.values(grid)[None], self._right.values(grid)[None]
+        out = np.empty((1, grid.size))
         operate(self._operator, GIVE_BOOL, left, _ONLY_ROW, right, _ONLY_ROW, out)
         return out[0]
 

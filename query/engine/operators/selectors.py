@@ -1,7 +1,5 @@
 """The leaves of a plan: stored samples, and instant vectors picked from them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 
@@ -58,21 +56,19 @@ class Stored(RangeVector):
 
     def _read(self, first: int, end: int, start_ms: int, end_ms: int, series_bytes: int) -> SampleBlock:
         with self.context.meter.holding((end - first) * series_bytes):
-            return self._read_both_kinds(first, end, start_ms, end_ms)
-
-    def _read_both_kinds(self, first: int, end: int, start_ms: int, end_ms: int) -> SampleBlock:
-        offsets, ts_ms, values = self._selection.read(first, end, start_ms, end_ms)
-        samples = SampleBlock(np.arange(first, end), offsets, ts_ms, values)
-        nans = values[np.isnan(values)] if len(values) and np.isnan(values.min()) else values[:0]
-        if len(nans) and holds_histogram(nans).any():
-            samples = samples._replace(cells=np.where(holds_histogram(values), np.nan, values))
-        if self.may_hold_histograms:
-            samples = _interleave(samples, self._read_histograms(first, end, start_ms, end_ms))
-        self.context.meter.add_samples(len(samples.cells))
-        may_be_stale = samples.histograms is not None or (len(nans) and not present(nans).all())
-        if may_be_stale and not self._keeps_stale:
-            return samples.without_stale_markers()
-        return samples
+            offsets, ts_ms, values = self._selection.read(first, end, start_ms, end_ms)
+            samples = SampleBlock(np.arange(first, end), offsets, ts_ms, values)
+            # A stored NaN must not pass for a histogram's cell. Most blocks have none, which `min` shows.
+            nans = values[np.isnan(values)] if len(values) and np.isnan(values.min()) else values[:0]
+            if len(nans) and holds_histogram(nans).any():
+                samples = samples._replace(cells=np.where(holds_histogram(values), np.nan, values))
+            if self.may_hold_histograms:
+                samples = _interleave(samples, self._read_histograms(first, end, start_ms, end_ms))
+            self.context.meter.add_samples(len(samples.cells))
+            may_be_stale = samples.histograms is not None or (len(nans) and not present(nans).all())
+            if may_be_stale and not self._keeps_stale:
+                return samples.without_stale_markers()
+            return samples
 
     def _read_histograms(self, first: int, end: int, start_ms: int, end_ms: int) -> SampleBlock:
         offsets, ts_ms, payload = self._selection.read_rows(Table.HISTOGRAMS, first, end, start_ms, end_ms)

@@ -1,7 +1,5 @@
 """`and`, `unless` and `or`. They hold only whether each signature has a value at each step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,7 +12,7 @@ from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels.moves import mark_present
 from promlake.query.promql.nodes import VectorMatching
 
-from .base import Operator, Task, ready, then
+from .base import OfVector, Operator, Task, ready, then
 from .gather import Holding
 from .joins import signatures
 from .renaming import Merged, identical_rows
@@ -44,16 +42,15 @@ class _Presence:
         return block._replace(cells=np.where(wanted, block.cells, ABSENT))
 
 
-class Filtered(Operator):
+class Filtered(OfVector):
     """`and` with `keep_matched`, else `unless`."""
 
     def __init__(self, left: Operator, right: Operator, matching: VectorMatching, keep_matched: bool) -> None:
-        super().__init__(left.context, left.labels, left, right)
-        self._left, self._right, self._keep_matched = left, right, keep_matched
+        super().__init__(left, left.labels, right)
+        self._right, self._keep_matched = right, keep_matched
         self._presence = _Presence(right, left, matching)
         self.held_bytes_per_step += self._presence.slot_count
         self.may_hold_histograms = left.may_hold_histograms
-        self.max_rows_per_step = left.max_rows_per_step
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
         presence = self._presence
@@ -62,7 +59,7 @@ class Filtered(Operator):
             for block in self._right.blocks(grid):
                 presence.mark(seen, block)
             yield from then(
-                self._left.tasks(grid), lambda block: presence.filter(seen, block, self._keep_matched)
+                self._vector.tasks(grid), lambda block: presence.filter(seen, block, self._keep_matched)
             )
 
 

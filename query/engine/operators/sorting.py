@@ -1,7 +1,5 @@
 """The `sort` functions. Order shows only at a single step: range results are sorted by labels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -16,16 +14,15 @@ from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.context import Context
 from promlake.query.engine.grid import Grid
 
-from .base import Operator, Task, in_blocks
+from .base import OfVector, Operator, Task, in_blocks
 from .elementwise import Mapped
 from .gather import Holding, collect
-from .renaming import Renamed
 
 _DIGITS = 20
 _BYTES_PER_CALL = 1 << 17
 
 
-class _Sorted(Renamed):
+class _Sorted(OfVector):
     def __init__(self, vector: Operator, order: Callable[[Block], Rows]) -> None:
         super().__init__(vector, vector.labels)
         self._order = order
@@ -50,7 +47,7 @@ def sort_by_value(vector: Operator, descending: bool) -> Operator:
 
 def sort_by_labels(vector: Operator, names: Sequence[str], descending: bool) -> Operator:
     def order(whole: Block) -> Rows:
-        labels = labelsets.take(labelsets.without(vector.labels, (labelsets.DOOMED,)), whole.rows)
+        labels = labelsets.take(labelsets.without(vector.labels, (labelsets.DROP_MARK,)), whole.rows)
         rows = labelsets.sorted_order(labels)
         for name in filter(labels.has, reversed(dict.fromkeys(names))):
             vector.context.checkpoint()

@@ -1,7 +1,5 @@
 """Operators that evaluate their input at other times: subqueries, and expressions pinned by `@`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from promlake.model.labels import LabelTable
 from promlake.query.engine.blocks import POINT_BYTES, Block, SampleBlock
+from promlake.query.engine.context import Context
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.timing import Window
 
@@ -37,14 +36,15 @@ class SubquerySamples(RangeVector):
             for first, end in context.row_ranges(0, len(points.rows), max(steps.size, grid.size)):
                 yield ready(points.part(first, end))
             context.meter.release(points.size_bytes)
-        elif steps.size >= grid.size:
-            yield from then(inner.tasks(steps), functools.partial(self._to_samples, steps))
-        else:
-            for samples in context.in_order(
-                then(inner.tasks(steps), functools.partial(self._to_samples, steps))
-            ):
-                for first, end in context.row_ranges(0, len(samples.rows), grid.size):
-                    yield ready(samples.part(first, end))
+            return
+        tasks = then(inner.tasks(steps), functools.partial(self._to_samples, steps))
+        if steps.size >= grid.size:
+            yield from tasks
+            return
+        # With more outer steps than inner ones, a block's rows would no longer fit a block.
+        for samples in context.in_order(tasks):
+            for first, end in context.row_ranges(0, len(samples.rows), grid.size):
+                yield ready(samples.part(first, end))
 
     def _to_samples(self, steps: Grid, block: Block) -> SampleBlock:
         self.context.meter.add_samples(block.cells.size)
@@ -71,8 +71,8 @@ class Pinned(Operator):
 class Recorded(Operator):
     """Points worked out while planning, by a function whose output labels depend on its input's values."""
 
-    def __init__(self, like: Operator, labels: LabelTable, points: SampleBlock) -> None:
-        super().__init__(like.context, labels)
+    def __init__(self, context: Context, labels: LabelTable, points: SampleBlock) -> None:
+        super().__init__(context, labels)
         self._points = points
         self.may_hold_histograms = points.histograms is not None
 

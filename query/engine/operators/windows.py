@@ -1,7 +1,5 @@
 """Functions of a range vector."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

@@ -10,9 +10,9 @@ from promlake.common.arrays import offsets_of
 from promlake.model.labels import LabelTable
 from promlake.query.engine.encoding import label_set_chunks, result_chunks
 from promlake.query.engine.encoding.digits import plain_strings, time_texts, value_texts
-from promlake.query.engine.numbers import format_general, format_plain, format_value
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
+from promlake.query.promql.literals import format_general, format_number, format_value
 
 label_sets = st.lists(st.dictionaries(st.text(min_size=1, max_size=4), st.text(min_size=1), max_size=4))
 
@@ -52,7 +52,7 @@ def test_bulk_spelling_agrees_with_single_spelling_at_every_magnitude():
         ]
     )
     assert value_texts(values).to_arrow().to_pylist() == [format_value(value) for value in values]
-    assert plain_strings(values).to_pylist() == [format_plain(value) for value in values]
+    assert plain_strings(values).to_pylist() == [format_number(value) for value in values]
 
 
 def test_times_have_three_decimals_or_none():
