@@ -24,7 +24,7 @@ _HEAD_SAMPLE_BYTES = 2 * 36
 # Its entry in the table of active series (two around midnight), its index, and its key during a flush.
 _SERIES_BYTES = 200
 # What tells a series' HA replicas apart.
-_REPLICA_BYTES = 80
+_REPLICA_BYTES = 200
 _LEAST_READ_SHARE = 1 / 16
 # Reads shrink in steps, so that the guard is seldom reconfigured.
 _READ_STEP_BYTES = 16 * MIB

@@ -35,9 +35,9 @@ class IndexReader:
         self._path = catalog.layout.segment_file
         self._base_cache_bytes = cache_bytes
         self.cache: Cache[Segment] = Cache(cache_bytes)
-        # The day and name of each segment that was loaded, until repair has verified its files.
-        # PromQL never reads the public one, whose damage would otherwise go unnoticed.
-        self.to_verify: set[tuple[int, str]] = set()
+        # The day, name and suffix of each file for repair to verify: an index that could not be read, and
+        # the public file of every loaded segment, which PromQL never reads, so its damage would go unnoticed.
+        self.to_verify: set[tuple[int, str, str]] = set()
         # The number of series in the largest day that writes have lately looked through, and when.
         self._written_day = (0, 0.0)
         # At most one object for each segment, or new hours could go to one that is then dropped.
@@ -91,7 +91,7 @@ class IndexReader:
         return segment
 
     def _read(self, day: int, name: str) -> Segment | None:
-        self.to_verify.add((day, name))
+        self.to_verify.add((day, name, PARQUET))
         if (segment := self._read_series(day, name)) is None:
             return None
         path = self._path(day, name, HOURS)
@@ -108,6 +108,7 @@ class IndexReader:
         index_path, public_path = self._path(day, name, INDEX), self._path(day, name, PARQUET)
         with suppress(FileNotFoundError, DamagedFileError):
             return catalog.read_file(index_path, lambda path: series_files.read_index(path, day))
+        self.to_verify.add((day, name, INDEX))
         if (uploaded := self._read_in_bucket(day, name)) is not None:
             return uploaded
         catalog.damage.record(index_path, UNREADABLE, NOTHING_LOST)

@@ -115,9 +115,9 @@ class Components:
     def repair(self) -> None:
         """Deal with the damage that reads have recorded."""
         take_out_damaged(self.catalog)
-        for day, name in self.index.to_verify.copy():
-            repair_segment(self.catalog, self.index, day, name)
-            self.index.to_verify.discard((day, name))
+        for day, name, suffix in self.index.to_verify.copy():
+            repair_segment(self.catalog, self.index, day, name, [suffix])
+            self.index.to_verify.discard((day, name, suffix))
 
     def tidy(self) -> None:
         """Remove the files that nobody reads any more, and save what is not yet saved."""

@@ -4,7 +4,7 @@ Damaged files go to the quarantine, and leave their manifest. A segment's index 
 same series, so either is rebuilt from the other. The caller may not hold the catalog's lock.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from promlake.common import durable
@@ -15,6 +15,8 @@ from promlake.storage.index import series_files
 from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.index_reader import UNREADABLE
 from promlake.storage.layout import INDEX, PARQUET, SERIES
+
+_SUFFIXES = (INDEX, PARQUET)
 
 
 def take_out_damaged(catalog: Catalog) -> None:
@@ -27,12 +29,15 @@ def take_out_damaged(catalog: Catalog) -> None:
                     catalog.replace_manifest(manifest.changed(removed=[part]))
 
 
-def repair_segment(catalog: Catalog, index: SeriesIndex, day: int, name: str) -> None:
-    if not _unsound_files(catalog, day, name):  # As it nearly always is, so flushes are not held up.
+def repair_segment(
+    catalog: Catalog, index: SeriesIndex, day: int, name: str, suspects: Sequence[str] = _SUFFIXES
+) -> None:
+    """If a file with one of the suffixes in `suspects` is unsound, both files are seen to."""
+    if not _unsound_files(catalog, day, name, suspects):  # Nearly always, so flushes are not held up.
         return
     with index.change_lock:
         take_out_damaged(catalog)
-        if not (unsound := _unsound_files(catalog, day, name)):
+        if not (unsound := _unsound_files(catalog, day, name, _SUFFIXES)):
             return
         segment = index.segment(day, name)
         for path in unsound:
@@ -53,7 +58,7 @@ def verify_series_file(day: int, file: SeriesFile, path: Path) -> None:
         raise DamagedFileError(f"{path} fails its checksum")
 
 
-def _unsound_files(catalog: Catalog, day: int, name: str) -> list[Path]:
+def _unsound_files(catalog: Catalog, day: int, name: str, suffixes: Sequence[str]) -> list[Path]:
     listed = next((file for file in catalog.manifest(day).series if file.name == name), None)
     if listed is None or catalog.files.is_evicted(day):
         return []
@@ -62,9 +67,9 @@ def _unsound_files(catalog: Catalog, day: int, name: str) -> list[Path]:
         PARQUET: lambda path: verify_series_file(day, listed, path),
     }
     unsound = []
-    for suffix, verify in checks.items():
+    for suffix in suffixes:
         try:
-            verify(path := catalog.layout.segment_file(day, name, suffix))
+            checks[suffix](path := catalog.layout.segment_file(day, name, suffix))
         except (FileNotFoundError, DamagedFileError):
             unsound.append(path)
     return unsound

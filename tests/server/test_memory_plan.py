@@ -34,9 +34,10 @@ def test_the_fleets_that_a_limit_admits(limit, series):
     assert series < load(memory_limit=limit).max_series_in_memory < 2 * series
 
 
-def test_a_full_fleet_fits_4_gib_as_an_ha_pair_or_with_relabelling():
-    for flags in ({"ha_replica_label": "replica"}, {"write_relabel_configs": RELABELLING}):
-        assert load(memory_limit="4GiB", **flags).max_series_in_memory > 7_700_000
+def test_a_full_fleet_fits_4_gib_with_relabelling_and_needs_more_from_an_ha_pair():
+    assert load(memory_limit="4GiB", write_relabel_configs=RELABELLING).max_series_in_memory > 7_700_000
+    small, large = (load(memory_limit=limit, ha_replica_label="replica") for limit in ("4GiB", "6GiB"))
+    assert small.max_series_in_memory < 7_700_000 < large.max_series_in_memory
 
 
 @pytest.mark.parametrize("role", ["writer", "query"])
