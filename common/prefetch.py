@@ -1,5 +1,6 @@
 """Reads that wait on a network, several at a time."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -51,3 +52,17 @@ def awaited(future: Future[_Result], checkpoint: Callable[[], None]) -> _Result:
         except TimeoutError:
             checkpoint()
     return future.result()
+
+
+def in_background(work: Callable[[], _Result], thread_name: str) -> Future[_Result]:
+    """Not on a pool, whose threads the process waits for when it exits."""
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=thread_name, daemon=True).start()
+    return future

@@ -32,7 +32,7 @@ class TaskLostError(Exception):
     """Ray gave no result for a task."""
 
 
-class Cluster:
+class RayCluster:
     """Thread-safe, and nothing here blocks. `cpus` is 0 whenever tasks cannot run."""
 
     def __init__(self, address: str) -> None:

@@ -1,7 +1,5 @@
 """Gets one query's shards evaluated: on Ray if it can, else here, and with the same results."""
 
-from __future__ import annotations
-
 import logging
 import pickle
 import time
@@ -17,7 +15,7 @@ from promlake.query.engine.context import Context
 from promlake.query.meter import Meter
 from promlake.storage.read.selection import Selection
 
-from .cluster import Cluster, TaskLostError
+from .cluster import RayCluster, TaskLostError
 from .metrics import RayMetrics
 from .settings import RaySettings
 from .shards import SeriesRange, Shard, ShardContext, ShardResult, evaluate
@@ -45,7 +43,7 @@ class Dispatcher:
     """Only the query's own thread uses it."""
 
     def __init__(
-        self, cluster: Cluster, metrics: RayMetrics, settings: RaySettings, access: bytes, context: Context
+        self, cluster: RayCluster, metrics: RayMetrics, settings: RaySettings, access: bytes, context: Context
     ) -> None:
         """`access` is a pickled `BucketAccess`."""
         self.task_samples = settings.ray_task_samples
@@ -93,9 +91,8 @@ class Dispatcher:
     def here(self, shard: Shard, selection: Selection, counts_samples: bool = True) -> Iterator[ShardContext]:
         """For evaluating a shard on this server's own reader and threads."""
         meter = _ShardMeter(self._meter, counts_samples)
-        context = ShardContext(
-            shard, SeriesRange(selection, shard.first, shard.end), meter, self._context.scheduler
-        )
+        series = SeriesRange(selection, shard.first, shard.end)
+        context = ShardContext(shard, series, meter, self._context.scheduler)
         context.notes = self._context.notes
         yield context
         meter.release(meter.memory_bytes)

@@ -112,6 +112,7 @@ class _Driver:
                 self._replies.put(Frame("failed", [number, _in_one_line(error)]))
 
     def _leave(self, error: Exception) -> NoReturn:
+        """`_reply` ends the process once it has sent this."""
         self._replies.put(Frame("farewell", _in_one_line(error)))
         while True:
             time.sleep(1)

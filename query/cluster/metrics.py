@@ -2,11 +2,11 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from .cluster import Cluster
+from .cluster import RayCluster
 
 
 class RayMetrics:
-    def __init__(self, cluster: Cluster, registry: CollectorRegistry | None) -> None:
+    def __init__(self, cluster: RayCluster, registry: CollectorRegistry | None) -> None:
         self.queries = Counter("promlake_ray_queries", "Queries for which Ray did work.", registry=registry)
         self.fallbacks = Counter(
             "promlake_ray_fallbacks",

@@ -1,7 +1,5 @@
 """What a server with `ray_address` keeps for all of its queries."""
 
-from __future__ import annotations
-
 import pickle
 from pathlib import Path
 
@@ -13,7 +11,7 @@ from promlake.query.engine.provisional import AmendedReader
 from promlake.query.promql.nodes import Expr
 from promlake.storage.bucket.settings import BucketSettings
 
-from .cluster import Cluster
+from .cluster import RayCluster
 from .dispatch import Dispatcher
 from .metrics import RayMetrics
 from .planner import RayPlanner
@@ -33,7 +31,7 @@ class Offload:
         assert settings.ray_address is not None
         self._settings = settings
         self._access = pickle.dumps(_access_to(bucket, settings.ray_worker_cache_size))
-        self._cluster = Cluster(settings.ray_address)
+        self._cluster = RayCluster(settings.ray_address)
         self._metrics = RayMetrics(self._cluster, registry)
 
     def close(self) -> None:

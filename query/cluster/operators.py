@@ -1,7 +1,5 @@
 """Operators whose input is evaluated shard by shard, on Ray."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import closing
@@ -88,11 +86,9 @@ class RemoteFolded(Folded):
         self.max_span_ms = MAX_TIME_MS
 
     def _fill(self, state: Cells, sums: GroupSums, grid: Grid) -> None:
-        operand = self._operand
+        operand, shards = self._operand, self._shards(grid, state.nbytes)
         is_sequential = False
-        with closing(
-            operand.dispatcher.results(operand.selection, self._shards(grid, state.nbytes))
-        ) as results:
+        with closing(operand.dispatcher.results(operand.selection, shards)) as results:
             for shard, partial in results:
                 steps, groups = _steps_of(shard.grid, grid), self._groups.ids[shard.first : shard.end]
                 touched = np.empty(shard.size, np.int64)

@@ -4,8 +4,6 @@ Those are per-series expressions. Under an aggregation without a parameter, such
 returns a partial aggregate for each group. Under anything else, such as `topk`, it returns each series.
 """
 
-from __future__ import annotations
-
 from promlake.model.tables import Table
 from promlake.query.engine.context import Context
 from promlake.query.engine.grid import Grid
@@ -41,10 +39,9 @@ class RayPlanner(Planner):
         self._is_in_operand = True
         vector = super().vector(inner, grid)
         self._is_in_operand = False
+        subquery_points = self._context.subquery_points - points_before
         least_samples = _SAMPLES_PER_CELL * vector.labels.size * grid.size if fold is None else 0
-        operand = self._operand(
-            inner, vector, grid, self._context.subquery_points - points_before, least_samples
-        )
+        operand = self._operand(inner, vector, grid, subquery_points, least_samples)
         if fold is None:
             return vector if operand is None else RemoteSeries(vector, operand)
         return Folded(fold, vector) if operand is None else RemoteFolded(fold, vector, operand)

@@ -1,9 +1,7 @@
 """A shard of a query: some series at some steps. It gives the same result wherever it is evaluated."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +20,10 @@ from promlake.query.engine.scheduler import Scheduler
 from promlake.query.engine.timing import SelectorRange, Timing
 from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Expr
+from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 
 from .states import might_overflow
-
-if TYPE_CHECKING:
-    from promlake.storage.read.reader import Reader
 
 
 class Shard(NamedTuple):
@@ -69,10 +65,8 @@ class Shard(NamedTuple):
         """Wider than `wanted`: in an HA pair, samples just outside decide which are kept within."""
         wanted, (first_ms, last_ms) = self.wanted, self.whole_ms
         assert wanted is not None
-        return (
-            max(wanted.start_ms - LONGEST_SPACING_MS, first_ms),
-            min(wanted.end_ms + LONGEST_SPACING_MS, last_ms),
-        )
+        start_ms, end_ms = wanted.start_ms - LONGEST_SPACING_MS, wanted.end_ms + LONGEST_SPACING_MS
+        return max(start_ms, first_ms), min(end_ms, last_ms)
 
 
 class ShardResult(NamedTuple):
@@ -110,7 +104,7 @@ class ShardContext(Context):
     """Its one selector's series are given, and already paid for."""
 
     def __init__(self, shard: Shard, series: SeriesRange, meter: Meter, scheduler: Scheduler) -> None:
-        super().__init__(cast("Reader", None), meter, scheduler, shard.timing, shard.delays_name_removal)
+        super().__init__(cast(Reader, None), meter, scheduler, shard.timing, shard.delays_name_removal)
         self._series = series
 
     def select(self, wanted: SelectorRange) -> Selection:

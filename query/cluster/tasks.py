@@ -1,8 +1,6 @@
 """What a Ray task is given, and what it returns."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,15 +43,14 @@ class MissingData(NamedTuple):
     absent_writers: frozenset[str]
 
     @classmethod
-    def of(cls, reader: Reader) -> MissingData:
+    def of(cls, reader: Reader) -> Self:
         """At any time, since the bucket may not know of late samples that an absent writer has."""
         return cls(frozenset(reader.warnings), reader.absent_writers(MIN_TIME_MS, MAX_TIME_MS))
 
-    def beyond(self, known: MissingData) -> str | None:
+    def beyond(self, known: Self) -> str | None:
         """One that `known` lacks, in words."""
-        absent = [
-            f"it cannot reach the writer {name!r}" for name in self.absent_writers - known.absent_writers
-        ]
+        names = self.absent_writers - known.absent_writers
+        absent = [f"it cannot reach the writer {name!r}" for name in names]
         return min(self.warnings - known.warnings or absent, default=None)
 
 

@@ -1,7 +1,5 @@
 """What runs in a Ray worker process. It keeps its view of the bucket, and its caches, between tasks."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 import threading

@@ -1,7 +1,5 @@
 """A Ray worker's own view of the bucket, and what one query's tasks share of it."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import pickle
@@ -38,7 +36,6 @@ class WorkerStore:
         self._selected: tuple[SelectorRange, MergedSelection] | None = None
 
     def close(self) -> None:
-        self.forget_query()
         self._store.close()
 
     def series_of(self, task: ShardTask, meter: Meter) -> tuple[Shard, SeriesRange]:
@@ -68,8 +65,6 @@ class WorkerStore:
         return MissingData.of(self._reader)
 
     def forget_query(self) -> None:
-        if self._reader is not None:
-            self._reader.close()
         self._reader = self._selected = None
 
 

@@ -1,9 +1,7 @@
 """What query nodes and writers send each other: a frame whose body is named arrays, as an Arrow stream."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +22,8 @@ PATH_PREFIX = "/api/v1/writer/"
 PROTOCOL = "promlake-writer/2"
 MEDIA_TYPE = "application/octet-stream"
 SAME_RELEASE = "writers and query nodes must run the same release of promlake"
+# What taking a message apart raises, if its fields are not the ones expected.
+MALFORMED = (LookupError, ValueError, TypeError, AttributeError, OverflowError)
 
 
 class Message(NamedTuple):
@@ -43,7 +43,7 @@ class Message(NamedTuple):
         return framing.encode(framing.Frame(PROTOCOL, dict(self.header), sink.getvalue()))
 
     @classmethod
-    def decode(cls, content: bytes) -> Message:
+    def decode(cls, content: bytes) -> Self:
         try:
             protocol, header, body = framing.decode(content)
             if protocol != PROTOCOL:
@@ -51,15 +51,7 @@ class Message(NamedTuple):
             batch = pa.ipc.open_stream(body).read_next_batch()
             batch.validate(full=True)
             return cls({**header}, {name: batch[name].values for name in batch.schema.names})
-        except (
-            pa.ArrowException,
-            OSError,
-            StopIteration,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except (pa.ArrowException, OSError, StopIteration, *MALFORMED) as error:
             raise BadInputError(
                 f"the body is not a message between promlake servers ({error}); {SAME_RELEASE}"
             ) from None

@@ -1,17 +1,16 @@
 """How a query node calls one writer over HTTP."""
 
 import ssl
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
 from promlake.common.errors import BadInputError, DataDirectoryError, OverLimitError, RetryLaterError
-from promlake.common.prefetch import awaited
+from promlake.common.prefetch import awaited, in_background
 from promlake.storage.bucket.settings import BucketSettings
 
 from .messages import MEDIA_TYPE, PATH_PREFIX, SAME_RELEASE, Message
@@ -26,7 +25,7 @@ class WriterError(RetryLaterError):
     pass
 
 
-class Connections:
+class WriterConnections:
     """Shared by the clients of all writers."""
 
     def __init__(self, settings: BucketSettings) -> None:
@@ -45,7 +44,10 @@ class Connections:
         # Compressing would cost the writer more than it saves within a cluster.
         headers = {"accept-encoding": "identity", "content-type": MEDIA_TYPE}
         if self._token_file is not None:
-            headers["authorization"] = f"Bearer {_read_token(self._token_file)}"
+            token = self._token_file.read_text("utf-8-sig").strip()
+            if not token or not token.isascii() or not token.isprintable():
+                raise ValueError(f"{self._token_file} must hold one token, on one line")
+            headers["authorization"] = f"Bearer {token}"
         return headers
 
     def close(self) -> None:
@@ -53,11 +55,11 @@ class Connections:
         self.http.close()
 
 
+@dataclass(frozen=True)
 class WriterClient:
-    def __init__(self, connections: Connections, name: str, url: str) -> None:
-        self.name = name
-        self.url = url
-        self._connections = connections
+    _connections: WriterConnections
+    name: str
+    url: str
 
     def request(
         self, method: str, path: str, timeout: float = _CALL_SECONDS, **options: Any
@@ -99,27 +101,10 @@ class WriterClient:
         return self._connections.pool.submit(self.call, operation, message)
 
     def start_long(self, operation: str, message: Message) -> Future[Message]:
-        """Not on the pool, whose threads the process waits for when it exits."""
-        answer: Future[Message] = Future()
-
-        def run() -> None:
-            try:
-                answer.set_result(self.call(operation, message, _LONG_CALL_SECONDS))
-            except Exception as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=run, name="promlake-writers", daemon=True).start()
-        return answer
+        return in_background(lambda: self.call(operation, message, _LONG_CALL_SECONDS), "promlake-writers")
 
     def ask(self, operation: str, message: Message, checkpoint: Callable[[], None]) -> Message:
         return awaited(self.start(operation, message), checkpoint)
 
     def __str__(self) -> str:
         return f"the writer {self.name!r} at {self.url}"
-
-
-def _read_token(path: Path) -> str:
-    token = path.read_text("utf-8-sig").strip()
-    if not token or not token.isascii() or not token.isprintable():
-        raise ValueError(f"{path} must hold one token, on one line")
-    return token

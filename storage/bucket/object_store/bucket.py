@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -42,6 +42,8 @@ HANG_SECONDS = 2.0
 AVOID_SECONDS = 15.0
 _BULK_OPERATIONS = ("get_range", "verify", "move", "delete")
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_"}
+# What the store calls one state of an object: its `e_tag`, its `version`, or both.
+Version = dict[str, str]
 
 
 class BucketError(RetryLaterError):
@@ -50,11 +52,6 @@ class BucketError(RetryLaterError):
 
 class LostRaceError(Exception):
     """Someone else created or changed the object first."""
-
-
-class Version(NamedTuple):
-    e_tag: str | None
-    version: str | None
 
 
 class Bucket:
@@ -110,7 +107,7 @@ class Bucket:
     def get_versioned(self, key: str) -> tuple[bytes, Version]:
         with self.request("get", key):
             found = self._small_store.get(key)
-            version = Version(found.meta["e_tag"], found.meta["version"])
+            version = {name: found.meta[name] for name in ("e_tag", "version") if found.meta[name]}
             content = bytes(found.bytes())
         self._bytes.labels("get").inc(len(content))
         return content, version
@@ -129,8 +126,7 @@ class Bucket:
 
     def update(self, key: str, content: bytes, version: Version) -> None:
         if self._folder is None:
-            condition = {name: value for name, value in version._asdict().items() if value}
-            self._put(key, content, len(content), mode=condition)
+            self._put(key, content, len(content), mode=version)
             return
         with _locked(self._folder / key):  # The library cannot compare versions in a folder.
             with suppress(FileNotFoundError):
@@ -151,12 +147,8 @@ class Bucket:
             size_bytes = os.fstat(file.fileno()).st_size
             if self._holds(key, size_bytes, checksum, checkpoint):  # From an attempt that was cut short.
                 return
-            parts = {
-                "use_multipart": size_bytes > PIECE_BYTES,
-                "chunk_size": PIECE_BYTES,
-                "max_concurrency": 2,
-            }
-            self._put(key, pieces(), size_bytes, **parts)
+            parts = {"chunk_size": PIECE_BYTES, "max_concurrency": 2}
+            self._put(key, pieces(), size_bytes, use_multipart=size_bytes > PIECE_BYTES, **parts)
         if not self._holds(key, size_bytes, checksum, checkpoint):
             raise BucketError(f"{self.url}/{key} differs from what was uploaded. Check the object store.")
 
@@ -170,9 +162,8 @@ class Bucket:
 
     def keys(self, folder: str) -> list[str]:
         with self.request("list", folder):
-            return [
-                entry["path"] for page in self._small_store.list(folder, chunk_size=1000) for entry in page
-            ]
+            pages = self._small_store.list(folder, chunk_size=1000)
+            return [entry["path"] for page in pages for entry in page]
 
     def folders(self, folder: str) -> list[str]:
         with self.request("list", folder):

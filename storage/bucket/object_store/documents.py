@@ -1,11 +1,9 @@
 """What a writer publishes about itself and about each day, and what it remembers of that on its own disk."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from promlake.common import durable
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, date_of, day_of
@@ -73,7 +71,7 @@ class WriterDocument:
         }
 
     @classmethod
-    def from_body(cls, body: Mapping[str, Any]) -> WriterDocument:
+    def from_body(cls, body: Mapping[str, Any]) -> Self:
         known = {name: body[name] for name in cls.__dataclass_fields__ if name in body}
         if "horizon_ms" not in body:  # Documents of format 1 lack it.
             newest_ms = body["newest_ts_ms"] if body["newest_ts_ms"] > MIN_TIME_MS else MAX_TIME_MS
@@ -92,7 +90,7 @@ class WriterDocument:
         return durable.encode_document("writer", _VERSION, self.to_body())
 
     @classmethod
-    def decode(cls, content: bytes, origin: str) -> WriterDocument:
+    def decode(cls, content: bytes, origin: str) -> Self:
         return cls.from_body(durable.decode_document(content, origin, "writer", _VERSION))
 
 
@@ -130,7 +128,7 @@ class PublishedDay:
         return durable.encode_document(MANIFEST_KIND, MANIFEST_VERSION, body)
 
     @classmethod
-    def decode(cls, content: bytes, origin: object, day: int) -> PublishedDay:
+    def decode(cls, content: bytes, origin: object, day: int) -> Self:
         body = durable.decode_document(content, origin, MANIFEST_KIND, MANIFEST_VERSION)
         indexes = {
             name: PublishedIndex(**entry | {"hours": base64.b64decode(entry["hours"])})
@@ -139,7 +137,7 @@ class PublishedDay:
         return cls(Manifest.from_body(body, day), indexes)
 
     @classmethod
-    def read(cls, layout: Layout, day: int) -> PublishedDay:
+    def read(cls, layout: Layout, day: int) -> Self:
         """The data directory's copy, which is empty if the day was never published."""
         try:
             return cls.decode(layout.published(day).read_bytes(), layout.published(day), day)
@@ -170,7 +168,7 @@ class Attachment:
         durable.write_document(layout.attachment, "attachment", _ATTACHMENT_VERSION, body)
 
     @classmethod
-    def read(cls, layout: Layout) -> Attachment | None:
+    def read(cls, layout: Layout) -> Self | None:
         try:
             body = durable.read_document(layout.attachment, "attachment", _ATTACHMENT_VERSION)
         except FileNotFoundError:

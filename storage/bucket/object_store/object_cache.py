@@ -1,13 +1,13 @@
 """Byte ranges of a bucket's immutable objects, through a cache on the local disk."""
 
 import hashlib
-import os
 import threading
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from promlake.common import durable
@@ -67,7 +67,10 @@ class ObjectCache:
     def forget(self, file: "ObjectFile") -> None:
         """Drop from the cache what was read through it."""
         for start, end in file.ranges:
-            self._discard(_entry_name(file.key, start, end))
+            name = _entry_name(file.key, start, end)
+            with self._lock, suppress(OSError):
+                self.size_bytes -= self._entries.pop(name, 0)
+                (self._folder / name).unlink()
 
     @contextmanager
     def opened(self, writer_id: str, key: str) -> Iterator["ObjectFile"]:
@@ -104,13 +107,8 @@ class ObjectCache:
                 oldest, oldest_bytes = self._entries.popitem(last=False)
                 self.size_bytes -= oldest_bytes
                 (self._folder / oldest).unlink(missing_ok=True)
-            os.makedirs(self._folder, exist_ok=True)
+            self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / name).write_bytes(_checksum(content) + content)
-
-    def _discard(self, name: str) -> None:
-        with self._lock, suppress(OSError):
-            self.size_bytes -= self._entries.pop(name, 0)
-            (self._folder / name).unlink()
 
     def _remove_earlier_caches(self) -> None:
         for name in durable.list_names(self._folder.parent):
@@ -119,10 +117,14 @@ class ObjectCache:
                     durable.remove(self._folder.parent / name)
 
 
+@dataclass(eq=False)
 class ObjectFile:
-    def __init__(self, objects: ObjectCache, writer_id: str, key: str) -> None:
-        self.ranges: list[tuple[int, int]] = []
-        self._objects, self._writer_id, self.key = objects, writer_id, key
+    """An object that Parquet's readers can read by range. `ranges` are those read so far."""
+
+    _objects: ObjectCache
+    _writer_id: str
+    key: str
+    ranges: list[tuple[int, int]] = field(default_factory=list)
 
     def __str__(self) -> str:
         return f"{self._objects.bucket.url}/{self.key}"

@@ -85,10 +85,9 @@ def _requests_for(wanted: NDArray[np.bool_], most_chunks: int) -> list[tuple[int
     edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False))
     firsts, ends = edges[::2], edges[1::2]
     joined = np.argsort(ends[:-1] - firsts[1:], kind="stable")[_MOST_RANGES - 1 :]
+    firsts, ends = np.delete(firsts, joined + 1), np.delete(ends, joined)
     return [
         (chunk, min(chunk + most_chunks, end))
-        for first, end in zip(
-            np.delete(firsts, joined + 1).tolist(), np.delete(ends, joined).tolist(), strict=True
-        )
+        for first, end in zip(firsts.tolist(), ends.tolist(), strict=True)
         for chunk in range(first, end, most_chunks)
     ]

@@ -14,11 +14,11 @@ from .writer_status import WriterView
 
 def outage_warnings(views: Sequence[WriterView], start_ms: int, end_ms: int) -> Iterator[str]:
     for view in views:
-        if view.status.fault and (spans := _unfilled(view, views, shared(view.unread, [(start_ms, end_ms)]))):
+        if view.fault and (spans := _unfilled(view, views, shared(view.unread, [(start_ms, end_ms)]))):
             has_partner = any(other.client for other in _partners(view, views))
             lack = f" Its partner lacks samples up to {format_time(spans[-1][1])}." if has_partner else ""
             yield (
-                f"Recent samples may be missing: {view.status.fault}.{lack} "
+                f"Recent samples may be missing: {view.fault}.{lack} "
                 "If it is gone for good, list it in retired_writers."
             )
 
@@ -37,12 +37,12 @@ def _partners(view: WriterView, views: Sequence[WriterView]) -> list[WriterView]
 
 def _unfilled(view: WriterView, views: Sequence[WriterView], spans: list[Span]) -> list[Span]:
     """The parts of these spans, which the writer lacks, that no partner has."""
-    own = view.status.document
+    own = view.document
     for partner in _partners(view, views) if spans else ():
         # It missed nothing if it was running before this writer's first write, or if both missed it.
         absences = [
             (absence.start_ms, absence.end_ms)
-            for absence in partner.status.document.absences
+            for absence in partner.document.absences
             if own.first_write_ms < absence.started_ms
         ]
         absences = without(absences, [(absence.start_ms, absence.end_ms) for absence in own.absences])

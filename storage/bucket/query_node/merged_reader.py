@@ -4,8 +4,6 @@ Each writer's time is cut into slices: its open hours, which it answers for itse
 them, which is read from the bucket. Writers are grouped, an HA pair being one group and any other its own.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,13 +18,14 @@ from promlake.model.labels import ONLY_EMPTY, sorted_dictionary
 from promlake.model.matchers import Selector
 from promlake.storage.bucket.calls.messages import Message
 from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.object_store.gaps import shared
 from promlake.storage.catalog.metadata import decode_metadata
 from promlake.storage.head.changes import Changes
 from promlake.storage.index.cardinality import SeriesCounts
 from promlake.storage.read.caches import ReadCaches
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.scanner import Scanner
-from promlake.storage.read.stored_reader import StoredReader, StoreView
+from promlake.storage.read.stored_reader import StoreView
 
 from .merged_cardinality import merged_cardinality
 from .merged_selection import MergedSelection, WriterSeries
@@ -106,28 +105,19 @@ class MergedReader(Reader):
         """An estimate: a writer's time slices, and a pair's writers, are taken to have the same series."""
         count = 0
         for group in self._groups_for(start_ms, end_ms):
-            count += max(
-                (
-                    time_slice.reader.count_series(selectors, *span_ms, stop_after)
-                    for writer in group
-                    for time_slice, span_ms in writer.within(start_ms, end_ms)
-                ),
-                default=0,
-            )
+            found = (pair for writer in group for pair in writer.within(start_ms, end_ms))
+            counts = (each.reader.count_series(selectors, *span_ms, stop_after) for each, span_ms in found)
+            count += max(counts, default=0)
             if stop_after is not None and count > stop_after:
                 break
         return count
 
     def writers_with(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> list[WriterView]:
-        return [
-            writer.view
-            for group in self._groups
-            for writer in group
-            if any(
-                each.reader.count_series(selectors, *span, 0)
-                for each, span in writer.within(start_ms, end_ms)
-            )
-        ]
+        def has_any(writer: _Writer) -> bool:
+            found = writer.within(start_ms, end_ms)
+            return any(each.reader.count_series(selectors, *span_ms, 0) for each, span_ms in found)
+
+        return [writer.view for group in self._groups for writer in group if has_any(writer)]
 
     def count_index_rows(self, start_ms: int, end_ms: int) -> int:
         """Of what is published."""
@@ -136,28 +126,27 @@ class MergedReader(Reader):
         return sum(file.series for manifest in manifests for file in manifest.series)
 
     def label_names(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> list[str]:
-        found = (
-            each.reader.label_names(selectors, *span) for each, span in self._time_slices(start_ms, end_ms)
-        )
-        return sorted(set().union(*found))
+        found = self._time_slices(start_ms, end_ms)
+        return sorted({name for each, span in found for name in each.reader.label_names(selectors, *span)})
 
     def label_values(
         self, name: str, selectors: Sequence[Selector], start_ms: int, end_ms: int
     ) -> pa.StringArray:
-        found = [
-            each.reader.label_values(name, selectors, *span)
-            for each, span in self._time_slices(start_ms, end_ms)
-        ]
-        return sorted_dictionary(pa.concat_arrays([ONLY_EMPTY, *found]))[1][1:]
+        found = self._time_slices(start_ms, end_ms)
+        values = [each.reader.label_values(name, selectors, *span_ms) for each, span_ms in found]
+        return sorted_dictionary(pa.concat_arrays([ONLY_EMPTY, *values]))[1][1:]
 
     def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts:
-        """Each writer or pair counts with its time slice that has the most series."""
-        largest = []
-        for group in self._groups_for(start_ms, end_ms):
-            if found := [pair for writer in group for pair in writer.within(start_ms, end_ms)]:
-                time_slice, span_ms = max(found, key=lambda pair: pair[0].reader.count_series([], *pair[1]))
-                largest.append(TimeSlice(time_slice.reader, *span_ms))
-        return merged_cardinality(largest, self._warnings.add)
+        """Like a store, of the day with the most series. A pair counts with its writer that has more."""
+        groups = self._groups_for(start_ms, end_ms)
+        days = {day for view in self._views for day in (*view.days, *(h // 24 for h in view.open_hours))}
+        candidates = [
+            [fullest for group in groups if (fullest := _fullest(group, *span_ms))]
+            for day in sorted(days, reverse=True)
+            for span_ms in shared([(day * DAY_MS, (day + 1) * DAY_MS - 1)], [(start_ms, end_ms)])
+        ]
+        chosen = max(candidates, key=lambda counted: sum(count for count, _ in counted), default=[])
+        return merged_cardinality([time_slice for _, time_slice in chosen], self._warnings.add)
 
     def _time_slices(self, start_ms: int, end_ms: int) -> list[tuple[TimeSlice, tuple[int, int]]]:
         writers = (writer for group in self._groups_for(start_ms, end_ms) for writer in group)
@@ -186,9 +175,7 @@ class MergedReader(Reader):
         time_slices = []
         if view.days:
             scanner = Scanner(view.files, self._caches, (), self._checkpoint)
-            bucket = BucketReader(
-                StoredReader(StoreView(scanner, view.files.segments), self._writers.changes, 0)
-            )
+            bucket = BucketReader(StoreView(scanner, view.files.segments), self._writers.changes, 0)
             edges_ms = [MIN_TIME_MS, *(hour * HOUR_MS for run in opened for hour in run), MAX_TIME_MS]
             first_ms, last_ms = min(view.days) * DAY_MS, (max(view.days) + 1) * DAY_MS - 1
             for start_ms, end_ms in zip(edges_ms[::2], edges_ms[1::2], strict=True):
@@ -197,6 +184,17 @@ class MergedReader(Reader):
             writer = WriterReader(view.client, self._checkpoint, self._warnings, view.gaps)
             time_slices += [TimeSlice(writer, first * HOUR_MS, end * HOUR_MS - 1) for first, end in opened]
         return time_slices
+
+
+def _fullest(group: Sequence[_Writer], start_ms: int, end_ms: int) -> tuple[int, TimeSlice] | None:
+    """The most series that one writer of the group has in the range, and that range as a single slice."""
+    counted = []
+    for writer in group:
+        if found := list(writer.within(start_ms, end_ms)):
+            # If any hour is open this is the writer itself, which can answer for its uploaded hours too.
+            reader = found[-1][0].reader
+            counted.append((reader.count_series([], start_ms, end_ms), TimeSlice(reader, start_ms, end_ms)))
+    return max(counted, key=lambda pair: pair[0], default=None)
 
 
 def _runs(hours: Sequence[int]) -> list[tuple[int, int]]:

@@ -1,14 +1,13 @@
 """Series from several writers, each once, with their rows merged."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common.lazy import lazy
 from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.keys import group_fingerprints
 from promlake.model.labels import LabelColumn, LabelTable
@@ -48,6 +47,27 @@ class _SliceSeries:
         return self.found.rows.pieces(table, keys, targets, *span_ms)
 
 
+@dataclass(eq=False)
+class _WriterSource:
+    """One writer's rows for the series that have these `labels`."""
+
+    slices: list[_SliceSeries]
+    tombstones: Sequence[Tombstone]
+    labels: LabelTable
+
+    def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
+        pieces = [piece for each in self.slices for piece in each.pieces(table, first, end, start_ms, end_ms)]
+        rows, _ = assemble(pieces, end - first)
+        for tombstone, erased in self._deleted:
+            if erased[first:end].any():
+                rows = erase(rows, erased[first:end], tombstone.start_ms, tombstone.end_ms)
+        return rows
+
+    @lazy
+    def _deleted(self) -> list[tuple[Tombstone, NDArray[np.bool_]]]:
+        return [(tombstone, deleted_series(tombstone, self.labels)) for tombstone in self.tombstones]
+
+
 class MergedSelection(Selection):
     """`groups` holds each HA pair's shares, or a lone writer's. An earlier one wins a timestamp."""
 
@@ -72,70 +92,52 @@ class MergedSelection(Selection):
         whole = LabelTable.concatenate([*(each.labels for each in found), LabelTable.from_columns(1, {})])
         self.labels = whole.view(origins)
         numbers = iter(np.split(series_of_key, np.cumsum([len(each.keys) for each in found], dtype=np.int64)))
-        self._sources = [
-            [[_SliceSeries(*pair, next(numbers)) for pair in share.found] for share in group]
-            for group in groups
-        ]
-        self._deleted = functools.cache(self._deleted_series)
+
+        def source_of(share: WriterSeries) -> _WriterSource:
+            slices = [_SliceSeries(*pair, next(numbers)) for pair in share.found]
+            return _WriterSource(slices, share.tombstones, self.labels)
+
+        self._sources = [[source_of(share) for share in group] for group in groups]
 
     @property
     def fingerprints(self) -> NDArray[np.uint64]:
         return self._fingerprints
 
-    def only(self, fingerprints: NDArray[np.uint64]) -> MergedSelection:
+    def only(self, fingerprints: NDArray[np.uint64]) -> "MergedSelection":
         """Exactly these series, which must differ, in this order. One that is not here has no rows."""
         return MergedSelection(self._groups, self._span_ms, wanted=fingerprints)
 
     def has_rows(self, table: Table) -> bool:
         return any(
-            source.found.rows.might_hold(table, source.found.keys, *span_ms)
-            for group in self._sources
-            for sources in group
-            for source in sources
-            if (span_ms := source.time_slice.clip(*self._span_ms))
+            each.found.rows.might_hold(table, each.found.keys, *span_ms)
+            for each, span_ms in self._slices_within(*self._span_ms)
         )
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
         everyone = np.arange(end - first)
         parts: list[Assembled] = []
-        for number, group in enumerate(self._groups if first < end and start_ms <= end_ms else ()):
+        for group in self._sources if first < end and start_ms <= end_ms else ():
             # A pair is read beyond the range, so that its edges are judged like its middle.
             margin_ms = LONGEST_SPACING_MS * (len(group) > 1)
             wide_ms = (start_ms - margin_ms, end_ms + margin_ms)
-            rows, *others = (
-                self._of_writer((number, i), table, first, end, *wide_ms) for i in range(len(group))
-            )
+            rows, *others = (writer.assembled(table, first, end, *wide_ms) for writer in group)
             for other in others:
                 # Exemplars are events, so one that is near the first writer's is no copy of it.
-                rows = _merge(
-                    [rows, other if table is Table.EXEMPLARS else filling_gaps(rows, other)], everyone
-                )
+                added = other if table is Table.EXEMPLARS else filling_gaps(rows, other)
+                rows = _merge([rows, added], everyone)
             parts.append(assemble([rows.between(start_ms, end_ms)], end - first)[0] if margin_ms else rows)
         return _merge(parts, everyone)
 
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
         """Both writers of a pair are read, so both count."""
         return sum(
-            source.found.rows.estimate_rows(table, source.found.keys, *span_ms) * source.used_share
-            for group in self._sources
-            for sources in group
-            for source in sources
-            if (span_ms := source.time_slice.clip(start_ms, end_ms))
+            each.found.rows.estimate_rows(table, each.found.keys, *span_ms) * each.used_share
+            for each, span_ms in self._slices_within(start_ms, end_ms)
         )
 
-    def _of_writer(
-        self, writer: tuple[int, int], table: Table, first: int, end: int, start_ms: int, end_ms: int
-    ) -> Assembled:
-        sources = self._sources[writer[0]][writer[1]]
-        pieces = [piece for source in sources for piece in source.pieces(table, first, end, start_ms, end_ms)]
-        rows, _ = assemble(pieces, end - first)
-        for tombstone, erased in self._deleted(*writer):
-            if erased[first:end].any():
-                rows = erase(rows, erased[first:end], tombstone.start_ms, tombstone.end_ms)
-        return rows
-
-    def _deleted_series(self, group: int, writer: int) -> list[tuple[Tombstone, NDArray[np.bool_]]]:
-        return [(t, deleted_series(t, self.labels)) for t in self._groups[group][writer].tombstones]
+    def _slices_within(self, start_ms: int, end_ms: int) -> Iterator[tuple[_SliceSeries, tuple[int, int]]]:
+        slices = (each for group in self._sources for writer in group for each in writer.slices)
+        return ((each, span_ms) for each in slices if (span_ms := each.time_slice.clip(start_ms, end_ms)))
 
 
 def _number_series(

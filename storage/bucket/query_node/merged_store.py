@@ -1,12 +1,10 @@
 """What a query node has in place of a store: the bucket, and the writers that share it."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from prometheus_client import CollectorRegistry
 
@@ -49,7 +47,7 @@ class MergedStore:
         self._is_closing = False
         self._counter = itertools.count()
 
-    def __enter__(self) -> MergedStore:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -82,10 +80,8 @@ class MergedStore:
         with self._deleting:
             for view in self.reader().writers_with(selectors, start_ms, end_ms):
                 if view.is_retired:
-                    folder = self.directory / "cache"
-                    retired.delete_as(
-                        view.status.document, self._settings, folder, selectors, (start_ms, end_ms)
-                    )
+                    folder, span_ms = self.directory / "cache", (start_ms, end_ms)
+                    retired.delete_as(view.document, self._settings, folder, selectors, span_ms)
 
     def clean_tombstones(self) -> None:
         self._tell_all("clean", {})
@@ -95,7 +91,7 @@ class MergedStore:
 
     def _tell_all(self, operation: str, header: dict[str, Any]) -> None:
         views = self.writers.poll(self._stop_if_closing)
-        for fault in filter(None, [self.writers.listing_fault, *(view.status.fault for view in views)]):
+        for fault in filter(None, [self.writers.listing_fault, *(view.fault for view in views)]):
             raise RetryLaterError(f"Nothing was done, since it needs every writer: {fault}")
         for call in [view.client.start_long(operation, Message(header)) for view in views if view.client]:
             awaited(call, self._stop_if_closing)

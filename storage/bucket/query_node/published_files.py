@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import TypeVar
 
 from promlake.common.cache import Cache, CacheBudget
@@ -26,24 +27,19 @@ class PublishedCaches:
         self.segments: Cache[Segment] = Cache(self.budget)
 
 
+@dataclass(eq=False)
 class PublishedFiles:
-    """Everything that it loads is immutable, so `caches` can be shared by all versions and writers."""
+    """Everything that it loads is immutable, so the caches can be shared by all versions and writers."""
 
-    def __init__(
-        self,
-        objects: ObjectCache,
-        caches: PublishedCaches,
-        writer_id: str,
-        manifests: Mapping[int, str],
-        checkpoint: Callable[[], None],
-    ) -> None:
-        self.days = frozenset(manifests)
-        self.fetchers: Executor | None = objects.pool
-        self._objects = objects
-        self._caches = caches
-        self._writer_id = writer_id
-        self._manifests = manifests
-        self._checkpoint = checkpoint
+    _objects: ObjectCache
+    _caches: PublishedCaches
+    _writer_id: str
+    _manifests: Mapping[int, str]
+    _checkpoint: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.days = frozenset(self._manifests)
+        self.fetchers: Executor | None = self._objects.pool
 
     def published(self, day: int) -> PublishedDay:
         if day not in self._manifests:

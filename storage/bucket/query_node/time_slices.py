@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,22 +19,11 @@ from promlake.storage.bucket.calls.messages import Message, key_arrays
 from promlake.storage.bucket.calls.writer_client import WriterClient
 from promlake.storage.catalog.tombstones import selector_entries
 from promlake.storage.index.cardinality import SeriesCounts, cardinality_of_pairs
+from promlake.storage.read.scanner import Scanner
 from promlake.storage.read.stored_reader import StoredReader
 
 # A request for rows names each series, and must stay well within max_request_size.
 _KEYS_A_CALL = 64 * 1024
-
-
-class Rows(Protocol):
-    """As `Scanner` has them."""
-
-    def pieces(
-        self, table: Table, keys: Keys, targets: NDArray[np.int64], start_ms: int, end_ms: int
-    ) -> list[Piece]: ...
-
-    def might_hold(self, table: Table, keys: Keys, start_ms: int, end_ms: int) -> bool: ...
-
-    def estimate_rows(self, table: Table, keys: Keys, start_ms: int, end_ms: int) -> float: ...
 
 
 class FoundSeries(NamedTuple):
@@ -42,40 +32,25 @@ class FoundSeries(NamedTuple):
     keys: Keys
     fingerprints: NDArray[np.uint64]
     labels: LabelTable
-    rows: Rows
+    rows: Scanner | _WriterRows
 
 
-class BucketReader:
-    def __init__(self, reader: StoredReader) -> None:
-        self._reader = reader
-        self.count_series = reader.count_series
-        self.label_names = reader.label_names
-        self.label_values = reader.label_values
-        self.cardinality = reader.cardinality
-
+class BucketReader(StoredReader):
     def find(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None
     ) -> FoundSeries:
-        series = self._reader.matched_series(selectors, start_ms, end_ms, limit)
-        return FoundSeries(
-            series.keys, series.fingerprints(), series.labels(slice(None)), self._reader.scanner
-        )
+        series = self.matched_series(selectors, start_ms, end_ms, limit)
+        return FoundSeries(series.keys, series.fingerprints(), series.labels(slice(None)), self.scanner)
 
 
+@dataclass(eq=False)
 class WriterReader:
-    """The writer's warnings go to `warnings`, except the `published` gaps, which a partner may fill."""
+    """The writer's warnings go to `_warnings`, except its published gaps, which a partner may fill."""
 
-    def __init__(
-        self,
-        client: WriterClient,
-        checkpoint: Callable[[], None],
-        warnings: set[str],
-        published: Container[str],
-    ) -> None:
-        self._published = published
-        self._client = client
-        self._checkpoint = checkpoint
-        self._warnings = warnings
+    _client: WriterClient
+    _checkpoint: Callable[[], None]
+    _warnings: set[str]
+    _gaps: Container[str]
 
     def find(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None
@@ -111,7 +86,7 @@ class WriterReader:
     def ask(self, operation: str, message: Message) -> Message:
         answer = self._client.ask(operation, message, self._checkpoint)
         self._warnings.update(
-            f"At {self._client}: {text}" for text in answer.header["warnings"] if text not in self._published
+            f"At {self._client}: {text}" for text in answer.header["warnings"] if text not in self._gaps
         )
         return answer
 

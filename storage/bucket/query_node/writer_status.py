@@ -4,14 +4,11 @@ import logging
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from promlake.common.errors import DamagedFileError
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS, now_ms
 from promlake.storage.bucket.calls.messages import Message
-from promlake.storage.bucket.calls.writer_client import Connections, WriterClient, WriterError
-from promlake.storage.bucket.object_store import keys
+from promlake.storage.bucket.calls.writer_client import WriterClient, WriterConnections, WriterError
 from promlake.storage.bucket.object_store.bucket import Bucket, BucketError
 from promlake.storage.bucket.object_store.documents import IN_FLIGHT_MS, WriterDocument
 from promlake.storage.bucket.object_store.gaps import Span, shared, spans_of_hours
@@ -36,18 +33,21 @@ class WriterStatus(NamedTuple):
     fault: str | None = None
 
 
-@dataclass(frozen=True)
-class WriterView:
-    status: WriterStatus
+class WriterView(NamedTuple):
+    """A `WriterStatus`, and the files that its document lists."""
+
+    document: WriterDocument
+    client: WriterClient | None
+    fault: str | None
     files: PublishedFiles
 
     @property
     def name(self) -> str:
-        return self.status.document.writer_id
+        return self.document.writer_id
 
     @property
     def group(self) -> str | None:
-        return self.status.document.group
+        return self.document.group
 
     @property
     def pairing(self) -> tuple[bool, str]:
@@ -55,16 +55,12 @@ class WriterView:
         return self.group is None, self.group or self.name
 
     @property
-    def client(self) -> WriterClient | None:
-        return self.status.client
-
-    @property
     def open_hours(self) -> tuple[int, ...]:
-        return self.status.document.open_hours
+        return self.document.open_hours
 
     @property
     def tombstones(self) -> list[Tombstone]:
-        return [tombstone for tombstone in self.status.document.tombstones if not tombstone.applied]
+        return [tombstone for tombstone in self.document.tombstones if not tombstone.applied]
 
     @property
     def days(self) -> frozenset[int]:
@@ -75,31 +71,30 @@ class WriterView:
 
     @property
     def is_retired(self) -> bool:
-        return self.client is None and not self.status.fault
+        return self.client is None and not self.fault
 
     @property
     def gaps(self) -> dict[str, Span]:
         """What it has lost, by the warning that it gives of that itself."""
-        return {Finding(*gap).warning(): (gap.start_ms, gap.end_ms) for gap in self.status.document.gaps}
+        return {Finding(*gap).warning(): (gap.start_ms, gap.end_ms) for gap in self.document.gaps}
 
     @property
     def unread(self) -> list[Span]:
         """If it cannot be asked, the times for which it may have more than the bucket."""
         if self.client is not None:
             return []
-        document = self.status.document
-        horizon_ms = min(document.horizon_ms, document.written_ms - IN_FLIGHT_MS)
-        return [*spans_of_hours(document.open_hours), (horizon_ms, MAX_TIME_MS)]
+        horizon_ms = min(self.document.horizon_ms, self.document.written_ms - IN_FLIGHT_MS)
+        return [*spans_of_hours(self.open_hours), (horizon_ms, MAX_TIME_MS)]
 
     def outage(self, start_ms: int, end_ms: int) -> str | None:
         """Why samples in this range may be missing, if they may."""
-        return self.status.fault if shared(self.unread, [(start_ms, end_ms)]) else None
+        return self.fault if shared(self.unread, [(start_ms, end_ms)]) else None
 
 
 class WriterPoller:
     """Asks one writer for its status, and notes in `changes` what it has stored since it was last asked."""
 
-    def __init__(self, name: str, bucket: Bucket, connections: Connections, changes: Changes) -> None:
+    def __init__(self, name: str, bucket: Bucket, connections: WriterConnections, changes: Changes) -> None:
         self.name = name
         self.latest: WriterStatus | None = None
         self._bucket = bucket
@@ -177,8 +172,4 @@ class WriterPoller:
         return status
 
     def _read_document(self) -> WriterDocument:
-        key = keys.writer_key(self.name)
-        try:
-            return WriterDocument.decode(self._bucket.get(key), key)
-        except (FileNotFoundError, DamagedFileError):
-            raise BucketError(f"{self._bucket.url}/{key} is missing or damaged. Restore it.") from None
+        return claim.read_writer_document(self._bucket, self.name)[0]

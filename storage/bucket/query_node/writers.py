@@ -1,7 +1,7 @@
 """A query node's list of the writers in its bucket, and what it must warn of when one is down.
 
 Any thread may call `Writers`. Its lock only decides who starts the next listing; the requests themselves
-run on the pool of `Connections`, so that a read can be stopped while it waits for them.
+run on the pool of `WriterConnections`, so that a read can be stopped while it waits for them.
 """
 
 import threading
@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Gauge
 
 from promlake.common.prefetch import awaited
 from promlake.common.units import MIN_TIME_MS
-from promlake.storage.bucket.calls.writer_client import Connections, WriterError
+from promlake.storage.bucket.calls.writer_client import WriterConnections, WriterError
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.bucket.object_store.bucket import BucketError
 from promlake.storage.bucket.object_store.object_cache import ObjectCache
@@ -43,7 +43,7 @@ class Writers:
         self.objects, self.changes = objects, Changes()
         self.listing_fault: str | None = None
         self._settings, self._indexes, self._only_writer = settings, indexes, only_writer
-        self._bucket, self._connections = objects.bucket, Connections(settings)
+        self._bucket, self._connections = objects.bucket, WriterConnections(settings)
         self._lock = threading.Lock()
         self._pollers: dict[str, WriterPoller] = {}
         self._listing: Future[None] | None = None
@@ -70,11 +70,8 @@ class Writers:
                 status = awaited(asking, checkpoint)
             self._up.labels(poller.name).set(not status.fault)
             manifests = status.document.manifests
-            views.append(
-                WriterView(
-                    status, PublishedFiles(self.objects, self._indexes, poller.name, manifests, checkpoint)
-                )
-            )
+            files = PublishedFiles(self.objects, self._indexes, poller.name, manifests, checkpoint)
+            views.append(WriterView(*status, files))
         return views
 
     def warnings_for(

@@ -7,10 +7,11 @@ from live writes. Ingest's threads call this; the lock guards what it notes of t
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
+from numpy.typing import NDArray
 
 from promlake.common.units import HOUR_MS, MAX_TIME_MS, MINUTE_MS, now_ms
 from promlake.model.batch import WriteBatch
@@ -62,12 +63,10 @@ class Admission:
 
     def has_evicted_neighbours(self, batch: WriteBatch) -> bool:
         """Whether stored rows close to its late samples may be only in the bucket."""
-        late_ms, hours = now_ms() - _HORIZON_MARGIN_MS, set()
-        for table, points in batch.points.items():
-            if table is not Table.EXEMPLARS and len(points) and points.ts_ms.min() < late_ms:
-                ts_ms = points.ts_ms[points.ts_ms < late_ms]
-                for shift_ms in (-LONGEST_SPACING_MS, LONGEST_SPACING_MS):
-                    hours.update(np.unique((ts_ms + shift_ms) // HOUR_MS).tolist())
+        hours = set()
+        for ts_ms in _times_before(batch, now_ms() - _HORIZON_MARGIN_MS):
+            for shift_ms in (-LONGEST_SPACING_MS, LONGEST_SPACING_MS):
+                hours.update(np.unique((ts_ms + shift_ms) // HOUR_MS).tolist())
         return any(
             self._tier.is_evicted(hour // 24)
             or any(map(self._catalog.is_evicted, self._catalog.manifest(hour // 24).parts_of(table, hour)))
@@ -99,16 +98,17 @@ class Admission:
         return not is_known and self._claim.has_joined and not self._tier.objects.bucket.is_failing
 
     def _late_hours(self, batch: WriteBatch) -> set[int]:
-        """Exemplars are often old, and are not worth a wait."""
-        late_ms, hours = self._claim.document.horizon_ms + _HORIZON_MARGIN_MS, set()
-        for table, points in batch.points.items():
-            if table is not Table.EXEMPLARS and len(points) and points.ts_ms.min() < late_ms:
-                hours.update(np.unique(points.ts_ms[points.ts_ms < late_ms] // HOUR_MS).tolist())
-        return hours
+        late = _times_before(batch, self._claim.document.horizon_ms + _HORIZON_MARGIN_MS)
+        return {hour for ts_ms in late for hour in np.unique(ts_ms // HOUR_MS).tolist()}
 
     def _shorten_absence(self, batch: WriteBatch) -> None:
-        for table, points in batch.points.items():
-            if table is not Table.EXEMPLARS and len(points) and points.ts_ms.min() <= self.absence.end_ms:
-                later_ms = points.ts_ms[points.ts_ms >= self.absence.start_ms]
-                end_ms = int(later_ms.min(initial=self.absence.end_ms + 1)) - 1
-                self.absence = self.absence._replace(end_ms=end_ms)
+        for ts_ms in _times_before(batch, self.absence.end_ms + 1):
+            earliest_ms = ts_ms[ts_ms >= self.absence.start_ms].min(initial=self.absence.end_ms + 1)
+            self.absence = self.absence._replace(end_ms=int(earliest_ms) - 1)
+
+
+def _times_before(batch: WriteBatch, end_ms: int) -> Iterator[NDArray[np.int64]]:
+    """For each table that has any. Exemplars are often old, and are not worth a wait."""
+    for table, points in batch.points.items():
+        if table is not Table.EXEMPLARS and len(points) and points.ts_ms.min() < end_ms:
+            yield points.ts_ms[points.ts_ms < end_ms]

@@ -22,7 +22,7 @@ from promlake.common import durable
 from promlake.common.errors import DamagedFileError, DataDirectoryError, PromlakeError, RetryLaterError
 from promlake.common.units import MINUTE_MS, now_ms
 from promlake.storage.bucket.calls.messages import Message
-from promlake.storage.bucket.calls.writer_client import Connections, WriterClient
+from promlake.storage.bucket.calls.writer_client import WriterClient, WriterConnections
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.bucket.object_store.bucket import Bucket, BucketError, LostRaceError, Version
 from promlake.storage.bucket.object_store.documents import Attachment, WriterDocument
@@ -38,6 +38,7 @@ LISTING_SECONDS = 1.0
 _SILENT_HEARTBEATS = 2.5
 _ANSWER_SECONDS = 3.0
 _SURELY_DEAD_AFTER_MS = 2 * MINUTE_MS
+# The options that hold no secret, which the data directory may remember.
 _PUBLIC_OPTION = re.compile(
     r"(?i)\w*(endpoint|endpoint_url|region|account_name|allow_http|virtual_hosted_style_request)"
 )
@@ -94,7 +95,8 @@ class Claim:
                 self._wait_for_silence(found)
             self._write(self._as_ours(found), version)
             self.has_joined = True
-        options = _public_options(self._settings)
+        given = self._settings.object_store_options.items()
+        options = {key: value for key, value in given if _PUBLIC_OPTION.fullmatch(key) and "@" not in value}
         if (self.attachment.url, self.attachment.options) != (self._bucket.url, options):
             self.remember(url=self._bucket.url, options=options)
         return found
@@ -180,7 +182,7 @@ class Claim:
 
     def _answers(self, found: WriterDocument) -> bool:
         """One that is cut off from the bucket looks dead there, and still takes writes."""
-        with closing(Connections(self._settings)) as connections, suppress(PromlakeError):
+        with closing(WriterConnections(self._settings)) as connections, suppress(PromlakeError):
             client = WriterClient(connections, found.writer_id, found.url)
             status = client.call("status", Message({}), _ANSWER_SECONDS).header
             return bool(status["document"]["place"] == found.place)
@@ -213,14 +215,7 @@ class Claim:
         )
 
     def _read(self) -> tuple[WriterDocument, Version]:
-        origin = f"{self._bucket.url}/{self._key}"
-        try:
-            content, version = self._bucket.get_versioned(self._key)
-            return WriterDocument.decode(content, origin), version
-        except (FileNotFoundError, DamagedFileError):
-            raise BucketError(
-                f"{origin} is missing or damaged. Check that the bucket is there, or restore that object."
-            ) from None
+        return read_writer_document(self._bucket, self._settings.writer_id)
 
     def _write(self, document: WriterDocument, version: Version) -> None:
         document = replace(document, written_ms=now_ms())
@@ -240,17 +235,23 @@ class Claim:
         )
 
 
-def _public_options(settings: BucketSettings) -> dict[str, str]:
-    options = settings.object_store_options.items()
-    return {name: value for name, value in options if _PUBLIC_OPTION.fullmatch(name) and "@" not in value}
-
-
 def read_attachment(layout: Layout) -> Attachment | None:
     try:
         return Attachment.read(layout)
     except DamagedFileError as error:
         raise DataDirectoryError(
             f"{error}. Restore it from a snapshot, or start with an empty --data-dir."
+        ) from None
+
+
+def read_writer_document(bucket: Bucket, writer_id: str) -> tuple[WriterDocument, Version]:
+    key = keys.writer_key(writer_id)
+    try:
+        content, version = bucket.get_versioned(key)
+        return WriterDocument.decode(content, f"{bucket.url}/{key}"), version
+    except (FileNotFoundError, DamagedFileError):
+        raise BucketError(
+            f"{bucket.url}/{key} is missing or damaged. Check that the bucket is there, or restore it."
         ) from None
 
 

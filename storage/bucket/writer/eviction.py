@@ -1,15 +1,13 @@
 """Frees a writer's disk of the oldest files that the bucket also has."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 
 from promlake.common import durable
 from promlake.common.units import DAY_MS
 from promlake.model.tables import Table
-from promlake.storage.catalog.catalog import Catalog
-from promlake.storage.catalog.state import Clocks
-from promlake.storage.index.index import SeriesIndex
 from promlake.storage.layout import SERIES
-from promlake.storage.write.writer import Writer
+from promlake.storage.maintenance.components import Components
 
 from .tier import Tier
 
@@ -17,27 +15,16 @@ from .tier import Tier
 SERIES_IDLE_SECONDS = 600.0
 
 
+@dataclass(frozen=True)
 class Evictor:
-    def __init__(
-        self,
-        tier: Tier,
-        catalog: Catalog,
-        index: SeriesIndex,
-        writer: Writer,
-        clocks: Clocks,
-        budget_bytes: int,
-    ) -> None:
-        self._tier = tier
-        self._catalog = catalog
-        self._index = index
-        self._writer = writer
-        self._clocks = clocks
-        self._budget_bytes = budget_bytes
+    _tier: Tier
+    _store: Components
+    _budget_bytes: int
 
     def evict(self) -> None:
-        layout = self._catalog.layout
-        days = sorted(layout.days_in(SERIES, *Table))
-        excess_bytes = sum(map(self._catalog.day_bytes, days)) - self._budget_bytes
+        catalog = self._store.catalog
+        days = sorted(catalog.layout.days_in(SERIES, *Table))
+        excess_bytes = sum(map(catalog.day_bytes, days)) - self._budget_bytes
         for day in days:
             if excess_bytes > 0:
                 excess_bytes -= self._evict_parts(day, excess_bytes)
@@ -45,30 +32,31 @@ class Evictor:
                 excess_bytes -= self._evict_series(day)
 
     def _evict_parts(self, day: int, wanted_bytes: int) -> int:
-        layout, freed_bytes = self._catalog.layout, 0
-        with self._catalog.lock:
-            for part in sorted(self._catalog.manifest(day).all_parts(), key=lambda part: part.location.hour):
+        catalog, freed_bytes = self._store.catalog, 0
+        with catalog.lock:
+            for part in sorted(catalog.manifest(day).all_parts(), key=lambda part: part.location.hour):
                 if freed_bytes < wanted_bytes and self._tier.holds(part):
-                    folder = layout.folder_of(part.location)
+                    folder = catalog.layout.folder_of(part.location)
                     with suppress(FileNotFoundError):
                         (folder / part.name).unlink()
                         freed_bytes += part.size_bytes
                         durable.remove_if_empty(folder)
                         durable.remove_if_empty(folder.parent)
-            self._catalog.forget_size(day)
+            catalog.forget_size(day)
         return freed_bytes
 
     def _evict_series(self, day: int) -> int:
         """Never those that live writes or a flush need, which must go on while the bucket is away."""
-        if day >= self._clocks.data_now_ms() // DAY_MS - 1:
+        if day >= self._store.state.clocks.data_now_ms() // DAY_MS - 1:
             return 0
-        with self._index.change_lock, self._writer.lock, self._catalog.lock:
-            is_unflushed = any(day in generation.days() for generation in self._writer.generations)
-            before_bytes = self._catalog.day_bytes(day)
+        catalog, index, writer = self._store.catalog, self._store.index, self._store.writer
+        with index.change_lock, writer.lock, catalog.lock:
+            is_unflushed = any(day in generation.days() for generation in writer.generations)
+            before_bytes = catalog.day_bytes(day)
             if is_unflushed or day in self._tier.changed_days():
                 return 0
             if self._tier.evict_series(day, SERIES_IDLE_SECONDS):
-                for file in self._catalog.manifest(day).series:
-                    self._index.cache.discard(file.name)  # Its mapping would keep the disk's blocks.
-            self._catalog.forget_size(day)
-            return before_bytes - self._catalog.day_bytes(day)
+                for file in catalog.manifest(day).series:
+                    index.cache.discard(file.name)  # Its mapping would keep the disk's blocks.
+            catalog.forget_size(day)
+            return before_bytes - catalog.day_bytes(day)

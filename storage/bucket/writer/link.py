@@ -24,7 +24,7 @@ from promlake.storage.settings import StoreSettings
 from . import claim, losses, rejoin
 from .eviction import Evictor
 from .publisher import Publisher
-from .tier import Tier
+from .tier import WRITE_WAITS_SECONDS, Tier, days_of
 
 logger = logging.getLogger(__name__)
 
@@ -60,24 +60,15 @@ class BucketLink:
         store = self._store = Components(
             self._layout, settings, metrics, self.tier, (found.slot, found.next_id)
         )
-        catalog, index, writer, policy, state = (
-            store.catalog,
-            store.index,
-            store.writer,
-            store.policy,
-            store.state,
-        )
         store.space.most_bytes = 2 * self._budget_bytes
         store.apply_policy(parse_selector, found.retention)  # Before the bucket is told of it.
-        policy.is_applied_in_bucket = lambda tombstone: tombstone in self.claim.document.tombstones
-        self.publisher = Publisher(
-            self.claim, self.tier, catalog, index, writer, policy, state, store.stop_if_closing
-        )
+        store.policy.is_applied_in_bucket = lambda tombstone: tombstone in self.claim.document.tombstones
+        self.publisher = Publisher(self.claim, self.tier, store)
         self.admission = self.publisher.admission
         self._note_losses()
         # Live writes need these, also if the bucket then goes away.
         newest_ms = min(self.claim.document.newest_ts_ms, now_ms())
-        days = {time_ms // DAY_MS for time_ms in (newest_ms, state.clocks.data_now_ms(), now_ms())}
+        days = {time_ms // DAY_MS for time_ms in (newest_ms, store.state.clocks.data_now_ms(), now_ms())}
         with _needing_bucket():
             for day in (days | {day - 1 for day in days}) & set(self.claim.document.manifests):
                 if self.claim.has_joined:
@@ -86,7 +77,7 @@ class BucketLink:
             self.claim.remember(joined_inode=inode)
         with suppress(BucketError):  # From now on there may be rows that the bucket lacks.
             self.publisher.heartbeat()
-        self.evictor = Evictor(self.tier, catalog, index, writer, state.clocks, self._budget_bytes)
+        self.evictor = Evictor(self.tier, store, self._budget_bytes)
         metrics.watch(
             "upload_backlog_bytes",
             "Sealed files that the bucket does not have yet.",
@@ -98,8 +89,10 @@ class BucketLink:
         return store
 
     def prepare_for_write(self, batches: Sequence[WriteBatch]) -> None:
+        """Call it under no lock. A sender's write has done its waiting before it joined a group."""
         self.claim.require_held()
-        self.tier.prepare_for_write(batches, self._store.catalog.days)
+        for day in days_of(batches) & self._store.catalog.days:
+            self.tier.restore_series(day, WRITE_WAITS_SECONDS)
 
     def run_due_work(self) -> None:
         self.publisher.publish()
@@ -157,9 +150,7 @@ class BucketLink:
     def _note_losses(self) -> None:
         if self._found is not None:
             own = self.publisher.current()
-            losses.note_losses(
-                self._layout, self._store.catalog.damage, self._found, own, is_original=self._is_original
-            )
+            losses.note_losses(self._store.catalog, self._found, own, is_original=self._is_original)
             self._found = None
 
     def _has_copy(self, day: int) -> bool:
@@ -200,7 +191,5 @@ def attached_tier(layout: Layout) -> Tier:
     """For a directory that is read beside its server. The credentials come from the environment."""
     attachment = claim.read_attachment(layout)
     assert attachment is not None
-    bucket = Bucket(
-        BucketSettings(object_store=attachment.url, object_store_options=dict(attachment.options))
-    )
-    return Tier(ObjectCache(bucket, layout.cache, 0), layout, attachment.writer_id)
+    settings = BucketSettings(object_store=attachment.url, object_store_options=dict(attachment.options))
+    return Tier(ObjectCache(Bucket(settings), layout.cache, 0), layout, attachment.writer_id)

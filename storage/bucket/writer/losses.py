@@ -10,15 +10,12 @@ from contextlib import suppress
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS, now_ms
 from promlake.storage.bucket.object_store.documents import WriterDocument
 from promlake.storage.bucket.object_store.gaps import shared, spans_of_hours
-from promlake.storage.catalog.damage import DamageLog
-from promlake.storage.layout import Layout
+from promlake.storage.catalog.catalog import Catalog
 
 _LOST = "stands for what this writer had not yet uploaded when it lost its disk"
 
 
-def note_losses(
-    layout: Layout, damage: DamageLog, found: WriterDocument, own: WriterDocument, *, is_original: bool
-) -> None:
+def note_losses(catalog: Catalog, found: WriterDocument, own: WriterDocument, *, is_original: bool) -> None:
     """`found` is what the last run published, and `own` what this directory holds.
 
     A directory `is_original` if it has joined before, and was not copied or restored since.
@@ -28,18 +25,18 @@ def note_losses(
     if is_same_disk and has_its_hours and own.newest_ts_ms >= found.newest_ts_ms:
         return
     for gap in found.gaps:
-        path = layout.root / gap.file
+        path = catalog.layout.root / gap.file
         if is_original and not is_same_disk and path.name.startswith(_prefix(own.disk_id)):
             continue  # The disk that was taken for lost is back.
         with suppress(ValueError):  # A name from the bucket that is no path in this directory.
-            damage.record(path, gap.reason, (gap.start_ms, gap.end_ms))
+            catalog.damage.record(path, gap.reason, (gap.start_ms, gap.end_ms))
     # A run that did not stop cleanly may have gone on without the bucket until now.
     was_cut_short = found.horizon_ms < MAX_TIME_MS and found.is_running and found.has_had_writes
     later = [(found.horizon_ms, MAX_TIME_MS)] if was_cut_short else []
     last_ms = max(now_ms() if was_cut_short else found.written_ms, found.newest_ts_ms)
     for start_ms, end_ms in shared([*spans_of_hours(found.open_hours), *later], [(MIN_TIME_MS, last_ms)]):
         name = f"{_prefix(found.disk_id)}{found.horizon_ms}-{start_ms}"
-        damage.record(layout.log / name, _LOST, (start_ms, end_ms))
+        catalog.damage.record(catalog.layout.log / name, _LOST, (start_ms, end_ms))
 
 
 def _prefix(disk_id: str) -> str:

@@ -11,7 +11,7 @@ import functools
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,18 +29,14 @@ from promlake.storage.bucket.object_store.documents import (
     WriterDocument,
 )
 from promlake.storage.bucket.object_store.gaps import Gap, with_absence
-from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.manifest import Manifest, SeriesFile
 from promlake.storage.catalog.metadata import encode_metadata
-from promlake.storage.catalog.policy import Policy
-from promlake.storage.catalog.state import State
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.index import series_files
-from promlake.storage.index.index import SeriesIndex
 from promlake.storage.layout import HOURS, INDEX, PARQUET
+from promlake.storage.maintenance.components import Components
 from promlake.storage.maintenance.repair import repair_segment
 from promlake.storage.parquet.parts import Part
-from promlake.storage.write.writer import Writer
 
 from .admission import Admission
 from .claim import Claim
@@ -50,26 +46,10 @@ RETIRED_SECONDS = 900.0
 
 
 class Publisher:
-    def __init__(
-        self,
-        claim: Claim,
-        tier: Tier,
-        catalog: Catalog,
-        index: SeriesIndex,
-        writer: Writer,
-        policy: Policy,
-        state: State,
-        checkpoint: Callable[[], None],
-    ) -> None:
-        self._claim = claim
-        self._tier = tier
-        self._bucket = tier.objects.bucket
-        self._catalog = catalog
-        self._index = index
-        self._writer = writer
-        self._policy = policy
-        self._state = state
-        self._checkpoint = checkpoint
+    def __init__(self, claim: Claim, tier: Tier, store: Components) -> None:
+        self._claim, self._tier, self._store = claim, tier, store
+        self._bucket, self._catalog = tier.objects.bucket, store.catalog
+        self._checkpoint = store.stop_if_closing
         self._published_metadata: object = None
         # Deletes whose rows are in no published file.
         self._applied = [tombstone for tombstone in claim.document.tombstones if tombstone.applied]
@@ -78,9 +58,9 @@ class Publisher:
         # Committed in the bucket, but not yet noted on the disk.
         self._unrecorded: PublishedDay | None = None
         self.lock = threading.RLock()
-        newest_ts_ms = max(state.clocks.newest_ts_ms, claim.document.newest_ts_ms)
-        self.admission = Admission(claim, tier, catalog, newest_ts_ms, self.heartbeat)
-        for day in catalog.days:
+        newest_ts_ms = max(store.state.clocks.newest_ts_ms, claim.document.newest_ts_ms)
+        self.admission = Admission(claim, tier, store.catalog, newest_ts_ms, self.heartbeat)
+        for day in store.catalog.days:
             tier.note_change(day)
 
     def waiting_parts(self) -> list[Part]:
@@ -93,9 +73,10 @@ class Publisher:
 
         That is so because this looks in the order in which rows move.
         """
-        hours = {hour for view in self._writer.views() for head in view.heads.values() for hour in head.hours}
+        views = self._store.writer.views()
+        hours = {hour for view in views for head in view.heads.values() for hour in head.hours}
         hours.update(part.location.hour for part in self.waiting_parts())
-        tombstones = tuple(replace(t, applied=t in self._applied) for t in self._policy.tombstones)
+        tombstones = tuple(replace(t, applied=t in self._applied) for t in self._store.policy.tombstones)
         document, admission = document or self._claim.document, self.admission
         losses = (finding for finding in self._catalog.damage.findings.values() if finding.loses_data)
         return replace(
@@ -105,11 +86,11 @@ class Publisher:
             first_write_ms=min(document.first_write_ms, admission.first_write_ms),
             gaps=tuple(Gap(each.file, each.reason, each.start_ms, each.end_ms) for each in losses),
             absences=with_absence(document.absences, admission.absence),
-            next_id=self._writer.registrar.series.next_id,
-            newest_ts_ms=self._state.clocks.newest_ts_ms,
+            next_id=self._store.writer.registrar.series.next_id,
+            newest_ts_ms=self._store.state.clocks.newest_ts_ms,
             open_hours=tuple(sorted(hours | admission.expected_hours(hours))),
             tombstones=tombstones,
-            retention=self._policy.retention.to_body(),
+            retention=self._store.policy.retention.to_body(),
         )
 
     def heartbeat(self, *, is_running: bool = True) -> None:
@@ -119,7 +100,7 @@ class Publisher:
     def publish(self, *, everything: bool = False) -> None:
         """New series wait for their hour to be sealed, unless `everything` is asked for."""
         with self.lock:
-            tombstones, failure = self._policy.tombstones, None
+            tombstones, failure = self._store.policy.tombstones, None
             everything |= tombstones != self._published_tombstones
             for day, count in sorted(self._tier.changed_days().items()):
                 try:
@@ -131,7 +112,7 @@ class Publisher:
                     failure = error  # One day's damage must not hold up the others.
             if failure is not None:
                 raise failure
-            if (metadata := self._state.metadata) is not self._published_metadata:
+            if (metadata := self._store.state.metadata) is not self._published_metadata:
                 self.heartbeat()  # It fails if the name is no longer ours.
                 self._bucket.put(keys.metadata_key(self._tier.writer_id), encode_metadata(metadata))
                 self._published_metadata = metadata
@@ -159,7 +140,7 @@ class Publisher:
             local = self._catalog.manifest(day)
             if not everything and _sealed(local).parts == before.manifest.parts and local != _sealed(local):
                 return False
-            with self._index.change_lock:
+            with self._store.index.change_lock:
                 local = self._catalog.manifest(day)
                 manifest = _sealed(local)
                 hours = {file.name: self._read_hours(day, file.name) for file in manifest.series}
@@ -183,49 +164,41 @@ class Publisher:
         series = [uploaded.get(file.name) or self._upload_series(day, file) for file in manifest.series]
         for part in parts:
             self._checkpoint()
-            self._catalog.read_local_part(part, functools.partial(self._upload_part, part))
+            upload = functools.partial(self._upload_file, keys.part_key(part), part.checksum)
+            self._catalog.read_local_part(part, upload)
         indexes = {file.name: index._replace(hours=hours[file.name]) for file, index in series}
         return PublishedDay(replace(manifest, series=tuple(file for file, _ in series)), indexes)
 
-    def _upload_part(self, part: Part, path: Path) -> None:
+    def _upload_file(self, key: str, expected_checksum: int | None, path: Path) -> tuple[int, int]:
+        """Returns its size and checksum."""
         checksum = durable.file_checksum(path)
-        if part.checksum not in (None, checksum):
+        if expected_checksum not in (None, checksum):
             raise DamagedFileError(f"{path} fails its checksum")
-        self._bucket.upload(keys.part_key(part), path, checksum, self._checkpoint)
+        self._bucket.upload(key, path, checksum, self._checkpoint)
+        return path.stat().st_size, checksum
 
     def _upload_series(self, day: int, file: SeriesFile) -> tuple[SeriesFile, PublishedIndex]:
-        def upload_public(path: Path) -> tuple[int, int]:
-            checksum = durable.file_checksum(path)
-            if file.checksum not in (None, checksum):
-                raise DamagedFileError(f"{path} fails its checksum")
-            self._bucket.upload(keys.series_key(day, file.name), path, checksum, self._checkpoint)
-            return path.stat().st_size, checksum
-
         def upload_index(path: Path) -> tuple[int, list[int]]:
             series_files.read_index(path, day)
-            content = path.read_bytes()
-            self._bucket.upload(
-                keys.index_key(self._tier.writer_id, day, file.name),
-                path,
-                zlib.crc32(content),
-                self._checkpoint,
-            )
+            key, content = keys.index_key(self._tier.writer_id, day, file.name), path.read_bytes()
+            self._bucket.upload(key, path, zlib.crc32(content), self._checkpoint)
             return len(content), chunk_checksums(content, INDEX_CHUNK_BYTES)
 
         self._checkpoint()
         layout, read_file = self._catalog.layout, self._catalog.read_file
-        repair_segment(self._catalog, self._index, day, file.name)
-        series_bytes, checksum = read_file(layout.series(day) / (file.name + PARQUET), upload_public)
-        index_bytes, checksums = read_file(layout.index(day) / (file.name + INDEX), upload_index)
+        repair_segment(self._catalog, self._store.index, day, file.name)
+        upload_public = functools.partial(self._upload_file, keys.series_key(day, file.name), file.checksum)
+        series_bytes, checksum = read_file(layout.segment_file(day, file.name, PARQUET), upload_public)
+        index_bytes, checksums = read_file(layout.segment_file(day, file.name, INDEX), upload_index)
         index = PublishedIndex(series_bytes, index_bytes, checksums, b"", INDEX_CHUNK_BYTES)
         return file._replace(checksum=checksum), index
 
     def _read_hours(self, day: int, name: str) -> bytes:
-        path = self._catalog.layout.index(day) / (name + HOURS)
+        path = self._catalog.layout.segment_file(day, name, HOURS)
         with suppress(FileNotFoundError, DamagedFileError):
             series_files.decode_hours(content := path.read_bytes(), path)
             return content
-        segment = next((segment for segment in self._index.of_day(day) if segment.name == name), None)
+        segment = next((segment for segment in self._store.index.of_day(day) if segment.name == name), None)
         if segment is None:
             raise DamagedFileError(f"{path} is damaged, and so is its index")
         series_files.write_hours(path, segment.hours)
@@ -258,17 +231,14 @@ class Publisher:
         """Nothing else is published before this works, or objects in use could be announced as unlisted."""
         if self._unrecorded is not None:
             self._tier.set_published(self._unrecorded)
-            self._claim.remember(
-                manifests=self._claim.document.manifests, commits=self._claim.document.commits
-            )
+            document = self._claim.document
+            self._claim.remember(manifests=document.manifests, commits=document.commits)
             self._unrecorded = None
 
     def _announce(self, *new_keys: str) -> None:
         if new_keys:
             self._claim.update(
-                lambda document: replace(
-                    document, unlisted=_in_order_of_removal({*document.unlisted, *new_keys})
-                )
+                lambda old: replace(old, unlisted=_in_order_of_removal({*old.unlisted, *new_keys}))
             )
 
     def _retire_unlisted(self) -> None:

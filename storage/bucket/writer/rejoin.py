@@ -60,9 +60,8 @@ def adopt_state(layout: Layout, tier: Tier, found: WriterDocument, *, is_behind:
         with suppress(FileNotFoundError, DamagedFileError):
             key = keys.metadata_key(tier.writer_id)
             published = decode_metadata(tier.objects.bucket.get(key), key)
-            write_metadata(
-                layout.metadata, published | (damage.read_state(layout.metadata, read_metadata) or {})
-            )
+            stored = damage.read_state(layout.metadata, read_metadata) or {}
+            write_metadata(layout.metadata, published | stored)
 
 
 def adopt_days(
@@ -113,13 +112,13 @@ def _adopt_files(catalog: Catalog, tier: Tier, published: PublishedDay) -> None:
     for file in own.series:
         if file.name in published.indexes:
             continue
-        paths = [layout.series(day) / (file.name + PARQUET), layout.index(day) / (file.name + INDEX)]
+        paths = [layout.segment_file(day, file.name, suffix) for suffix in (PARQUET, INDEX)]
         if any(path.exists() for path in paths):
             series.append(file)
         else:
-            (layout.index(day) / (file.name + HOURS)).unlink(missing_ok=True)
+            layout.segment_file(day, file.name, HOURS).unlink(missing_ok=True)
     for name, index in published.indexes.items():
-        path = layout.index(day) / (name + HOURS)
+        path = layout.segment_file(day, name, HOURS)
         durable.write_file(path, [_merged_hours(index.hours, path)])
     tier.set_published(published)
     tier.recheck_series(day)
@@ -139,11 +138,10 @@ def _merged_hours(published: bytes, path: Path) -> bytes:
 def _unsealed(layout: Layout, part: Part) -> Part:
     location = part.location._replace(sequence=1)
     unsealed = replace(part, location=location, name=location.new_name())
-    durable.make_folder(layout.folder_of(location))
-    durable.link_or_copy(
-        layout.folder_of(part.location) / part.name, layout.folder_of(location) / unsealed.name
-    )
-    durable.sync(layout.folder_of(location))
+    folder = layout.folder_of(location)
+    durable.make_folder(folder)
+    durable.link_or_copy(layout.folder_of(part.location) / part.name, folder / unsealed.name)
+    durable.sync(folder)
     return unsealed
 
 
@@ -169,9 +167,8 @@ def drop_repeated_series(
         for other in theirs:
             is_new &= ~_give_hours(index, own, renumbering.of(own.ids), other)
         if not is_new.all():
-            index.publish(
-                day, [merge_segments([(own, np.flatnonzero(is_new))])] if is_new.any() else [], [own]
-            )
+            rest = [merge_segments([(own, np.flatnonzero(is_new))])] if is_new.any() else []
+            index.publish(day, rest, [own])
 
 
 def _give_hours(

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +20,7 @@ import numpy as np
 from promlake.common import durable
 from promlake.common.cache import Cache
 from promlake.common.errors import DamagedFileError
+from promlake.common.prefetch import in_background
 from promlake.common.units import DAY_MS, date_of
 from promlake.model.batch import WriteBatch
 from promlake.storage.bucket.object_store import keys
@@ -113,18 +114,11 @@ class Tier(FileSource):
             except TimeoutError:
                 raise BucketError(f"The series of {date_of(day)} are being fetched.") from None
 
-    def prepare_for_write(self, batches: Sequence[WriteBatch], stored_days: frozenset[int]) -> None:
-        """Call it under no lock. A sender's write has done its waiting before it joined a group."""
-        for day in days_of(batches) & stored_days:
-            self.restore_series(day, WRITE_WAITS_SECONDS)
-
     def evict_series(self, day: int, idle_seconds: float) -> bool:
         """The caller has seen that the day is published as it is, and keeps it from changing."""
         with self._lock:
-            if (
-                time.monotonic() - self._needed_at.get(day, -idle_seconds) < idle_seconds
-                or day in self._restoring
-            ):
+            unused_seconds = time.monotonic() - self._needed_at.get(day, -idle_seconds)
+            if unused_seconds < idle_seconds or day in self._restoring:
                 return False
             self._needed_at.pop(day, None)
             for name in self.published(day).indexes:
@@ -143,8 +137,7 @@ class Tier(FileSource):
                     raise BucketError(
                         f"The series of {date_of(day)} are in {self.objects.bucket.url}, which is failing."
                     )
-                restoring = self._restoring[day] = Future()
-                threading.Thread(target=self._restore, args=(day, restoring), daemon=True).start()
+                self._restoring[day] = in_background(lambda: self._restore(day), "promlake-restore")
             return self._restoring[day]
 
     def _absent_series(self, day: int) -> list[str]:
@@ -157,7 +150,7 @@ class Tier(FileSource):
                 return [name for name in absent if name in listed]
         return absent
 
-    def _restore(self, day: int, restoring: Future[None]) -> None:
+    def _restore(self, day: int) -> None:
         try:
             published = self.published(day)
             checksums = {file.name: file.checksum for file in published.manifest.series}
@@ -168,25 +161,20 @@ class Tier(FileSource):
                 self._download(key, index_path, index.index_bytes, measure, index.chunk_checksums)
                 key = keys.series_key(day, name)
                 self._download(key, series_path, index.series_bytes, zlib.crc32, checksums[name])
-        except BaseException as error:
             with self._lock:
-                del self._restoring[day]
-            restoring.set_exception(error)
-        else:
-            with self._lock:
-                del self._restoring[day]
                 self._needed_at[day] = time.monotonic()
-            restoring.set_result(None)
+        finally:
+            with self._lock:
+                del self._restoring[day]
 
     def _download(
         self, key: str, path: Path, size_bytes: int, check: Callable[[bytes], object], expected: object
     ) -> None:
-        def pieces() -> Iterator[bytes]:
-            for start in range(0, size_bytes, PIECE_BYTES):
-                yield self.objects.fetch(self.writer_id, key, start, min(start + PIECE_BYTES, size_bytes))
-
         with self.objects.opened(self.writer_id, key):
-            content = b"".join(pieces())
+            content = b"".join(
+                self.objects.fetch(self.writer_id, key, start, min(start + PIECE_BYTES, size_bytes))
+                for start in range(0, size_bytes, PIECE_BYTES)
+            )
             if check(content) != expected:
                 raise DamagedFileError(key)
         # Not beside its place, where a reader's listing could find it unfinished.

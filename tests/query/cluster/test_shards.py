@@ -42,7 +42,7 @@ def shards(monkeypatch):
     """Those evaluated so far. The cluster is out of reach, so the server evaluates them all itself."""
     seen, evaluate = [], dispatch.evaluate
     monkeypatch.setattr(
-        offload, "Cluster", lambda address: SimpleNamespace(cpus=0, obstacle=lambda: "it is down")
+        offload, "RayCluster", lambda address: SimpleNamespace(cpus=0, obstacle=lambda: "it is down")
     )
     monkeypatch.setattr(dispatch, "evaluate", lambda shard, at: seen.append(shard) or evaluate(shard, at))
     return seen

@@ -33,7 +33,7 @@ def cluster_of_one_worker(tmp_path, monkeypatch):
 
     runner = worker.TaskRunner(tmp_path / "worker")
     cluster = SimpleNamespace(cpus=1, obstacle=lambda: None, submit=submit, cancel=lambda number: False)
-    monkeypatch.setattr(offload, "Cluster", lambda address: cluster)
+    monkeypatch.setattr(offload, "RayCluster", lambda address: cluster)
     monkeypatch.setattr(claim, "LISTING_SECONDS", 0)
 
 

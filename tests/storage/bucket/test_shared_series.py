@@ -5,18 +5,22 @@ import random
 import pyarrow as pa
 import pytest
 
-from promlake.common.units import HOUR_MS
+from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.tables import PAYLOADS, Table
+from promlake.storage.bucket.calls.answers import ReadCall
+from promlake.storage.bucket.calls.messages import Message
+from promlake.storage.bucket.calls.writer_client import WriterClient
 from promlake.storage.bucket.query_node import merged_cardinality
+from promlake.storage.bucket.query_node.merged_store import MergedStore
 from tests.storage.bucket.support import Cluster, lake_settings, open_lake, open_writer
 from tests.storage.helpers import MIDNIGHT_MS, batch_of, open_store, series, write
 
 DAY = (MIDNIGHT_MS, MIDNIGHT_MS + HOUR_MS)
 
 
-def counts_of(source):
+def counts_of(source, span_ms=DAY):
     with source.reader() as reader:
-        found = reader.cardinality(*DAY)
+        found = reader.cardinality(*span_ms)
         return found.series, sorted(map(str, found.pairs.to_pylist())), reader.warnings
 
 
@@ -53,6 +57,38 @@ def test_only_too_many_shared_series_make_the_counts_upper_bounds(
         assert merged == single
     else:
         assert merged[0] == 69 and "upper bounds: up to 18 " in merged[2][0]
+
+
+def test_series_count_whether_their_hours_are_uploaded_or_open(tmp_path, monkeypatch):
+    def call(client, operation, message, *_):
+        if operation == "status":
+            document = writer.bucket_link.current_document().to_body()
+            return Message({"document": document, "count": 0, "earliest_changed_ms": 0})
+        with writer.reader() as reader:
+            answer = ReadCall(operation, message.encode()).answer(reader, lambda *charge: None)
+            return Message.decode(answer.encode())
+
+    monkeypatch.setattr(WriterClient, "call", call)
+    bucket, span_ms = tmp_path / "bucket", (MIDNIGHT_MS, MIDNIGHT_MS + 3 * HOUR_MS)
+    with open_writer(tmp_path / "data", bucket) as writer:
+        write(writer, [(series("up", node=node), MIDNIGHT_MS, 1.0) for node in "abc"])
+        writer.flush()
+        write(writer, [(series("up", node=node), MIDNIGHT_MS + 2 * HOUR_MS, 1.0) for node in "cd"])
+        with MergedStore(lake_settings(bucket), tmp_path / "query") as merged:
+            assert counts_of(merged, span_ms) == counts_of(writer, span_ms)
+            assert counts_of(merged, span_ms)[0] == 4
+
+
+def test_over_several_days_all_writers_are_counted_on_the_same_day(tmp_path):
+    for name, days in (("a", ("abc", "a")), ("b", ("a", "adef"))):
+        with open_writer(tmp_path / name, tmp_path / "bucket", name) as writer:
+            for day, nodes in enumerate(days):
+                write(writer, [(series("up", node=node), MIDNIGHT_MS + day * DAY_MS, 1.0) for node in nodes])
+            writer.flush()
+    with open_lake(tmp_path / "query", tmp_path / "bucket", "a", "b") as merged:
+        both_days = counts_of(merged, (MIDNIGHT_MS, MIDNIGHT_MS + 2 * DAY_MS))
+        assert both_days == counts_of(merged, (MIDNIGHT_MS + DAY_MS, MIDNIGHT_MS + 2 * DAY_MS))
+        assert both_days[0] == 4
 
 
 def test_a_pair_keeps_the_exemplars_of_both_writers_once(tmp_path):
