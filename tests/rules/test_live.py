@@ -83,9 +83,10 @@ def test_killing_either_of_two_servers_gives_one_notification_and_loses_no_inter
         end = int(time.time()) + 1
         for server in (first, second):
             wait_for_evaluation(server, end)
-        # The server that was down has run each second, and only once the samples of that time had come.
+        # The server that was down has run each second, and again once the samples of that time had come.
+        wait_for(lambda: recorded(first, start, end) == recorded(second, start, end))
         missed = recorded(first, start, end)
-        assert missed.keys() == recorded(second, start, end).keys() and len(missed) == end - start
+        assert len(missed) == end - start
         assert max(value for moment, value in missed.items() if moment < restarted) > start
 
         second.kill()
