@@ -256,7 +256,7 @@ def test_the_end_of_a_query_ends_its_tasks(lake, way):
 
 
 def test_a_query_does_not_wait_for_a_busy_cluster(lake):
-    flags = ("--role", "query", "--ray-task-timeout", "2s", *on_ray(lake.address, 6000))
+    flags = ("--role", "query", "--ray-task-timeout", "6s", *on_ray(lake.address, 6000))
     expected = ask(lake.node).content
     with lake_server(lake.directory, "impatient", *flags) as impatient, ThreadPoolExecutor() as pool:
         wait_for_cpus(impatient, 2)
