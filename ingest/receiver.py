@@ -284,8 +284,9 @@ class Receiver:
             self._store_or_fail([(submission, request)])
 
     def _append(self, group: list[tuple[_Submission, WriteRequest]]) -> None:
-        self._deduplicator.save_claims()
-        results = self._store.append([request.to_batch() for _, request in group])
+        batches = [request.to_batch() for _, request in group]
+        self._deduplicator.save_claims(batches)
+        results = self._store.append(batches)
         self._deduplicator.confirm([request for _, request in group], results)
         for (submission, request), result in zip(group, results, strict=True):
             if request.metadata_digests is not None:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.common.errors import RetryLaterError
+from promlake.common.errors import RetryLaterError, open_files_remedy
 from promlake.common.jit import I64, Bools
 from promlake.common.units import milliseconds, now_ms
 from promlake.ingest.metrics import IngestMetrics
 from promlake.ingest.request import WriteRequest
-from promlake.model.batch import WriteResult
+from promlake.model.batch import WriteBatch, WriteResult
 from promlake.model.ha_rule import LONGEST_SPACING_MS, SHARE_OF_ESTIMATED_SPACING
 from promlake.model.tables import STALE_BITS
 from promlake.storage.layout import Layout
@@ -100,13 +100,17 @@ class Deduplicator:
         clock_ms, deletes = self._confirmed_ms, self._changes.deletes
         return Answer(look_up(self._store, request, question.wanted), clock_ms, deletes)
 
-    def save_claims(self) -> None:
+    def save_claims(self, batches: list[WriteBatch]) -> None:
+        """Only if the store has room for these, or refused writes would use up what its flushes need."""
+        if self._table is None or not self._table.has_unsaved_claims:
+            return
         try:
-            if self._table is not None:
-                self._table.save_claims()
+            self._store.components.space.require_room(batches)
+            self._table.save_claims()
         except OSError as error:
+            remedy = open_files_remedy(error) or "Free some space or repair the disk"
             raise RetryLaterError(
-                f"The write was not stored: {error.strerror or error}. Free some space or repair the disk; "
+                f"The write was not stored: {error.strerror or error}. {remedy}; "
                 "writing then resumes by itself."
             ) from error
 

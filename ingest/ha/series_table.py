@@ -16,6 +16,7 @@ from .judging import COVERED_FROM, HIGH, KEPT_AT, LOW, NEWEST, UNSEEN_UNTIL
 # Longer than Prometheus and its agent keep what they could not send.
 FORGET_AFTER_MS = 6 * HOUR_MS
 _LEAST_ROWS = 4096
+_MOST_UNSAVED_REQUESTS = 1024
 
 
 class SeriesTable:
@@ -63,10 +64,14 @@ class SeriesTable:
 
     def note_new_claims(self, rows: NDArray[np.int64]) -> None:
         self._unsaved.append(rows)
+        if len(self._unsaved) > _MOST_UNSAVED_REQUESTS:  # As while the disk is full.
+            self._unsaved = [np.arange(self._size)]
+
+    @property
+    def has_unsaved_claims(self) -> bool:
+        return bool(self._unsaved)
 
     def save_claims(self) -> None:
-        if not self._unsaved:
-            return
         if self._file.records is None or self._file.records > 2 * self._size + _LEAST_ROWS:
             self._file.replace(self._records(np.arange(self._size)))
         else:

@@ -2,17 +2,20 @@
 
 import itertools
 import random
+import shutil
 import threading
+from contextlib import closing
 
 import pytest
 
 from promlake.common.errors import RetryLaterError
-from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.common.units import HOUR_MS, KIB, MAX_TIME_MS, MIB, MIN_TIME_MS
 from promlake.ingest.ha import series_table
 from promlake.ingest.receiver import Receiver
 from promlake.ingest.settings import IngestSettings
 from promlake.model.tables import STALE_BITS, Table
 from promlake.storage.layout import Layout
+from tests.storage.conftest import disk_of_size  # noqa: F401
 from tests.storage.helpers import MIDNIGHT_MS, bits, open_store, read, selectors
 from tests.support.ha_cases import CASES
 from tests.support.remote_write import CONTENT_TYPES, STALE, Histogram, body
@@ -296,6 +299,26 @@ def test_a_sample_that_was_not_stored_is_no_twin(lake, monkeypatch):
     assert lake.send("a", [10**10]).error
     lake.send("b", [37, 52])
     assert lake.times() == [0, 15, 37, 52]
+
+
+@pytest.mark.parametrize("free_bytes", [0, 32 * KIB])
+def test_a_full_disk_takes_no_claims_loses_nothing_and_recovers(disk_of_size, free_bytes):  # noqa: F811
+    disk = disk_of_size(8 * MIB)
+    claims, newcomers = Layout(disk / "data").ha_claims, [sent("b", [60], pod=str(n)) for n in range(200)]
+    with closing(Lake(disk / "data")) as lake:
+        lake.send("a", [0, 15])
+        saved = claims.read_bytes()
+        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - free_bytes))
+        for series in (newcomers, [sent("b", [7, 22, 37, 52])]):
+            with pytest.raises(RetryLaterError, match="No space left"):
+                lake.submit(series).result()
+        assert claims.read_bytes() == saved
+        (disk / "filler").unlink()
+        assert lake.submit(newcomers).result().stored == 200
+        lake.send("b", [7, 22, 37, 52])
+        lake.restart()
+        lake.send("a", [45])
+        assert lake.times() == [0, 15, 37, 52]
 
 
 def test_a_deleted_sample_is_no_twin(lake):
