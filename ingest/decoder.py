@@ -10,6 +10,7 @@ from promlake.common.words import PADDING_BYTES
 from promlake.model.batch import Points
 from promlake.model.labels import LabelRows
 from promlake.model.tables import STALE_BITS, Table
+from promlake.storage.write.screening import take_points
 
 from . import parsing
 from .compression import Decompressor
@@ -17,7 +18,7 @@ from .exemplars import DecodedExemplars
 from .histograms import DecodedHistograms
 from .metadata import KnownMetadata, read_metadata
 from .problems import EXPANDS_TOO_FAR, TOO_MANY_SAMPLES, request_error
-from .request import WriteRequest, keep_points
+from .request import WriteRequest
 from .settings import IngestSettings
 
 _MIN_ROOM = 256
@@ -160,7 +161,8 @@ def _add_histograms(request: WriteRequest, data: NDArray[np.uint8], extras: NDAr
             np.concatenate([samples.ts_ms, points.ts_ms[decoded.is_stale]]),
             np.concatenate([samples.payload, markers.view(np.float64)]),
         )
-        points, problems = keep_points(points, ~decoded.is_stale), problems[~decoded.is_stale]
+        live = np.flatnonzero(~decoded.is_stale)
+        points, problems = take_points(points, live), problems[live]
     request.points[Table.HISTOGRAMS] = request.without_refused(points, problems)
 
 

@@ -8,6 +8,7 @@ from promlake.model.tables import Table
 from .problems import REASONS
 
 _OUTCOMES = ("stored", "partly_refused", "invalid", "unsupported", "retry_later", "failed")
+_FAILURES = {UnsupportedMediaError: "unsupported", BadInputError: "invalid", RetryLaterError: "retry_later"}
 _STORE_REASONS = (
     "too_old",
     "too_far_ahead",
@@ -60,11 +61,5 @@ class IngestMetrics:
             self.discarded.labels(reason)
 
     def count_failure(self, error: Exception) -> None:
-        outcomes = {
-            UnsupportedMediaError: "unsupported",
-            BadInputError: "invalid",
-            RetryLaterError: "retry_later",
-        }
-        self.requests[
-            next((name for kind, name in outcomes.items() if isinstance(error, kind)), "failed")
-        ].inc()
+        outcome = next((name for kind, name in _FAILURES.items() if isinstance(error, kind)), "failed")
+        self.requests[outcome].inc()

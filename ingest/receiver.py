@@ -23,6 +23,7 @@ from promlake.model.batch import WriteResult
 from promlake.model.refusals import RefusalLog
 from promlake.model.tables import Table
 from promlake.storage.bucket.object_store.bucket import BucketError
+from promlake.storage.store import Store
 
 from .compression import ENCODINGS
 from .decoder import Decoder
@@ -36,7 +37,6 @@ from .settings import IngestSettings
 
 if TYPE_CHECKING:
     from promlake.storage.bucket.writer.admission import Admission
-    from promlake.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -71,10 +71,7 @@ class _Submission:
 
 class Receiver:
     def __init__(
-        self,
-        store: "Store",
-        settings: IngestSettings | None = None,
-        registry: CollectorRegistry | None = None,
+        self, store: Store, settings: IngestSettings | None = None, registry: CollectorRegistry | None = None
     ) -> None:
         self._store = store
         self._settings = settings or IngestSettings()

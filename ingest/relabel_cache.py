@@ -35,9 +35,8 @@ class Relabeller:
         self._rebuilt_at_minute = -1
 
     def follows(self, settings: IngestSettings) -> bool:
-        return (self._rules, self._cache_size) == (
-            settings.write_relabel_configs,
-            settings.relabel_cache_size,
+        return (
+            self._rules == settings.write_relabel_configs and self._cache_size == settings.relabel_cache_size
         )
 
     def apply(self, request: WriteRequest, now_ms: int) -> None:
@@ -54,7 +53,8 @@ class Relabeller:
             if (is_nameless := _is_marked(outcomes, _NAMELESS)).any():
                 request.refuse_series(is_nameless * np.uint8(NAME_RELABELLED_AWAY))
             is_dropped = _is_marked(outcomes, _DROPPED)
-            request.discard("relabel", lambda points: is_dropped[points.series])
+            for table, points in request.points.items():
+                request.discard(table, "relabel", is_dropped[points.series])
 
         def labels_of(positions: NDArray[np.int64]) -> LabelRows:
             if fresh_labels is not None and np.isin(positions, fresh).all():

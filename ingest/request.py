@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from promlake.common.arrays import arrow_of
 from promlake.model.batch import MetricMetadata, Points, Refusal, WriteBatch
 from promlake.model.labels import LabelRows
 from promlake.model.tables import Table
+from promlake.storage.write.screening import take_points
 
 from .problems import refusal
 from .settings import IngestSettings
@@ -78,29 +77,15 @@ class WriteRequest:
                 self._refusals[problem] = refusal(problem, 0, example, self.settings)
             so_far = self._refusals[problem]
             self._refusals[problem] = so_far._replace(points=so_far.points + int(counts[problem]))
-        return keep_points(points, problems == 0)
+        return take_points(points, np.flatnonzero(problems == 0))
 
-    def discard(self, reason: str, is_unwanted: Callable[[Points], NDArray[np.bool_]]) -> None:
+    def discard(self, table: Table, reason: str, is_unwanted: NDArray[np.bool_]) -> None:
         """Drop points because the operator's settings say so. The sender is not told."""
-        for table, points in self.points.items():
-            self.discard_from(table, reason, is_unwanted(points))
-
-    def discard_from(self, table: Table, reason: str, is_unwanted: NDArray[np.bool_]) -> None:
         if count := int(np.count_nonzero(is_unwanted)):
-            self.points[table] = keep_points(self.points[table], ~is_unwanted)
+            self.points[table] = take_points(self.points[table], np.flatnonzero(~is_unwanted))
             self.discarded_by_reason[reason] += count
             self.discarded_by_table[table] += count
-
-    def keep_between(self, start_ms: int, end_ms: int) -> None:
-        for table, points in self.points.items():
-            self.points[table] = keep_points(points, (points.ts_ms >= start_ms) & (points.ts_ms <= end_ms))
 
     def to_batch(self) -> WriteBatch:
         points = {table: points for table, points in self.points.items() if len(points)}
         return WriteBatch(self.fingerprints, self.labels_of, points, self.metadata)
-
-
-def keep_points(points: Points, wanted: NDArray[np.bool_]) -> Points:
-    rows = np.flatnonzero(wanted)
-    payload = points.payload.take(arrow_of(rows) if isinstance(points.payload, pa.RecordBatch) else rows)
-    return Points(points.series[rows], points.ts_ms[rows], payload)

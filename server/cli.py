@@ -13,6 +13,8 @@ import typer
 from promlake.common.errors import BadInputError, IncompleteAnswerError, PromlakeError
 from promlake.common.masking import masked
 
+from .commands.output import printable_lines
+
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INCOMPLETE = 3
@@ -62,7 +64,7 @@ def _fail(message: str, status: int) -> NoReturn:
         url = found[1]
         for form in (url, str(Path(url))):
             message = message.replace(form, masked(url)).replace(repr(form)[1:-1], masked(url))
-    print(message, file=sys.stderr)
+    print(printable_lines(message), file=sys.stderr)
     sys.exit(status)
 
 

@@ -9,7 +9,7 @@ another thread answers with `look_up`, so that reading the store holds up no oth
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from promlake.model.ha_rule import LONGEST_SPACING_MS, SHARE_OF_ESTIMATED_SPACIN
 from promlake.model.tables import STALE_BITS
 from promlake.storage.layout import Layout
 from promlake.storage.read.lookup import newest_ts_ms
+from promlake.storage.store import Store
 from promlake.storage.write.screening import MOST_AHEAD_MS
 
 from . import judging
@@ -32,9 +33,6 @@ from .imports import keep_gaps_only
 from .lookup import NOTHING_READ, Lookup, distinct_series, look_up
 from .series_table import FORGET_AFTER_MS, SeriesTable
 from .timeline import Timeline, by_table
-
-if TYPE_CHECKING:
-    from promlake.storage.store import Store
 
 
 class Question(NamedTuple):
@@ -52,7 +50,7 @@ class Answer(NamedTuple):
 
 
 class Deduplicator:
-    def __init__(self, store: "Store", metrics: IngestMetrics) -> None:
+    def __init__(self, store: Store, metrics: IngestMetrics) -> None:
         self._store = store
         self._metrics = metrics
         self._table: SeriesTable | None = None
@@ -93,7 +91,7 @@ class Deduplicator:
             lookup = look_up(self._store, request, judged.wanted, lookup)
         left = request.copy()
         for name, is_twin in by_table(request, judged == judging.TWIN).items():
-            left.discard_from(name, "ha_standby", is_twin)
+            left.discard(name, "ha_standby", is_twin)
         return left
 
     def look_up(self, request: WriteRequest, question: Question) -> Answer:

@@ -13,6 +13,7 @@ from promlake.ingest.request import WriteRequest
 from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.rows import first_at_least
 from promlake.model.tables import STALE_BITS
+from promlake.storage.write.screening import take_points
 
 from .lookup import Lookup, distinct_series
 from .timeline import Timeline, by_table
@@ -31,8 +32,10 @@ def keep_gaps_only(request: WriteRequest, lookup: Lookup, start_ms: int, end_ms:
     for table, marks in by_table(request, verdicts).items():
         problems = np.where(marks == _COLLIDES, COLLISION, 0).astype(np.uint8)
         request.points[table] = request.without_refused(request.points[table], problems)
-        request.discard_from(table, "ha_overlap", marks[marks != _COLLIDES] == _HAS_TWIN)
-    request.keep_between(start_ms, end_ms)
+        request.discard(table, "ha_overlap", marks[marks != _COLLIDES] == _HAS_TWIN)
+    for table, points in request.points.items():
+        is_within = (points.ts_ms >= start_ms) & (points.ts_ms <= end_ms)
+        request.points[table] = take_points(points, np.flatnonzero(is_within))
 
 
 def _spacings_ms(timeline: Timeline, senders: NDArray[np.int32]) -> NDArray[np.int64]:

@@ -1,6 +1,6 @@
 """Reads the stored samples that lie near a request's. Any thread may do so."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +9,9 @@ from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from promlake.ingest.request import WriteRequest
 from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.keys import group_fingerprints
+from promlake.storage.store import Store
 
 from .timeline import NO_POINTS, Timeline, joined
-
-if TYPE_CHECKING:
-    from promlake.storage.store import Store
 
 # A request is read hour by hour. One that spreads over more hours than this has few samples in each.
 _MOST_READS = 64
@@ -38,7 +36,7 @@ def distinct_series(request: WriteRequest, timeline: Timeline) -> NDArray[np.int
 
 
 def look_up(
-    store: "Store", request: WriteRequest, wanted: NDArray[np.bool_], earlier: Lookup = NOTHING_READ
+    store: Store, request: WriteRequest, wanted: NDArray[np.bool_], earlier: Lookup = NOTHING_READ
 ) -> Lookup:
     """What is stored within LONGEST_SPACING_MS of the points of the wanted series, added to `earlier`."""
     timeline = Timeline.of_request(request)

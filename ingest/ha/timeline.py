@@ -31,16 +31,11 @@ class Timeline(NamedTuple):
     @classmethod
     def of_stored(cls, tables: Mapping[Table, Assembled], series: NDArray[np.int32]) -> "Timeline":
         """`series` has a number for each series of the tables."""
-        return joined(
-            [
-                cls(
-                    np.repeat(series, np.diff(rows.offsets)),
-                    rows.ts_ms,
-                    rows.cells if rows.payload is None else value_digests(rows.payload_rows()),
-                )
-                for rows in tables.values()
-            ]
-        )
+        timelines = []
+        for rows in tables.values():
+            cells = rows.cells if rows.payload is None else value_digests(rows.payload_rows())
+            timelines.append(cls(np.repeat(series, np.diff(rows.offsets)), rows.ts_ms, cells))
+        return joined(timelines)
 
     def take(self, points: NDArray[Any]) -> "Timeline":
         return Timeline(self.series[points], self.ts_ms[points], self.cells[points])

@@ -11,7 +11,8 @@ import httpx
 import orjson
 from google.protobuf.message import DecodeError
 
-from promlake.common.errors import BadInputError, PromlakeError
+from promlake.common.errors import PromlakeError
+from promlake.common.http_client import open_client
 from promlake.common.units import MIB, SECOND_MS, parse_duration_ms
 from promlake.model.matchers import Selector
 from promlake.model.read_messages import OPERATORS, ReadMatcher, ReadQuery, ReadReply, ReadRequest, SeriesList
@@ -40,21 +41,7 @@ class Written(NamedTuple):
 
 class _Endpoint:
     def __init__(self, url: str, token: str | None = None) -> None:
-        try:
-            parsed = httpx.URL(url if "://" in url else f"http://{url}")
-        except httpx.InvalidURL:
-            parsed = None
-        # Neither message quotes what was given, which may hold a secret.
-        if parsed is None or b"@" in parsed.raw_path or "@" in parsed.fragment:
-            raise BadInputError(
-                "a server's URL has no valid host and port; in a password, write / ? # as %2F %3F %23"
-            )
-        token = (token or "").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise BadInputError("a token must be one line of ASCII")
-        self.name = str(parsed.copy_with(userinfo=b"")).rstrip("/")
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._client = httpx.Client(base_url=parsed, headers=headers, timeout=_TIMEOUT_SECONDS)
+        self._client, self.name = open_client(url, token and token.strip(), httpx.Timeout(_TIMEOUT_SECONDS))
         self._has_answered = False
 
     def close(self) -> None:

@@ -17,8 +17,6 @@ from .slices import SeriesGroup, series_groups
 # Prometheus's smallest block, so that a read opens one.
 _WINDOW_MS = 2 * HOUR_MS
 _READ_BYTES = 8 * MIB
-# Until a read shows otherwise, assume a sample every second.
-_FIRST_BYTES_PER_SERIES_MS = 0.02
 _DOCUMENT = ("import", 1)
 
 
@@ -40,34 +38,29 @@ class Progress:
     first_refusal: str | None = None
 
 
+@dataclass
 class Importer:
-    def __init__(
-        self,
-        source: ImportSource,
-        target: ImportTarget,
-        selector: Selector,
-        progress_file: Path,
-        *,
-        series_per_read: int,
-        samples_per_second: int,
-    ) -> None:
-        self._source, self._target, self._selector = source, target, selector
-        self._progress_file = progress_file
-        self._series_per_read, self._samples_per_second = series_per_read, samples_per_second
-        self._bytes_per_series_ms = _FIRST_BYTES_PER_SERIES_MS
+    source: ImportSource
+    target: ImportTarget
+    selector: Selector
+    progress_file: Path
+    series_per_read: int
+    samples_per_second: int
+    # Until a read shows otherwise, assume a sample every second.
+    _bytes_per_series_ms: float = 0.02
 
     def begin(self, span: TimeSpan, now_ms: int) -> Progress:
         """An interrupted import goes on with the range that it started with."""
         try:
-            progress = Progress(**read_document(self._progress_file, *_DOCUMENT))
+            progress = Progress(**read_document(self.progress_file, *_DOCUMENT))
         except FileNotFoundError:
             progress = Progress(span.start_ms, span.end_ms, span.start_ms)
         if progress.end_ms < progress.start_ms:
             raise BadInputError("--end is before --start")
-        retention_ms = self._target.retention_ms()
+        retention_ms = self.target.retention_ms()
         if retention_ms and progress.next_ms < now_ms - retention_ms:
             raise BadInputError(
-                f"the range starts at {format_time(progress.next_ms)}, but {self._target.name} keeps only "
+                f"the range starts at {format_time(progress.next_ms)}, but {self.target.name} keeps only "
                 f"{format_duration(retention_ms)}. Start after {format_time(now_ms - retention_ms)}, or "
                 "raise its retention"
             )
@@ -80,7 +73,7 @@ class Importer:
             window_end_ms = (progress.next_ms // _WINDOW_MS + 1) * _WINDOW_MS - 1
             window = TimeSpan(progress.next_ms, min(window_end_ms, progress.end_ms))
             groups = series_groups(
-                self._source, self._selector, window, self._series_per_read, progress.instance
+                self.source, self.selector, window, self.series_per_read, progress.instance
             )
             for group in groups:
                 self._copy(group, window, progress)
@@ -90,7 +83,7 @@ class Importer:
                 report((done_ms - progress.start_ms) / total_ms)
             progress.next_ms, progress.instance = window.end_ms + 1, ""
             report((progress.next_ms - progress.start_ms) / total_ms)
-        self._progress_file.unlink(missing_ok=True)
+        self.progress_file.unlink(missing_ok=True)
 
     def _copy(self, group: SeriesGroup, window: TimeSpan, progress: Progress) -> None:
         start_ms = window.start_ms
@@ -101,9 +94,9 @@ class Importer:
             began = time.monotonic()
             # The HA rule judges a sample by its neighbours.
             wider = TimeSpan(span.start_ms - LONGEST_SPACING_MS, span.end_ms + LONGEST_SPACING_MS)
-            series = self._source.read(group.selector, wider)
+            series = self.source.read(group.selector, wider)
             read_seconds, samples = time.monotonic() - began, 0
-            for stored, overlapping, refusal in self._target.fill_gaps(series, span):
+            for stored, overlapping, refusal in self.target.fill_gaps(series, span):
                 samples += stored + overlapping
                 progress.samples += stored
                 progress.overlapping += overlapping
@@ -115,15 +108,15 @@ class Importer:
                 seen = len(series) / group.series / (wider.end_ms + 1 - wider.start_ms)
                 self._bytes_per_series_ms = max(min(seen, 1.0), 0.8 * self._bytes_per_series_ms)
             # The source rests at least as long as it worked.
-            due = began + max(2 * read_seconds, samples / self._samples_per_second)
+            due = began + max(2 * read_seconds, samples / self.samples_per_second)
             time.sleep(max(due - time.monotonic(), 0))
             start_ms = span.end_ms + 1
 
     def _save(self, progress: Progress) -> None:
         try:
-            write_document(self._progress_file, *_DOCUMENT, asdict(progress))
+            write_document(self.progress_file, *_DOCUMENT, asdict(progress))
         except OSError as error:
             raise PromlakeError(
-                f"cannot keep the import's place in {self._progress_file}: {error.strerror}. Run it from a "
+                f"cannot keep the import's place in {self.progress_file}: {error.strerror}. Run it from a "
                 "folder that you can write to"
             ) from None

@@ -1,7 +1,5 @@
 """Calls to a server's HTTP API, with its errors raised as promlake's own."""
 
-import re
-import ssl
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +14,7 @@ from promlake.common.errors import (
     PromlakeError,
     RetryLaterError,
 )
+from promlake.common.http_client import open_client
 from promlake.query.sql.messages import INCOMPLETE_HEADER, TRUNCATED_HEADER, Format, Summary
 
 _CONNECT_SECONDS = 10
@@ -27,26 +26,8 @@ class HttpApi:
     def __init__(
         self, url: str, token: str | None = None, timeout_seconds: float = 300, ca_file: str | None = None
     ) -> None:
-        if token and not (token.isascii() and token.isprintable() and token == token.strip()):
-            raise BadInputError(
-                "the token is not valid: it must be one line of ASCII, with no space around it"
-            )
-        url = url if "://" in url else f"http://{url}"
-        # No message quotes what was given, which may hold a secret.
-        if re.search(r"(?s)[/?#].*@", url.partition("://")[2]):
-            raise BadInputError("the URL is not valid: in a password, write / ? # as %2F %3F %23")
-        try:
-            self._http = httpx.Client(
-                base_url=url,
-                headers={"Authorization": f"Bearer {token}"} if token else {},
-                timeout=httpx.Timeout(timeout_seconds, connect=_CONNECT_SECONDS),
-                verify=ssl.create_default_context(cafile=ca_file) if ca_file else True,
-            )
-        except (httpx.InvalidURL, UnicodeError):
-            raise BadInputError("the URL is not valid: check its host and port") from None
-        except OSError as error:
-            raise BadInputError(f"cannot read certificates from {ca_file}: {error}") from None
-        self._shown_url = self._http.base_url.copy_with(username=None, password=None, query=None)
+        timeout = httpx.Timeout(timeout_seconds, connect=_CONNECT_SECONDS)
+        self._http, self._shown_url = open_client(url, token, timeout, ca_file)
 
     def close(self) -> None:
         self._http.close()

@@ -26,7 +26,8 @@ def result_table(data: Mapping[str, Any]) -> pa.Table:
     series = [{"metric": {}, "value": result}] if kind == "scalar" else result
 
     owners, points = _points(series, "value")
-    table = pa.table({"ts": _times(points), "value": _texts(points).cast(pa.float64())})
+    values = pa.array(list(map(itemgetter(1), points)), pa.string()).cast(pa.float64())
+    table = pa.table({"ts": _times(points), "value": values})
     histogram_owners, points = _points(series, "histogram")
     if points:
         texts = pa.array(map(orjson.dumps, map(itemgetter(1), points)), pa.string())
@@ -64,7 +65,3 @@ def _points(series: Sequence[Mapping[str, Any]], field: str) -> tuple[np.ndarray
 def _times(points: list) -> pa.Array:
     seconds = np.fromiter(map(itemgetter(0), points), np.float64)
     return pa.array(np.rint(seconds * 1000).astype(np.int64), TIMESTAMP)
-
-
-def _texts(points: list) -> pa.Array:
-    return pa.array(list(map(itemgetter(1), points)), pa.string())

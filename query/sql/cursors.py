@@ -19,14 +19,11 @@ from promlake.storage.layout import Layout
 
 from .bucket.merged_snapshot import MergedSnapshot
 from .files.directory_snapshot import DirectorySnapshot
-from .files.listing import missing_file
+from .files.listing import Listing, missing_file
 from .files.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from promlake.storage.bucket.object_store.object_cache import ObjectCache
     from promlake.storage.bucket.settings import BucketSettings
-
-    from .files.listing import Listing
 
 # A snapshot lasts until its cursor's next query. Nothing tells of a closed cursor, so the oldest go.
 _MAX_SNAPSHOTS = 16
@@ -92,15 +89,12 @@ class CursorSnapshots:
 
     def _open(self, query: str) -> _Held:
         listing = self._new_listing() if self._new_listing else None
-        if self._directory is not None:
-            tier = listing.ask if listing else None
-            return _Held(
-                query,
-                DirectorySnapshot(self._directory, self.scratch, _FILES_HELD_BY_A_SNAPSHOT, tier),
-                listing,
-            )
-        assert listing is not None
-        return _Held(query, MergedSnapshot(listing.ask), listing)
+        ask = listing.ask if listing else None
+        if self._directory is None:
+            assert ask is not None
+            return _Held(query, MergedSnapshot(ask), listing)
+        snapshot = DirectorySnapshot(self._directory, self.scratch, _FILES_HELD_BY_A_SNAPSHOT, ask)
+        return _Held(query, snapshot, listing)
 
 
 def _free(by_cursor: dict[int, _Held], resources: ExitStack, owner_pid: int) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import duckdb
 
-from promlake.common.errors import IncompleteAnswerError
+from promlake.common.errors import BadInputError, ExecutionError, IncompleteAnswerError, PromlakeError
 
 # Errors in a query's text, as against those met while it runs.
-MISTAKES = (duckdb.ParserException, duckdb.SyntaxException, duckdb.BinderException, duckdb.CatalogException)
+_MISTAKES = (duckdb.ParserException, duckdb.SyntaxException, duckdb.BinderException, duckdb.CatalogException)
 # A confined query is also denied a folder that was made after it began.
 _MISSING_FILE = re.compile(
     r"(IO Error|FileNotFoundError).*(No files found that match|No such file or directory)|PermissionError: "
@@ -51,8 +51,10 @@ def is_about_a_missing_file(error: Exception) -> bool:
     return _MISSING_FILE.search(str(error)) is not None
 
 
-def is_incomplete(error: Exception) -> bool:
-    return isinstance(error, IncompleteAnswerError) or _INCOMPLETE.search(str(error)) is not None
+def error_type_of(error: Exception) -> type[PromlakeError]:
+    if isinstance(error, IncompleteAnswerError) or _INCOMPLETE.search(str(error)):
+        return IncompleteAnswerError
+    return BadInputError if isinstance(error, (*_MISTAKES, BadInputError)) else ExecutionError
 
 
 def message_of(error: Exception) -> str:

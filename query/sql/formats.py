@@ -21,10 +21,7 @@ _NUMBER = r"[+-]?(Inf|[0-9]+\.?[0-9]*([eE][+-]?[0-9]+)?)"
 
 
 def encode(
-    connection: duckdb.DuckDBPyConnection,
-    rows: pa.RecordBatchReader,
-    wanted: Format,
-    summary: Summary,
+    connection: duckdb.DuckDBPyConnection, rows: pa.RecordBatchReader, wanted: Format, summary: Summary
 ) -> Iterator[bytes]:
     """`connection` renders text, so it must not be the one that `rows` streams from."""
     match wanted:
@@ -136,22 +133,6 @@ def _json_of(value: str, kind: pa.DataType) -> str:
     return f"to_json({value})"
 
 
-class _Sink(io.RawIOBase):
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, piece: bytes) -> int:  # type: ignore[override]
-        self._pieces.append(bytes(piece))
-        return len(self._pieces[-1])
-
-    def take(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
-        return b"".join(pieces)
-
-
 def _written(
     connection: duckdb.DuckDBPyConnection, rows: pa.RecordBatchReader, open_writer: Callable
 ) -> Iterator[bytes]:
@@ -165,9 +146,11 @@ def _written(
         microseconds = _numbered(connection, pa.table({"": column})).project("epoch_us(c0)")
         return microseconds.to_arrow_table().column(0).cast(pa.duration("us"))
 
-    sink = _Sink()
+    sink = io.BytesIO()
     with open_writer(sink, schema) as writer:
         for batch in rows:
             writer.write_table(pa.Table.from_arrays(list(map(portable, batch.columns)), schema=schema))
-            yield sink.take()
-    yield sink.take()
+            yield sink.getvalue()
+            sink.seek(0)  # Arrow counts the bytes itself.
+            sink.truncate()
+    yield sink.getvalue()

@@ -26,23 +26,7 @@ class Reply(StrEnum):
     RESULT = "result"  # With a `Summary`.
     DATA = "data"  # Its body is the next piece of the result.
     DONE = "done"
-    FAILED = "failed"  # With a `Failure` and a message.
-
-
-class Failure(StrEnum):
-    BAD_INPUT = "bad_input"
-    EXECUTION = "execution"
-    INCOMPLETE = "incomplete"
-    MEMORY = "memory"
-    FILE = "file"  # Most likely one that was replaced meanwhile.
-
-
-class Origin(StrEnum):
-    """Where a worker's rows are."""
-
-    DIRECTORY = "directory"
-    TIERED = "tiered"  # A data directory and its bucket.
-    LAKE = "lake"  # A bucket and all its writers.
+    FAILED = "failed"  # With the name of an error's class, and its message.
 
 
 class Format(StrEnum):

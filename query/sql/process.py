@@ -19,7 +19,7 @@ from promlake.common.framing import BadFrameError, Frame
 from promlake.common.units import format_duration
 from promlake.query.meter import Meter
 
-from .messages import MAX_FRAME_BYTES, Origin, WorkerRequest
+from .messages import MAX_FRAME_BYTES, WorkerRequest
 
 # The server's environment may hold tokens, and a bucket's credentials.
 _INHERITED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "HOME")
@@ -62,18 +62,19 @@ class Watch:
 
 
 class Worker:
-    def __init__(self, origin: Origin, directory: Path) -> None:
+    """A query node's has no `directory`."""
+
+    def __init__(self, directory: Path | None, has_bucket: bool) -> None:
         self._scratch = tempfile.mkdtemp(prefix="promlake-sql-")
         inherited = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
         self.control, theirs = socket.socketpair()
-        passed = [] if origin is Origin.DIRECTORY else [theirs.fileno()]
-        arguments = [origin, str(directory), self._scratch, *map(str, passed)]
+        arguments = [self._scratch, str(directory or ""), str(theirs.fileno()) if has_bucket else ""]
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", str(__package__), *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                pass_fds=passed,
+                pass_fds=[theirs.fileno()] if has_bucket else [],
                 bufsize=0,
                 env=inherited | _WORKER_VARIABLES,
                 start_new_session=True,  # So that its child can be killed with it.

@@ -24,19 +24,20 @@ from promlake.common.errors import (
     RetryLaterError,
 )
 from promlake.common.framing import Frame
-from promlake.common.units import MIB, format_bytes, milliseconds
+from promlake.common.units import MIB, milliseconds
 from promlake.query.meter import Meter
 
-from .messages import Failure, Format, Origin, Reply, Summary, WorkerRequest
+from .bucket.broker import Broker
+from .bucket.leases import Leases
+from .bucket.tier_listing import TierListing
+from .files.listing import Listing
+from .messages import Format, Reply, Summary, WorkerRequest
 from .process import Watch, Worker
 from .settings import SqlSettings
 
 if TYPE_CHECKING:
     from promlake.storage.bucket.query_node.merged_store import MergedStore
     from promlake.storage.bucket.writer.tier import Tier
-
-    from .bucket.leases import Leases
-    from .files.listing import Listing
 
 MAX_QUERY_BYTES = MIB
 # What the guard sets aside for a query. The rest is counted as the process grows.
@@ -45,6 +46,15 @@ STARTING_MEMORY_BYTES = 64 * MIB
 _ATTEMPTS = 4
 # DuckDB can do next to nothing with less.
 _LEAST_MEMORY_BYTES = 256 * MIB
+_OUTCOMES: dict[type[PromlakeError], str] = {
+    BadInputError: "bad_input",
+    ExecutionError: "failed",
+    IncompleteAnswerError: "failed",
+    RetryLaterError: "failed",
+    OverLimitError: "out_of_memory",
+    QueryTimeoutError: "timeout",
+}
+_ERRORS_BY_NAME = {kind.__name__: kind for kind in _OUTCOMES}
 
 
 class SqlRunner:
@@ -56,28 +66,23 @@ class SqlRunner:
     def __init__(
         self,
         directory: Path,
-        settings: SqlSettings | None = None,
-        registry: CollectorRegistry | None = None,
-        *,
-        lake: MergedStore | None = None,
-        tier: Tier | None = None,
+        settings: SqlSettings,
+        registry: CollectorRegistry,
+        lake: MergedStore | None,
+        tier: Tier | None,
     ) -> None:
-        self._directory = directory.resolve()
-        self._origin = Origin.DIRECTORY
+        directory = directory.resolve()
+        self._directory = directory if lake is None else None
         self._new_listing: Callable[[], Listing] | None = None
         self.leases: Leases | None = None
         if lake is not None:
             from .bucket.merged_listing import MergedListing
 
-            self._origin, self._new_listing = Origin.LAKE, partial(MergedListing, lake)
+            self._new_listing = partial(MergedListing, lake)
         elif tier is not None:
-            from .bucket.leases import Leases
-            from .bucket.tier_listing import TierListing
-
-            new_tier = partial(TierListing, self._directory, tier.writer_id, lambda: tier.objects)
-            self._origin, self._new_listing = Origin.TIERED, new_tier
-            self.leases = Leases(self._directory, new_tier, registry)
-        self._settings = settings or SqlSettings()
+            self._new_listing = partial(TierListing, directory, tier.writer_id, lambda: tier.objects)
+            self.leases = Leases(directory, self._new_listing, registry)
+        self._settings = settings
         self._lock = threading.Lock()  # Guards the next three.
         self._workers: set[Worker] = set()
         self._idle: tuple[Worker, threading.Timer] | None = None
@@ -127,7 +132,10 @@ class SqlRunner:
         outcome = "stopped"
         worker, is_reusable = self._take(), False
         try:
-            frame = self._start(worker, request, watch)
+            for _ in range(_ATTEMPTS):  # A file may be replaced while the query runs.
+                frame = self._attempt(worker, request, watch)
+                if frame.kind != Reply.FAILED or frame.fields[0] != RetryLaterError.__name__:
+                    break
             if frame.kind == Reply.RESULT:
                 summary = Summary(**frame.fields)
                 on_result(summary)
@@ -137,8 +145,8 @@ class SqlRunner:
                 outcome = "truncated" if summary.truncation else "success"
             is_reusable = True
             if frame.kind == Reply.FAILED:
-                failure, message = frame.fields
-                raise _error_of(failure, message, request)
+                name, message = frame.fields
+                raise _ERRORS_BY_NAME[name](message)
         except PromlakeError as error:
             outcome = _OUTCOMES.get(type(error), "stopped")
             raise
@@ -147,20 +155,11 @@ class SqlRunner:
             watch.release()
             self._give_back(worker, is_reusable)
 
-    def _start(self, worker: Worker, request: WorkerRequest, watch: Watch) -> Frame:
-        for _ in range(_ATTEMPTS):
-            frame = self._attempt(worker, request, watch)
-            if frame.kind != Reply.FAILED or frame.fields[0] != Failure.FILE:
-                break
-        return frame
-
     def _attempt(self, worker: Worker, request: WorkerRequest, watch: Watch) -> Frame:
         """The result is whole before its first frame, so no file is read after that."""
         with ExitStack() as stack:
             broker = None
             if self._new_listing is not None:
-                from .bucket.broker import Broker
-
                 broker = stack.enter_context(closing(Broker(self._new_listing(), worker.control)))
             worker.send(request)
             watch.pid = int(worker.receive(watch).fields)
@@ -180,7 +179,7 @@ class SqlRunner:
                 return idle[0]
             self._give_back(idle[0], is_reusable=False)
         try:
-            worker = Worker(self._origin, self._directory)
+            worker = Worker(self._directory, has_bucket=self._new_listing is not None)
         except OSError as error:
             raise RetryLaterError(
                 f"cannot start a SQL worker, which needs a writable TMPDIR: {error}"
@@ -208,31 +207,3 @@ class SqlRunner:
             self._idle[1].cancel()
             self._idle = None
         self._give_back(worker, is_reusable=False)
-
-
-_OUTCOMES: dict[type, str] = {
-    BadInputError: "bad_input",
-    ExecutionError: "failed",
-    IncompleteAnswerError: "failed",
-    RetryLaterError: "failed",
-    OverLimitError: "out_of_memory",
-    QueryTimeoutError: "timeout",
-}
-
-
-def _error_of(failure: str, message: str, request: WorkerRequest) -> PromlakeError:
-    match Failure(failure):
-        case Failure.BAD_INPUT:
-            return BadInputError(message)
-        case Failure.EXECUTION:
-            return ExecutionError(message)
-        case Failure.INCOMPLETE:
-            return IncompleteAnswerError(message)
-        case Failure.FILE:
-            return RetryLaterError(f"a file that the query needs is gone, or keeps being replaced. {message}")
-        case Failure.MEMORY:
-            return OverLimitError(
-                f"the query needs more than {format_bytes(request.max_memory_bytes)} of memory, the lower of "
-                "sql_max_memory and max_query_memory. Narrow it with samples_between and a metric, group by "
-                "series_id before using labels, or raise those settings."
-            )

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 from promlake.model.tables import PAYLOADS, Table
+from promlake.storage.catalog.tombstones import Tombstone
 
 from .files.remote_file import open_parquet
 from .files.snapshot import Partition, WriterFiles
-from .quoting import identifier, literal, literal_list, timestamp
+from .quoting import identifier, literal, timestamp
 
 if TYPE_CHECKING:
     from promlake.model.matchers import Matcher
-    from promlake.storage.catalog.tombstones import Tombstone
 
 # First and last millisecond.
 Span = tuple[int, int]
@@ -135,8 +135,8 @@ def _matches(matcher: Matcher) -> str:
 
 def _read(files: Sequence[str], hourly: bool) -> str:
     types = "{'date': 'DATE', 'hour': 'INTEGER'}" if hourly else "{'date': 'DATE'}"
-    paths = literal_list(files)
-    return f"read_parquet({paths}, hive_partitioning = true, hive_types = {types})"
+    paths = ", ".join(map(literal, files))
+    return f"read_parquet([{paths}], hive_partitioning = true, hive_types = {types})"
 
 
 def _ms(time_ms: int) -> str:
@@ -160,9 +160,7 @@ def no_rows(table: Table) -> str:
 def _contested_spans(partition: Partition, writer: WriterFiles) -> list[Span]:
     """The times that more than one layer of files covers, in order. An hour that cannot be read has none."""
     layers = [[path] for path in partition.unsealed] + ([partition.sealed] if partition.sealed else [])
-    if len(layers) < 2:
-        return []
-    if not all(writer.ask("opens", path) for path in partition.files):
+    if len(layers) < 2 or not all(writer.ask("opens", path) for path in partition.files):
         return []
     spans = sorted(span for files in layers if (span := _span_of(files, writer)))
     contested: list[Span] = []

@@ -1,9 +1,10 @@
-"""The process that runs clients' SQL: `python -m promlake.query.sql ORIGIN DIRECTORY SCRATCH [SOCKET]`.
+"""The process that runs clients' SQL: `python -m promlake.query.sql SCRATCH DIRECTORY SOCKET`.
 
 It imports DuckDB once, and forks for each query. The child takes a snapshot, gives up its rights, answers
 and exits, so nothing of one query is left for the next. The worker ends when its input closes.
 Over the socket, the server hands each query the channels through which it reads files that are elsewhere.
 The server serves only the files that it listed for that query, and keeps the credentials to itself.
+DIRECTORY is empty on a query node, and SOCKET where there is no bucket.
 
 Four layers hold a query in, each in case the one before fails:
 1. `check_statement` allows one SELECT, with no files as tables and only a few table functions.
@@ -30,20 +31,27 @@ import duckdb
 import pyarrow as pa
 
 from promlake.common import framing
-from promlake.common.errors import BadInputError, IncompleteAnswerError, OverLimitError, PromlakeError
+from promlake.common.errors import (
+    ExecutionError,
+    IncompleteAnswerError,
+    OverLimitError,
+    PromlakeError,
+    RetryLaterError,
+)
 from promlake.common.framing import Frame
+from promlake.common.units import format_bytes
 
 from .bucket.channel import CHANNELS, Channels
 from .bucket.merged_snapshot import MergedSnapshot
 from .confinement import confine, limit_memory
 from .connection import add_model
 from .counters import bind_query
-from .database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of, open_database
+from .database import error_type_of, is_about_a_missing_file, message_of, open_database
 from .files.directory_snapshot import DirectorySnapshot, copies_folder, folders_read
 from .files.filesystem import add_listed_files
 from .files.snapshot import REMOTE, Ask, Snapshot
 from .formats import BATCH_ROWS, encode
-from .messages import DATA_BYTES, Failure, Format, Origin, Reply, Summary, WorkerRequest
+from .messages import DATA_BYTES, Format, Reply, Summary, WorkerRequest
 from .statement import check_statement
 
 # Shares of a query's memory. The rest is for what DuckDB does not count, and for encoding.
@@ -63,15 +71,14 @@ _MAX_MESSAGE_CHARACTERS = 4000
 
 
 class _Setup(NamedTuple):
-    origin: Origin
-    directory: Path
     scratch: str
+    directory: Path | None
     control: socket.socket | None
 
 
-def main(origin: str, directory: str, scratch: str, descriptor: str = "") -> None:
+def main(scratch: str, directory: str, descriptor: str) -> None:
     control = socket.socket(fileno=int(descriptor)) if descriptor else None
-    setup = _Setup(Origin(origin), Path(directory), scratch, control)
+    setup = _Setup(scratch, Path(directory) if directory else None, control)
     # Only frames may reach the server, whatever a library prints.
     output = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -122,25 +129,23 @@ def _frames(setup: _Setup, request: WorkerRequest) -> Iterator[Frame]:
                 yield Frame(Reply.DATA, body=piece[start : start + DATA_BYTES])
         yield Frame(Reply.DONE)
     except (duckdb.Error, pa.ArrowException, PromlakeError, MemoryError, OSError) as error:
-        message = message_of(error).replace(f"{setup.directory}/", "")[:_MAX_MESSAGE_CHARACTERS]
-        yield Frame(Reply.FAILED, [_failure_of(error), message])
+        kind, message = _explained(error, request)
+        message = message.replace(f"{setup.directory}/", "") if setup.directory else message
+        yield Frame(Reply.FAILED, [kind.__name__, message[:_MAX_MESSAGE_CHARACTERS]])
 
 
 def _open(setup: _Setup, request: WorkerRequest) -> tuple[Snapshot, duckdb.DuckDBPyConnection]:
-    ask = Channels(setup.control).ask if setup.control else None
-    if ask and setup.origin is Origin.LAKE:
-        lake = MergedSnapshot(ask)
-        return lake, _confined_connection(lake, request, [], ask, CHANNELS)
-    snapshot = DirectorySnapshot(setup.directory, setup.scratch, files_to_hold=0, tier=ask)
-    snapshot.prepare_all()  # The log's own bound covers this.
-    folders = [*folders_read(setup.directory), Path(copies_folder(setup.scratch))]
+    """Takes the snapshot, and then confines this process and DuckDB to it."""
+    ask: Ask | None = Channels(setup.control).ask if setup.control else None
     io_threads = CHANNELS if ask else _IO_THREADS
-    return snapshot, _confined_connection(snapshot, request, folders, snapshot.ask, io_threads)
-
-
-def _confined_connection(
-    snapshot: Snapshot, request: WorkerRequest, folders: list[Path], ask: Ask, io_threads: int
-) -> duckdb.DuckDBPyConnection:
+    snapshot: Snapshot
+    if setup.directory:
+        snapshot = local = DirectorySnapshot(setup.directory, setup.scratch, files_to_hold=0, tier=ask)
+        local.prepare_all()  # The log's own bound covers this.
+        ask, folders = local.ask, [*folders_read(setup.directory), Path(copies_folder(setup.scratch))]
+    else:
+        assert ask is not None
+        snapshot, folders = MergedSnapshot(ask), []
     limit_memory(request.max_memory_bytes + (request.threads + io_threads) * _THREAD_STACK_BYTES)
     confine([*folders, *_SYSTEM_PATHS])
 
@@ -157,7 +162,7 @@ def _confined_connection(
     add_model(connection, lambda cursor, query: snapshot, allow_partial=True)
     add_listed_files(connection, ask)
     lock_down(connection, [REMOTE])
-    return connection
+    return snapshot, connection
 
 
 def lock_down(connection: duckdb.DuckDBPyConnection, folders: list[str]) -> None:
@@ -184,13 +189,15 @@ def _fetch(connection: duckdb.DuckDBPyConnection, request: WorkerRequest) -> tup
     return pa.Table.from_batches(batches, reader.schema), truncation
 
 
-def _failure_of(error: Exception) -> Failure:
+def _explained(error: Exception, request: WorkerRequest) -> tuple[type[PromlakeError], str]:
     # Errors that pass through Arrow or through the views' callback keep only their text.
-    text = str(error)
-    if isinstance(error, MemoryError | duckdb.OutOfMemoryException) or text.startswith("Out of Memory"):
-        return Failure.MEMORY
-    if is_incomplete(error):
-        return Failure.INCOMPLETE
-    if isinstance(error, (*MISTAKES, BadInputError)):
-        return Failure.BAD_INPUT
-    return Failure.FILE if is_about_a_missing_file(error) else Failure.EXECUTION
+    if isinstance(error, MemoryError | duckdb.OutOfMemoryException) or str(error).startswith("Out of Memory"):
+        return OverLimitError, (
+            f"the query needs more than {format_bytes(request.max_memory_bytes)} of memory, the lower of "
+            "sql_max_memory and max_query_memory. Narrow it with samples_between and a metric, group by "
+            "series_id before using labels, or raise those settings."
+        )
+    kind, message = error_type_of(error), message_of(error)
+    if kind is ExecutionError and is_about_a_missing_file(error):
+        return RetryLaterError, f"a file that the query needs is gone, or keeps being replaced. {message}"
+    return kind, message

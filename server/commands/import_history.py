@@ -10,7 +10,7 @@ import typer
 from promlake.common.errors import BadInputError, PromlakeError
 from promlake.common.units import format_time, now_ms
 
-from .output import TokenOption, note, printable_lines
+from .output import TokenOption, note
 from .query import flag_time_ms
 
 
@@ -59,12 +59,7 @@ def command(
         identity = repr((prometheus.name, promlake.name, match, start, end)).encode()
         progress_file = Path(f"promlake-import-{hashlib.sha256(identity).hexdigest()[:12]}.json").absolute()
         importer = Importer(
-            prometheus,
-            promlake,
-            selector,
-            progress_file,
-            series_per_read=series_per_read,
-            samples_per_second=samples_per_second,
+            prometheus, promlake, selector, progress_file, series_per_read, samples_per_second
         )
         progress = importer.begin(span, present_ms)
         if progress_file.exists():
@@ -88,12 +83,12 @@ def command(
                 raise PromlakeError("interrupted; run the same command again to go on") from None
             except PromlakeError as error:
                 resumable = "\nRun the same command again to go on." if progress_file.exists() else ""
-                raise PromlakeError(printable_lines(f"{error}{resumable}")) from None
+                raise PromlakeError(f"{error}{resumable}") from None
 
     if progress.first_refusal is not None:
         raise PromlakeError(
             f"stored {progress.samples:,} samples, but some were refused in {progress.refused_requests:,} "
-            f"requests. The first said: {printable_lines(progress.first_refusal)}"
+            f"requests. The first said: {progress.first_refusal}"
         )
     if not progress.samples and not progress.overlapping:
         raise BadInputError(

@@ -113,13 +113,10 @@ class ResultWriter:
         if self._is_terminal and self.format in _BINARY_FORMATS:
             raise BadInputError(f"{self.format} is binary: add --output FILE, or redirect it")
 
-    @property
-    def shows_warnings(self) -> bool:
-        """Whether part of an answer may be written, since whoever reads it will see that it is a part."""
-        return self._is_terminal or (self._path is None and self.format is OutputFormat.JSON)
-
     def admit(self, summary: Summary) -> None:
-        if summary.warnings and not self.shows_warnings:
+        """Part of an answer may be written only where whoever reads it will see that it is a part."""
+        shows_warnings = self._is_terminal or (self._path is None and self.format is OutputFormat.JSON)
+        if summary.warnings and not shows_warnings:
             raise IncompleteAnswerError(summary.refusal)
 
     def write_rows(self, rows: pa.RecordBatchReader, summary: Summary | None = None) -> None:

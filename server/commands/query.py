@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import orjson
 import typer
 
-from promlake.common.errors import BadInputError, PromlakeError
+from promlake.common.errors import BadInputError
 from promlake.common.units import SECOND_MS, now_ms, parse_duration_ms
 from promlake.query.client.result_table import is_annotation, result_table, summary_of
 from promlake.server.http.parameters import parse_step_ms, parse_time_ms
@@ -24,7 +24,6 @@ from .output import (
     choose_source,
     fail_if_partial,
     note,
-    printable_lines,
 )
 
 _DEFAULT_STEPS = 250
@@ -58,14 +57,10 @@ def command(
     """
     output, source = ResultWriter(wanted, path), choose_source(data_dir, url)
     times_ms = _times_ms(time, start, end, step)
-    try:
-        if isinstance(source, Path):
-            reply = _ask_directory(source, checked_text(query), times_ms)
-        else:
-            reply = _ask_server(source, token, checked_text(query), times_ms)
-    except PromlakeError as error:
-        error.args = (printable_lines(str(error)),)
-        raise
+    if isinstance(source, Path):
+        reply = _ask_directory(source, checked_text(query), times_ms)
+    else:
+        reply = _ask_server(source, token, checked_text(query), times_ms)
     summary = summary_of(reply)
     output.admit(summary)
     if output.format is OutputFormat.JSON:

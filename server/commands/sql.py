@@ -16,9 +16,10 @@ import duckdb
 import pyarrow as pa
 import typer
 
-from promlake.common.errors import BadInputError, ExecutionError, IncompleteAnswerError, PromlakeError
+from promlake.common.errors import BadInputError, PromlakeError
+from promlake.query.sql.connection import TABLE_MACROS, VIEWS, connect
 from promlake.query.sql.counters import bind_query
-from promlake.query.sql.database import MISTAKES, is_about_a_missing_file, is_incomplete, message_of
+from promlake.query.sql.database import error_type_of, is_about_a_missing_file, message_of
 from promlake.query.sql.formats import BATCH_ROWS
 from promlake.query.sql.messages import IncompleteAnswerWarning, Summary
 from promlake.storage.layout import Layout
@@ -48,10 +49,8 @@ _BUCKET_SETTINGS = (
     "writer_token_file",
     "writer_ca_file",
 )
-_WORDS = (
-    "samples series histograms exemplars metadata samples_between( histograms_between( exemplars_between( "
-    "metric_table( counter_steps( increase( rate( bucket( metric labels[ series_id"
-)
+_FUNCTIONS = (*TABLE_MACROS, "increase", "rate", "bucket")
+_WORDS = (*VIEWS, *(f"{name}(" for name in _FUNCTIONS), "metric", "labels[", "series_id")
 _HELP = """End a statement with a semicolon. Ctrl-C stops it, and Ctrl-D or .quit leaves.
 
   samples, series, histograms, exemplars, metadata    views; try DESCRIBE samples;
@@ -96,8 +95,6 @@ def command(
 
 class LocalDatabase:
     def __init__(self, location: Path | str) -> None:
-        from promlake.query.sql.connection import connect
-
         self._connection = connect(location, allow_partial=True, **_bucket_settings(location))
         # Python cannot raise Ctrl-C while Arrow waits for a batch, so another thread stops the query.
         self._signals, wake_up = os.pipe()
@@ -156,10 +153,7 @@ class LocalDatabase:
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if str(error).rstrip().endswith("\nKeyboardInterrupt:"):  # It came while a file was being read.
                 raise KeyboardInterrupt from None
-            if is_incomplete(error):
-                raise IncompleteAnswerError(printable_lines(message_of(error))) from None
-            kind = BadInputError if isinstance(error, MISTAKES) else ExecutionError
-            raise kind(printable_lines(message_of(error))) from None
+            raise error_type_of(error)(message_of(error)) from None
 
     def _start(self, statement: duckdb.Statement) -> pa.RecordBatchReader | None:
         """None for a statement without a result."""
@@ -183,11 +177,7 @@ class ServerDatabase:
         self._api = HttpApi(url, token)
 
     def run(self, text: str, output: ResultWriter, limit: int = 0) -> Summary:
-        try:
-            rows, summary = self._api.sql(text, limit)
-        except PromlakeError as error:
-            error.args = (printable_lines(str(error)),)
-            raise
+        rows, summary = self._api.sql(text, limit)
         output.write_rows(rows.to_reader(), summary)
         return summary
 
@@ -261,7 +251,7 @@ def _enable_line_editing() -> None:
         return
 
     def complete(prefix: str, index: int) -> str | None:
-        return [*(word for word in _WORDS.split() if word.startswith(prefix)), None][index]
+        return [*(word for word in _WORDS if word.startswith(prefix)), None][index]
 
     readline.set_completer(complete)
     readline.parse_and_bind("tab: complete")

@@ -6,7 +6,7 @@ Only the footer and the column chunks that the reader asks for are read and chec
 import bisect
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import pyarrow.parquet as pq
 from isal.isal_zlib import crc32
@@ -19,9 +19,6 @@ from .columns import reporting_damage
 from .footers import ReadRange, chunk_span, fetch_footer, has_own_checksum, parse_footer
 from .page_checks import Chunk, check_pages
 from .page_headers import UNKNOWN_STRUCT
-
-if TYPE_CHECKING:
-    from .parts import Part
 
 # Readers guess a footer's length, and so take in the pages before it, which would then have to be checked.
 # They are shown this many zeros between the two instead, which Parquet allows.
@@ -38,10 +35,6 @@ class Expected(NamedTuple):
     size_bytes: int
     footer_checksum: int | None = None
     checksum: int | None = None
-
-    @classmethod
-    def of_part(cls, part: "Part") -> "Expected":
-        return cls(part.size_bytes, part.footer_checksum)
 
 
 class CheckedFooter(NamedTuple):

@@ -47,10 +47,8 @@ class PartWriter:
             return
         filled = np.flatnonzero(np.diff(rows.offsets))
         if len(filled) < len(keys):
-            keys, rows = (
-                keys.take(filled),
-                rows._replace(offsets=np.append(rows.offsets[filled], len(rows.ts_ms))),
-            )
+            keys = keys.take(filled)
+            rows = rows._replace(offsets=np.append(rows.offsets[filled], len(rows.ts_ms)))
         self._waiting.append((keys, rows))
         self._waiting_rows += len(rows.ts_ms)
         if self._waiting_rows >= 2 * self._group_rows:
@@ -113,13 +111,8 @@ class PartWriter:
             self._close_file()
 
     def _open_file(self) -> ParquetFileWriter:
-        schema = pa.schema(
-            [
-                pa.field("metric", pa.dictionary(pa.int32(), pa.string()), nullable=False),
-                *KEY_FIELDS[1:],
-                *PAYLOADS[self._location.table],
-            ]
-        )
+        metric = pa.field("metric", pa.dictionary(pa.int32(), pa.string()), nullable=False)
+        schema = pa.schema([metric, *KEY_FIELDS[1:], *PAYLOADS[self._location.table]])
         options = {
             "compression": "zstd",
             "use_dictionary": ["metric"],

@@ -148,10 +148,8 @@ class Footer:
             group = bisect.bisect_left(self.last_keys, keys[position])
             if group == len(self.last_keys):
                 return
-            first, position = (
-                keys.count_before(self.first_keys[group]),
-                keys.count_through(self.last_keys[group]),
-            )
+            first = keys.count_before(self.first_keys[group])
+            position = keys.count_through(self.last_keys[group])
             if first < position:
                 yield group, first, position
 

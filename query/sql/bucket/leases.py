@@ -29,13 +29,11 @@ _FILES_TO_HOLD = 64
 class Leases:
     """Thread-safe. One whose query node has gone silent ends by itself."""
 
-    def __init__(
-        self, directory: Path, new_tier: Callable[[], Listing], registry: CollectorRegistry | None
-    ) -> None:
+    def __init__(self, directory: Path, new_tier: Callable[[], Listing], registry: CollectorRegistry) -> None:
         self._directory = directory
         self._new_tier = new_tier
         self._lock = threading.Lock()
-        self._leases: dict[str, tuple[Lease, float]] = {}  # With the time of its last use.
+        self._leases: dict[str, Lease] = {}
         self._closing = threading.Event()
         threading.Thread(target=self._end_idle_ones, name="promlake-sql-leases", daemon=True).start()
         held = Gauge("promlake_sql_leases", "Snapshots kept for query nodes' SQL.", registry=registry)
@@ -52,7 +50,7 @@ class Leases:
                 return
             if len(self._leases) >= MAX_LEASES or self._closing.is_set():
                 raise RetryLaterError(f"{MAX_LEASES} SQL queries are reading from this writer; wait for one")
-            self._leases[name] = (lease, time.monotonic())
+            self._leases[name] = lease
         try:
             lease.open()
         except BaseException:
@@ -60,18 +58,16 @@ class Leases:
             raise
 
     def ask(self, name: str, method: str, *arguments: Any) -> Any:
-        with self._lock:
-            if name not in self._leases:
-                raise missing_file(f"lease {name[:100]}")
-            lease = self._leases[name][0]
-            self._leases[name] = (lease, time.monotonic())
+        if (lease := self._leases.get(name)) is None:
+            raise missing_file(f"lease {name[:100]}")
+        lease.used_at = time.monotonic()
         return lease.ask(method, *arguments)
 
     def end(self, name: str) -> None:
         with self._lock:
-            entry = self._leases.pop(name, None)
-        if entry:
-            entry[0].close()
+            lease = self._leases.pop(name, None)
+        if lease:
+            lease.close()
 
     def close(self) -> None:
         self._closing.set()
@@ -80,8 +76,8 @@ class Leases:
 
     def _end_idle_ones(self) -> None:
         while not self._closing.wait(IDLE_SECONDS / 8):
-            for name, (_, used_at) in list(self._leases.items()):
-                if time.monotonic() - used_at > IDLE_SECONDS:
+            for name, lease in list(self._leases.items()):
+                if time.monotonic() - lease.used_at > IDLE_SECONDS:
                     self.end(name)
 
 
@@ -95,6 +91,7 @@ class Lease(Listing):
         self._directory = directory
         self._tier = tier
         self._resources = ExitStack()
+        self.used_at = time.monotonic()
 
     def open(self) -> None:
         with self._lock:

@@ -12,13 +12,12 @@ import numpy as np
 
 from promlake.common.errors import IncompleteAnswerError, PromlakeError
 from promlake.common.prefetch import awaited
-from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from promlake.model.tables import Table
 from promlake.query.sql.files.listing import ListedFile, Listing, missing_file
 from promlake.query.sql.files.snapshot import Partition
 from promlake.storage.bucket.calls.messages import Message
 from promlake.storage.bucket.calls.writer_client import WriterClient
-from promlake.storage.bucket.object_store import keys
 from promlake.storage.bucket.query_node.merged_store import MergedStore
 from promlake.storage.bucket.query_node.writer_status import WriterView
 from promlake.storage.catalog.manifest_outline import any_overlap
@@ -26,7 +25,7 @@ from promlake.storage.catalog.tombstones import tombstone_entries
 from promlake.storage.parquet.checked_file import Expected
 
 from .leases import IDLE_SECONDS
-from .tier_listing import series_objects
+from .tier_listing import part_objects, series_objects
 
 _END_SECONDS = 2.0
 RENEW_SECONDS = IDLE_SECONDS / 8
@@ -83,9 +82,7 @@ class MergedListing(Listing):
             closed = {hour for hour in of_day if hour not in opened}
             for hour in closed:
                 if parts := view.manifest(day).parts_of(Table(table), hour):
-                    paths = [
-                        self._in_bucket(name, keys.part_key(one), Expected.of_part(one)) for one in parts
-                    ]
+                    paths = self._in_bucket(name, part_objects(parts))
                     may_repeat = any_overlap((part.first_key, part.last_key) for part in parts)
                     found[hour] = astuple(Partition.of(paths, may_repeat, []))
         if opened:
@@ -103,13 +100,13 @@ class MergedListing(Listing):
         if name in self._opening and any(hour // 24 == day for hour in view.open_hours):
             return self._at_writer(name, *self._ask_writer(name, "series", day))
         published = view.files.published(day)
-        paths = [self._in_bucket(name, key, expected) for key, expected in series_objects(published).items()]
+        paths = self._in_bucket(name, series_objects(published))
         may_repeat = any(file.checksum is None for file in published.manifest.series)
         return astuple(Partition.of(paths, may_repeat, []))
 
     def series_days(self, name: str, first_day: int, stop_day: int) -> list[int]:
         view = self._views[name]
-        self._prepare(range(first_day * DAY_MS // HOUR_MS, stop_day * DAY_MS // HOUR_MS))
+        self._prepare(range(first_day * 24, stop_day * 24))
         days = view.days | {hour // 24 for hour in _open_hours(view)}
         return [day for day in days if first_day <= day < stop_day]
 
@@ -147,8 +144,8 @@ class MergedListing(Listing):
 
         return [path_of(*file) for file in sealed], [path_of(*file) for file in unsealed]
 
-    def _in_bucket(self, name: str, key: str, expected: Expected) -> str:
-        return self._list_object(lambda: self._store.objects, name, key, expected)
+    def _in_bucket(self, name: str, objects: dict[str, Expected]) -> list[str]:
+        return [self._list_object(lambda: self._store.objects, name, *one) for one in objects.items()]
 
     def _client(self, name: str) -> WriterClient:
         client = self._views[name].client

@@ -1,6 +1,6 @@
 """The files that a writer has in its bucket, for a query of its data directory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from promlake.query.sql.files.listing import Listing
@@ -9,6 +9,7 @@ from promlake.storage.bucket.object_store.documents import PublishedDay
 from promlake.storage.bucket.object_store.object_cache import ObjectCache
 from promlake.storage.layout import Layout
 from promlake.storage.parquet.checked_file import Expected
+from promlake.storage.parquet.parts import Part
 
 
 class TierListing(Listing):
@@ -25,11 +26,13 @@ class TierListing(Listing):
     def uploaded(self, day: int) -> dict[str, str]:
         """DuckDB's path for each key."""
         published = PublishedDay.read(self._layout, day)
-        parts = {keys.part_key(part): Expected.of_part(part) for part in published.manifest.all_parts()}
-        return {
-            key: self._list_object(self._objects, self._writer_id, key, expected)
-            for key, expected in (parts | series_objects(published)).items()
-        }
+        files = part_objects(published.manifest.all_parts()) | series_objects(published)
+        return {key: self._list_object(self._objects, self._writer_id, key, files[key]) for key in files}
+
+
+def part_objects(parts: Iterable[Part]) -> dict[str, Expected]:
+    """By key."""
+    return {keys.part_key(part): Expected(part.size_bytes, part.footer_checksum) for part in parts}
 
 
 def series_objects(published: PublishedDay) -> dict[str, Expected]:

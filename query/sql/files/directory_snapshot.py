@@ -4,15 +4,13 @@ It owns the open files and the copies of the log's rows, until `close`. DuckDB c
 opens no file itself: it reads through `ask`, which does. Only `ask` may be called by several threads at once.
 """
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +20,7 @@ from promlake.common.errors import DataDirectoryError, IncompleteAnswerError
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, date_of
 from promlake.model.tables import Table
 from promlake.storage.catalog.damage import DamageLog, Finding
+from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.layout import SERIES, Layout
 from promlake.storage.parquet.checked_file import Expected
 from promlake.storage.read.external import open_view
@@ -32,13 +31,9 @@ from .remote_file import open_parquet
 from .snapshot import Ask, Partition, WriterFiles, date_folder, hour_folder
 from .stored_files import FolderFiles, StoredFiles, file_stamp
 
-if TYPE_CHECKING:
-    from promlake.storage.catalog.tombstones import Tombstone
-
 _ATTEMPTS = 4
 # Damage to more hours of a range than this fails every query of that range, whatever its filters.
 _MOST_STAND_INS = 1000
-_UNKNOWN = Expected(0)
 _serials = itertools.count()
 
 
@@ -178,19 +173,17 @@ class DirectorySnapshot:
             found = look()
             # A file that is gone was replaced or moved to the bucket just now, so look again.
             with suppress(FileNotFoundError):
-                local = [
-                    self._local(folder, name, found.expected.get(name, _UNKNOWN)) for name in found.on_disk
-                ]
+                local = [self._local(folder, name, found.expected) for name in found.on_disk]
                 lost = [self._disk.missing(folder, f"{folder}/{name}") for name in found.lost]
                 return local + found.in_bucket + lost, found.may_repeat
 
-    def _local(self, folder: str, name: str, expected: Expected) -> str:
+    def _local(self, folder: str, name: str, manifest: dict[str, Expected]) -> str:
         path = f"{self._layout.root}/{folder}/{name}"
         if path in self._held_sealed:
             return self._held_sealed[path]
         hold = len(self._held_sealed) < self._files_to_hold
         try:
-            listed = self._disk.stored(folder, f"{folder}/{name}", path, _sized(expected, path), hold)
+            listed = self._disk.stored(folder, f"{folder}/{name}", path, manifest, hold)
         except FileNotFoundError:
             if os.path.islink(path):
                 return self._disk.missing(folder, f"{folder}/{name}")
@@ -238,13 +231,7 @@ class DirectorySnapshot:
         stored = self._stored.recent(table, hour, {file.name for file in files})
         if (table, hour) not in self._recent:
             self._recent[table, hour] = [
-                self._disk.stored(
-                    folder,
-                    f"{recent}/{file.name}",
-                    file.path,
-                    _sized(stored.expected.get(file.name, _UNKNOWN), file.path),
-                    hold=True,
-                )
+                self._disk.stored(folder, f"{recent}/{file.name}", file.path, stored.expected, hold=True)
                 for file in sorted(files, key=lambda file: file.sequence)
             ]
         logged = self._logged.get(table, {}).get(hour)
@@ -286,12 +273,6 @@ def folders_read(directory: Path) -> list[Path]:
 def _is_gap(finding: Finding) -> bool:
     """What a writer lost with its disk is noted under a name in `log/` that no file ever had."""
     return finding.file.startswith("log/") and not finding.file.endswith(".log")
-
-
-def _sized(expected: Expected, path: str) -> Expected:
-    """With the file's own size, where the manifest has none. Raises FileNotFoundError."""
-    size_bytes = os.stat(path).st_size
-    return expected._replace(size_bytes=expected.size_bytes or size_bytes)
 
 
 def _stamp_of(layout: Layout) -> list[object]:

@@ -29,8 +29,11 @@ class DiskListing(Listing):
         self._files.clear()
         self._open_files.close()
 
-    def stored(self, folder: str, name: str, path: str, expected: Expected, hold: bool) -> str:
+    def stored(self, folder: str, name: str, path: str, manifest: dict[str, Expected], hold: bool) -> str:
         """`name` is the file's path within the data directory. A held file outlives a rewrite."""
+        size_bytes = os.stat(path).st_size  # Raises FileNotFoundError, also for a file of the manifest.
+        expected = manifest.get(os.path.basename(name), Expected(0))
+        expected = expected._replace(size_bytes=expected.size_bytes or size_bytes)
         if hold:
             source = partial(_read_open, self._open_files.enter_context(open(path, "rb", buffering=0)))  # noqa: SIM115
         else:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from promlake.common.units import date_of
-
-if TYPE_CHECKING:
-    from promlake.model.tables import Table
-    from promlake.storage.catalog.tombstones import Tombstone
+from promlake.model.tables import Table
+from promlake.storage.catalog.tombstones import Tombstone
 
 # How the path of a file starts for DuckDB. A writer's name and the file's key follow.
 REMOTE = "promlake://"
@@ -26,7 +24,7 @@ class Partition:
     The `sealed` files share no row. For a row that the others repeat, they win, and then `unsealed` in order.
     """
 
-    sealed: list[str] = field(default_factory=list)
+    sealed: list[str]
     unsealed: list[str] = field(default_factory=list)
 
     @property
