@@ -92,7 +92,7 @@ class Bench:
             server.kill()
         if self._least_agreement < 1:
             share = f"{1 - self._least_agreement:.1%}"
-            self.note(f"in its least alike answer, {share} of the points are over {server.tolerance:.0%} off")
+            self.note(f"at worst, {share} of points are over {server.tolerance:.0%} off")
         if watchdog.killed:
             self.note(f"killed at the memory cap of {self.options.memory_cap_bytes / GIB:g} GiB")
         self.failed |= self._current.failed and (isinstance(server, Promlake) or not watchdog.killed)

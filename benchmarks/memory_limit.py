@@ -83,12 +83,12 @@ def _measure_at(bench: Bench, server: Contender, gib: int, nodes: int, seconds: 
                 failures += sum(outcome.status != 200 for outcome in load_dashboard(server, dashboard))
                 time.sleep(max(started + 1 - time.monotonic(), 0))
     record("active series", fleet.active_series)
-    record("peak memory of all processes", max(total for total, _ in readings), "bytes", gib * GIB)
+    record("peak memory", max(total for total, _ in readings), "bytes", gib * GIB)
     record("that, without mapped files", max(unmapped for _, unmapped in readings), "bytes")
-    record("rows flushed under that load", flushed_rows() - flushed_before)
-    record("normal client's requests refused or timed out", failures, "", 0)
+    record("rows flushed", flushed_rows() - flushed_before)
+    record("failed dashboard requests", failures, "", 0)
     record("writes refused", sender.totals.retries, "", 0)
-    record("acknowledged samples lost, of one metric", lost_samples(server, fleet, nodes), "", 0)
+    record("samples lost, of one metric", lost_samples(server, fleet, nodes), "", 0)
 
 
 @contextlib.contextmanager

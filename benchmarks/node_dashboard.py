@@ -12,8 +12,8 @@ from .contenders import Contender
 from .feeding import live_ingest, preload, start_before_now
 from .results import figure
 
-FIRST = figure("One node's dashboard, a node not read before", "s", (1, "Prometheus"))
-AGAIN = figure("One node's dashboard, the same node again", "s", (1, "Prometheus"))
+FIRST = figure("A node not read before", "s", (1, "Prometheus"))
+AGAIN = figure("The same node again", "s", (1, "Prometheus"))
 
 
 def run(bench: Bench) -> None:

@@ -25,7 +25,7 @@ _LARGE_REPLY = "DCGM_FI_PROF_DRAM_ACTIVE"
 _VARIABLE = ("Hostname", "DCGM_FI_DEV_GPU_UTIL")
 
 MEAN = figure("Geometric mean of those four, warm", "s", (0.7, "VictoriaMetrics"))
-FIRST_LOAD = figure("Those four as a dashboard, result cache on: first load", "s")
+FIRST_LOAD = figure("Those four together, first load", "s")
 REFRESH = figure("Its refresh 30 s later", "s")
 SAVING = figure("First load over refresh", "times", 5, higher=True)
 

@@ -19,7 +19,7 @@ def format_value(value: float, unit: str) -> str:
 
 
 def table_of(result: ScenarioResult) -> str:
-    """The figures, then the targets that promlake missed, the conditions, and any notes."""
+    """The figures, each with any target that promlake missed, then the conditions and any notes."""
     figures = [figure for figure in result.figures.values() if result.values_of(figure)]
     cells: dict[str, dict[str, str]] = {}
     for figure in figures:
@@ -27,23 +27,23 @@ def table_of(result: ScenarioResult) -> str:
             row, column = figure.name, server
             if len(result.servers) == 1 and all(": " in other.name for other in figures):
                 row, column = figure.name.split(": ", 1)
-            cells.setdefault(row, {})[column] = format_value(value, figure.unit)
+            text = format_value(value, figure.unit)
+            for target in figure.targets if server == "promlake" else ():
+                if result.meets(figure, target) is False:
+                    text += f" (**missed**: {_describe(figure, target)})"
+            cells.setdefault(row, {})[column] = text
     columns = list(dict.fromkeys(column for row in cells.values() for column in row))
     lines = [f"| | {' | '.join(columns)} |", "|---|" + "---:|" * len(columns)]
     lines += [f"| {name} | {' | '.join(row.get(c, '-') for c in columns)} |" for name, row in cells.items()]
-    return "\n".join([*lines, "", *(f"- {remark}." for remark in _remarks(result, figures))])
+    return "\n".join([*lines, "", *(f"- {remark}." for remark in _remarks(result))])
 
 
-def _remarks(result: ScenarioResult, figures: Iterable[Figure]) -> Iterator[str]:
-    missed: dict[str, list[str]] = {}
-    for figure in figures:
-        for target in figure.targets:
-            if result.meets(figure, target) is False:
-                missed.setdefault(_describe(figure, target), []).append(f'"{figure.name}"')
-    yield from (f"**Missed** ({target}): {', '.join(names)}" for target, names in missed.items())
+def _remarks(result: ScenarioResult) -> Iterator[str]:
     for run in list(result.servers.values())[:1]:
         yield ", ".join([*(f"{key}={value:.0f}" for key, value in run.parameters.items()), run.date])
-    yield from (f"{name}: {note}" for name in result.names for note in result.servers[name].notes)
+    for name in result.names:
+        if notes := result.servers[name].notes:
+            yield f"{name}: {'; '.join(notes)}"
 
 
 def _describe(figure: Figure, target: Target) -> str:

@@ -28,14 +28,14 @@ from .results import figure
 from .usage import Usage
 
 ONE_REQUEST = figure('One `{le!=""}`, answered or refused', "s", (0.05, "Prometheus"))
-QUIET_LATENCY = figure("Normal client's p95 latency, quiet", "s")
-STORM_LATENCY = figure("Normal client's p95 latency, in the storm", "s")
+QUIET_LATENCY = figure("Dashboard's p95, quiet", "s")
+STORM_LATENCY = figure("Dashboard's p95, in the storm", "s")
 SLOWDOWN = figure("Storm over quiet", "times", 3)
-FAILED_READS = figure("Normal client's requests refused or timed out", "", 0)
+FAILED_READS = figure("Failed dashboard requests", "", 0)
 QUIET_MEMORY = figure("Peak memory, quiet", "bytes")
 EXTRA_MEMORY = figure("Peak memory in the storm, above that", "bytes", 256 * MIB)
 REFUSED_WRITES = figure("Writes refused", "", 0)
-LOST_SAMPLES = figure("Acknowledged samples lost, of one metric", "", 0)
+LOST_SAMPLES = figure("Samples lost, of one metric", "", 0)
 WRITE_LAG = figure("Longest delay of a write", "s")
 
 _INCIDENT = '{le!=""}'
@@ -107,7 +107,7 @@ def series_storm(bench: Bench, server: Contender, clients: int) -> Iterator[None
             stopped.set()
     counts = sorted(Counter(status for client in asking for status in client.result()).items())
     if replies := ", ".join(f"{count:,} x {status or 'none'}" for status, count in counts):
-        bench.note(f"the storm's replies: {replies}")
+        bench.note(f"storm replies: {replies}")
 
 
 def wide_selectors(seed: int) -> Iterator[str]:

@@ -35,7 +35,7 @@ def result_with(row, *values):
 def test_verdicts(row, values, verdict):
     result = result_with(row, *values)
     assert result.meets(row, row.targets[0]) is verdict
-    assert ("**Missed**" in table_of(result)) == (verdict is False)
+    assert ("**missed**" in table_of(result)) == (verdict is False)
 
 
 def test_one_server_at_several_sizes_gets_a_row_for_each():

@@ -64,5 +64,5 @@ def test_the_server_stays_within_its_memory_limit(tmp_path):
     run = benchmark(tmp_path, "memory-limit", "--servers", "promlake")
     assert run.returncode == 0, run.stdout + run.stderr
     values = ScenarioResult.load(tmp_path, "memory-limit").servers["promlake"].values
-    assert 100 * MIB < values["1 GiB: peak memory of all processes"] < GIB
-    assert values["1 GiB: acknowledged samples lost, of one metric"] == 0
+    assert 100 * MIB < values["1 GiB: peak memory"] < GIB
+    assert values["1 GiB: samples lost, of one metric"] == 0
