@@ -42,7 +42,8 @@ def started(tmp_path_factory):
     with Server(folder / "data", *flags, headers=bearer("operator")) as server:
         families = text_string_to_metric_families(server.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
-        points = [(NOW * 1000, 1)]
+        # Federation looks back only five minutes, and NOW dates from the collection of the tests.
+        points = [(NOW * 1000, 1), (int(time.time()) * 1000, 1)]
         series = [({"__name__": "long", "text": "".join(UUIDS[i:] + UUIDS[:i])}, points) for i in range(100)]
         series += [({"__name__": "own", f"name_{i}": "x"}, points) for i in range(3000)]
         write(server.url, series, extra_headers=bearer("operator"))
