@@ -21,7 +21,8 @@ PUBLISHED = CHECKOUT / "benchmarks" / "results"
 # Each is a module here with a function `run(bench)`.
 SCENARIOS = (
     *("ingest", "storm", "crashes", "history", "churn", "disk", "disk-real", "queries", "node-dashboard"),
-    *("long-range", "sql", "first-start", "scaling", "full-fleet", "memory-limit", "bucket", "ray"),
+    *("long-range", "long-range-churn", "fleet-month"),
+    *("sql", "first-start", "scaling", "full-fleet", "memory-limit", "bucket", "ray"),
 )
 
 
@@ -43,6 +44,9 @@ def main(
         Path | None,
         typer.Option(help="For results and the servers' data.", show_default="build/benchmarks/SIZE"),
     ] = None,
+    keep_history: Annotated[
+        bool, typer.Option("--keep-history", help="Keep the long ranges' data, or use what was kept.")
+    ] = False,
     publish: Annotated[
         bool, typer.Option("--publish", help="Run nothing: put this size's results into docs/benchmarks.md.")
     ] = False,
@@ -60,6 +64,7 @@ def main(
         + ([baseline(baseline_python)] if baseline_python else []),
         dict(map(_parse_override, overrides or [])),
         int(memory_cap_gib * GIB),
+        keep_history,
     )
     if publish:
         _publish(options.results, scenarios or list(SCENARIOS))

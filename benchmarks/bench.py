@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+import shutil
 import tempfile
 import time
 import traceback
@@ -37,6 +38,7 @@ class Options:
     servers: Sequence[type[Contender]] = CONTENDERS
     overrides: Mapping[str, float] = field(default_factory=dict)
     memory_cap_bytes: int = 8 * GIB
+    keeps_history: bool = False
 
 
 class Bench:
@@ -98,6 +100,37 @@ class Bench:
         self.failed |= self._current.failed and (isinstance(server, Promlake) or not watchdog.killed)
         self._result.save(self.options.results)
 
+    def start_with_history(
+        self, server: Contender, start_ms: int, send: Callable[[int], None]
+    ) -> tuple[int, bool]:
+        """Start it on the flushed history that `send` sends from `start_ms`.
+
+        With `--keep-history` the data outlives the run, and a later run takes it in place of sending.
+        Returns when the history begins, and whether it had been kept.
+        """
+        kept = (
+            self.options.results.absolute() / "history" / f"{self._result.scenario}-{self._key(server.name)}"
+        )
+        done = kept.with_suffix(".start_ms")
+        if self.options.keeps_history:
+            if not done.exists():
+                shutil.rmtree(kept, ignore_errors=True)
+            kept.mkdir(parents=True, exist_ok=True)
+            server.data_directory = kept
+        server.start()
+        if self.options.keeps_history and done.exists():
+            server.finish_background_work()
+            return int(done.read_text()), True
+        send(start_ms)
+        server.flush()
+        server.compact()
+        if self.options.keeps_history:
+            done.write_text(str(start_ms))
+        return start_ms, False
+
+    def _key(self, name: str) -> str:
+        return hashlib.sha256(repr((name, sorted(self._parameters.items()))).encode()).hexdigest()[:16]
+
     @property
     def _current(self) -> ServerResult:
         return self._result.servers[self._server_name]
@@ -122,24 +155,25 @@ class Bench:
             self._current.notes.append(text)
             self.say(text)
 
-    def check(self, server: Contender, name: str, data: Any, origin_ms: int) -> None:
-        """Compare a reply's `data` with Prometheus's for the same `name`, from this run or an earlier one.
+    def check(
+        self, server: Contender, name: str, data: Any, origin_ms: int, judge: type[Contender] = Prometheus
+    ) -> None:
+        """Compare a reply's `data` with the judge's for the same `name`, from this run or an earlier one.
 
         Times count from `origin_ms`. A difference voids promlake's run, and is noted for VictoriaMetrics.
         """
         answer = answer_of(data, origin_ms)
-        key = hashlib.sha256(repr((name, sorted(self._parameters.items()))).encode()).hexdigest()[:16]
-        path = self.options.results / "answers" / f"{self._result.scenario}-{key}.json"
+        path = self.options.results / "answers" / f"{self._result.scenario}-{self._key(name)}.json"
         if not answer:
             raise WrongAnswerError(f"{name} has an empty answer")
-        if isinstance(server, Prometheus):
+        if isinstance(server, judge):
             path.parent.mkdir(exist_ok=True)
             path.write_text(json.dumps(answer))
         elif not path.exists():
-            self.note("answers not checked, since Prometheus has not run with these parameters")
+            self.note(f"answers not checked, since {judge.name} has not run with these parameters")
         elif (share := share_that_agrees(answer, json.loads(path.read_text()), server.tolerance)) < 1:
             if isinstance(server, Promlake):
-                raise WrongAnswerError(f"{name}: {1 - share:.1%} of the points differ from Prometheus's")
+                raise WrongAnswerError(f"{name}: {1 - share:.1%} of the points differ from {judge.name}'s")
             self._least_agreement = min(self._least_agreement, share)
 
 
