@@ -43,6 +43,9 @@ class Policy:
         self.tombstones: tuple[Tombstone, ...] = ()
         with suppress(FileNotFoundError, DamagedFileError):  # `DamageLog.mend_state` reports damage.
             self.tombstones = read_tombstones(layout.tombstones)
+        self.pending_tombstones = [tombstone for tombstone in self.tombstones if not tombstone.applied]
+        # Without those seen to be finished, of which a bucket keeps many. The writer's lock guards it.
+        self._under_way = list(self.tombstones)
         self.is_applied_in_bucket: Callable[[Tombstone], bool] = lambda tombstone: True
 
     def choose_retention(
@@ -89,18 +92,17 @@ class Policy:
             write_retention(self._layout.retention, self.retention)
             self._saved_retention = self.retention
 
-    @property
-    def pending_tombstones(self) -> list[Tombstone]:
-        return [tombstone for tombstone in self.tombstones if not tombstone.applied]
-
     def deletes_under_way(self, start_ms: int, end_ms: int) -> list[Tombstone]:
         """Those that would hide a row written now, here or on a query node."""
-        overlapping = (tombstone for tombstone in self.tombstones if tombstone.overlaps(start_ms, end_ms))
-        return [t for t in overlapping if not (t.applied and self.is_applied_in_bucket(t))]
+        self._under_way = [t for t in self._under_way if not (t.applied and self.is_applied_in_bucket(t))]
+        return [tombstone for tombstone in self._under_way if tombstone.overlaps(start_ms, end_ms)]
 
     def set_tombstones(self, tombstones: Sequence[Tombstone]) -> None:
         """The caller holds the writer's lock."""
         write_tombstones(self._layout.tombstones, tombstones)
+        finished = set(self.tombstones).difference(self._under_way)
+        self._under_way = [tombstone for tombstone in tombstones if tombstone not in finished]
+        self.pending_tombstones = [tombstone for tombstone in tombstones if not tombstone.applied]
         self.tombstones = tuple(tombstones)
 
     def cutoffs_ms(self) -> list[int]:

@@ -52,7 +52,7 @@ class Publisher:
         self._checkpoint = store.stop_if_closing
         self._published_metadata: object = None
         # Deletes whose rows are in no published file.
-        self._applied = [tombstone for tombstone in claim.document.tombstones if tombstone.applied]
+        self._applied = {tombstone for tombstone in claim.document.tombstones if tombstone.applied}
         self._published_tombstones: tuple[Tombstone, ...] | None = None
         self._retired_since: dict[str, float] = {}
         # Committed in the bucket, but not yet noted on the disk.
@@ -116,7 +116,7 @@ class Publisher:
                 self.heartbeat()  # It fails if the name is no longer ours.
                 self._bucket.put(keys.metadata_key(self._tier.writer_id), encode_metadata(metadata))
                 self._published_metadata = metadata
-            self._applied = [tombstone for tombstone in tombstones if tombstone.applied]
+            self._applied = {tombstone for tombstone in tombstones if tombstone.applied}
             if everything or self._claim.document.unlisted:
                 self.heartbeat()
                 self._retire_unlisted()
