@@ -22,13 +22,15 @@ SERIES = "series"
 # A segment of the series index is three files with one name and these suffixes.
 PARQUET, INDEX, HOURS = ".parquet", ".index", ".hours"
 
+_LATE_PREFIX = "late-"
 _RECENT_NAME = re.compile(rf"({'|'.join(Table)})-([01][0-9]|2[0-3])-([0-9]+)-([0-9]+)-[0-9a-f]+\.parquet")
 
 
 class PartLocation(NamedTuple):
     """Where a Parquet file of rows belongs. For a repeated key, the lower `sequence` wins.
 
-    Sealed files have sequence 0. `level` counts the merges behind a recent file.
+    Sealed files have sequence 0. `level` counts the merges behind a recent file. A sealed one has level 0,
+    or 1 if it is *late*: it holds rows that the hour's main files lack, wherever their keys fall.
     """
 
     table: Table
@@ -40,6 +42,14 @@ class PartLocation(NamedTuple):
     def is_sealed(self) -> bool:
         return self.sequence == 0
 
+    @property
+    def is_late(self) -> bool:
+        return self.is_sealed and self.level > 0
+
+    @classmethod
+    def of_sealed(cls, table: Table, hour: int, name: str) -> "PartLocation":
+        return cls(table, hour, level=int(name.startswith(_LATE_PREFIX)))
+
     @classmethod
     def of_recent(cls, day: int, name: str) -> "PartLocation | None":
         match = _RECENT_NAME.fullmatch(name)
@@ -47,7 +57,7 @@ class PartLocation(NamedTuple):
 
     def new_name(self) -> str:
         prefix = "" if self.is_sealed else f"{self.table}-{self.hour % 24:02d}-{self.sequence}-{self.level}-"
-        return prefix + durable.unique_name() + PARQUET
+        return (_LATE_PREFIX if self.is_late else prefix) + durable.unique_name() + PARQUET
 
 
 class Layout:

@@ -50,7 +50,7 @@ class Manifest:
         gone = {part.name for part in removed}
         kept = [part for part in self.all_parts() if part.name not in gone]
         parts: dict[tuple[Table, int], list[Part]] = {}
-        for part in sorted([*kept, *added], key=lambda part: (part.location[:3], part.first_key)):
+        for part in sorted([*kept, *added], key=lambda part: (part.location, part.first_key)):
             parts.setdefault((part.location.table, part.location.hour), []).append(part)
         return replace(self, parts={partition: tuple(listed) for partition, listed in parts.items()})
 

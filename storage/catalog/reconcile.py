@@ -119,7 +119,7 @@ class _Folders:
             folders = durable.list_names(layout.public_day(table, day))
             for hour in range(day * 24, day * 24 + 24) if folders else ():
                 names = _parquet_names(layout.sealed(table, hour))
-                locations.update(dict.fromkeys(names, PartLocation(table, hour)))
+                locations.update({name: PartLocation.of_sealed(table, hour, name) for name in names})
         known = {part.name: part for part in manifest.all_parts()}
         uploaded = {part.name for part in self.published.all_parts()}
         gone = [part for name, part in known.items() if name not in locations and name not in uploaded]
@@ -136,12 +136,13 @@ class _Folders:
                     span_ms = (location.hour * HOUR_MS, (location.hour + 1) * HOUR_MS - 1)
                     self.damage.record(path, "is damaged or is not promlake's", span_ms)
                     self.unusable.append(path)
-        # Sealed parts never overlap, so one that a new part overlaps was among that part's inputs.
+        # Sealed parts of a level never overlap, so one that a new part overlaps was among that part's inputs.
+        # And whatever writes main parts also replaces the late ones.
         gone += [
             part
             for new in adopted
             for part in manifest.parts_of(new.location.table, new.location.hour)
-            if part.name not in locations and part.location == new.location
+            if part.name not in locations and part.location >= new.location
             if part.first_key <= new.last_key and new.first_key <= part.last_key
         ]
         return manifest.changed(adopted, gone) if adopted or gone else manifest

@@ -20,6 +20,7 @@ from promlake.storage.wal.records import PointsRecord
 
 _ID, _TS, _CELL, _PREVIOUS = range(4)
 _CHAINS_AHEAD, _ROWS_AHEAD = 32, 128
+_ROWS_SORTED_AT_ONCE = 256 * 1024
 
 
 class Head:
@@ -111,6 +112,24 @@ class HeadView:
         if self.payloads:
             payload, cells = self._take_payload(cells)
         return Piece(targets, offsets[:-1], offsets[1:], ts_ms, cells, payload)
+
+    def rows_by_day(self) -> dict[int, NDArray[np.int32]]:
+        """The numbers of each day's rows, in arrival order."""
+        found: dict[int, list[NDArray[np.int32]]] = {}
+        for first in range(1, self.size + 1, _ROWS_SORTED_AT_ONCE):
+            days = self.rows[first : min(first + _ROWS_SORTED_AT_ONCE, self.size + 1), _TS] // DAY_MS
+            order = np.argsort(days, kind="stable")
+            for rows in np.split(order, np.flatnonzero(np.diff(days[order])) + 1):
+                found.setdefault(int(days[rows[0]]), []).append((rows + first).astype(np.int32))
+        return {day: np.concatenate(found.pop(day)) for day in list(found)}
+
+    def take(self, numbers: NDArray[np.int32]) -> HeadView:
+        """A copy with only these rows, of which there is at least one."""
+        count, (ids, ts_ms, cells) = len(numbers), (self.rows[numbers, c] for c in (_ID, _TS, _CELL))
+        rows, buckets = np.empty((count + 1, 4), np.int64), np.zeros(1 << count.bit_length(), np.int32)
+        _link_rows(rows, buckets, 1, ids, ts_ms, cells)
+        hours = frozenset(np.unique(ts_ms // HOUR_MS).tolist())
+        return HeadView(rows, buckets, count, self.payloads, hours, int(ts_ms.min()), int(ts_ms.max()))
 
     def _take_payload(self, numbers: NDArray[np.int64]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         taken, cells, first, count = [], np.empty_like(numbers), 0, 0

@@ -125,7 +125,7 @@ class Deleter(Remover):
         erasure = self._erasure(tombstone, day)
         for hour in sorted({hour for _, hour in self.catalog.manifest(day).parts}):
             if len(erasure.keys) and tombstone.overlaps(hour * HOUR_MS, (hour + 1) * HOUR_MS - 1):
-                self.rewrite(hour, erasure, "deleted")
+                self.rewrite(hour, [erasure], "deleted")
                 yield True
 
     def _settle(self, applied: Sequence[Tombstone]) -> None:

@@ -37,9 +37,9 @@ class Remover:
     policy: Policy
     metrics: StorageMetrics
 
-    def rewrite(self, hour: int, erasure: Erasure, reason: str) -> None:
+    def rewrite(self, hour: int, erasures: Sequence[Erasure], reason: str) -> None:
         for table in Table:
-            self.compactor.seal(table, hour, [erasure], reason)
+            self.compactor.seal(table, hour, erasures, reason)
             self.writer.changes.note(hour * HOUR_MS)
 
     def clear_hours(self, day: int, bits_of: Callable[[Segment], NDArray[np.uint32]]) -> None:

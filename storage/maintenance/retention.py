@@ -130,7 +130,7 @@ class Retention(Remover):
         hour = day * 24 + bit.bit_length() - 1
         keys = [segment.keys(np.flatnonzero(bits & bit)) for segment, bits in expired.items()]
         erasure = Erasure(unite(keys)[0], hour * HOUR_MS, (hour + 1) * HOUR_MS - 1)
-        self.rewrite(hour, erasure, "retention_age")
+        self.rewrite(hour, [erasure], "retention_age")
         with self.index.change_lock:
             # Rows flushed meanwhile were not part of the rewrite. Which series they belong to is unknown.
             parts = self.catalog.manifest(day).all_parts()

@@ -20,7 +20,7 @@ from promlake.storage.bucket.calls.messages import Message
 from promlake.storage.bucket.calls.writer_client import WriterClient
 from promlake.storage.bucket.query_node.merged_store import MergedStore
 from promlake.storage.bucket.query_node.writer_status import WriterView
-from promlake.storage.catalog.manifest_outline import any_overlap
+from promlake.storage.catalog.manifest_outline import KeyRange, may_share_rows
 from promlake.storage.catalog.tombstones import tombstone_entries
 from promlake.storage.parquet.checked_file import Expected
 
@@ -83,8 +83,8 @@ class MergedListing(Listing):
             for hour in closed:
                 if parts := view.manifest(day).parts_of(Table(table), hour):
                     paths = self._in_bucket(name, part_objects(parts))
-                    may_repeat = any_overlap((part.first_key, part.last_key) for part in parts)
-                    found[hour] = astuple(Partition.of(paths, may_repeat, []))
+                    ranges = [KeyRange(p.first_key, p.last_key, p.location.level, p.checksum) for p in parts]
+                    found[hour] = astuple(Partition.of(paths, may_share_rows(ranges), []))
         if opened:
             for hour, *files in self._ask_writer(name, "hours", table, sorted(opened)):
                 found[hour] = self._at_writer(name, *files)
