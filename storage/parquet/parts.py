@@ -122,7 +122,7 @@ class Footer:
             guess_bytes = part.rows // _ROWS_A_FOOTER_BYTE + _LEAST_FOOTER_GUESS_BYTES
             raw, intact = fetch_footer(path.read_range, part.size_bytes, path, guess_bytes), True
         elif part.size_bytes <= CHECKED_WHOLE_BYTES:
-            content = _read_range(path, 0, part.size_bytes + 1)
+            content = read_range(path, 0, part.size_bytes + 1)
             raw = fetch_footer(lambda start, end: content[start:end], len(content), path)
             intact = len(content) == part.size_bytes and part.checksum in (None, zlib.crc32(content))
         else:
@@ -168,7 +168,7 @@ class RowGroup(NamedTuple):
     def read(cls, part: Part, path: PartFile, footer: Footer, group: int) -> RowGroup:
         decoded = _decode_samples(part, path, footer, group) if part.location.table == Table.SAMPLES else None
         ids, rows = decoded or _group_by_series(
-            part, path, footer, group, _read_columns(part, path, footer, group, with_metric=False)
+            part, path, footer, group, read_columns(part, path, footer, group, _names_of(part))
         )
         order = np.argsort(ids, kind="stable")
         return cls(
@@ -196,7 +196,7 @@ def read_keyed(part: Part, path: PartFile, footer: Footer, group: int) -> tuple[
     if is_simple and (decoded := _decode_samples(part, path, footer, group)):
         ids, rows = decoded
         return Keys(LabelColumn(np.ones(len(ids), np.int32), pa.array(["", metric], pa.string())), ids), rows
-    columns = _read_columns(part, path, footer, group, with_metric=True)
+    columns = read_columns(part, path, footer, group, ["metric", *_names_of(part)])
     ids, rows = _group_by_series(part, path, footer, group, columns)
     names = LabelColumn.from_strings(columns["metric"].dictionary)
     return Keys(names.take(numpy_of(columns["metric"].indices, np.int32)[rows.offsets[:-1]]), ids), rows
@@ -212,38 +212,45 @@ def _decode_samples(
     first, last = spans[0][0], spans[-1][1]
     if not 0 < first < last < part.size_bytes or rows != metadata.num_rows:
         return None
-    content = memoryview(_read_range(path, first, last))
+    content = memoryview(read_range(path, first, last))
     id_page, ts_page, value_page = (content[start - first : end - first] for start, end in spans)
     row_ids = decode_integers(id_page, rows)
     if row_ids is None:
         return None
-    ids, offsets = _series_of(path, footer, group, row_ids)
+    ids, offsets = series_of(path, footer, group, row_ids)
     del row_ids  # Its memory, still in the processor's cache, can take the next column.
     ts_ms, cells = decode_integers(ts_page, rows), decode_cells(value_page, rows)
     return None if ts_ms is None or cells is None else (ids, Assembled(offsets, ts_ms, cells, None))
 
 
-def _read_columns(
-    part: Part, path: PartFile, footer: Footer, group: int, *, with_metric: bool
+def _names_of(part: Part) -> list[str]:
+    return ["series_id", "ts", *PAYLOADS[part.location.table].names]
+
+
+def read_columns(
+    part: Part, path: PartFile, footer: Footer, group: int, names: list[str]
 ) -> dict[str, pa.Array]:
-    names = [*(["metric"] if with_metric else []), "series_id", "ts", *PAYLOADS[part.location.table].names]
+    """By Arrow's reader."""
     fetched = None if isinstance(path, Path) else _fetch_group(part, path, footer, group)
     with reporting_damage(path), fetched or pa.OSFile(str(path)) as source:
         file = pq.ParquetFile(
             source,
             metadata=footer.metadata,
-            read_dictionary=["metric"] if with_metric else None,
+            read_dictionary=["metric"] if "metric" in names else None,
             pre_buffer=False,
             page_checksum_verification=True,
         )
         table = file.read_row_group(group, names, use_threads=False)
+        # Kernels check no bounds, so nothing reaches them that differs from the checksummed footer.
+        if any(len(column) != footer.row_counts[group] for column in table.columns):
+            raise DamagedFileError(f"{path} disagrees with its footer")
         return {
             name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
             for name, column in zip(table.column_names, table.columns, strict=True)
         }
 
 
-def _read_range(path: PartFile, start: int, end: int) -> bytes:
+def read_range(path: PartFile, start: int, end: int) -> bytes:
     if not isinstance(path, Path):
         return path.read_range(start, end)
     with open(path, "rb", buffering=0) as file:
@@ -273,10 +280,7 @@ class _Excerpt(io.BytesIO):
 def _group_by_series(
     part: Part, path: PartFile, footer: Footer, group: int, columns: dict[str, pa.Array]
 ) -> tuple[NDArray[np.int64], Assembled]:
-    # Kernels check no bounds, so nothing reaches them that differs from the checksummed footer.
-    if any(len(column) != footer.row_counts[group] for column in columns.values()):
-        raise DamagedFileError(f"{path} disagrees with its footer")
-    ids, offsets = _series_of(path, footer, group, numpy_of(columns["series_id"], np.int64))
+    ids, offsets = series_of(path, footer, group, numpy_of(columns["series_id"], np.int64))
     ts_ms = numpy_of(columns["ts"], np.int64)
     if part.location.table == Table.SAMPLES:
         return ids, Assembled(offsets, ts_ms, value_cells(columns["value"]), None)
@@ -285,7 +289,7 @@ def _group_by_series(
     return ids, Assembled(offsets, ts_ms, np.arange(len(ts_ms)), payload)
 
 
-def _series_of(
+def series_of(
     path: PartFile, footer: Footer, group: int, row_ids: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Their ids, and the offsets of their rows."""
