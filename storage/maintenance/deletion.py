@@ -3,6 +3,8 @@
 The writer's lock guards the tombstones, and the compactor's the rewriting.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,12 +28,17 @@ from .merge import Erasure
 from .removal import Remover
 
 _BLOCK_ROWS = 1_000_000
+# Deletes often come from a script, one series at a time, so rewriting waits for a pause in them.
+_QUIET_SECONDS, _MOST_WAIT_SECONDS = 5.0, 300.0
 
 
 @dataclass(eq=False)
 class Deleter(Remover):
     open_reader: Callable[[], StoredReader]
     _under_way: Iterator[bool] | None = None
+    # When deletes will have paused for long enough, and when those since the last pass stop waiting for that.
+    _quiet_at: float = -math.inf
+    _overdue_at: float = math.inf
 
     def delete(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Tombstone | None:
         """Make the delete durable and hide its rows. Label lookups list the series until `hide`."""
@@ -41,13 +48,18 @@ class Deleter(Remover):
             return None
         with self.writer.lock:
             self.policy.set_tombstones([*self.policy.tombstones, tombstone])
+            self._quiet_at = math.inf
+            self._overdue_at = min(self._overdue_at, time.monotonic() + _MOST_WAIT_SECONDS)
             self.writer.changes.deletes += 1
             self.writer.registrar.series.forget_values()  # Or a correction would collide with them.
             self.writer.changes.note(tombstone.start_ms)
         return tombstone
 
     def hide(self, tombstone: Tombstone) -> None:
-        self._hide_from_lookups(tombstone)
+        try:
+            self._hide_from_lookups(tombstone)
+        finally:
+            self._quiet_at = time.monotonic() + _QUIET_SECONDS
         self.writer.changes.note(tombstone.start_ms)
 
     def apply(self) -> None:
@@ -72,28 +84,31 @@ class Deleter(Remover):
             self.policy.set_tombstones([replace(t, is_unswept=False) for t in self.policy.tombstones])
 
     def _sweep_day(self, tombstone: Tombstone, day: int) -> None:
-        erasure = self._erasure(tombstone, day)
-        if not len(erasure.keys):
+        if not (erasures := self._erasures([tombstone], day)):
             return
         for hour in range(day * 24, day * 24 + 24):
             start_ms, end_ms = hour * HOUR_MS, (hour + 1) * HOUR_MS - 1
             if tombstone.overlaps(start_ms, end_ms):
-                self._erase_unpublished(hour, erasure)
+                self._erase_unpublished(hour, erasures)
                 self._hide_day(replace(tombstone, start_ms=start_ms, end_ms=end_ms), day)
         self.prune_series(day, least_share=0)
 
-    def _erase_unpublished(self, hour: int, erasure: Erasure) -> None:
+    def _erase_unpublished(self, hour: int, erasures: Sequence[Erasure]) -> None:
         """Leave alone the files that the bucket has, unless this disk alone has sealed the hour since."""
         catalog, day = self.catalog, hour // 24
         for table in Table:
             own = [p for p in catalog.manifest(day).parts_of(table, hour) if not catalog.files.holds(p)]
             if any(part.location.is_sealed for part in own):
-                self.compactor.seal(table, hour, [erasure], "deleted")
+                self.compactor.seal(table, hour, erasures, "deleted")
                 continue
             for part in own:
                 with suppress(DamagedFileError), catalog.staging(day) as staged:  # Repair takes it out.
-                    merged = self.compactor.merge([part], part.location, staged, [erasure])
+                    merged = self.compactor.merge([part], part.location, staged, erasures)
                     catalog.replace_recent(day, staged, merged.parts, [part])
+
+    def step_if_due(self) -> bool:
+        is_due = self._under_way is not None or time.monotonic() >= min(self._quiet_at, self._overdue_at)
+        return is_due and self.step()
 
     def step(self) -> bool:
         """Rewrite one hour, so that a long delete starves no other work. False once a pass is over."""
@@ -104,31 +119,42 @@ class Deleter(Remover):
             return self._under_way is not None
 
     def _steps(self) -> Iterator[bool]:
-        pending = self.policy.pending_tombstones
-        days = set()
+        with self.writer.lock:
+            pending, self._overdue_at = self.policy.pending_tombstones, math.inf
+        days: dict[int, list[Tombstone]] = {}
         for tombstone in pending:
             for day in self._hide_from_lookups(tombstone):  # Again, in case a crash came first.
-                days.add(day)
-                yield from self._rewrite_day(tombstone, day)
+                days.setdefault(day, []).append(tombstone)
+        for day, tombstones in days.items():
+            yield from self._rewrite_day(tombstones, day)
         for day in days:
             self.prune_series(day, least_share=0, erased=pending)
             yield True
         if pending:
             self.catalog.save()
-        self._settle(pending)
+        self._settle(set(pending))
 
-    def _erasure(self, tombstone: Tombstone, day: int) -> Erasure:
-        keys = [segment.keys(segment.match(tombstone.selectors)) for segment in self.index.of_day(day)]
-        return Erasure(unite(keys)[0], tombstone.start_ms, tombstone.end_ms)
+    def _erasures(self, tombstones: Sequence[Tombstone], day: int) -> list[Erasure]:
+        """One for each range of the day in which some series are deleted."""
+        selectors: dict[tuple[int, int], list[Selector]] = {}
+        for tombstone in tombstones:
+            span_ms = max(tombstone.start_ms, day * DAY_MS), min(tombstone.end_ms, (day + 1) * DAY_MS - 1)
+            selectors.setdefault(span_ms, []).extend(tombstone.selectors)
+        erasures = []
+        for span_ms, of_span in selectors.items():
+            keys, _ = unite([segment.keys(segment.match(of_span)) for segment in self.index.of_day(day)])
+            if len(keys):
+                erasures.append(Erasure(keys, *span_ms))
+        return erasures
 
-    def _rewrite_day(self, tombstone: Tombstone, day: int) -> Iterator[bool]:
-        erasure = self._erasure(tombstone, day)
+    def _rewrite_day(self, tombstones: Sequence[Tombstone], day: int) -> Iterator[bool]:
+        erasures = self._erasures(tombstones, day)
         for hour in sorted({hour for _, hour in self.catalog.manifest(day).parts}):
-            if len(erasure.keys) and tombstone.overlaps(hour * HOUR_MS, (hour + 1) * HOUR_MS - 1):
-                self.rewrite(hour, [erasure], "deleted")
+            if of_hour := [e for e in erasures if e.start_ms // HOUR_MS <= hour <= e.end_ms // HOUR_MS]:
+                self.rewrite(hour, of_hour, "deleted")
                 yield True
 
-    def _settle(self, applied: Sequence[Tombstone]) -> None:
+    def _settle(self, applied: set[Tombstone]) -> None:
         """Mark these as applied. Only a bucket needs them then, since an older disk may come back to it."""
         oldest_ms = min(self.policy.cutoffs_ms()) if self.catalog.files.has_bucket else MAX_TIME_MS
         with self.writer.lock:

@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.model.keys import Key, Keys, unite
-from promlake.model.rows import Assembled, assemble, erase
+from promlake.model.rows import Assembled, Repeats, assemble, erase
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.layout import PartLocation
 from promlake.storage.parquet.part_writer import PartWriter
 from promlake.storage.parquet.parts import Footer, Part, read_keyed
 from promlake.storage.write.collisions import CollisionReporter
+
+from .late_rows import might_hold, without_stored
 
 
 class Erasure(NamedTuple):
@@ -23,6 +25,9 @@ class Erasure(NamedTuple):
     keys: Keys
     start_ms: int
     end_ms: int
+
+    def might_touch(self, part: Part) -> bool:
+        return might_hold(part, self.keys) and part.might_contain(self.start_ms, self.end_ms)
 
     def marks(self, keys: Keys) -> NDArray[np.bool_]:
         near = self.keys.ids[self.keys.count_before(keys[0]) : self.keys.count_through(keys[-1])]
@@ -54,34 +59,47 @@ def merge_parts(
     erasures: Sequence[Erasure],
     checkpoint: Callable[[], None],
     collisions: CollisionReporter,
+    beside: Sequence[Part] = (),
 ) -> MergeResult:
-    """For a repeated key, the earlier of `parts` wins."""
-    cursors = [_Cursor(catalog, run) for run in runs_of(parts)]
+    """For a repeated key, the earlier of `parts` wins. Rows that the parts `beside` have are left out."""
     writer = PartWriter(location, staged)
     repeats = erased = 0
     try:
-        while cursors := [cursor for cursor in cursors if cursor.fill()]:
-            checkpoint()
-            # No series spans row groups, so every row up to this key is now in memory.
-            frontier = min(cursor.last_key for cursor in cursors)
-            taken = [block for cursor in cursors if (block := cursor.take_through(frontier)) is not None]
-            keys, targets = unite([block_keys for block_keys, _, _ in taken])
-            pieces = [
-                rows.piece(first, first + len(block_keys), block_targets)
-                for (block_keys, rows, first), block_targets in zip(taken, targets, strict=True)
-            ]
-            merged, block_repeats = assemble(pieces, len(keys))
-            repeats += block_repeats.rows
+        for keys, rows, block_repeats in merged_blocks(catalog, parts, checkpoint):
             collisions.in_merge(location.table, keys, block_repeats)
-            erased += len(merged.ts_ms)
-            for erasure in erasures:
-                if (marks := erasure.marks(keys)).any():
-                    merged = erase(merged, marks, erasure.start_ms, erasure.end_ms)
-            erased -= len(merged.ts_ms)
-            writer.add(keys, merged)
+            kept = _without_erased(keys, rows, erasures)
+            new = without_stored(catalog, beside, keys, kept, checkpoint, collisions)
+            erased += len(rows.ts_ms) - len(kept.ts_ms)
+            repeats += block_repeats.rows + len(kept.ts_ms) - len(new.ts_ms)
+            writer.add(keys, new)
         return MergeResult(writer.finish(), repeats, erased)
     finally:
         writer.abandon()
+
+
+def merged_blocks(
+    catalog: Catalog, parts: Sequence[Part], checkpoint: Callable[[], None]
+) -> Iterator[tuple[Keys, Assembled, Repeats]]:
+    """The rows of an hour's parts in key order, a few whole series at a time."""
+    cursors = [_Cursor(catalog, run) for run in runs_of(parts)]
+    while cursors := [cursor for cursor in cursors if cursor.fill()]:
+        checkpoint()
+        # No series spans row groups, so every row up to this key is now in memory.
+        frontier = min(cursor.last_key for cursor in cursors)
+        taken = [block for cursor in cursors if (block := cursor.take_through(frontier)) is not None]
+        keys, targets = unite([block_keys for block_keys, _, _ in taken])
+        pieces = [
+            rows.piece(first, first + len(block_keys), block_targets)
+            for (block_keys, rows, first), block_targets in zip(taken, targets, strict=True)
+        ]
+        yield keys, *assemble(pieces, len(keys))
+
+
+def _without_erased(keys: Keys, rows: Assembled, erasures: Sequence[Erasure]) -> Assembled:
+    for erasure in erasures:
+        if (marks := erasure.marks(keys)).any():
+            rows = erase(rows, marks, erasure.start_ms, erasure.end_ms)
+    return rows
 
 
 class _Cursor:

@@ -24,7 +24,7 @@ def start_threads(store: Components) -> list[TaskThread]:
     compacting = [
         Task("repair", store.repair, 1),
         Task("compact", store.compactor.step, 1),
-        Task("delete", store.deleter.step, 2),
+        Task("delete", store.deleter.step_if_due, 2),
         Task("retention", store.retention.enforce, 5),
         Task("forecast", store.space.forecast, 30),
     ]

@@ -3,7 +3,7 @@
 A flush holds the index's `change_lock` throughout, so only one runs at a time, whichever thread asks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +32,7 @@ from .writer import Writer
 
 _BLOCK_ROWS = 256 * 1024
 _SMALL_SEGMENTS_ON_DISK = 6
+_FEW_DAYS = 4
 
 
 @dataclass(eq=False)
@@ -58,9 +59,9 @@ class Flusher:
             if generation is None:
                 return False
             days = generation.days()
-            for day in days:
-                if day not in generation.flushed_rows:
-                    generation.flushed_rows[day] = self._flush_day(generation, day)
+            unflushed = [day for day in days if day not in generation.flushed_rows]
+            for day, heads in _heads_by_day(generation.view().heads, unflushed):
+                generation.flushed_rows[day] = self._flush_day(generation, heads, day)
             self.catalog.save()
             self.state.save(self.writer.registrar.series.next_id)
             if (unplaced_rows := generation.rows - sum(generation.flushed_rows.values())) > 0:
@@ -92,9 +93,8 @@ class Flusher:
                 return
             self.index.publish(day, [merge_segments([(segment, None) for segment in chosen])], chosen)
 
-    def _flush_day(self, generation: Generation, day: int) -> int:
+    def _flush_day(self, generation: Generation, heads: Mapping[Table, HeadView], day: int) -> int:
         """Return how many of the generation's rows that accounts for."""
-        heads = generation.view().heads
         stored = list(self.index.of_day(day))
         new = generation.new_series[day].segments(allowed_small=1) if day in generation.new_series else []
         new = [segment for segment in new if segment.name not in {other.name for other in stored}]
@@ -163,6 +163,25 @@ class Flusher:
         finally:
             for writer in writers.values():
                 writer.abandon()
+
+
+def _heads_by_day(
+    heads: Mapping[Table, HeadView], days: Sequence[int]
+) -> Iterator[tuple[int, Mapping[Table, HeadView]]]:
+    """Reading a series from a head walks its rows of every day, so each day of a backfill gets a copy.
+
+    The few days that have a large share of the rows do without, which keeps the copies small.
+    """
+    if len(days) <= _FEW_DAYS:
+        yield from ((day, heads) for day in days)
+        return
+    rows = {table: head.rows_by_day() for table, head in heads.items()}
+    for day in days:
+        of_day = {}
+        for table, head in heads.items():
+            if (numbers := rows[table].pop(day, None)) is not None:
+                of_day[table] = head if 2 * _FEW_DAYS * len(numbers) > head.size else head.take(numbers)
+        yield day, of_day
 
 
 def _next_sequence(parts: Sequence[Part]) -> int:

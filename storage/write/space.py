@@ -49,7 +49,7 @@ def reserve_bytes(catalog: CatalogReader) -> int:
 def _backfill_bytes(batch: WriteBatch) -> int:
     """What a write over many days may need beyond its rows, since its series may be new to each of them."""
     times_ms = [points.ts_ms for points in batch.points.values() if len(points)]
-    if not times_ms or max(map(np.max, times_ms)) - min(map(np.min, times_ms)) < DAY_MS:
+    if not times_ms or int(max(map(np.max, times_ms))) - int(min(map(np.min, times_ms))) < DAY_MS:
         return 0
     days = len(np.unique(np.concatenate(times_ms) // DAY_MS))
     series = np.unique(np.concatenate([points.series for points in batch.points.values()])).astype(np.int64)

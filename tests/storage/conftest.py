@@ -6,7 +6,7 @@ import pytest
 from promlake.common import units
 from promlake.model.tables import Table
 from promlake.storage.catalog import retirement, state
-from promlake.storage.maintenance import compaction, scrub
+from promlake.storage.maintenance import compaction, deletion, scrub
 from promlake.storage.parquet import part_writer
 from tests.support.requirements import missing
 
@@ -33,6 +33,7 @@ def tiny_files(monkeypatch):
     """Row groups and files so small that a few samples cross their boundaries."""
     monkeypatch.setattr(part_writer, "GROUP_ROWS", dict.fromkeys(Table, 16))
     monkeypatch.setattr(part_writer, "FILE_GROUPS", 3)
+    monkeypatch.setattr(compaction, "MOST_ROWS_REWRITTEN_FOR_FEW", 16)
 
 
 class _Time:
@@ -70,6 +71,6 @@ def clock(monkeypatch):
         def monotonic():
             return time.monotonic() + moved.elapsed_ms / 1000
 
-    for module in (units, state, compaction, retirement, scrub):
+    for module in (units, state, compaction, deletion, retirement, scrub):
         monkeypatch.setattr(module, "time", Moved)
     return moved

@@ -167,3 +167,15 @@ def test_snapshot(crashes):
         write(store, scrape(0))
         store.flush()
         crashes.throughout(store, store.snapshot)
+
+
+def test_late_rows_beside_the_main_files(crashes, monkeypatch):
+    monkeypatch.setattr("promlake.storage.maintenance.compaction.MOST_ROWS_REWRITTEN_FOR_FEW", 0)
+    with open_store(crashes.root) as store:
+        for samples in (scrape(0, nodes=range(40)), scrape(1, nodes=[1])):
+            write(store, samples)
+            store.flush()
+        write(store, scrape(2, nodes=[1]))
+        store.flush_head()
+        crashes.throughout(store, store.flush)
+        assert len(list(crashes.root.glob("samples/*/*/late-*"))) == 1

@@ -17,7 +17,7 @@ from promlake.storage.bucket.object_store.bucket import Bucket
 from promlake.storage.bucket.query_node.merged_store import MergedStore
 from promlake.storage.bucket.writer import publisher
 from promlake.storage.maintenance.check import check
-from tests.storage.bucket.support import hours_of, lake_settings, open_lake, open_writer
+from tests.storage.bucket.support import files_in, hours_of, lake_settings, open_lake, open_writer
 from tests.storage.helpers import (
     MIDNIGHT_MS,
     batch_of,
@@ -385,3 +385,28 @@ def test_a_bucket_that_was_rolled_back_is_refused(tmp_path, bucket, is_running):
     with pytest.raises(DataDirectoryError, match="rolled back"):
         open_writer(tmp_path / "data", bucket)
     assert read_glob(tmp_path / "data") == keyed(hours_of("up", [0, 1]))
+
+
+@pytest.mark.parametrize(("late_nodes", "late_files"), [(1, 1), (9, 0)])
+def test_a_late_file_that_left_the_disk_is_replaced_despite_a_crash(
+    tmp_path, bucket, tiny_files, late_nodes, late_files
+):
+    data, first = tmp_path / "data", hours_of("up", [0], range(30))
+    late, later = hours_of("up", [0], [30]), hours_of("up", [0], range(31, 31 + late_nodes))
+    with open_writer(data, bucket) as store:
+        for samples in (first, late):
+            write(store, samples)
+            store.flush()
+            store.maintain()
+        assert files_in(bucket, "samples/*/*/late-*") and not files_in(data, "samples/*/*/*")
+        write(store, later)
+        store.flush_head()
+        manifests = {path: path.read_bytes() for path in data.glob("**/*2026-03-02.json")}
+        store.components.compactor.seal_all()
+    for path, content in manifests.items():  # As if it had died between the exchange and the manifest.
+        path.write_bytes(content)
+    (data / "staging/2026-03-02_samples_00_0").mkdir()
+    with open_writer(data, bucket) as store:
+        store.flush()
+        assert read(store) == read_glob(bucket) == keyed(first + late + later)
+    assert len(files_in(bucket, "samples/*/*/late-*")) == late_files

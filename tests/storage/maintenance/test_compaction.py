@@ -138,9 +138,10 @@ def test_files_outlive_their_readers(tmp_path, tiny_files, clock):
         assert count(tmp_path, "staging/*") == 0
 
 
-def test_late_rows_rewrite_only_the_files_that_they_touch(tmp_path, tiny_files, monkeypatch):
+def test_many_late_rows_rewrite_only_the_files_that_they_touch(tmp_path, tiny_files, monkeypatch):
     monkeypatch.setattr("promlake.storage.maintenance.compaction.CHEAP_TO_RESEAL_ROWS", 0)
-    samples, late = scrape(MIDNIGHT_MS, range(200)), scrape(MIDNIGHT_MS + 1, [100])
+    samples = scrape(MIDNIGHT_MS, range(200))
+    late = [sample for ms in range(1, 30) for sample in scrape(MIDNIGHT_MS + ms, [100])]
     with open_store(tmp_path) as store:
         write(store, samples)
         store.flush()
