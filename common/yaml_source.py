@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +52,15 @@ class Node:
 
     @cached_property
     def value(self) -> str | list[Node] | dict[str, Node] | None:
-        """None for an empty value or `null`."""
+        """None for an empty value or `null`. Keys are checked here, so not in the parts that nobody reads."""
         content = self.parsed.value
         if isinstance(self.parsed, yaml.MappingNode):
-            entries = {key.value: Node(self.file, _line_of(key), value) for key, value in content}
+            entries: dict[str, Node] = {}
+            for key, value in content:
+                entry = Node(self.file, _line_of(key), value)
+                name = Node(self.file, entry.line, key).text("a key")
+                if (first := entries.setdefault(name, entry)) is not entry:
+                    raise entry.error(f"{name[:100]!r} is given twice, also on line {first.line}")
             # PyYAML's own merging can let a later mapping win over an earlier one.
             if merged := entries.pop("<<", None):
                 for source in merged.value if isinstance(merged.value, list) else [merged]:
@@ -76,9 +81,10 @@ class Node:
         return self.value or ""
 
     def sequence(self, what: str) -> list[Node]:
+        """Without empty items, as Prometheus reads a list."""
         if isinstance(self.value, str | dict):
             raise self.error(f"{what} must be a list, not {self._kind()}: start each item with '- '")
-        return self.value or []
+        return [item for item in self.value or [] if item.value is not None]
 
     def mapping(self, what: str, known: Collection[str] | None = None) -> dict[str, Node]:
         """These keys and values. A key outside `known` is an error with a suggestion."""
@@ -104,8 +110,8 @@ class Node:
         for step in path:
             if isinstance(node.value, dict) and isinstance(step, str):
                 node = node.value.get(step, node)
-            elif isinstance(node.value, list) and isinstance(step, int) and step < len(node.value):
-                node = node.value[step]
+            elif isinstance(node.value, list) and isinstance(step, int):
+                node = next(islice(node.sequence("a list"), step, None), node)
         return node
 
     def _kind(self) -> str:
@@ -116,6 +122,11 @@ class Node:
 
 def load_yaml(path: Path) -> Node:
     """Read a file with one document. Raises ConfigError."""
+    return _only(load_documents(path), str(path))
+
+
+def load_documents(path: Path) -> list[Node]:
+    """Raises ConfigError."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -123,13 +134,23 @@ def load_yaml(path: Path) -> Node:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: larger than {format_bytes(MAX_FILE_BYTES)}; split it into several files")
-    return parse_yaml(data, str(path))
+    return _parse_documents(data, str(path))
 
 
 def parse_yaml(source: bytes | str, file: str) -> Node:
     data = source.encode(errors="surrogatepass") if isinstance(source, str) else source
+    return _only(_parse_documents(data, file), file)
+
+
+def _only(documents: list[Node], file: str) -> Node:
+    if len(documents) > 1:
+        raise documents[1].error("a second document starts here; remove the '---' or use two files")
+    return documents[0] if documents else Node(file, 1, yaml.ScalarNode(_NULL_TAG, ""))
+
+
+def _parse_documents(data: bytes, file: str) -> list[Node]:
     try:
-        return _Loader(data, file).only_document()
+        return _Loader(data, file).documents()
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise ConfigError(
@@ -173,17 +194,10 @@ class _Loader(Composer, yaml.CSafeLoader):
         self._file = file
         self._depth = self._values = self._characters = 0
 
-    def only_document(self) -> Node:
-        """Empty documents, as a stray `---` makes, do not count."""
-        root = Node(self._file, 1, yaml.ScalarNode(_NULL_TAG, ""))
-        while self.check_node():
-            parsed: Any = self.get_node()
-            if parsed.tag == _NULL_TAG:
-                continue
-            if root.value is not None:
-                raise self._error(parsed, "a second document starts here; remove the '---' or use two files")
-            root = Node(self._file, _line_of(parsed), parsed)
-        return root
+    def documents(self) -> list[Node]:
+        """Empty ones, as a stray `---` makes, do not count."""
+        roots: list[Any] = [self.get_node() for _ in iter(self.check_node, False)]
+        return [Node(self._file, _line_of(root), root) for root in roots if root.tag != _NULL_TAG]
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()
@@ -199,16 +213,6 @@ class _Loader(Composer, yaml.CSafeLoader):
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            name = Node(self._file, _line_of(key), key).text("a key")
-            if name in lines:
-                raise self._error(key, f"{name[:100]!r} is given twice, also on line {lines[name]}")
-            lines[name] = _line_of(key)
         return node
 
     def _count_expanded(self, alias: yaml.AliasEvent, node: yaml.Node, depth: int) -> None:

@@ -32,7 +32,6 @@ def _as_text(value: Any) -> Any:
 
 
 _Text = Annotated[str, BeforeValidator(_as_text)]
-_LabelName = Annotated[str, Field(min_length=1)]
 _ALL_BUT_REGEX = ("source_labels", "separator", "modulus", "target_label", "replacement")
 _FORBIDDEN_FIELDS = {
     RelabelAction.KEEP_EQUAL: ("regex", "separator", "modulus", "replacement"),
@@ -56,7 +55,7 @@ class RelabelRule(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    source_labels: tuple[_LabelName, ...] = ()
+    source_labels: tuple[_Text, ...] = ()
     separator: _Text = ";"
     regex: _Text = "(.*)"
     modulus: int = Field(default=0, ge=0, lt=2**64)

@@ -1,22 +1,24 @@
-"""Reads Prometheus rule files into checked, immutable descriptions of groups and rules."""
+"""Reads rule files and manifests into checked, immutable descriptions of groups and rules."""
 
 import glob
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from promlake.common.errors import BadInputError
 from promlake.common.units import DAY_MS, milliseconds, parse_duration_ms
-from promlake.common.yaml_source import ConfigError, Node, load_yaml
+from promlake.common.yaml_source import ConfigError, Node, load_documents
 from promlake.model.labels import METRIC_NAME
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.nodes import Expr, VectorSelector, walk
 from promlake.query.promql.parser import parse
 from promlake.query.promql.printer import to_text
 
+from .manifests import KIND, GroupList, group_lists
 from .settings import RuleSettings
 from .templates.template import Template
 from .templates.values import TemplateError
@@ -26,6 +28,8 @@ MAX_DURATION_MS = 100 * 365 * DAY_MS
 MAX_REPORTED_MISTAKES = 50
 
 _GROUP_KEYS = ("name", "interval", "query_offset", "limit", "labels", "rules")
+# For Thanos. The Operator leaves it out of what Prometheus loads.
+_OPERATOR_GROUP_KEYS = (*_GROUP_KEYS, "partial_response_strategy")
 _ALERT_ONLY_KEYS = ("for", "keep_firing_for", "annotations")
 _RULE_KEYS = ("record", "alert", "expr", "labels", *_ALERT_ONLY_KEYS)
 
@@ -56,7 +60,10 @@ class AlertSpec(RuleSpec):
 
 @dataclass(frozen=True, slots=True)
 class GroupSpec:
-    """`limit` is the most results that one rule may have; 0 is no limit."""
+    """`limit` is the most results that one rule may have; 0 is no limit.
+
+    `file` and `name` tell it from all others, so a manifest's `file` ends with `#namespace/name`.
+    """
 
     name: str
     file: str
@@ -66,15 +73,16 @@ class GroupSpec:
     rules: tuple[RuleSpec, ...]
 
 
-def load_rules(settings: RuleSettings) -> list[GroupSpec]:
-    """Every group that the settings name. Raises ConfigError, with a line for each mistake."""
+def load_rules(settings: RuleSettings, *, must_match: bool = False) -> list[GroupSpec]:
+    """Every group that the settings name. Raises ConfigError, with a line for each mistake.
+
+    A glob that matches nothing is a mistake only with `must_match`, since a server's files may come later.
+    """
     groups: list[GroupSpec] = []
     mistakes: list[str] = []
-    for path in _paths(settings, mistakes):
-        try:
+    for path in _paths(settings, mistakes, mistakes.append if must_match else log.warning):
+        with _collecting(mistakes):
             groups += _read_file(path, settings, mistakes)
-        except ConfigError as error:
-            mistakes.append(str(error))
     if len(mistakes) > MAX_REPORTED_MISTAKES:
         mistakes[MAX_REPORTED_MISTAKES:] = [f"and {len(mistakes) - MAX_REPORTED_MISTAKES} more mistakes"]
     if mistakes:
@@ -82,7 +90,7 @@ def load_rules(settings: RuleSettings) -> list[GroupSpec]:
     return groups
 
 
-def _paths(settings: RuleSettings, mistakes: list[str]) -> list[Path]:
+def _paths(settings: RuleSettings, mistakes: list[str], report_no_match: Callable[[str], None]) -> list[Path]:
     paths = sorted(FLEET_FOLDER.glob("*.yaml")) if settings.fleet_rules else []
     for pattern in map(os.path.expanduser, settings.rules):
         if os.path.isdir(pattern):
@@ -92,48 +100,64 @@ def _paths(settings: RuleSettings, mistakes: list[str]) -> list[Path]:
         elif matches := [Path(found) for found in sorted(glob.glob(pattern)) if not os.path.isdir(found)]:
             paths += matches
         else:
-            log.warning("No rule file matches %r", pattern)
+            report_no_match(f"No rule file matches {pattern!r}")
     # Overlapping globs must not run a file twice.
     return list({os.path.realpath(path): path for path in paths}.values())
 
 
 def _read_file(path: Path, settings: RuleSettings, mistakes: list[str]) -> list[GroupSpec]:
-    root = load_yaml(path)
-    if isinstance(root.value, dict) and {"kind", "spec"} <= root.value.keys():
-        raise root.error("this is a Kubernetes object; a rule file holds only what is under its 'spec'")
-    listed = root.mapping("a rule file", ["groups"]).get("groups")
-    groups: dict[str, GroupSpec] = {}
-    for node in listed.sequence("groups") if listed else []:
-        try:
-            group = _read_group(node, settings, mistakes)
-            if groups.setdefault(group.name, group) is not group:
-                raise node.error(f"group {group.name!r} is in this file twice; rename one")
-        except ConfigError as error:
-            mistakes.append(str(error))
+    documents = load_documents(path)
+    sources = list(group_lists(documents))
+    if documents and not sources:
+        log.warning("%s has no %s among its Kubernetes objects", path, KIND)
+    groups: dict[tuple[str, str], GroupSpec] = {}
+    for source in sources:
+        own_mistakes: list[str] = []
+        with _collecting(own_mistakes):
+            what = "a rule file" if source.manifest is None else "spec"
+            listed = source.node.mapping(what, ["groups"]).get("groups")
+            for node in listed.sequence("groups") if listed else []:
+                with _collecting(own_mistakes):
+                    group = _read_group(node, source, settings, own_mistakes)
+                    if groups.setdefault((group.file, group.name), group) is not group:
+                        raise node.error(f"group {group.name!r} is in this file twice; rename one")
+        where = "" if source.manifest is None else f" (in {KIND} {source.manifest!r})"
+        mistakes += [mistake + where for mistake in own_mistakes]
     return list(groups.values())
 
 
-def _read_group(node: Node, settings: RuleSettings, mistakes: list[str]) -> GroupSpec:
-    name = _Fields(node, "a group", _GROUP_KEYS).text("name")
+@contextmanager
+def _collecting(mistakes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        mistakes.append(str(error))
+
+
+def _file_of(source: GroupList) -> str:
+    return source.node.file + ("" if source.manifest is None else f"#{source.manifest}")
+
+
+def _read_group(node: Node, source: GroupList, settings: RuleSettings, mistakes: list[str]) -> GroupSpec:
+    keys = _GROUP_KEYS if source.manifest is None else _OPERATOR_GROUP_KEYS
+    name = _Fields(node, "a group", keys).text("name")
     if not name:
         raise node.error("a group needs a name")
-    fields = _Fields(node, f"group {name!r}", _GROUP_KEYS)
+    fields = _Fields(node, f"group {name!r}", keys)
     limit = fields.text("limit") or "0"
-    if not re.fullmatch("[0-9]{1,18}", limit):
+    if not re.fullmatch("-?[0-9]{1,18}", limit):
         raise fields.error("limit", f"{limit!r} is not a whole number")
     labels = fields.pairs("labels")
     rules = []
     for rule in fields.nodes["rules"].sequence("rules") if "rules" in fields.nodes else []:
-        try:
+        with _collecting(mistakes):
             rules.append(_read_rule(rule, labels))
-        except ConfigError as error:
-            mistakes.append(str(error))
     return GroupSpec(
         name,
-        node.file,
+        _file_of(source),
         fields.duration_ms("interval", 0) or milliseconds(settings.rule_interval),
         fields.duration_ms("query_offset", milliseconds(settings.rule_query_offset)),
-        int(limit),
+        max(int(limit), 0),
         tuple(rules),
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 
 from promlake.common.units import MAX_TIME_MS
@@ -18,6 +19,7 @@ class Group:
 
     def __init__(self, spec: GroupSpec, states: Sequence[RuleState], now_ms: int) -> None:
         self.spec = spec
+        self.metric_label = spec.name
         self.rules = [Rule(spec, rule, state) for rule, state in zip(spec.rules, states, strict=True)]
         evaluated = [time_ms for state in states if (time_ms := state.evaluated_ms) is not None]
         self.next_ms = self.slot_at(min(evaluated)) + spec.interval_ms if evaluated else self.slot_at(now_ms)
@@ -42,8 +44,11 @@ class Group:
 
 def link_groups(groups: Sequence[Group]) -> None:
     """For rules that have their inputs."""
+    namesakes = Counter(group.spec.name for group in groups)
     group_of = {rule: group for group in groups for rule in group.rules}
     for group in groups:
+        if namesakes[group.spec.name] > 1:  # Or one group's gauges would hide the other's.
+            group.metric_label = f"{group.spec.file};{group.spec.name}"
         inputs = [each for rule in group.rules for each in rule.inputs]
         group.sources = list({group_of[source] for each in inputs for source in each.sources} - {group})
         group.watches = list(dict.fromkeys(each.watch for each in inputs if each.watch is not None))

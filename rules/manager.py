@@ -132,7 +132,7 @@ class RuleManager:
         for rule in rules:
             for interval in rule.state.open:
                 interval.scans = None
-        self._metrics.show_only(spec.name for spec in specs)
+        self._metrics.show_only(group.metric_label for group in groups)
         self.groups = groups
         if specs or settings.rules:
             log.info("Running %d rules in %d groups", len(rules), len(specs))
@@ -181,13 +181,13 @@ class RuleManager:
         claimed = []
         with self._changed:
             for group in sorted(self.groups, key=lambda group: group.next_ms):
-                self._metrics.lag.labels(group.spec.name).set(max(now_ms - group.next_ms, 0) / SECOND_MS)
+                self._metrics.lag.labels(group.metric_label).set(max(now_ms - group.next_ms, 0) / SECOND_MS)
                 if group in self._running or self._reloads:
                     continue
                 if now_ms - group.next_ms > self._runner.max_backlog_ms:
                     missed = (now_ms - group.next_ms) // group.spec.interval_ms
                     group.next_ms += missed * group.spec.interval_ms
-                    self._metrics.missed.labels(group.spec.name).inc(missed)
+                    self._metrics.missed.labels(group.metric_label).inc(missed)
                 is_due = group.next_ms <= now_ms and not group.is_ahead_of_a_source()
                 has_other_work = now_ms >= min(
                     group.revisit_ms, group.announced_at_ms + self._announcer.resend_ms

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class GroupMetrics:
-    """Each has the label `rule_group`, the group's name."""
+    """Each has the label `rule_group`, the group's name, or `file;name` where groups share one."""
 
     def __init__(self, registry: CollectorRegistry | None) -> None:
         def counter(name: str, text: str) -> Counter:

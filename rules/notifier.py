@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import itertools
 import logging
-import ssl
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
-import orjson
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from .settings import RuleSettings
 
 if TYPE_CHECKING:
-    import httpx
+    from .alertmanager import AlertmanagerClient
 
 BATCH_ALERTS = 256
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.25, 5.0
@@ -89,7 +88,7 @@ class _Outbox:
         parts = urlsplit(url)
         self.endpoint = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}/api/v2/alerts"
         self.settings = settings
-        self._auth = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
+        self._url = url
         self._sent, self._errors, self._dropped = (
             counter.labels(self.endpoint) for counter in (metrics.sent, metrics.errors, metrics.dropped)
         )
@@ -119,15 +118,12 @@ class _Outbox:
             self._changed.notify()
 
     def _run(self) -> None:
-        import httpx
+        from .alertmanager import AlertmanagerClient  # httpx is slow to import.
 
         retry_seconds = FIRST_RETRY_SECONDS
-        with httpx.Client(auth=self._auth, verify=ssl.create_default_context(), trust_env=False) as client:
+        with closing(AlertmanagerClient(self._url, self.endpoint)) as client:
             while batch := self._next_batch():
-                try:
-                    problem = self._post(client, list(batch.values()))
-                except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-                    problem = str(error) or type(error).__name__
+                problem = self._post(client, list(batch.values()))
                 self._is_failing = problem is not None
                 if problem is None:
                     self._remove(batch)
@@ -154,22 +150,15 @@ class _Outbox:
                     del self._queue[key]
             self._queued.set(len(self._queue))
 
-    def _post(self, client: httpx.Client, alerts: list[Any]) -> str | None:
+    def _post(self, client: AlertmanagerClient, alerts: list[Any]) -> str | None:
         """What went wrong, if it is worth trying again."""
-        with client.stream(
-            "POST",
-            self.endpoint,
-            content=orjson.dumps(alerts),
-            headers={"Content-Type": "application/json", "User-Agent": "promlake"},
-            timeout=self.settings.alertmanager_timeout.total_seconds(),
-        ) as reply:
-            answer = f"HTTP {reply.status_code} {next(reply.iter_bytes(300), b'').decode(errors='replace')!r}"
-        if reply.is_success:
+        status, answer = client.post(alerts, self.settings)
+        if status is not None and 200 <= status < 300:
             self._sent.inc(len(alerts))
-        elif reply.status_code == _TOO_LARGE and len(alerts) > 1:  # For a proxy in front of it.
+        elif status == _TOO_LARGE and len(alerts) > 1:  # For a proxy in front of it.
             half = len(alerts) // 2
             return self._post(client, alerts[:half]) or self._post(client, alerts[half:])
-        elif reply.status_code in _LASTING_REFUSALS:
+        elif status in _LASTING_REFUSALS:
             log.warning("%s refused some of %d alerts: %s", self.endpoint, len(alerts), answer)
             self._errors.inc()
             self._dropped.inc(len(alerts))

@@ -147,7 +147,7 @@ class GroupRunner:
         self._timeline.postpone(rule, range(group.slot_at(time_ms), first_ms, group.spec.interval_ms))
 
     def _evaluate(self, group: Group) -> None:
-        name, time_ms, started = group.spec.name, group.next_ms, time.perf_counter()
+        name, time_ms, started = group.metric_label, group.next_ms, time.perf_counter()
         for rule in group.rules:
             state = rule.state
             # A rule that is new has no past to catch up on.
@@ -188,10 +188,10 @@ class GroupRunner:
                 runs = 0
                 is_done &= self._timeline.revisit(rule, may_run)
                 lost = max(lost, self._timeline.abandon(rule, started_ms - self.max_backlog_ms))
-        self._metrics.missed.labels(group.spec.name).inc(lost)
+        self._metrics.missed.labels(group.metric_label).inc(lost)
         now_ms = self._clock()
         oldest_ms = min((rule.state.open[0].time_ms for rule in group.rules if rule.state.open), default=None)
-        self._metrics.unsettled.labels(group.spec.name).set((now_ms - (oldest_ms or now_ms)) / SECOND_MS)
+        self._metrics.unsettled.labels(group.metric_label).set((now_ms - (oldest_ms or now_ms)) / SECOND_MS)
         if oldest_ms is None:
             group.revisit_ms = MAX_TIME_MS
         elif is_done or is_behind:

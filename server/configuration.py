@@ -58,7 +58,9 @@ class SettingsSource:
             except ConfigError as error:
                 problems.append(str(error))
         try:
-            settings = Settings.model_validate(values)
+            settings = Settings.model_validate(
+                {name: _without_nulls(name, value) for name, value in values.items()}
+            )
         except ValidationError as error:
             problems += [_problem(details, origins, nodes) for details in error.errors()]
         if problems:
@@ -105,6 +107,26 @@ class SettingsSource:
             elif text := self.environment.get(variable_of(name), "").strip():
                 is_split = shape_of(setting) is Shape.LIST and not text.startswith(("[", "- "))
                 yield name, variable_of(name), _items(text) if is_split else text
+
+
+def _without_nulls(name: str, value: Any) -> Any:
+    """As Prometheus reads a key or an item with nothing after it: text is empty, and the rest is left out."""
+    setting = Settings.model_fields[name]
+    if shape_of(setting) is Shape.MAPPING and isinstance(value, dict):
+        return {key: "" if text is None else text for key, text in value.items()}
+    if not isinstance(value, list):
+        return value
+    model = nested_model(setting)
+    kinds = {key: each.annotation for key, each in model.model_fields.items()} if model else {}
+
+    def filled(entry: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        for key, given in entry.items():
+            if given is not None or key not in kinds:
+                yield key, given
+            elif isinstance(kind := kinds[key], type) and issubclass(kind, str):
+                yield key, ""
+
+    return [dict(filled(item)) if isinstance(item, dict) else item for item in value if item is not None]
 
 
 def _items(text: str) -> list[str]:

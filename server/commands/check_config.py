@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from promlake.common.errors import BadInputError
-from promlake.common.yaml_source import ConfigError, load_yaml
+from promlake.common.yaml_source import ConfigError, load_documents
 from promlake.server.configuration import SettingsSource
 from promlake.server.setting_forms import default_text, shown_settings
 
@@ -27,9 +27,10 @@ def command(
     It lists each mistake with its file and line, and then exits with status 2. It opens no port and no data.
     """
     from promlake.rules.files import load_rules
+    from promlake.rules.manifests import holds_rules
     from promlake.server.http.access import Access
 
-    rule_files = [path for path in files or () if _holds_rules(path)]
+    rule_files = [path for path in files or () if any(map(holds_rules, load_documents(path)))]
     settings_files = [path for path in files or () if path not in rule_files]
     if len(settings_files) + (source.config_file is not None) > 1:
         raise BadInputError("give one file of settings at a time; a rule file starts with `groups:`")
@@ -47,9 +48,12 @@ def command(
     except ConfigError as error:
         problems.append(str(error))
     try:
-        groups = load_rules(settings)
+        groups = load_rules(settings, must_match=True)
     except ConfigError as error:
         problems.append(str(error))
+    else:
+        if settings.rules and not groups:
+            problems.append(f"there is no rule group in {', '.join(settings.rules)}")
     if problems:
         raise ConfigError("\n".join(problems))
     print("The settings are valid.")
@@ -59,8 +63,3 @@ def command(
     print(f"On this machine, {settings.memory_plan.describe()}.")
     if groups:
         print(f"The rules are valid: {sum(len(group.rules) for group in groups)} in {len(groups)} groups.")
-
-
-def _holds_rules(path: Path) -> bool:
-    document = load_yaml(path).value
-    return isinstance(document, dict) and "groups" in document

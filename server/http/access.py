@@ -5,7 +5,7 @@ import functools
 import ipaddress
 import re
 from collections.abc import Mapping
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from promlake.server.settings import Settings, split_address
 
@@ -37,6 +37,7 @@ class Access:
         self.is_loopback = is_loopback
         self._credentials = Credentials(settings.auth_file) if settings.auth_file else None
         self._external_host = urlsplit(settings.external_url or "").netloc.lower()
+        self.path_prefix = unquote(urlsplit(settings.external_url or "").path)
         urls = (settings.external_url, settings.advertise_url)
         names = (split_address(settings.listen)[0], *(urlsplit(url or "").hostname for url in urls))
         self._own_names = {name.lower().rstrip(".") for name in (*names, *settings.allowed_hosts) if name}

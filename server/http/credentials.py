@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from promlake.common.secret_file import is_token, read_secret
 from promlake.common.yaml_source import ConfigError, Node, load_yaml, suggestion
-
-MAX_SECRET_BYTES = 4096
 
 _SECRET_KEYS = ("token", "token_file", "password", "password_file")
 _CLIENT_KEYS = ("name", *_SECRET_KEYS, "scopes")
 _NAME = re.compile(r"[\w.@-]{1,100}")
-_TOKEN = re.compile(r"[!-~]+")
 
 
 class Permission(StrEnum):
@@ -62,7 +60,7 @@ class Credentials:
             secret = _secret(key, entries[key])
             if key.startswith("password"):
                 digest = _digest(b"password", f"{name}:{secret}".encode())
-            elif _TOKEN.fullmatch(secret):
+            elif is_token(secret):
                 digest = _digest(b"token", secret.encode())
             else:
                 raise entries[key].error("a token must be one line of ASCII, without spaces")
@@ -89,7 +87,7 @@ def _entries(node: Node, what: str, known: tuple[str, ...]) -> dict[str, Node]:
     for key, entry in entries.items():
         if key not in known:
             raise entry.error(f"unknown key in {what}{suggestion(key, known)}")
-    return entries
+    return {key: entry for key, entry in entries.items() if entry.value is not None}
 
 
 def _permissions(scopes: Node | None, client: Node) -> frozenset[Permission]:
@@ -108,17 +106,10 @@ def _permissions(scopes: Node | None, client: Node) -> frozenset[Permission]:
 def _secret(key: str, node: Node) -> str:
     secret = node.text(key)
     if secret and key.endswith("_file"):
-        path = Path(node.file).parent / secret
         try:
-            with path.open("rb") as file:
-                data = file.read(MAX_SECRET_BYTES + 1)
-        except (OSError, ValueError) as error:
-            raise node.error(f"{key} cannot be read: {getattr(error, 'strerror', 'not a path')}") from None
-        if len(data) > MAX_SECRET_BYTES:
-            raise node.error(f"{key} holds more than {MAX_SECRET_BYTES} bytes; it must hold only the secret")
-        secret = data.decode("utf-8-sig", errors="replace").strip()
-        if "\ufffd" in secret or "\0" in secret:
-            raise node.error(f"{key} is not UTF-8 text; save the file as UTF-8")
+            return read_secret(Path(node.file).parent / secret)
+        except ValueError as error:
+            raise node.error(f"{key} {error}") from None
     if not secret:
         raise node.error(f"{key} is empty")
     return secret

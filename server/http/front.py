@@ -3,7 +3,9 @@
 It imports nothing heavy, so that it can answer while the rest is still loading.
 """
 
+import re
 from collections.abc import Awaitable, Callable, Mapping
+from urllib.parse import quote
 
 from starlette.types import Receive, Scope, Send
 
@@ -19,6 +21,9 @@ Handler = Callable[[Scope, Headers, Receive, Send], Awaitable[None]]
 HEALTHY_PATH = "/-/healthy"
 READY_PATH = "/-/ready"
 
+# These keep their meaning also where the prefix is /api, /console or /metrics.
+_OWN_PATH = re.compile(r"/(?:api/v1|-)/.*|/console/[\w-]+\.\w+|/metrics|/federate|/graph")
+
 
 class Front:
     """`phase` says what the server is doing while it is not ready."""
@@ -32,10 +37,15 @@ class Front:
         self.is_closed = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
+        # Before all else, so that access control and the routes see one and the same path.
+        path = scope["path"] = self._without_prefix(scope["path"])
         headers = dict(scope["headers"])
         try:
             self.access.check_host(headers)
+            if not path:  # The console's links are relative, and need the slash.
+                location = quote(self.access.path_prefix) + "/"
+                await send_reply(send, SmallReply(302, {"location": location}, b""))
+                return
             if path in (HEALTHY_PATH, READY_PATH):
                 await send_reply(send, self._probe(path))
                 return
@@ -48,6 +58,13 @@ class Front:
             await send_reply(send, reply)
             return
         await (write if path == WRITE_PATH else others)(scope, headers, receive, send)
+
+    def _without_prefix(self, path: str) -> str:
+        """Routes answer under the path of `external_url`, and also without it."""
+        prefix = self.access.path_prefix
+        if prefix and f"{path}/".startswith(f"{prefix}/") and not _OWN_PATH.fullmatch(path):
+            return path.removeprefix(prefix)
+        return path
 
     def _probe(self, path: str) -> SmallReply:
         if path == HEALTHY_PATH:

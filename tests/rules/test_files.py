@@ -109,7 +109,6 @@ MISTAKES = [
     ("groups:", "```yaml\ngroups:", "1: invalid YAML"),
     ("*shared", "*other", "22: *other refers to no complete &other"),
     ("page: 010", "page: 010\n  - name: nodes", "24: group 'nodes' is in this file twice"),
-    ("groups:", "kind: PrometheusRule\nspec:\n groups:", "1: this is a Kubernetes object"),
 ]
 
 
@@ -151,3 +150,11 @@ def test_globs_may_overlap_or_be_empty_but_a_named_file_must_exist(tmp_path):
 def test_a_glob_that_matches_nothing_is_allowed_with_a_warning(tmp_path, caplog):
     assert load_rules(RuleSettings(rules=[str(tmp_path / "*.yml")])) == []
     assert "No rule file matches" in caplog.text
+
+
+def test_keys_and_items_with_nothing_after_them_read_as_in_promtool(tmp_path):
+    rule = "{alert: a, record: ~, expr: b, for: ~, labels: {c: ~}, annotations: ~}"
+    text = f"groups:\n-\n- name: g\n  interval:\n  limit: -1\n  labels:\n  rules:\n  -\n  - {rule}\n"
+    [group] = load(tmp_path, text)
+    assert (group.interval_ms, group.limit, [rule.labels for rule in group.rules]) == (60_000, 0, [{"c": ""}])
+    assert promtool_check(tmp_path / "rules.yml").returncode == 0

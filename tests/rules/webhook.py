@@ -6,10 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Webhook:
-    """`status` is what it answers. Only a request answered with 200 is kept in `bodies`."""
+    """It answers `status`, `headers` and `answer`. Only a request answered with 200 is kept in `bodies`."""
 
     def __init__(self):
         self.status = 200
+        self.headers, self.answer = {}, b""
         self.max_bytes = 1 << 30
         self.bodies = []
         self.requests = []
@@ -23,7 +24,10 @@ class Webhook:
                     webhook.bodies.append(json.loads(body))
                 webhook.requests.append((self.path, self.headers))
                 self.send_response(status)
+                for name, value in webhook.headers.items():
+                    self.send_header(name, value)
                 self.end_headers()
+                self.wfile.write(webhook.answer)
 
             def log_message(self, *_):
                 pass

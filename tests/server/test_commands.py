@@ -80,6 +80,24 @@ def test_check_config_accepts_settings_and_rule_files(tmp_path):
     assert "s3cret" not in run.stdout
 
 
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("--rules nomatch/*.yml --fleet-rules", 2, "No rule file matches 'nomatch/*.yml'"),
+        ("service.yaml", 2, "there is no rule group in service.yaml"),
+        ("both.yaml", 0, "The rules are valid: 0 in 1 groups"),
+    ],
+)
+def test_check_config_succeeds_only_if_it_found_the_rules(tmp_path, arguments, status, message):
+    (tmp_path / "service.yaml").write_text("kind: Service")
+    (tmp_path / "both.yaml").write_text(
+        "kind: Service\n---\n{kind: PrometheusRule, spec: {groups: [name: a]}}"
+    )
+    run = promlake("check-config", *arguments.split(), cwd=tmp_path)
+    assert (run.returncode, "are valid" in run.stdout) == (status, status == 0)
+    assert message in run.stdout + run.stderr
+
+
 def test_check_config_lists_every_mistake(tmp_path):
     (tmp_path / "rules.yml").write_text(RULES.replace("sum(up)", "sum(up"))
     (tmp_path / "auth.yaml").write_text("clients:\n- name: a\n  token: b\n  scopes: [reed]")

@@ -153,3 +153,30 @@ def test_the_reference_is_current_and_complete():
     assert page == reference(), "run: python -m promlake.server.settings_reference > docs/settings.md"
     for name, field in Settings.model_fields.items():
         assert field.description and page.count(f"- **`{name}`**") == 1
+
+
+def test_a_key_with_nothing_after_it_reads_as_in_prometheus(load):
+    settings = load(
+        "write_relabel_configs:\n"
+        "- source_labels:\n  separator:\n  regex:\n  modulus:\n  replacement:\n  target_label: a\n"
+        "- {source_labels: [a, ~], action: drop, target_label: ~}\n"
+        "external_labels: {a: ~, b: c}\nallowed_hosts:\n-\n- lake\nretention:\n"
+        "client_limits: [{user: a, identity: ~, unlimited: ~}, ~]\nblocked_reads: [{pattern: a, reason: ~}]"
+    )
+    emptied, drop = settings.write_relabel_configs
+    assert (emptied.source_labels, emptied.modulus, drop.source_labels) == ((), 0, ("a", ""))
+    assert emptied.separator == emptied.regex == emptied.replacement == settings.blocked_reads[0].reason == ""
+    assert (settings.external_labels, settings.allowed_hosts) == ({"a": "", "b": "c"}, ["lake"])
+    assert [(each.identity, each.unlimited) for each in settings.client_limits] == [(None, False)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("write_relabel_configs:\n-\n- target_label: a\n  action:", ":4: .*action: unknown value ''"),
+        ("retention_overrides:\n- selector: up\n  retention:", ":3: .*retention: is missing"),
+    ],
+)
+def test_nothing_is_no_action_and_no_retention(load, content, message):
+    with pytest.raises(ConfigError, match=message):
+        load(content)

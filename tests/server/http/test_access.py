@@ -1,10 +1,10 @@
+import asyncio
 import contextlib
 import os
 import re
 import signal
 import socket
 import ssl
-import subprocess
 
 import httpx
 import pytest
@@ -13,12 +13,13 @@ from promlake.common.yaml_source import ConfigError
 from promlake.server.api import ROUTERS
 from promlake.server.http.access import Access
 from promlake.server.http.credentials import Credentials
+from promlake.server.http.front import Front
 from promlake.server.http.listener import exposure_warning, listen
 from promlake.server.http.statuses import ForbiddenError
 from promlake.server.settings import Settings
+from tests.support.certificates import make_certificate
 from tests.support.peers import PrometheusAgent, free_port, scrape_config
 from tests.support.raw_http import exchange
-from tests.support.requirements import require_program
 from tests.support.server import Server
 from tests.support.waiting import wait_for
 
@@ -53,19 +54,12 @@ def write_clients(folder):
     return folder / "auth.yaml"
 
 
-def make_certificate(folder):
-    options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=promlake"
-    files = "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
-    command = [require_program("openssl"), *options.split(), *files.split()]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return folder / "cert.pem", folder / "key.pem"
-
-
 @pytest.fixture(scope="module")
 def locked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("locked")
     alertmanager = f"http://alerts:s3cret-alerts@127.0.0.1:{free_port()}"
     flags = ["--auth-file", write_clients(folder), "--alertmanager-url", alertmanager, "--log-level", "debug"]
+    flags += ["--external-url", "http://metrics.example/the/lake/"]
     with Server(folder / "data", *flags, "--enable-admin-api") as server:
         yield server
 
@@ -84,10 +78,11 @@ def test_only_the_two_probes_are_open(locked):
         assert locked.get(path).status_code == locked.request("HEAD", path).status_code == 200
 
 
-def test_each_route_takes_one_scope_and_shows_no_secret(locked):
+@pytest.mark.parametrize("prefix", ["", "/the/lake"])
+def test_each_route_takes_one_scope_and_shows_no_secret(locked, prefix):
     special = {"/api/v1/write": "write", "/api/v1/sql": "sql", "/-/reload": "admin"}
     for method, path in ROUTES:
-        replies = {scope: locked.request(method, path, headers=bearer(scope)) for scope in SCOPES}
+        replies = {scope: locked.request(method, prefix + path, headers=bearer(scope)) for scope in SCOPES}
         allowed = [scope for scope, reply in replies.items() if reply.status_code not in (401, 403)]
         by_folder = "admin" if "/admin/" in path else "cluster" if "/writer/" in path else "read"
         assert allowed == [special.get(path, by_folder)], (method, path)
@@ -96,11 +91,48 @@ def test_each_route_takes_one_scope_and_shows_no_secret(locked):
     assert "s3cret" not in locked.log
 
 
+@pytest.mark.parametrize("prefix", ["", "/the/lake", "/the/%6cake", "/the/lake/the/lake"])
 @pytest.mark.parametrize(
     "path", ["/api/v1/%61dmin/flush", "//api/v1/admin/flush", "/api/v1/x/../admin/flush"]
 )
-def test_another_spelling_of_a_path_gains_nothing(locked, path):
-    assert exchange(locked.url, "POST", path, bearer("read"))[0] in (403, 404)
+def test_another_spelling_of_a_path_gains_nothing(locked, prefix, path):
+    assert exchange(locked.url, "POST", prefix + path, bearer("read"))[0] in (403, 404)
+
+
+def test_everything_answers_under_the_path_of_the_external_url(locked):
+    def get(path):
+        return locked.get(path, headers=bearer("read"), follow_redirects=True)
+
+    assert get("/the/lake/api/v1/query?query=7").json()["data"]["result"][1] == "7"
+    assert locked.get("/the/lake/api/v1/query?query=7").status_code == 401
+    assert locked.get("/the/lake/-/ready").status_code == 200
+    assert get("/the/lakeside/api/v1/labels").status_code == 404
+    assert get("/the/lake/graph?g0.expr=up").url.path == "/the/lake/"
+    page = get("/the/lake")
+    assets = [page.url.join(link) for link in re.findall(r'(?:src|href)="([^#"]+)"', page.text)]
+    assert {(url.path.rpartition("/")[0], get(url).status_code) for url in assets} == {
+        ("/the/lake/console", 200)
+    }
+
+
+@pytest.mark.parametrize("own_path", ["/metrics", "/api/v1/labels", "/console/main.js"])
+def test_a_prefix_that_is_also_the_start_of_a_route_hides_nothing(own_path):
+    prefix, seen = "/" + own_path.split("/")[1], []
+
+    async def handle(scope, *_):
+        seen.append(scope["path"])
+
+    front = Front(Access(Settings(external_url=f"http://metrics.example{prefix}")))
+    front.handlers = (handle, handle)
+    for path in (own_path, prefix + own_path):
+        asyncio.run(front({"path": path, "headers": [], "state": {}}, None, None))
+    assert seen == [own_path, own_path]
+
+
+def test_a_key_with_nothing_after_it_is_no_secret(tmp_path):
+    (tmp_path / "auth.yaml").write_text("clients:\n-\n- {name: a, token: b, password: ~, scopes: [read, ~]}")
+    credentials = Credentials(tmp_path / "auth.yaml")
+    assert (credentials.by_token(b"b").name, credentials.by_password(b"a:")) == ("a", None)
 
 
 def test_basic_authentication(locked):

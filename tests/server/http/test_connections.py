@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
-from tests.server.http.test_access import make_certificate
 from tests.server.test_lifecycle import SLOW_QUERY
+from tests.support.certificates import make_certificate
 from tests.support.raw_http import connect, read_reply
 from tests.support.remote_write import body, headers
 from tests.support.server import Server
