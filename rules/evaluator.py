@@ -156,7 +156,8 @@ class _Evaluation:
     def _data_of(self, samples: list[Sample]) -> Iterator[AlertData]:
         external_labels, url = self._evaluator.settings.external_labels, self._evaluator.external_url
         return (
-            AlertData(each.labels, each.value, external_labels, url, self._template_query) for each in samples
+            AlertData(each.labels, each.value, external_labels, url, self._template_query, self._time_ms)
+            for each in samples
         )
 
     def _samples_for_template(self, text: str) -> list[Sample]:

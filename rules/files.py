@@ -214,6 +214,8 @@ def _read_templates(nodes: dict[str, Node], what: str) -> dict[str, Template]:
             templates[name] = Template(node.text(f"{what} {name!r}"))
         except TemplateError as error:
             raise node.error(f"{what} {name!r}: {error}") from None
+        for flaw in templates[name].flaws[:1]:
+            log.warning("%s", node.error(f"{what} {name!r} will show an error in place of its text: {flaw}"))
     return templates
 
 

@@ -62,7 +62,12 @@ def recover(
             active_ms += (time_ms - active_ms) % math.gcd(rule.group.interval_ms, SECOND_MS)
             fired_ms = active_ms + spec.for_ms if time_ms - active_ms >= spec.for_ms else None
             data = AlertData(
-                labels, math.nan, evaluator.settings.external_labels, evaluator.external_url, lambda text: []
+                labels,
+                math.nan,
+                evaluator.settings.external_labels,
+                evaluator.external_url,
+                lambda text: [],
+                time_ms,
             )
             annotations = {
                 name: template.expand(data) for name, template in spec.annotation_templates.items()

@@ -6,7 +6,6 @@ import math
 import operator
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import quote_plus, urlsplit
 
@@ -15,7 +14,23 @@ import re2
 from promlake.common.regex_process import compile_regex
 from promlake.common.units import parse_duration_ms
 
-from .values import Sample, TemplateError, bounded, format_float, sprint, sprintf, to_text, type_name
+from .printf import sprintf
+from .times import SECOND_NS, Duration, Time
+from .values import (
+    MAX_NESTING,
+    Arguments,
+    Sample,
+    TemplateError,
+    bounded,
+    field_of,
+    format_float,
+    is_integer,
+    spaced,
+    sprint,
+    to_output,
+    to_text,
+    type_name,
+)
 
 _NUMBER = re.compile(
     r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?)|nan", re.IGNORECASE
@@ -24,7 +39,9 @@ _GROUP_REFERENCE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)\})")
 _HOST_AND_PORT = re.compile(r"(?:\[([^\[\]]*)\]|([^\[\]:]*)):([^\[\]:]*)")
 # What comes before a word's first letter, that letter, and the rest of the word.
 _WORD = re.compile(r"([\d_]*+)(\w?)(\w*+(?:[.:'\u2019]\w++)*+)")
-_HTML_ESCAPES = str.maketrans({"<": "&lt;", ">": "&gt;", "&": "&amp;", '"': "&#34;", "'": "&#39;"})
+_HTML_ESCAPES = str.maketrans(
+    {"<": "&lt;", ">": "&gt;", "&": "&amp;", '"': "&#34;", "'": "&#39;", "\0": "\ufffd"}
+)
 
 
 def _expect(kind: type, value: Any) -> Any:
@@ -39,6 +56,8 @@ def _text(value: Any) -> str:
 
 
 def _number(value: Any) -> float:
+    if isinstance(value, Duration):
+        return value.units(SECOND_NS)
     if type(value) in (int, float) or (isinstance(value, str) and _NUMBER.fullmatch(value)):
         return float(value)
     raise TemplateError(f"can't convert {to_text(value)[:100]!r} to a number")
@@ -84,15 +103,55 @@ def _humanize_duration(argument: Any) -> str:
     return "-" * (value < 0) + " ".join(parts[0 if days else 1 if hours else 2 :])
 
 
+def _to_time(argument: Any) -> Time:
+    """In whole milliseconds, as in Prometheus."""
+    unix_ns = _to_duration(argument).to_multiple(10**6, nearest=False)
+    return Time(int(unix_ns))
+
+
+def _to_duration(argument: Any) -> Duration:
+    value = _number(argument)
+    if not abs(value * SECOND_NS) < 2**63:
+        raise TemplateError(f"{to_text(value)} seconds are too many for a time or a duration")
+    return Duration(value * SECOND_NS)
+
+
 def _humanize_timestamp(argument: Any) -> str:
     value = _number(argument)
-    if not math.isfinite(value):
-        return _four_digits(value)
-    if abs(value * 1e9) > 2**63:
-        raise TemplateError(f"{to_text(value)} is too far from 1970 for a timestamp")
-    time_ms = int(math.copysign(int(abs(value) * 1e9) // 1_000_000, value))
-    moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=time_ms)
-    return f"{moment:%Y-%m-%d %H:%M:%S}" + f".{time_ms % 1000:03}".rstrip("0").rstrip(".") + " +0000 UTC"
+    return str(_to_time(value)) if math.isfinite(value) else _four_digits(value)
+
+
+def _arguments(*values: Any) -> Arguments:
+    made = Arguments((f"arg{position}", value) for position, value in enumerate(values))
+    made.depth += max((value.depth for value in values if isinstance(value, Arguments)), default=0)
+    if made.depth > MAX_NESTING:
+        raise TemplateError(f"args are nested more than {MAX_NESTING} levels deep")
+    return made
+
+
+def _to_escape(values: tuple[Any, ...]) -> str:
+    return sprint([to_output(value) if value is None else value for value in values])
+
+
+def _escape_for_script(*values: Any) -> str:
+    def escaped(character: str) -> str:
+        if character in "\\'\"":
+            return "\\" + character
+        is_plain = character not in "<>&=" and (character.isprintable() or character == "\x7f")
+        return character if is_plain else f"\\u{ord(character):04X}"
+
+    return "".join(map(escaped, _to_escape(values)))
+
+
+def _in_case(convert: Callable[[str], str], text: Any) -> str:
+    """Go maps one letter to one, so ß has no capital."""
+    if _text(text).isascii():
+        return convert(text)
+    return "".join(other if len(other := convert(letter)) == 1 else letter for letter in text)
+
+
+def _call(function: Any, *arguments: Any) -> None:
+    raise TemplateError(f"call needs a function, and no {type_name(function)} is one")
 
 
 @functools.lru_cache(maxsize=256)
@@ -139,7 +198,7 @@ def _strip_domain(address: Any) -> str:
 
 def _parse_duration(text: Any) -> float:
     try:
-        return parse_duration_ms(_text(text)) / 1000
+        return parse_duration_ms(_text(text).removeprefix("-")) * (-1 if text[0] == "-" else 1) / 1000
     except ValueError as error:
         raise TemplateError(str(error)) from None
 
@@ -153,7 +212,7 @@ def _first(samples: Any) -> Sample:
 def _index(item: Any, *keys: Any) -> Any:
     for key in keys:
         if isinstance(item, dict):
-            item = item.get(_text(key), "")
+            item = field_of(item, _text(key), [])
         elif isinstance(item, list | str) and 0 <= _expect(int, key) < _length(item):
             item = item[key] if isinstance(item, list) else item.encode()[key]
         else:
@@ -167,7 +226,7 @@ def _length(item: Any) -> int:
     return len(item.encode() if isinstance(item, str) else item)
 
 
-def _slice(item: Any, start: Any = 0, end: Any = None) -> Any:
+def _slice(item: Any, start: Any = 0, end: Any = None, capacity: Any = None) -> Any:
     end = _length(item) if end is None else end
     if isinstance(item, dict) or not 0 <= _expect(int, start) <= _expect(int, end) <= _length(item):
         raise TemplateError(f"can't slice {type_name(item)} from {start} to {end}")
@@ -175,10 +234,15 @@ def _slice(item: Any, start: Any = 0, end: Any = None) -> Any:
 
 
 def _compare(holds: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
-    if type(left) is not type(right):
+    is_equality = holds in (operator.eq, operator.ne)
+    if is_equality and (left is None or right is None):
+        return holds(left, right)
+    if type(left) is not type(right) and not (is_integer(left) and is_integer(right)):
         hint = " (write 10.0, not 10, to compare with a value)" * ({type(left), type(right)} == {int, float})
         raise TemplateError(f"incompatible types for comparison{hint}")
-    if not isinstance(left, str | int | float):
+    if not (
+        isinstance(left, str | float) or is_integer(left) or (is_equality and isinstance(left, bool | Time))
+    ):
         raise TemplateError("invalid type for comparison")
     return holds(left, right)
 
@@ -197,10 +261,16 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "index": _index,
     "slice": _slice,
     "print": lambda *values: sprint(values),
-    "println": lambda *values: bounded(" ".join(map(to_text, values)) + "\n"),
+    "println": lambda *values: spaced(map(to_text, values)) + "\n",
     "printf": lambda pattern, *values: sprintf(_text(pattern), values),
-    "html": lambda *values: sprint(values).translate(_HTML_ESCAPES),
-    "urlquery": lambda *values: quote_plus(sprint(values)),
+    "html": lambda *values: _to_escape(values).translate(_HTML_ESCAPES),
+    "js": _escape_for_script,
+    "call": _call,
+    "args": _arguments,
+    "toTime": _to_time,
+    "toDuration": _to_duration,
+    "urlQueryEscape": lambda text: bounded(quote_plus(_text(text))),
+    "urlquery": lambda *values: quote_plus(_to_escape(values)),
     "first": _first,
     "label": lambda name, sample: _expect(Sample, sample).labels.get(_text(name), ""),
     "value": lambda sample: _expect(Sample, sample).value,
@@ -215,8 +285,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "humanizeTimestamp": _humanize_timestamp,
     "parseDuration": _parse_duration,
     "title": lambda text: _WORD.sub(lambda word: word[1] + word[2].title() + word[3], _text(text)),
-    "toUpper": lambda text: _text(text).upper(),
-    "toLower": lambda text: _text(text).lower(),
+    "toUpper": lambda text: _in_case(str.upper, text),
+    "toLower": lambda text: _in_case(str.lower, text),
     "match": lambda pattern, text: _regex(_text(pattern)).search(_text(text)) is not None,
     "reReplaceAll": _replace_all,
     "stripPort": _strip_port,
@@ -230,6 +300,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 # These get the alert's data before their own arguments.
 DATA_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "query": lambda data, text: data.query(_text(text)),
+    "now": lambda data: data.time_ms / 1000,
     "externalURL": lambda data: data.external_url,
     "pathPrefix": lambda data: urlsplit(data.external_url).path,
 }

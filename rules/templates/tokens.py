@@ -13,7 +13,8 @@ _WORD = re.compile(
     r"""(?P<close>[ \t\r\n]++-\}\}|[ \t\r\n]*+\}\})
     | [ \t\r\n]++
     | (?P<string>"(?:[^"\\\n]|\\.)*+"|`[^`]*+`)
-    | (?P<number>[+-]?\.?[0-9](?:[eE][+-]|[\w.])*+)
+    | (?P<character>'(?:[^'\\\n]|\\.)++')
+    | (?P<number>[+-]?\.?[0-9](?:[eEpP][+-]|[\w.])*+)
     | (?P<variable>\$\w*+)
     | (?P<field>\.\w*+)
     | (?P<name>\w++)
@@ -62,7 +63,7 @@ def tokens_of(source: str) -> Iterator[Token]:
 
 def string_of(literal: str) -> str:
     if literal[0] == "`":
-        return literal[1:-1]
+        return literal[1:-1].replace("\r", "")
 
     def unescape(escape: re.Match[str]) -> str:
         byte, octal, short, long, letter = escape.groups()
@@ -77,13 +78,23 @@ def string_of(literal: str) -> str:
         raise TemplateError(f"{literal[:100]} has a bad escape; double the backslash or use `...`") from None
 
 
+def character_of(literal: str) -> int:
+    if byte := re.fullmatch(r"'\\(?:x([0-9a-fA-F]{2})|([0-3][0-7]{2}))'", literal):
+        return int(byte[1], 16) if byte[1] else int(byte[2], 8)
+    if len(text := "'" if literal == r"'\''" else string_of(literal)) != 1:
+        raise TemplateError(f"{literal[:100]} is not one character; put text in double quotes")
+    return ord(text)
+
+
 def number_of(literal: str) -> int | float:
     try:
+        if "p" in literal.lower():
+            return float.fromhex(literal)
         if "x" not in literal.lower() and re.search("[.eE]", literal):
             return float(literal)
         number = int(literal, 8 if re.fullmatch("[+-]?0[0-9]+", literal) else 0)
         if abs(number) < 2**63:
             return number
-    except ValueError:
+    except (ValueError, OverflowError):
         pass
     raise TemplateError(f"{literal[:100]!r} is not a number that a template can use")

@@ -1,19 +1,22 @@
 """What a template computes with, and how Go prints it.
 
-Values are str, int, float, bool, None, a dict of labels, a list, and the two records below.
+Values are str, int, float, bool, None, a dict of labels, a list, a time or a duration, and the classes below.
 """
 
 import math
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from promlake.query.promql.literals import format_general, quote
+from promlake.query.promql.literals import format_general
 
+from .times import METHODS
+
+MAX_NESTING = 32
 MAX_TEXT_CHARACTERS = 256 * 1024
 
-_DIRECTIVE = re.compile(r"%([-+# 0]*)(\d{0,5})(?:(\.)(\d{0,3}))?(.?)", re.DOTALL)
+_TYPE_NAMES = {str: "string", float: "float64", dict: "map[string]string", type(None): "<nil>"}
+_TYPE_NAMES |= {kind: f"time.{kind.__name__}" for kind in METHODS}
 
 
 class TemplateError(Exception):
@@ -33,11 +36,25 @@ class AlertData(Sample):
     external_labels: Mapping[str, str]
     external_url: str
     query: Callable[[str], list[Sample]]
+    time_ms: int = 0
 
 
-def field_of(value: Any, name: str) -> Any:
+class Arguments(dict[str, Any]):
+    """What `args` makes. `depth` counts the levels of them within one another."""
+
+    depth = 1
+
+
+def field_of(value: Any, name: str, arguments: Sequence[Any]) -> Any:
+    """A label, a field, or the result of a method."""
+    if method := METHODS.get(type(value), {}).get(name):
+        return _call_method(value, name, arguments, *method)
+    if value is None:
+        return None
+    if arguments:
+        raise TemplateError(f"{name} is not a method of {type_name(value)}, so it takes no arguments")
     if isinstance(value, dict):
-        return value.get(name, "")
+        return value.get(name, None if isinstance(value, Arguments) else "")
     if isinstance(value, Sample) and name in ("Labels", "Value"):
         return value.labels if name == "Labels" else value.value
     if isinstance(value, AlertData) and name in ("ExternalLabels", "ExternalURL"):
@@ -45,15 +62,39 @@ def field_of(value: Any, name: str) -> Any:
     raise TemplateError(f"can't evaluate field {name} in type {type_name(value)}")
 
 
+def _call_method(
+    value: Any, name: str, given: Sequence[Any], method: Callable[..., Any], *kinds: type
+) -> Any:
+    # Go takes a literal such as 3.6e12 for an integer.
+    given = [int(each) if isinstance(each, float) and each.is_integer() else each for each in given]
+    if len(given) != len(kinds) or not all(map(isinstance, given, kinds)):
+        raise TemplateError(f"{name} takes ({', '.join(_TYPE_NAMES.get(kind, 'int') for kind in kinds)})")
+    try:
+        result = method(value, *given)
+    except (OverflowError, ValueError):
+        raise TemplateError(f"{name} gives a time outside the years 1 to 9999") from None
+    return bounded(result) if isinstance(result, str) else result
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
 def type_name(value: Any) -> str:
-    names = {str: "string", float: "float64", dict: "map[string]string", type(None): "<nil>"}
-    return names.get(type(value), type(value).__name__)
+    if isinstance(value, Arguments):
+        return "map[string]interface {}"
+    return _TYPE_NAMES.get(type(value), type(value).__name__)
 
 
 def bounded(text: str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise TemplateError(f"the text is longer than {MAX_TEXT_CHARACTERS:,} characters")
     return text
+
+
+def to_output(value: Any) -> str:
+    """What an action prints."""
+    return "<no value>" if value is None else to_text(value)
 
 
 def to_text(value: Any) -> str:
@@ -66,15 +107,24 @@ def to_text(value: Any) -> str:
         case bool():
             return str(value).lower()
         case dict():
-            return "map[" + " ".join(f"{name}:{text}" for name, text in sorted(value.items())) + "]"
+            pairs = (f"{name}:{to_text(item)}" for name, item in sorted(value.items()))
+            return f"map[{spaced(pairs)}]"
         case list():
-            return "[" + " ".join(map(to_text, value)) + "]"
+            return f"[{spaced(map(to_text, value))}]"
         case AlertData():
             fields = (value.labels, value.external_labels, value.external_url, value.value)
             return "{" + " ".join(map(to_text, fields)) + "}"
         case Sample():
             return f"{{{to_text(value.labels)} {to_text(value.value)}}}"
     return "<nil>" if value is None else str(value)
+
+
+def spaced(texts: Iterable[str]) -> str:
+    """It stops as soon as they are too long."""
+    joined = ""
+    for text in texts:
+        joined = bounded(f"{joined} {text}")
+    return joined[1:]
 
 
 def format_float(value: float, verb: str, precision: int | None) -> str:
@@ -87,69 +137,6 @@ def sprint(values: Sequence[Any]) -> str:
     """Go's `print`: a space goes between two values only if neither is a string."""
     text = ""
     for position, value in enumerate(values):
-        spaced = position and not isinstance(value, str) and not isinstance(values[position - 1], str)
-        text = bounded(text + (" " if spaced else "") + to_text(value))
+        is_spaced = position and not isinstance(value, str) and not isinstance(values[position - 1], str)
+        text = bounded(text + (" " if is_spaced else "") + to_text(value))
     return text
-
-
-def sprintf(pattern: str, values: Sequence[Any]) -> str:
-    """Go's `printf`, including the notes that it leaves in the text about mistakes."""
-    unused = list(reversed(values))
-    length = 0
-
-    def expand(directive: re.Match[str]) -> str:
-        nonlocal length
-        flags, width, dot, digits, verb = directive.groups()
-        if verb in ("%", ""):
-            return verb or "%!(NOVERB)"
-        if not unused:
-            return f"%!{verb}(MISSING)"
-        text = _format(unused.pop(), flags, int(width or 0), int(digits or 0) if dot else None, verb)
-        length += len(text)
-        if length > MAX_TEXT_CHARACTERS:
-            raise TemplateError(f"printf wrote more than {MAX_TEXT_CHARACTERS:,} characters")
-        return text
-
-    text = _DIRECTIVE.sub(expand, pattern)
-    if unused:
-        extras = ", ".join(f"{type_name(value)}={to_text(value)}" for value in reversed(unused))
-        text += f"%!(EXTRA {extras})"
-    return bounded(text)
-
-
-def unsupported_directive(pattern: str) -> str | None:
-    """The first directive that Go reads and `sprintf` does not."""
-    for directive in _DIRECTIVE.finditer(pattern):
-        if "#" in directive[1] or (directive[5] and directive[5] in "[*cpUO0123456789"):
-            return directive[0]
-    return None
-
-
-def _format(value: Any, flags: str, width: int, precision: int | None, verb: str) -> str:
-    if verb == "T":
-        text = type_name(value)
-    elif isinstance(value, dict):
-        pairs = ([_format(part, flags, width, precision, verb) for part in p] for p in sorted(value.items()))
-        return "map[" + " ".join(":".join(pair) for pair in pairs) + "]"
-    elif isinstance(value, str) and verb in "svqxX":
-        text = value[:precision]
-        text = {"q": quote(text), "x": text.encode().hex(), "X": text.encode().hex().upper()}.get(verb, text)
-    elif isinstance(value, float) and verb in "vfFeEgG":
-        text = format_float(value, "g" if verb == "v" else verb, precision)
-        return _pad_number(text, flags if math.isfinite(value) else flags.replace("0", ""), width, verb)
-    elif type(value) is int and verb in "vdxXob":
-        digits = format(abs(value), "d" if verb == "v" else verb).zfill(precision or 0)
-        return _pad_number("-" * (value < 0) + digits, flags, width, verb)
-    elif verb == "v" or (verb == "t" and isinstance(value, bool)):
-        text = to_text(value)
-    else:
-        return f"%!{verb}({type_name(value)}={_format(value, flags, width, precision, 'v')})"
-    return text.ljust(width) if "-" in flags else text.rjust(width, "0" if "0" in flags else " ")
-
-
-def _pad_number(text: str, flags: str, width: int, verb: str) -> str:
-    if text[0] not in "+-":
-        text = ("+" if "+" in flags and verb != "v" else " " if " " in flags else "") + text
-    if "-" in flags:
-        return text.ljust(width)
-    return text.zfill(width) if "0" in flags else text.rjust(width)

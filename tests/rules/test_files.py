@@ -158,3 +158,9 @@ def test_keys_and_items_with_nothing_after_them_read_as_in_promtool(tmp_path):
     [group] = load(tmp_path, text)
     assert (group.interval_ms, group.limit, [rule.labels for rule in group.rules]) == (60_000, 0, [{"c": ""}])
     assert promtool_check(tmp_path / "rules.yml").returncode == 0
+
+
+def test_a_template_that_can_only_fail_loads_as_in_promtool_but_with_a_warning(tmp_path, caplog):
+    assert load(tmp_path, RULES.replace("$labels.instance", "humanize"))
+    assert "rules.yml:18: rule 'Down': annotation 'summary' will show an error" in caplog.text
+    assert promtool_check(tmp_path / "rules.yml").returncode == 0
