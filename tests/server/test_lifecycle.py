@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import time
 from http.client import IncompleteRead
 
@@ -31,7 +32,8 @@ def is_running_slow_query(server):
 
 
 def test_a_first_start_is_healthy_and_stoppable_while_it_compiles(tmp_path):
-    server = Server(tmp_path / "data", env={"NUMBA_CACHE_DIR": str(tmp_path / "cache")}).start(wait=False)
+    empty_cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    server = Server(tmp_path / "data", env=empty_cache, python=sys.executable).start(wait=False)
     try:
         assert server.get("/-/healthy").status_code == 200
         compilers = wait_for(lambda: psutil.Process(server.pid).children() or server.process.poll())
@@ -47,7 +49,7 @@ def test_a_first_start_is_healthy_and_stoppable_while_it_compiles(tmp_path):
 
 
 def test_a_restart_after_kill_compiles_nothing_and_has_every_sample(tmp_path):
-    with Server(tmp_path, env={"PROMLAKE_RETENSION": "1d"}) as server:
+    with Server(tmp_path, env={"PROMLAKE_RETENSION": "1d"}, python=sys.executable) as server:
         assert "PROMLAKE_RETENSION is not a setting" in server.log
         write(server.url, sample("acknowledged"))
         server.kill()

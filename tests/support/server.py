@@ -8,8 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import httpx
+
+from tests.support.forking import Forked
 
 # Generous, since a first start compiles the kernels, perhaps beside other tests.
 START_TIMEOUT_SECONDS = 420
@@ -20,9 +23,10 @@ class Server:
     """Times are Unix seconds. After `kill` or `stop`, `start` runs it again at the same URL.
 
     `headers` go with every request made through this object; `ca_file` is for a server with TLS.
+    With `python` it starts in a new interpreter, and otherwise as a fork with its imports done.
     """
 
-    def __init__(self, data_dir, *flags, env=None, headers=None, ca_file=None, python=sys.executable):
+    def __init__(self, data_dir, *flags, env=None, headers=None, ca_file=None, python=None):
         self.data_dir = data_dir
         self.flags = [str(flag) for flag in flags]
         self.env = env or {}
@@ -31,7 +35,7 @@ class Server:
         self._python = python
         self._headers = headers
         self._verify = ssl.create_default_context(cafile=ca_file) if ca_file else False
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115
         self._client = None
 
     def __enter__(self):
@@ -49,22 +53,24 @@ class Server:
     @property
     def log(self):
         """All that it has printed, over every start."""
-        size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), size, 0).decode(errors="replace")
+        return Path(self._log.name).read_text(errors="replace")
 
     def start(self, wait=True):
         """With `wait=False`, returns as soon as it listens."""
         address = self.url.partition("://")[2] if self.url else "127.0.0.1:0"
-        command = [self._python, "-m", "promlake.server", "serve", "--data-dir", str(self.data_dir)]
+        arguments = ["serve", "--data-dir", str(self.data_dir), "--listen", address, *self.flags]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PROMLAKE_")}
         logged = len(self.log)
-        self.process = subprocess.Popen(
-            [*command, "--listen", address, *self.flags],
-            env=inherited | self.env,
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-        )
+        if self._python is None:
+            self.process = Forked(arguments, inherited | self.env, self._log.name, self._log.name)
+        else:
+            self.process = subprocess.Popen(
+                [self._python, "-m", "promlake.server", *arguments],
+                env=inherited | self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+            )
         self.url = self._wait_for(lambda: re.search(r"Listening on (\S+)", self.log[logged:]), "listen")[1]
         self._client = httpx.Client(
             base_url=self.url, headers=self._headers, verify=self._verify, timeout=120, trust_env=False

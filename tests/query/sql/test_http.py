@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -30,7 +31,7 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("http")
     (root / "secret.csv").write_text(f"token\n{SECRET}\n")
     flags = ("--retention", "0", "--sql-max-rows", "50000", "--sql-max-memory", "300MiB")
-    with Server(root / "data", *flags, env={"SOME_TOKEN": SECRET}) as running:
+    with Server(root / "data", *flags, env={"SOME_TOKEN": SECRET}, python=sys.executable) as running:
         write(running.url, [({"__name__": "m", "text": text}, [(1000, 1)]) for text in TEXTS])
         running.flush()
         write(
