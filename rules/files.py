@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -72,6 +73,10 @@ class GroupSpec:
     limit: int
     rules: tuple[RuleSpec, ...]
 
+    def slot_at(self, time_ms: int) -> int:
+        """The last evaluation time up to `time_ms`. Groups are spread by name, alike on every server."""
+        return time_ms - (time_ms - zlib.crc32(self.name.encode())) % self.interval_ms
+
 
 def load_rules(settings: RuleSettings, *, must_match: bool = False) -> list[GroupSpec]:
     """Every group that the settings name. Raises ConfigError, with a line for each mistake.
@@ -115,8 +120,7 @@ def _read_file(path: Path, settings: RuleSettings, mistakes: list[str]) -> list[
         own_mistakes: list[str] = []
         with _collecting(own_mistakes):
             what = "a rule file" if source.manifest is None else "spec"
-            listed = source.node.mapping(what, ["groups"]).get("groups")
-            for node in listed.sequence("groups") if listed else []:
+            for node in Fields(source.node, what, ("groups",)).items("groups"):
                 with _collecting(own_mistakes):
                     group = _read_group(node, source, settings, own_mistakes)
                     if groups.setdefault((group.file, group.name), group) is not group:
@@ -140,16 +144,16 @@ def _file_of(source: GroupList) -> str:
 
 def _read_group(node: Node, source: GroupList, settings: RuleSettings, mistakes: list[str]) -> GroupSpec:
     keys = _GROUP_KEYS if source.manifest is None else _OPERATOR_GROUP_KEYS
-    name = _Fields(node, "a group", keys).text("name")
+    name = Fields(node, "a group", keys).text("name")
     if not name:
         raise node.error("a group needs a name")
-    fields = _Fields(node, f"group {name!r}", keys)
+    fields = Fields(node, f"group {name!r}", keys)
     limit = fields.text("limit") or "0"
     if not re.fullmatch("-?[0-9]{1,18}", limit):
         raise fields.error("limit", f"{limit!r} is not a whole number")
     labels = fields.pairs("labels")
     rules = []
-    for rule in fields.nodes["rules"].sequence("rules") if "rules" in fields.nodes else []:
+    for rule in fields.items("rules"):
         with _collecting(mistakes):
             rules.append(_read_rule(rule, labels))
     return GroupSpec(
@@ -163,9 +167,9 @@ def _read_group(node: Node, source: GroupList, settings: RuleSettings, mistakes:
 
 
 def _read_rule(node: Node, group_labels: dict[str, Node]) -> RuleSpec:
-    unchecked = _Fields(node, "a rule", None)
+    unchecked = Fields(node, "a rule", None)
     record, alert = unchecked.text("record"), unchecked.text("alert")
-    fields = _Fields(node, f"rule {record or alert!r}" if record or alert else "a rule", _RULE_KEYS)
+    fields = Fields(node, f"rule {record or alert!r}" if record or alert else "a rule", _RULE_KEYS)
     if bool(record) == bool(alert):
         raise node.error("a rule needs either 'record' or 'alert', and not both")
     expr = _read_expr(fields)
@@ -194,7 +198,7 @@ def _read_rule(node: Node, group_labels: dict[str, Node]) -> RuleSpec:
     return RuleSpec(record, expr, to_text(expr), labels)
 
 
-def _read_expr(fields: "_Fields") -> Expr:
+def _read_expr(fields: "Fields") -> Expr:
     text = fields.text("expr")
     if not text.strip():
         raise fields.error("expr", "a PromQL expression is needed")
@@ -219,19 +223,22 @@ def _read_templates(nodes: dict[str, Node], what: str) -> dict[str, Template]:
     return templates
 
 
-class _Fields:
-    """The keys of a group or a rule. `what` names it in errors."""
+class Fields:
+    """The keys of a group, a rule or a test. `what` names it in errors."""
 
     def __init__(self, node: Node, what: str, known: tuple[str, ...] | None) -> None:
-        self._node = node
+        self.node = node
         self.what = what
         self.nodes = node.mapping(what, known)
 
     def error(self, key: str, message: str) -> ConfigError:
-        return self.nodes.get(key, self._node).error(f"{self.what}: {key}: {message}")
+        return self.nodes.get(key, self.node).error(f"{self.what}: {key}: {message}")
 
     def text(self, key: str) -> str:
         return self.nodes[key].text(f"{self.what}: {key}") if key in self.nodes else ""
+
+    def items(self, key: str) -> list[Node]:
+        return self.nodes[key].sequence(key) if key in self.nodes else []
 
     def pairs(self, key: str) -> dict[str, Node]:
         pairs = self.nodes[key].mapping(f"{self.what}: {key}") if key in self.nodes else {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -22,7 +21,7 @@ class Group:
         self.metric_label = spec.name
         self.rules = [Rule(spec, rule, state) for rule, state in zip(spec.rules, states, strict=True)]
         evaluated = [time_ms for state in states if (time_ms := state.evaluated_ms) is not None]
-        self.next_ms = self.slot_at(min(evaluated)) + spec.interval_ms if evaluated else self.slot_at(now_ms)
+        self.next_ms = spec.slot_at(min(evaluated)) + spec.interval_ms if evaluated else spec.slot_at(now_ms)
         self.evaluated_ms = max(evaluated, default=None)
         self.seconds = 0.0
         self.created_ms = self.announced_at_ms = now_ms
@@ -32,10 +31,6 @@ class Group:
         self.revisit_ms = MAX_TIME_MS
         self.sources: list[Group] = []
         self.watches: list[SelectorWatch] = []
-
-    def slot_at(self, time_ms: int) -> int:
-        """The last evaluation time up to `time_ms`. Groups are spread by name, alike on every server."""
-        return time_ms - (time_ms - zlib.crc32(self.spec.name.encode())) % self.spec.interval_ms
 
     def is_ahead_of_a_source(self) -> bool:
         """Missed intervals must run in the order they were due, or a rule would miss another's results."""

@@ -18,7 +18,7 @@ from .files import AlertSpec, GroupSpec, RuleSpec
 from .lineage import Bound, SelectorUse, SharedLabels, bound_of, uses_of
 from .metrics import LAG_METRIC
 from .overdue import Downtime, Overdue, SelectorWatch
-from .state import Provisional, RuleState
+from .state import Identity, Provisional, RuleState
 
 
 class Input(NamedTuple):
@@ -143,6 +143,15 @@ def link_rules(
                 watch.own_metrics, watches[matchers] = own, watch
             rule.inputs.append(Input(use, watch, sources))
     return watches
+
+
+def unscheduled_rules(groups: Sequence[GroupSpec]) -> list[Rule]:
+    """New rules with their inputs, for a time that is past: they wait for no sender."""
+    rules = [
+        Rule(group, spec, RuleState(Identity.of(group, spec))) for group in groups for spec in group.rules
+    ]
+    link_rules(rules, {}, None)
+    return rules
 
 
 def _sources_of(

@@ -54,7 +54,7 @@ class RuleManager:
         listen_url: str = "",
         clock: Callable[[], int] = units.now_ms,
     ) -> None:
-        self._store = store
+        self.destination = store
         self._reads = reads
         self._listen_url = listen_url
         self._clock = clock
@@ -113,7 +113,7 @@ class RuleManager:
     def _install(self, settings: RuleSettings, specs: Sequence[GroupSpec], old: Sequence[RuleState]) -> None:
         external_url = settings.external_url or self._listen_url
         evaluator = Evaluator(self._reads, settings, external_url, self._stopping)
-        self._timeline = Timeline(self._store, evaluator, self._clock)
+        self._timeline = Timeline(self.destination, evaluator, self._clock)
         self._announcer = Announcer(self.notifier, settings, external_url)
         states = iter(hand_over(old, [Identity.of(spec, rule) for spec in specs for rule in spec.rules]))
         groups = [Group(spec, [next(states) for _ in spec.rules], self._clock()) for spec in specs]

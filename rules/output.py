@@ -16,11 +16,13 @@ from promlake.common.arrays import arrow_of, numpy_of
 from promlake.common.errors import ExecutionError
 from promlake.model.batch import Points, WriteBatch, WriteResult
 from promlake.model.fingerprint import fingerprints_of
-from promlake.model.labels import METRIC_NAME, LabelColumn, LabelRows
+from promlake.model.labels import METRIC_NAME, LabelColumn, LabelRows, LabelTable
 from promlake.model.tables import STALE_BITS, Table
 from promlake.query.engine.result import QueryResult
 
 from .files import RuleSpec
+
+SAME_LABELS = "vector contains metrics with the same labelset after applying rule labels"
 
 # Picks some of the series with these labels.
 Choice = Callable[[LabelRows], NDArray[np.bool_]]
@@ -99,17 +101,25 @@ class Output:
         return [previous.batch({Table.SAMPLES: _points(gone, time_ms, markers)})] if len(gone) else []
 
 
-def recorded_output(rule: RuleSpec, result: QueryResult, limit: int) -> Output:
-    size = len(result)
-    if 0 < limit < size:
-        raise ExecutionError(f"exceeded limit of {limit} with {size} series")
+def recorded_series(name: str, labels: Mapping[str, str], result_labels: LabelTable) -> SeriesSet:
+    everywhere = np.zeros(len(result_labels), np.int64)
     own_labels = {
-        name: LabelColumn.from_strings(pa.array([value], pa.string())).take(np.zeros(size, np.int64))
-        for name, value in {**rule.labels, METRIC_NAME: rule.name}.items()
+        label: LabelColumn.from_strings(pa.array([value], pa.string())).take(everywhere)
+        for label, value in {**labels, METRIC_NAME: name}.items()
     }
-    series = SeriesSet.of(result.labels.with_columns(own_labels).to_rows())
-    if len(pc.unique(series.keys())) < size:
-        raise ExecutionError("vector contains metrics with the same labelset after applying rule labels")
+    return SeriesSet.of(result_labels.with_columns(own_labels).to_rows())
+
+
+def check_limit(limit: int, series_count: int) -> None:
+    if 0 < limit < series_count:
+        raise ExecutionError(f"exceeded limit of {limit} with {series_count} series")
+
+
+def recorded_output(rule: RuleSpec, result: QueryResult, limit: int) -> Output:
+    check_limit(limit, len(result))
+    series = recorded_series(rule.name, rule.labels, result.labels)
+    if len(pc.unique(series.keys())) < len(result):
+        raise ExecutionError(SAME_LABELS)
     is_histogram = result.is_histogram
     return Output(
         series, result.values, is_histogram, result.histogram_payload() if is_histogram.any() else None

@@ -144,14 +144,14 @@ class GroupRunner:
         # The server before has sent them, and they are due again.
         told = {key: Announced(alert, 1) for key, alert in active.items() if alert.fired_at_ms is not None}
         state.announced = {**told, **state.announced}
-        self._timeline.postpone(rule, range(group.slot_at(time_ms), first_ms, group.spec.interval_ms))
+        self._timeline.postpone(rule, range(group.spec.slot_at(time_ms), first_ms, group.spec.interval_ms))
 
     def _evaluate(self, group: Group) -> None:
         name, time_ms, started = group.metric_label, group.next_ms, time.perf_counter()
         for rule in group.rules:
             state = rule.state
             # A rule that is new has no past to catch up on.
-            is_new = state.evaluated_ms is None and time_ms < group.slot_at(group.created_ms)
+            is_new = state.evaluated_ms is None and time_ms < group.spec.slot_at(group.created_ms)
             if not is_new and (state.evaluated_ms is None or state.evaluated_ms < time_ms):
                 self._timeline.run(rule, time_ms)
                 self._metrics.evaluations.labels(name).inc()
@@ -164,7 +164,7 @@ class GroupRunner:
         """A group that takes longer than its interval puts some off, rather than fall ever further behind."""
         interval_ms, backlog_ms = group.spec.interval_ms, self._clock() - group.next_ms
         if took_ms > interval_ms and backlog_ms > max(_MOST_BEHIND_MS, interval_ms):
-            next_ms = group.slot_at(self._clock())
+            next_ms = group.spec.slot_at(self._clock())
             for rule in group.rules:
                 self._timeline.postpone(rule, range(group.next_ms, next_ms, interval_ms))
             group.next_ms = next_ms

@@ -28,6 +28,7 @@ COMMANDS = {
     "query": ("query", "Run a PromQL query against a data directory or a server."),
     "sql": ("sql", "Run SQL against a data directory or a server."),
     "import": ("import_history", "Copy history from a running Prometheus."),
+    "rules": ("rules", "Backfill or test rules."),
     "info": ("info", "Show what a data directory holds."),
     "check": ("check", "Verify a data directory, and optionally repair it."),
     "check-config": ("check_config", "Validate settings, credentials and rule files."),
@@ -78,10 +79,14 @@ def _application(chosen: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name, (module, summary) in COMMANDS.items():
-        if name == chosen:
-            application.command(name)(importlib.import_module(f".commands.{module}", __package__).command)
-        else:
+        if name != chosen:
             application.command(name, short_help=summary)(_listed_only)
+        elif isinstance(
+            command := importlib.import_module(f".commands.{module}", __package__).command, typer.Typer
+        ):
+            application.add_typer(command, name=name)
+        else:
+            application.command(name)(command)
     return application
 
 

@@ -11,11 +11,11 @@ def only_if_complete(reader: Reader, chunks: Generator[bytes, None, None]) -> It
     """Fails at the reader's first warning, also if that appears while the body is being sent."""
     with closing(chunks):
         for chunk in chunks:
-            _require_complete(reader)
+            require_complete(reader)
             yield chunk
-    _require_complete(reader)
+    require_complete(reader)
 
 
-def _require_complete(reader: Reader) -> None:
+def require_complete(reader: Reader) -> None:
     if warnings := reader.warnings:
         raise IncompleteAnswerError(f"The answer may be incomplete, so none is given. {' '.join(warnings)}")

@@ -49,6 +49,13 @@ class HttpApi:
             raise self._unexpected(response)
         return reply
 
+    def data(self, endpoint: str, form: Mapping[str, Any]) -> Any:
+        """That field of the reply from any other endpoint."""
+        response = self._post(endpoint, form)
+        if "data" not in (reply := _json_object(response)):
+            raise self._unexpected(response)
+        return reply["data"]
+
     def _post(self, endpoint: str, form: Mapping[str, str]) -> httpx.Response:
         try:
             response = self._http.post(f"api/v1/{endpoint}", data=form)

@@ -4,9 +4,7 @@ import math
 import re
 import sys
 
-from tests.conformance.harness import histogram_row
-from tests.conformance.series import read_series
-from tests.support.remote_write import Histogram
+from promlake.rules.unit_tests.notation import Histogram, read_series
 
 # As in Prometheus's own runner: relative to the sum of the two magnitudes.
 TOLERANCE = 1e-6
@@ -37,7 +35,7 @@ def expected_answer(case):
     for labels, values in map(read_series, case.result_lines):
         points = {
             case.start_ms + i * case.step_ms: (
-                _histogram(histogram_row(value), Near) if isinstance(value, Histogram) else Near(value)
+                _histogram(value.row(), Near) if isinstance(value, Histogram) else Near(value)
             )
             for i, value in enumerate(values)
             if value is not None

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
+from promlake.rules.unit_tests.notation import STALE, Histogram, read_series
+from tests.conformance.classic_histograms import custom_bucket_histograms
 from tests.conformance.comparison import Near, annotation_problems
 from tests.conformance.script import read_cases
-from tests.conformance.series import custom_bucket_histograms, read_series
-from tests.support.remote_write import STALE, Histogram
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Runs the rule tests that are written for promtool."""
