@@ -107,7 +107,7 @@ def node_dashboard(
     name = node_name(node)
     gpus, host, pods = f'Hostname="{name}"', f'instance="{node_ip(node)}:9100"', f'node="{name}"'
     fields = ["GPU_UTIL", "POWER_USAGE", "GPU_TEMP", "MEMORY_TEMP", "SM_CLOCK", "FB_USED", "MEM_COPY_UTIL"]
-    queries = [f"max by (gpu) (DCGM_FI_DEV_{field}{{{gpus}}})" for field in [*fields, "XID_ERRORS"]]
+    queries = [f"max by (gpu) (DCGM_FI_DEV_{field}{{{gpus}}})" for field in [*fields, "FB_FREE"]]
     queries += [
         f"DCGM_FI_PROF_{field}{{{gpus}}}" for field in ["PIPE_TENSOR_ACTIVE", "DRAM_ACTIVE", "PCIE_TX_BYTES"]
     ]

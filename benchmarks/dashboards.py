@@ -1,16 +1,21 @@
 """The requests that Grafana makes for one of the dashboards in grafana/."""
 
 import json
-import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from .clients import Read, range_read, variable_read
 
 FOLDER = Path(__file__).resolve().parents[1] / "grafana" / "dashboards"
 
 _SCRAPE_SECONDS = 15
+_ROUND_STEPS_SECONDS = [
+    *(_SCRAPE_SECONDS, 20, 30),
+    *(60 * minutes for minutes in (1, 2, 5, 10, 15, 20, 30)),
+    *(3600 * hours for hours in (1, 2, 3, 6, 12)),
+]
 
 
 class Dashboard:
@@ -20,28 +25,33 @@ class Dashboard:
         self._values: dict[str, str] = {}
 
     def load_variables(
-        self, look_up: Callable[[Read], list[str]], chosen: Mapping[str, str] | None = None
+        self, look_up: Callable[[Read], Any], chosen: Mapping[str, str] | None = None
     ) -> dict[str, list[str]]:
         """Each one's options. It then takes the chosen value, or else "All", or else its first option."""
         options = {}
         for variable in self._model["templating"]["list"]:
             if variable["type"] == "query":
                 name = variable["name"]
-                selector, _, label = self._filled(variable["query"])[len("label_values(") : -1].rpartition(
-                    ", "
-                )
-                options[name] = look_up(variable_read(label, selector, self._start_ms, self._end_ms))
+                options[name] = self._options(variable, look_up)
                 self._values[name] = (
                     (chosen or {}).get(name) or variable.get("allValue") or min(options[name])
                 )
         return options
 
+    def _options(self, variable: Mapping[str, Any], look_up: Callable[[Read], Any]) -> list[str]:
+        function, _, argument = self._filled(variable["query"]).removesuffix(")").partition("(")
+        if function == "label_values":
+            selector, _, label = argument.rpartition(", ")
+            return look_up(variable_read(label, selector, self._start_ms, self._end_ms))
+        data = look_up(Read("query", {"query": argument, "time": self._end_ms / 1000}))
+        return [value for series in (data["result"] if data else []) for value in series["metric"].values()]
+
     def reads(self) -> list[tuple[str, Read]]:
         """Every query, with its panel's type and title."""
         reads, uid = [], self._model["uid"]
         for panel in self._model["panels"]:
-            shortest = (self._end_ms - self._start_ms) / 1000 / panel.get("maxDataPoints", 1000)
-            step = math.ceil(shortest / _SCRAPE_SECONDS) * _SCRAPE_SECONDS
+            exact = (self._end_ms - self._start_ms) / 1000 / panel.get("maxDataPoints", 1000)
+            step = min(reversed(_ROUND_STEPS_SECONDS), key=lambda seconds: abs(seconds - exact))
             self._values["__rate_interval"] = f"{max(step + _SCRAPE_SECONDS, 4 * _SCRAPE_SECONDS)}s"
             for target in panel["targets"]:
                 query = self._filled(target["expr"])
@@ -54,4 +64,4 @@ class Dashboard:
         return reads
 
     def _filled(self, text: str) -> str:
-        return re.sub(r"\$(\w+)", lambda found: self._values[found[1]], text)
+        return re.sub(r"\$([a-z_]\w*)", lambda found: self._values[found[1]], text)

@@ -14,5 +14,5 @@ def run(bench: Bench) -> None:
 
 
 def _gpus_with_churn(nodes: int, start_ms: int) -> Callable[[Sender, int], None]:
-    fleet = Fleet(nodes, start_ms, shards=1, metrics=QUERIED)
+    fleet = Fleet(nodes, start_ms, shards=1, metrics=QUERIED, forms=["honor-labels"])
     return lambda sender, end_ms: sender.send_history(fleet, end_ms)

@@ -41,7 +41,7 @@ def run(bench: Bench) -> None:
         return [range_read(query, first_ms, end_ms + shift_ms, 15) for query in FLEET_WIDE.values()]
 
     def measure(server: Contender) -> None:
-        fleet = Fleet(nodes, start_ms)
+        fleet = Fleet(nodes, start_ms, forms=["honor-labels"])  # The join is on `pod`.
         server.flags = list(server.without_result_cache)
         server.start()
         preload(bench, server, fleet, end_ms)

@@ -8,6 +8,7 @@ def control_plane() -> Json:
     in_flight = f"apiserver_current_inflight_requests{{{IN_CLUSTER}}}"
     requests = rate("apiserver_request_total")
     throttled = rate("apiserver_request_total", f'{IN_CLUSTER}, code="429"')
+    watch_traffic = rate("apiserver_watch_events_sizes_sum")
     joined = f"sum(time() - kube_node_created{{{IN_CLUSTER}}} < bool 600)"
     short_requests = f'{IN_CLUSTER}, verb!~"WATCH|CONNECT"'
     database, quota = "etcd_mvcc_db_total_size_in_bytes", "etcd_server_quota_backend_bytes"
@@ -34,10 +35,11 @@ def control_plane() -> Json:
         ),
         chart(
             "WATCH traffic",
-            {"{{kind}}": f"sum by (kind) ({rate('apiserver_watch_events_sizes_sum')}) > 1000"},
+            # Kubernetes has `kind` before 1.34, and `resource` since.
+            {"{{resource}}{{kind}}": f"sum by (resource, kind) ({watch_traffic}) > 1000"},
             "Bps",
             stacked=True,
-            about="Kinds with over 1 kB a second.",
+            about="Resources with over 1 kB a second.",
         ),
         chart("Requests by status", {"{{code}}": f"sum by (code) ({requests})"}, "reqps", stacked=True),
         chart("Requests answered 429", {"{{verb}}": f"sum by (verb) ({throttled})"}, "reqps", stacked=True),

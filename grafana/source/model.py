@@ -4,15 +4,29 @@ from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any
 
+from promlake.model.fleet.promql import JOB, NODE, POD
+
 Json = dict[str, Any]
 
 _DATA_SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _GRID_COLUMNS = 24
+# Grafana rounds a range's share of this to a step. A day gets 5 minutes, and a week or more whole hours,
+# which rollups answer.
+_POINTS = 220
+_NODE_URL = "/d/promlake-node?var-node=${__value.raw}&${cluster:queryparam}&${datasource:queryparam}"
 
 
 def variable(name: str, selector: str, label: str, *, several: bool = True, hidden: bool = False) -> Json:
+    return _variable(name, f"label_values({selector}, {label})", several, hidden)
+
+
+def result_variable(name: str, query: str, label: str) -> Json:
+    """For a label that the query makes. Its values are those at the end of the time range."""
+    return _variable(name, f"query_result(group by ({label}) ({query}))", True, False) | {"regex": '/"(.*)"/'}
+
+
+def _variable(name: str, query: str, several: bool, hidden: bool) -> Json:
     """With `several`, "All" is `.*` and not a list of every value; it also matches a missing label."""
-    query = f"label_values({selector}, {label})"
     choice = {
         "multi": True,
         "includeAll": True,
@@ -63,7 +77,7 @@ def chart(
     panel = _panel("timeseries", title, targets, unit, (12, 8), about)
     style = {"fillOpacity": 30 if stacked else 0, "stacking": {"mode": "normal" if stacked else "none"}}
     panel["fieldConfig"]["defaults"] |= {"min": 0, "custom": style}
-    return panel | {"maxDataPoints": 240, "options": {"tooltip": {"mode": "multi", "sort": "desc"}}}
+    return panel | {"maxDataPoints": _POINTS, "options": {"tooltip": {"mode": "multi", "sort": "desc"}}}
 
 
 def table(
@@ -72,16 +86,17 @@ def table(
     """A ranking at the end of the time range. In a chart, `topk` would draw every series that ever led."""
     target = {"expr": query, "instant": True, "range": False, "format": "table"}
     panel = _panel("table", title, [target], "string", (12, 8), about)
-    node_link = {"title": "This node", "url": "/d/promlake-node?var-node=${__value.raw}&${__url_time_range}"}
+    node_link = {"title": "This node", "url": _NODE_URL + "&${__url_time_range}"}
     panel["fieldConfig"]["defaults"]["noValue"] = "None"
     panel["fieldConfig"]["overrides"] = [
         {"matcher": {"id": "byName", "options": value}, "properties": [{"id": "unit", "value": unit}]},
         {
-            "matcher": {"id": "byRegexp", "options": "/^(Hostname|node)$/"},
+            "matcher": {"id": "byName", "options": "node"},
             "properties": [{"id": "links", "value": [node_link]}],
         },
     ]
-    columns = {"excludeByName": {"Time": True}, "renameByName": {"Value": value}}
+    names = {"Value": value, NODE: "node", POD: "pod", JOB: "job"}
+    columns = {"excludeByName": {"Time": True}, "renameByName": names}
     return panel | {
         "transformations": [{"id": "organize", "options": columns}],
         "options": {"sortBy": [{"displayName": value, "desc": not lowest_first}]},

@@ -7,18 +7,13 @@ import { Panel, button, card, copyButton, element, labelSet, notice, notices, qu
 import { Editor } from "./editor.js";
 import { formatCount, formatElapsed, formatTime, parseValue, plural } from "./format.js";
 import { linkTo, remember } from "./links.js";
+import { EXAMPLES } from "./promql_examples.js";
 import { runButton } from "./running.js";
 import { TimePicker } from "./timepicker.js";
 
 // More would stall the browser. The server warns when it leaves some out.
 const MAX_SERIES = { chart: 300, table: 10000 };
 const PRICE_DELAY_MS = 350;
-const EXAMPLES = {
-  "GPU use by team": 'avg by (namespace) (DCGM_FI_DEV_GPU_UTIL{namespace!=""})',
-  "Power drawn by each node, in watts": "sum by (Hostname) (DCGM_FI_DEV_POWER_USAGE)",
-  "The five hottest GPUs": "topk(5, max by (Hostname, gpu) (DCGM_FI_DEV_GPU_TEMP))",
-  "Targets that are up, by job": "sum by (job) (up)",
-};
 
 export function promqlPage(state, signal) {
   let view = state.view === "table" ? "table" : "chart";

@@ -72,9 +72,17 @@ class Exporter:
         self, name: str, shape: SeriesShape, labels: LabelChoices | None = None, when: str = "online"
     ) -> None:
         """A series for every combination of the label values."""
-        self.types[name] = "counter" if shape.kind == COUNTER or name.endswith("_total") else "gauge"
         for chosen in _combinations(labels or {}):
-            self._append(name, chosen, shape, when, len(self.series))
+            self.add_copies(name, shape, [chosen], when)
+
+    def add_copies(
+        self, name: str, shape: SeriesShape, label_sets: Sequence[dict[str, str]], when: str = "online"
+    ) -> None:
+        """Series that all have the same values."""
+        self.types[name] = "counter" if shape.kind == COUNTER or name.endswith("_total") else "gauge"
+        stream = len(self.series)
+        for labels in label_sets:
+            self._append(name, labels, shape, when, stream)
 
     def add_all(
         self,
@@ -122,7 +130,7 @@ class Exporter:
         self.add("up", ONE, when=when)
 
     def _append(self, name: str, labels: dict[str, str], shape: SeriesShape, when: str, stream: int) -> None:
-        common = {"__name__": name, "cluster": "demo", "job": self.job, **self.target_labels}
+        common = {"__name__": name, "job": self.job, **self.target_labels}
         self.series.append(Series(common | labels, shape, when, stream))
 
 

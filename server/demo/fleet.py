@@ -1,7 +1,7 @@
 """A simulated fleet, as the remote-write requests that a Prometheus scraping it would send."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ from promlake.model.tables import STALE_BITS
 from .cluster import SimulatedCluster
 from .dcgm_metrics import dcgm_exporter
 from .exporter import Exporter
-from .kubernetes_metrics import api_server, cadvisor, etcd, kubelet, node_state, pending_pod_state
+from .kubernetes_metrics import api_server, cadvisor, etcd, kubelet, node_state, pod_state, scheduler
+from .label_forms import LABEL_FORMS
 from .node_metrics import node_exporter
+from .truth import Gpu, gpus_at
 from .values import MAX_DELAY_MS, draw, shape_table
 from .wire import EncodedLabels, LabelTemplates, metadata_body
 
@@ -52,6 +54,8 @@ class Fleet:
 
     Incidents lead up to `incidents_ms`; by default they are all under way at the start. `metrics` is
     a regular expression for the names to keep, and `job_minutes` replaces the jobs' usual lifetimes.
+    The nodes take the `forms` of LABEL_FORMS in turn, and at `forms_change_ms` each goes on to the next.
+    With `exact`, the GPUs' samples are those of `truth`, without noise.
     """
 
     def __init__(
@@ -64,18 +68,23 @@ class Fleet:
         shards: int = 8,
         metrics: str = ".*",
         job_minutes: float | None = None,
+        forms: Sequence[str] = ("stock",),
+        forms_change_ms: float = np.inf,
+        cluster_name: str = "demo",
+        exact: bool = False,
     ) -> None:
         self.start_ms = start_ms
         self.interval_ms = interval_ms
         self.series_ended = 0
         self._scrapes = 0
         self._cluster = cluster = SimulatedCluster(
-            nodes, start_ms if incidents_ms is None else incidents_ms, job_minutes
+            nodes,
+            start_ms if incidents_ms is None else incidents_ms,
+            job_minutes,
+            [LABEL_FORMS[name] for name in forms],
+            forms_change_ms,
         )
-        on_nodes = [dcgm_exporter(), node_exporter(), kubelet(), cadvisor(), node_state()]
-        placed = [(exporter, cluster.nodes) for exporter in on_nodes]
-        placed += [(api_server(nodes), cluster.control_plane), (etcd(), cluster.control_plane)]
-        placed += [(pending_pod_state(), cluster.pending_pods)]
+        placed = _place_exporters(cluster)
         self._exporters = [exporter for exporter, _ in placed]
         for exporter in self._exporters:
             exporter.series = [
@@ -83,10 +92,12 @@ class Fleet:
             ]
         series = [one for exporter in self._exporters for one in exporter.series]
         self._signal_names = sorted({name for one in series for name in (one.shape.signal, one.when)})
-        self._shapes = shape_table(self._exporters, self._signal_names)
+        self._shapes = shape_table(self._exporters, self._signal_names, exact)
         self._when = np.array([self._signal_names.index(one.when) for one in series])
         self._lives_with_pod = np.array([one.when == "has_pod" for one in series])
-        self._templates = LabelTemplates([one.labels for one in series], cluster.machines)
+        self._templates = LabelTemplates(
+            [one.labels | {"cluster": cluster_name} for one in series], cluster.machines
+        )
         self._offsets_ms = _target_offsets_ms(self._exporters, cluster.machines, interval_ms)
         self._shards = _spread_over_shards(placed, self._offsets_ms, shards)
         self._present = np.zeros((cluster.machines, len(series)), bool)
@@ -101,6 +112,11 @@ class Fleet:
     @property
     def active_series(self) -> int:
         return sum(len(shard.active) for shard in self._shards)
+
+    def truth(self, time_ms: int) -> list[Gpu]:
+        """Every GPU as it was in the period that holds this time, which may be past or still to come."""
+        into_period_ms = (time_ms - self.start_ms) % (SCRAPES_PER_PERIOD * self.interval_ms)
+        return gpus_at(self._cluster, time_ms - into_period_ms)
 
     def metadata(self) -> EncodedRequest:
         types = {name: kind for exporter in self._exporters for name, kind in exporter.types.items()}
@@ -169,6 +185,21 @@ class Fleet:
         return ts_ms, values
 
 
+def _place_exporters(cluster: SimulatedCluster) -> list[tuple[Exporter, Sequence[int]]]:
+    """Each with the machines that run it."""
+    without_mig = [node for node in cluster.nodes if node not in cluster.mig_nodes]
+    on_nodes = [node_exporter(), kubelet(), cadvisor(), node_state()]
+    on_control_plane = [api_server(len(cluster.nodes)), etcd(), scheduler()]
+    return [
+        (dcgm_exporter(), without_mig),
+        *((exporter, cluster.nodes) for exporter in on_nodes),
+        *((exporter, cluster.control_plane) for exporter in on_control_plane),
+        (pod_state(scheduled=False), cluster.pending_pods),
+        (pod_state(scheduled=True), cluster.slice_pods),
+        (dcgm_exporter(mig=True), cluster.mig_nodes),
+    ]
+
+
 def _parts(positions: NDArray[np.int32]) -> Iterator[NDArray[np.int32]]:
     return (positions[at : at + SERIES_PER_REQUEST] for at in range(0, len(positions), SERIES_PER_REQUEST))
 
@@ -182,7 +213,7 @@ def _target_offsets_ms(exporters: list[Exporter], machines: int, interval_ms: in
 
 
 def _spread_over_shards(
-    placed: list[tuple[Exporter, range]], offsets_ms: NDArray[np.int32], shards: int
+    placed: list[tuple[Exporter, Sequence[int]]], offsets_ms: NDArray[np.int32], shards: int
 ) -> list[_Shard]:
     """Prometheus numbers series as it first sees them, and a series' shard is its number's remainder."""
     row_counts = np.array([len(exporter.series) for exporter, _ in placed], np.int32)

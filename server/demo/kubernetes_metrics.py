@@ -1,4 +1,4 @@
-"""The kubelet, cAdvisor, kube-state-metrics, the API server and etcd."""
+"""The kubelet, cAdvisor, kube-state-metrics, the API server, the scheduler and etcd."""
 
 from promlake.common.units import GIB, MIB
 
@@ -122,9 +122,10 @@ def node_state() -> Exporter:
     return exporter
 
 
-def pending_pod_state() -> Exporter:
+def pod_state(scheduled: bool) -> Exporter:
+    """What it says about a pod that does not have a node to itself."""
     exporter = _kube_state_metrics()
-    _add_pod(exporter, scheduled=False)
+    _add_pod(exporter, scheduled)
     return exporter
 
 
@@ -167,10 +168,10 @@ def api_server(nodes: int) -> Exporter:
                 exporter.add_histogram(name, _REQUEST_SECONDS, median, per_second, request, "overload")
         watches = gauge(size * watchers, size * watchers * 3, "overload", noise=0.005, spread=0.05)
         exporter.add("apiserver_longrunning_requests", watches, {"verb": "WATCH", "resource": resource})
-    for kind, per_node in [("Pod", 0.5), ("Node", 0.3), ("EndpointSlice", 1.0)]:
+    for resource, per_node in [("pods", 0.5), ("nodes", 0.3), ("endpointslices", 1.0)]:
         for name, each in [("total", 1), ("sizes_count", 1), ("sizes_sum", 6000)]:
             shape = counter(size * per_node * each, size * per_node * each * 9, "overload")
-            exporter.add(f"apiserver_watch_events_{name}", shape, {"kind": kind, "version": "v1"})
+            exporter.add(f"apiserver_watch_events_{name}", shape, {"resource": resource, "version": "v1"})
     in_flight = gauge(12, 340, "overload", noise=0.15)
     exporter.add("apiserver_current_inflight_requests", in_flight, {"request_kind": ["mutating", "readOnly"]})
     rejection = {"flow_schema": "system-nodes", "priority_level": "system", "reason": "queue-full"}
@@ -182,8 +183,17 @@ def api_server(nodes: int) -> Exporter:
     return exporter
 
 
+def scheduler() -> Exporter:
+    exporter = Exporter("kube-scheduler", {"instance": "$scheduler_address"})
+    exporter.add("scheduler_pending_pods", ZERO, {"queue": ["backoff", "gated"]})
+    for queue in ("active", "unschedulable"):
+        exporter.add("scheduler_pending_pods", follows(f"{queue}_pods"), {"queue": queue})
+    exporter.add_scrape_report(0.01)
+    return exporter
+
+
 def etcd() -> Exporter:
-    exporter = Exporter("etcd", {"instance": "$etcd_address"})
+    exporter = Exporter("kube-etcd", {"instance": "$etcd_address"})
     state = {
         "server_has_leader": ONE,
         "server_leader_changes_seen_total": gauge(2),

@@ -104,9 +104,11 @@ def _add_network(exporter: Exporter) -> None:
     for direction in ("received", "transmitted"):
         port[f"port_data_{direction}_bytes_total"] = counter(0, 1.1e10, "load", noise=0.08, step=4)
         port[f"port_packets_{direction}_total"] = counter(0, 2.8e6, "load", noise=0.08)
-    errors = ["link_downed", "link_error_recovery", "port_errors_received", "port_discards_transmitted"]
+    errors = ["link_downed", "link_error_recovery", "port_discards_transmitted"]
     port |= {f"{name}_total": ZERO for name in errors}
-    exporter.add_all("node_infiniband_*", port, {"device": [f"mlx5_{n}" for n in range(8)], "port": "1"})
+    for number in range(8):
+        port["port_errors_received_total"] = counter(0, number == 0, "infiniband_errors_per_second")
+        exporter.add_all("node_infiniband_*", port, {"device": f"mlx5_{number}", "port": "1"})
     protocols = {
         "Tcp_InSegs": counter(150, 9e3, "load"),
         "Tcp_OutSegs": counter(160, 9e3, "load"),
@@ -121,7 +123,7 @@ def _add_network(exporter: Exporter) -> None:
 
 
 def _add_system(exporter: Exporter) -> None:
-    uname = {"nodename": "$node", "machine": "x86_64", "release": "6.8.0-52-generic", "sysname": "Linux"}
+    uname = {"nodename": "$nodename", "machine": "x86_64", "release": "6.8.0-52-generic", "sysname": "Linux"}
     exporter.add("node_uname_info", ONE, uname)
     system = {
         "boot_time_seconds": follows("created_seconds"),

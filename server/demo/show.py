@@ -3,6 +3,7 @@
 import os
 import shlex
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,17 +17,19 @@ from .fleet import PERIOD_MS, SCRAPE_INTERVAL_MS, Fleet
 from .own_metrics import scrape_own_metrics
 from .sender import Sender
 
-EXAMPLE_PROMQL = 'avg by (namespace) (DCGM_FI_DEV_GPU_UTIL{pod!=""})'
+EXAMPLE_PROMQL = "avg by (exported_namespace, namespace) (DCGM_FI_DEV_POWER_USAGE)"
 EXAMPLE_SQL = (
-    "SELECT labels['namespace'] AS team, round(avg(value)) AS watts FROM samples "
-    "WHERE metric = 'DCGM_FI_DEV_POWER_USAGE' GROUP BY team ORDER BY watts DESC"
+    "SELECT coalesce(labels['exported_namespace'], labels['namespace']) AS team, round(avg(value)) AS watts "
+    "FROM samples WHERE metric = 'DCGM_FI_DEV_POWER_USAGE' GROUP BY team ORDER BY watts DESC"
 )
 
 
-def run_demo(nodes: int, hours: int, data_dir: Path, url: str, stopping: threading.Event) -> None:
+def run_demo(
+    nodes: int, hours: int, forms: Sequence[str], data_dir: Path, url: str, stopping: threading.Event
+) -> None:
     """Returns soon after `stopping` is set."""
     incidents_ms = now_ms() // PERIOD_MS * PERIOD_MS
-    fleet = Fleet(nodes, incidents_ms - hours * HOUR_MS, incidents_ms=incidents_ms, shards=2)
+    fleet = Fleet(nodes, incidents_ms - hours * HOUR_MS, incidents_ms=incidents_ms, shards=2, forms=forms)
     sender = Sender(f"{url}/api/v1/write", stopped=stopping)
     with ThreadPoolExecutor(1) as pool:
         watching = pool.submit(_watch_server, url, sender)

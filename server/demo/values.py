@@ -12,14 +12,16 @@ from .exporter import BUCKET, COUNTER, GAUGE, Exporter
 
 # The most that a sample's time can lie after its target's place in the scrape interval.
 MAX_DELAY_MS = 1000
+# What DCGM reports when it cannot read a field. A gauge has this value while its signal is NaN.
+FAILED_READING = 2.0**32 - 1
 
 _KIND, _BASE, _GAIN, _SIGNAL, _NOISE, _SPREAD, _STEP, _CEILING, _PER_SECOND = range(9)
 _STREAM, _EXPORTER, _SCRAPES_PER_UPDATE, _OWN_TIMESTAMPS, _LIVES_WITH_POD = range(9, 14)
 
 
-def shape_table(exporters: Sequence[Exporter], signals: Sequence[str]) -> NDArray[np.float64]:
+def shape_table(exporters: Sequence[Exporter], signals: Sequence[str], exact: bool) -> NDArray[np.float64]:
     """A row for each of the exporters' series, with the columns named above."""
-    return np.array(
+    table = np.array(
         [
             (
                 *series.shape[:_SIGNAL],
@@ -36,6 +38,9 @@ def shape_table(exporters: Sequence[Exporter], signals: Sequence[str]) -> NDArra
         ],
         np.float64,
     )
+    if exact:
+        table[:, [_NOISE, _SPREAD]] *= 1e-12  # A counter without any noise stands still.
+    return table
 
 
 @helper
@@ -118,6 +123,7 @@ def draw(
             value = state
             if kind == GAUGE:
                 value = min(max(level * scale * (1 + noise * state), 0.0), shapes[row, _CEILING])
+                value = FAILED_READING if math.isnan(level) else value
             if step >= 1:
                 value = np.floor(value / step + 0.5) * step
             elif step > 0:  # Dividing gives the double that parsing the decimal would.

@@ -94,7 +94,9 @@ class LabelTemplates:
         self._piece_offsets = offsets_of(np.array([len(row) for row in rows]))
         self._pieces = np.array([numbers[piece] for row in rows for piece in row], np.int32)
         self._slots = slots
-        self._rows_using = np.array([[slot in row for row in rows] for slot in slots], bool)
+        self._rows_using = np.zeros((len(numbers), len(rows)), bool)
+        self._rows_using[self._pieces, np.arange(len(rows)).repeat(np.diff(self._piece_offsets))] = True
+        self._rows_using = self._rows_using[len(self._constants) :]
         self._filled = [[b""] * len(slots) for _ in range(machines)]
 
     def fill(self, machine: int, variables: Mapping[str, str]) -> NDArray[np.bool_]:

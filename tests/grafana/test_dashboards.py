@@ -1,47 +1,28 @@
 import json
+import re
 
 import pytest
 import yaml
 
 from benchmarks.dashboards import FOLDER, Dashboard
 from grafana.source.dashboards import files
-from promlake.common.units import HOUR_MS, now_ms
+from promlake.common.units import DAY_MS, HOUR_MS, now_ms
+from promlake.server.demo.cluster import node_ip
 from promlake.server.demo.fleet import PERIOD_MS, Fleet
 from promlake.server.demo.own_metrics import scrape_own_metrics
 from promlake.server.demo.sender import Sender
+from tests.grafana.panels import answer, empty, load, number
 from tests.support.server import Server
 
 FLEET_DASHBOARDS = ["fleet-gpus", "gpu-health", "node", "teams", "control-plane"]
 
 
-def answer(server, read):
-    reply = server.get(f"/api/v1/{read.endpoint}", read.parameters)
-    assert reply.status_code == 200, f"{read.name}: {reply.text}"
-    assert "warnings" not in reply.json(), read.name
-    return reply.json()["data"]
-
-
-def load(server, name, end_ms, **chosen):
-    """Each panel's series, having required options for every variable and numbers from every query."""
-    dashboard = Dashboard(name, end_ms - HOUR_MS, end_ms)
-    options = dashboard.load_variables(lambda read: answer(server, read), chosen)
+def load_all(server, name, end_ms):
+    """Each panel's series, having required options for every variable and numbers in every panel."""
+    options, panels = load(server, name, end_ms - HOUR_MS, end_ms)
     assert options and all(options.values()), options
-    panels = {}
-    for panel, read in dashboard.reads():
-        result = answer(server, read)["result"]
-        points = [value for series in result for _, value in series.get("values") or [series["value"]]]
-        assert any(value != "NaN" for value in points), f"no data for {panel}: {read.name}"
-        panels.setdefault(panel, []).extend(result)
+    assert empty(panels) == []
     return panels
-
-
-def rows(series, *labels):
-    return sorted(tuple(one["metric"][label] for label in labels) for one in series)
-
-
-def number(series):
-    [only] = series
-    return float(only["value"][1])
 
 
 def test_the_json_is_that_of_the_source():
@@ -58,44 +39,43 @@ def test_dashboards_start_on_the_provisioned_data_source():
         assert (variable["query"], variable["current"]["value"]) == (source["type"], source["uid"])
 
 
-def test_fleet_gpus_shows_the_straggler(demo):
-    panels = load(demo.server, "fleet-gpus", demo.end_ms)
-    assert number(panels["stat: GPUs"]) == 128
-    assert rows(panels["table: Stragglers"], "Hostname", "gpu") == [("gpu-0002", "6")]
-    assert number(load(demo.server, "fleet-gpus", demo.end_ms, team="foundation")["stat: GPUs"]) == 32
+@pytest.mark.parametrize(("days", "bucket_seconds"), [(1, 300), (2, 300), (7, 3600), (14, 3600), (30, 3600)])
+def test_charts_of_days_have_steps_and_forms_that_rollups_answer(days, bucket_seconds):
+    for path in FOLDER.iterdir():
+        dashboard = Dashboard(path.stem, 0, days * DAY_MS)
+        dashboard.load_variables(lambda read: ["one"] if read.endpoint != "query" else None)
+        for title, read in dashboard.reads():
+            if read.endpoint == "query_range":
+                step = read.parameters["step"]
+                assert step % bucket_seconds == 0, title
+                without_strings = re.sub(r'".*?"', "", read.name)
+                assert "[" not in re.sub(rf"\brate\(\w+{{[^}}]*}}\[{step + 15}s\]\)", "", without_strings), (
+                    title
+                )
 
 
-def test_gpu_health_shows_the_faults(demo):
-    panels = load(demo.server, "gpu-health", demo.end_ms)
-    faulty = [("gpu-0004", "3"), ("gpu-0005", "1"), ("gpu-0006", "5")]
-    assert rows(panels["table: XID errors"], "Hostname", "gpu") == faulty
-    assert rows(panels["table: Double-bit ECC errors"], "Hostname", "gpu") == [("gpu-0005", "1")]
-    assert rows(panels["table: Failed row remaps"], "Hostname") == [("gpu-0012",)]
-    assert rows(panels["table: Cordoned nodes"], "node") == [("gpu-0012",)]
-    assert rows(panels["table: Nodes still tainted for preflight tests"], "node") == [("gpu-0011",)]
-    assert number(panels["stat: Nodes in preflight"]) == 1
+def test_a_nodes_panels_select_only_that_node(demo):
+    dashboard = Dashboard("node", demo.start_ms, demo.end_ms)
+    dashboard.load_variables(lambda read: answer(demo.server, read), {"node": "gpu-0003"})
+    selectors = {one for _, read in dashboard.reads() for one in re.findall(r"\w+{[^}]*}", read.name)}
+    found = demo.server.post("/api/v1/series", {"match[]": list(selectors)}).json()["data"]
+    assert {series.get("node") or series["instance"].partition(":")[0] for series in found} == {
+        "gpu-0003",
+        node_ip(3),
+    }
 
 
-def test_one_node_follows_its_variable(demo):
-    assert number(load(demo.server, "node", demo.end_ms)["stat: Cordoned"]) == 0
-    panels = load(demo.server, "node", demo.end_ms, node="gpu-0012")
-    assert number(panels["stat: Cordoned"]) == 1
-    assert len(panels["timeseries: Power"]) == 8
-
-
-def test_teams_shows_the_waste(demo):
-    panels = load(demo.server, "teams", demo.end_ms)
-    counts = ["GPUs held", "In use", "Held and idle", "Held by placeholders", "Free, in the whole cluster"]
-    assert [number(panels[f"stat: {title}"]) for title in counts] == [88, 56, 24, 8, 40]
-    assert rows(panels["table: Pods with idle GPUs"], "namespace") == [("research",), *[("robotics",)] * 2]
-    waiting = panels["table: Jobs with only some of their pods scheduled"]
-    assert (rows(waiting, "namespace"), number(waiting)) == ([("robotics",)], 2)
+def test_a_link_to_a_node_keeps_the_cluster_and_the_data_source():
+    links = set(re.findall(r'"url": "(.*)"', "".join(files().values())))
+    assert links and all(
+        "${cluster:queryparam}" in url and "${datasource:queryparam}" in url for url in links
+    )
 
 
 def test_control_plane_shows_the_overload(demo):
-    panels = load(demo.server, "control-plane", demo.end_ms)
+    panels = load_all(demo.server, "control-plane", demo.end_ms)
     assert 0.05 < number(panels["stat: Requests answered 429"]) < 0.15
-    [joined] = panels["timeseries: Nodes that joined in the last 10 minutes"]
+    [joined] = panels["chart: Nodes that joined in the last 10 minutes"]
     assert {value for _, value in joined["values"]} == {"0", "2"}
 
 
@@ -108,7 +88,7 @@ def test_the_server_dashboard_shows_a_refused_client(tmp_path):
             server.query("count(up)")
             assert server.get("/api/v1/series", {"match[]": '{le!=""}'}).status_code == 422
             sender.send([iter([scrape_own_metrics(server.url, end_ms - seconds_ago * 1000)])])
-        panels = load(server, "server", end_ms)
+        panels = load_all(server, "server", end_ms)
     assert number(panels["table: Most refused clients"]) == 4
     assert number(panels["stat: Active series"]) >= fleet.active_series
 
@@ -124,4 +104,4 @@ def larger_fleet(tmp_path_factory):
 @pytest.mark.parametrize("name", FLEET_DASHBOARDS)
 def test_no_panel_has_a_line_for_each_node(larger_fleet, name):
     server, end_ms = larger_fleet
-    assert max(map(len, load(server, name, end_ms).values())) <= 20
+    assert max(map(len, load_all(server, name, end_ms).values())) <= 20

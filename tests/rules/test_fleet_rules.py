@@ -39,7 +39,7 @@ def shipped_rules():
 def test_promtool_accepts_them():
     command = [require_peer("promtool"), "check", "rules", "--lint-fatal", *FLEET_FOLDER.glob("*.yaml")]
     run = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert run.returncode == 0 and run.stdout.count("SUCCESS") == 5, run.stdout + run.stderr
+    assert run.returncode == 0 and run.stdout.count("SUCCESS") == 6, run.stdout + run.stderr
 
 
 def test_every_rule_and_template_runs(rig):
@@ -66,6 +66,7 @@ def test_gpu_faults_name_the_node_and_the_remedy_within_a_minute(fired):
 def test_only_stuck_and_idle_work_is_reported(fired):
     assert [alert["node"] for alert in fired["NodeStuckInPreflight"]] == ["gpu-0011"]
     assert sorted(alert["namespace"] for alert in fired["GpusHeldIdle"]) == [
+        "research",
         "research",
         "robotics",
         "robotics",

@@ -281,13 +281,13 @@ def test_the_example_for_ray_data_agrees_with_sql_and_counts_a_pair_once(lake):
     )
     Sender(f"{lake.second.url}/api/v1/write").send_history(fleet, END_MS, lambda: None)
     query = """
-        SELECT coalesce(labels['namespace'], ''), avg(value)
-        FROM samples WHERE metric = 'DCGM_FI_DEV_GPU_UTIL' GROUP BY 1
+        SELECT coalesce(labels['exported_namespace'], ''), avg(value)
+        FROM samples WHERE metric = 'DCGM_FI_DEV_GPU_TEMP' GROUP BY 1
     """
     expected = dict(lake.local.post("/api/v1/sql", {"query": query}).json()["data"]["rows"])
     for writer, offset_ms in ((lake.first, 0), (lake.second, 4000)):
         scrapes = [(START_MS + offset_ms + minute * MINUTE_MS, 7.0) for minute in range(100)]
-        write(writer.url, [({"__name__": "DCGM_FI_DEV_GPU_UTIL", "namespace": "pair"}, scrapes)])
+        write(writer.url, [({"__name__": "DCGM_FI_DEV_GPU_TEMP", "exported_namespace": "pair"}, scrapes)])
         writer.flush()
     example = (CHECKOUT / "docs/ray.md").read_text().partition("## Large SQL")[2]
     program = re.search(r"```python\n(.*?)```", example, re.S)[1]

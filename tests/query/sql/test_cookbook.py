@@ -13,6 +13,7 @@ from promlake.storage.bucket.writer import claim
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.helpers import batch_of, series
+from tests.support.console_examples import console_examples
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -65,15 +66,17 @@ def test_idle_and_wasted_hours(answers):
 def test_energy_agrees_with_promql(answers, demo):
     job, kwh = answers["Energy by job"].row(0)
     assert job.startswith("llm-pretrain")
-    expected = promql(demo, 'sum(increase(DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{namespace="foundation"}[2h]))')
+    expected = promql(
+        demo, 'sum(increase(DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{exported_namespace="foundation"}[2h]))'
+    )
     assert kwh == pytest.approx(expected / 3.6e9, rel=0.01)
 
 
 def test_the_faulty_gpus_are_found(answers):
-    assert answers["Nodes with repeated XID errors"].select("Hostname", "codes").rows() == [
+    assert answers["Nodes with repeated XID errors"].select("host", "codes").rows() == [
         ("gpu-0006", [13, 31, 43])
     ]
-    assert answers["Stragglers"].select("Hostname", "gpu").rows() == [("gpu-0002", "6")]
+    assert answers["Stragglers"].select("host", "gpu").rows() == [("gpu-0002", "6")]
 
 
 def run_recipe(directory, title, points, now_seconds):
@@ -122,8 +125,7 @@ def test_a_steady_rate_is_the_same_in_every_bucket(tmp_path):
 
 
 def test_the_consoles_examples_have_answers(demo):
-    source = (DOCS.parent / "server/console/sql_examples.js").read_text()
-    queries = re.findall(r"`\\\n(.*?)`", source, re.DOTALL)
+    queries = list(console_examples("sql_examples.js").values())
     assert len(queries) == 5
     with connect(demo.directory) as connection:
         assert all(connection.sql(query).fetchall() for query in queries)

@@ -29,7 +29,7 @@ def test_the_demo_serves_history_and_live_data_and_leaves_nothing_behind(tmp_pat
             result = httpx.get(f"{url}/api/v1/query", params={"query": query}).json()["data"]["result"]
             return float(result[0]["value"][1]) if result else None
 
-        assert value("count(DCGM_FI_DEV_GPU_UTIL)") == 128
+        assert value("count(count by (UUID) (DCGM_FI_DEV_GPU_TEMP))") == 128
         assert value("max(count_over_time(node_load1[2h]))") >= 240
         suggestions = re.findall(r"  (?:uv run )?promlake (.*)", text)
         assert len(suggestions) == 2

@@ -11,6 +11,7 @@ from tests.support.remote_write import REQUEST_CLASSES
 
 START_MS = 1_750_000_200_000
 STALE = "stale"
+CONTROL_PLANE = ("apiserver", "kube-etcd", "kube-scheduler")
 
 
 def bodies(fleet, scrapes, at_once=1):
@@ -49,7 +50,7 @@ def churning():
 def test_a_node_has_about_a_thousand_series_and_a_fifth_are_buckets():
     assert 1_000_000 <= Fleet(1000, START_MS).active_series <= 1_050_000
     series = samples_by_series(bodies(Fleet(1, START_MS), 1))
-    of_node = [dict(labels) for labels in series if dict(labels)["job"] not in ("apiserver", "etcd")]
+    of_node = [dict(labels) for labels in series if dict(labels)["job"] not in CONTROL_PLANE]
     assert 0.18 < sum("le" in labels for labels in of_node) / len(of_node) < 0.22
 
 
@@ -111,13 +112,13 @@ def test_counters_never_fall_and_buckets_stay_in_order(churning):
 
 def test_a_replaced_pod_ends_with_a_stale_marker(churning):
     def of_one_node(metric, **wanted):
-        wanted = {"__name__": metric, "namespace": "vision", **wanted}.items()
+        wanted = {"__name__": metric, **wanted}.items()
         return sorted(samples for labels, samples in churning.items() if wanted <= set(labels))
 
-    old, new = of_one_node("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", gpu="0")
+    old, new = of_one_node("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", gpu="0", exported_namespace="vision")
     assert old[-1] == (new[0][0], STALE)
     assert new[0][1] >= old[-2][1]
-    old, new = of_one_node("container_cpu_usage_seconds_total")
+    old, new = of_one_node("container_cpu_usage_seconds_total", namespace="vision")
     assert old[-1][1] == STALE
     assert new[0][1] < old[-2][1] / 10
     assert {len(samples) for samples in churning.values()} == {4, 21, 24}
@@ -127,3 +128,17 @@ def test_joining_nodes_have_no_series_before_they_join():
     fleet = Fleet(16, START_MS, incidents_ms=START_MS + 25 * MINUTE_MS, metrics="node_load1")
     counts = [len(samples_by_series(bodies(fleet, SCRAPES_PER_PERIOD, SCRAPES_PER_PERIOD))) for _ in range(2)]
     assert counts == [14, 16]
+
+
+def test_a_straggler_lags_for_50_minutes_while_its_links_have_errors():
+    metrics = "DCGM_FI_DEV_(GPU_UTIL|NVLINK_CRC.*)"
+    fleet = Fleet(2, START_MS, incidents_ms=START_MS + 180 * MINUTE_MS, metrics=metrics, exact=True)
+    errors, percent = (
+        samples
+        for labels, samples in sorted(samples_by_series(bodies(fleet, 240, 20)).items(), reverse=True)
+        if {("Hostname", "gpu-0001"), ("gpu", "4")} <= set(labels)
+    )
+    slow_ms = [time_ms for time_ms, value in percent if value < 60]
+    assert len(slow_ms) == 50 * 4
+    assert slow_ms == [time_ms for time_ms, _ in percent if fleet.truth(time_ms)[8 + 4].percent < 60]
+    assert (dict(errors)[slow_ms[0] - 15_000], errors[-1][1]) == (0, pytest.approx(40 * 3000, abs=1))
