@@ -3,8 +3,10 @@
 It takes no lock, and is made only of parts that cannot write, so it may run beside a server.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from promlake.common.errors import DamagedFileError, DataDirectoryError
 
@@ -26,22 +28,22 @@ from .write.recovery import replay_log
 from .write.registrar import Registrar
 
 
-def read_directory(directory: Path) -> StoredReader:
+def read_directory(directory: Path, **bucket_settings: Any) -> StoredReader:
     """Sees what was acknowledged before this call. Reads raise RetryLaterError if a server removes a file."""
     layout = Layout(Path(directory).absolute())
     layout.require_readable()
     try:
-        return StoredReader(_view_of(layout, StoreSettings()), Changes(), 0)
+        return StoredReader(_view_of(layout, StoreSettings(), bucket_settings), Changes(), 0)
     except OSError as error:
         raise DataDirectoryError(f"Cannot open the data in {layout.root}: {error}") from error
 
 
-def _view_of(layout: Layout, settings: StoreSettings) -> StoreView:
+def _view_of(layout: Layout, settings: StoreSettings, bucket_settings: Mapping[str, Any]) -> StoreView:
     files = FileSource()
     if layout.attachment.exists():
         from .bucket.writer.link import attached_tier  # Slow to import.
 
-        files = attached_tier(layout)
+        files = attached_tier(layout, bucket_settings)
     damage, state, generation = DamageLog(layout), State(layout), Generation(1, settings.head_samples)
     damage.record_lost_state()
     tombstones: tuple[Tombstone, ...] = ()

@@ -12,6 +12,14 @@ groups:
           summary: "{{ $labels.instance }} cannot use its bucket."
           description: Queries over history fail, and sealed hours pile up on a writer's disk. Its log has the reason.
 
+      - alert: PromlakeBucketRefusesObjects
+        expr: increase(promlake_object_store_refused_objects_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The bucket refuses {{ $labels.instance }} an object."
+          description: It is archived, immutable or leased. The failed query or the log names it, and the cause.
+
       - alert: PromlakeUploadsStuck
         expr: min_over_time(promlake_upload_backlog_bytes[30m]) > 0
         for: 30m

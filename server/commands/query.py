@@ -123,9 +123,11 @@ def _ask_directory(directory: Path, query: str, times_ms: dict[str, int]) -> dic
     from promlake.query.promql.parser import parse
     from promlake.storage.directory_reader import read_directory
 
+    from .bucket_settings import bucket_settings
+
     expression = parse(query)
     grid = Grid.instant(times_ms["time"]) if "time" in times_ms else range_grid(*times_ms.values())
-    with read_directory(directory) as reader, closing(Engine()) as engine:
+    with read_directory(directory, **bucket_settings(directory)) as reader, closing(Engine()) as engine:
         result = engine.prepare(reader, expression, grid, Meter()).run()
         data = {"resultType": result.kind.value, "result": orjson.loads(b"".join(result_chunks(result)))}
         notes = {"warnings": [*result.warnings, *reader.warnings], "infos": list(result.infos)}

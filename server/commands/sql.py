@@ -10,7 +10,7 @@ import warnings
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import duckdb
 import pyarrow as pa
@@ -22,8 +22,8 @@ from promlake.query.sql.counters import bind_query
 from promlake.query.sql.database import error_type_of, is_about_a_missing_file, message_of
 from promlake.query.sql.formats import BATCH_ROWS
 from promlake.query.sql.messages import IncompleteAnswerWarning, Summary
-from promlake.storage.layout import Layout
 
+from .bucket_settings import bucket_settings
 from .output import (
     DataDirOption,
     FormatOption,
@@ -41,14 +41,6 @@ from .output import (
 
 _ATTEMPTS = 4
 _PROMPT_ROWS = 200
-_BUCKET_SETTINGS = (
-    "object_store_options",
-    "object_store_instance_credentials",
-    "unreachable_writers",
-    "retired_writers",
-    "writer_token_file",
-    "writer_ca_file",
-)
 _FUNCTIONS = (*TABLE_MACROS, "increase", "rate", "bucket")
 _WORDS = (*VIEWS, *(f"{name}(" for name in _FUNCTIONS), "metric", "labels[", "series_id")
 _HELP = """End a statement with a semicolon. Ctrl-C stops it, and Ctrl-D or .quit leaves.
@@ -95,7 +87,7 @@ def command(
 
 class LocalDatabase:
     def __init__(self, location: Path | str) -> None:
-        self._connection = connect(location, allow_partial=True, **_bucket_settings(location))
+        self._connection = connect(location, allow_partial=True, **bucket_settings(location))
         # Python cannot raise Ctrl-C while Arrow waits for a batch, so another thread stops the query.
         self._signals, wake_up = os.pipe()
         os.set_blocking(self._signals, False)
@@ -180,20 +172,6 @@ class ServerDatabase:
         rows, summary = self._api.sql(text, limit)
         output.write_rows(rows.to_reader(), summary)
         return summary
-
-
-def _bucket_settings(location: Path | str) -> dict[str, Any]:
-    """Those that are given as PROMLAKE_* variables, as for a server."""
-    if isinstance(location, Path) and not Layout(location).attachment.exists():
-        return {}
-    from promlake.server.configuration import SettingsSource
-    from promlake.server.setting_forms import variable_of
-
-    given = {
-        name: os.environ[variable_of(name)] for name in _BUCKET_SETTINGS if variable_of(name) in os.environ
-    }
-    settings = SettingsSource(environment={variable_of(name): text for name, text in given.items()}).load()
-    return {name: getattr(settings, name) for name in given}
 
 
 def _first_batches(rows: pa.RecordBatchReader, count: int) -> list[pa.RecordBatch]:

@@ -114,6 +114,7 @@ HEALTH = [
     ("notifications_errors_total", {"alertmanager": "a"}, [(0, 1), (2, 0)]),
     ("config_last_reload_successful", {}, [(0, 0), (1, 0)]),
     ("object_store_up", {}, [(0, 0), (1, 0)]),
+    ("object_store_refused_objects_total", {}, [(0, 1), (2, 0)]),
     ("upload_backlog_bytes", {}, [(1e9, 1e7), (0, 0)]),
     ("writer_id_lost", {}, [(1, 0), (0, 0)]),
     ("writer_up", {"writer": "a"}, [(0, 0), (1, 0)]),

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,19 +15,20 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from promlake.common import durable
 from promlake.common.errors import DataDirectoryError, RetryLaterError
-from promlake.common.masking import masked
 from promlake.common.units import MIB
 from promlake.storage.bucket.settings import BucketSettings
 
 from .credentials import missing_credentials
+from .faults import fault_of
 from .keys import MARKER
 
 PIECE_BYTES = 8 * MIB
 _RETRY_AFTER_SECONDS = 5.0
+# There are enough retries to last until the timeout, however short the random pauses are.
 RETRIES = {
-    "max_retries": 3,
+    "max_retries": 40,
     "retry_timeout": timedelta(seconds=4),
-    "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=1), "base": 2},
+    "backoff": {"init_backoff": timedelta(milliseconds=100), "max_backoff": timedelta(seconds=1), "base": 3},
 }
 # `read_timeout` is the longest silence. An upload hears nothing until it has sent a whole piece.
 _TIMEOUTS = {"connect_timeout": "3s", "read_timeout": "20s", "timeout": "60s"}
@@ -41,6 +41,9 @@ _SMALL_TIMEOUTS = _TIMEOUTS | {"read_timeout": "4s"}
 HANG_SECONDS = 2.0
 AVOID_SECONDS = 15.0
 _BULK_OPERATIONS = ("get_range", "verify", "move", "delete")
+# Google allows one write a second to an object.
+SECONDS_BETWEEN_UPDATES = {"gs": 1.0}
+COPY_WAIT_SECONDS = 10.0
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_"}
 # What the store calls one state of an object: its `e_tag`, its `version`, or both.
 Version = dict[str, str]
@@ -62,8 +65,11 @@ class Bucket:
         self.url = settings.object_store
         self.is_failing = False
         self._avoided_until = 0.0
+        self._last_fault = ""
         self._was_marked = False
         parts = urlsplit(self.url)
+        self._seconds_between_updates = SECONDS_BETWEEN_UPDATES.get(parts.scheme, 0.0)
+        self._next_update_at = 0.0
         self._folder = Path(unquote(parts.path)) if parts.scheme == "file" else None
         try:
             import obstore.exceptions
@@ -83,7 +89,7 @@ class Bucket:
             self._store, self._range_store, self._small_store = stores
         except (self._errors.BaseError, ValueError, OSError) as error:
             raise DataDirectoryError(
-                f"Cannot use the object store {self.url}: {_first_line(error)}. "
+                f"Cannot use the object store {self.url}: {fault_of(error).text}. "
                 "Check object_store and object_store_options."
             ) from None
         self._requests, self._failures, self._bytes = (
@@ -97,6 +103,11 @@ class Bucket:
         for operation in ("get", "get_range", "put", "move", "delete", "list", "verify"):
             for counter in (self._requests, self._failures, self._bytes):
                 counter.labels(operation)
+        self._refusals = Counter(
+            "promlake_object_store_refused_objects",
+            "Requests that failed because their object is archived, immutable or leased.",
+            registry=registry,
+        )
         Gauge(
             "promlake_object_store_up", "Whether the latest request worked.", registry=registry
         ).set_function(lambda: not self.is_failing)
@@ -125,8 +136,13 @@ class Bucket:
         self._put(key, content, len(content), mode="create")
 
     def update(self, key: str, content: bytes, version: Version) -> None:
+        """For one thread at a time."""
         if self._folder is None:
-            self._put(key, content, len(content), mode=version)
+            time.sleep(max(self._next_update_at - time.monotonic(), 0))
+            try:
+                self._put(key, content, len(content), mode=version)
+            finally:
+                self._next_update_at = time.monotonic() + self._seconds_between_updates
             return
         with _locked(self._folder / key):  # The library cannot compare versions in a folder.
             with suppress(FileNotFoundError):
@@ -152,9 +168,24 @@ class Bucket:
         if not self._holds(key, size_bytes, checksum, checkpoint):
             raise BucketError(f"{self.url}/{key} differs from what was uploaded. Check the object store.")
 
-    def move(self, source: str, target: str) -> None:
-        with suppress(FileNotFoundError), self.request("move", source):
-            self._store.rename(source, target)
+    def move(self, source: str, target: str, checkpoint: Callable[[], None]) -> None:
+        """Azure may answer before it has copied, and the target is empty until then."""
+        if self._folder is not None:
+            with suppress(FileNotFoundError), self.request("move", source):
+                self._store.rename(source, target)
+            return
+        if (size_bytes := self._size_bytes("move", source)) is None:
+            return
+        if self._size_bytes("move", target) != size_bytes:
+            with suppress(FileNotFoundError), self.request("move", source):
+                self._store.copy(source, target)
+            deadline = time.monotonic() + COPY_WAIT_SECONDS
+            while self._size_bytes("move", target) != size_bytes:
+                if time.monotonic() > deadline:
+                    raise BucketError(f"The object store has not finished copying {self.url}/{source}.")
+                checkpoint()
+                time.sleep(0.2)
+        self.delete(source)
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError), self.request("delete", key):
@@ -170,11 +201,15 @@ class Bucket:
             listed = self._small_store.list_with_delimiter(folder)["common_prefixes"]
         return sorted(name.rpartition("/")[2] for name in listed)
 
+    def _size_bytes(self, operation: str, key: str) -> int | None:
+        with suppress(FileNotFoundError), self.request(operation, key):
+            return self._store.head(key)["size"]
+        return None
+
     def _holds(self, key: str, size_bytes: int, checksum: int, checkpoint: Callable[[], None]) -> bool:
+        if self._size_bytes("verify", key) != size_bytes:
+            return False
         try:
-            with self.request("verify", key):
-                if self._store.head(key)["size"] != size_bytes:
-                    return False
             found = 0
             for start in range(0, size_bytes, PIECE_BYTES):
                 checkpoint()
@@ -200,9 +235,9 @@ class Bucket:
         """Every call to the library is inside this, which counts it and translates its errors."""
         self._requests.labels(operation).inc()
         started = time.monotonic()
+        if operation in _BULK_OPERATIONS and self.is_failing and started < self._avoided_until:
+            raise self._failure(operation, key, f"it has stopped answering ({self._last_fault})")
         try:
-            if operation in _BULK_OPERATIONS and self.is_failing and started < self._avoided_until:
-                raise OSError("it has stopped answering")
             self._require_folder()
             try:
                 yield
@@ -211,17 +246,22 @@ class Bucket:
         except (FileNotFoundError, self._errors.NotFoundError):
             self.is_failing, self._avoided_until = False, 0.0
             raise FileNotFoundError(f"{self.url}/{key}") from None
-        except (self._errors.AlreadyExistsError, self._errors.PreconditionError):
-            raise LostRaceError from None
+        except (self._errors.AlreadyExistsError, self._errors.PreconditionError) as error:
+            fault = fault_of(error)
+            if operation == "put" and fault.is_lost_race:
+                raise LostRaceError from None
+            self._refusals.inc()  # The fault is this object's, and the rest of the bucket works.
+            raise self._failure(operation, key, fault.text) from None
         except (self._errors.BaseError, OSError) as error:
-            self.is_failing = True
+            self.is_failing, self._last_fault = True, fault_of(error).text
             if time.monotonic() - started >= HANG_SECONDS:
                 self._avoided_until = time.monotonic() + AVOID_SECONDS
-            self._failures.labels(operation).inc()
-            raise BucketError(
-                f"The object store failed on {self.url}/{key}: {_first_line(error)}", _RETRY_AFTER_SECONDS
-            ) from None
+            raise self._failure(operation, key, fault_of(error).text) from None
         self.is_failing, self._avoided_until = False, 0.0
+
+    def _failure(self, operation: str, key: str, cause: str) -> BucketError:
+        self._failures.labels(operation).inc()
+        return BucketError(f"The object store failed on {self.url}/{key}: {cause}", _RETRY_AFTER_SECONDS)
 
     def _require_folder(self) -> None:
         """Where a mount has gone, the library would make the folder anew, and upload into that."""
@@ -254,8 +294,8 @@ def _options(scheme: str, settings: BucketSettings, timeouts: dict[str, str]) ->
     example = missing_credentials(scheme, config)
     if example and not settings.object_store_instance_credentials:
         raise DataDirectoryError(
-            f"There are no credentials for {settings.object_store}. Set {example}, "
-            "or pass --object-store-instance-credentials to use those of this cloud machine."
+            f"There are no credentials for {settings.object_store}. Set {example} or, to use those of this "
+            "cloud machine, PROMLAKE_OBJECT_STORE_INSTANCE_CREDENTIALS=true."
         )
     is_plain = any("endpoint" in name and value.startswith("http://") for name, value in given.items())
     client_options = timeouts | {"allow_http": is_plain}
@@ -263,8 +303,3 @@ def _options(scheme: str, settings: BucketSettings, timeouts: dict[str, str]) ->
         if name in config:
             client_options[name] = config.pop(name)
     return {"config": config, "client_options": client_options, "retry_config": RETRIES}
-
-
-def _first_line(error: Exception) -> str:
-    """Without the passwords and the queries of URLs, where a signature could be."""
-    return re.sub(r"\?\S+", "", masked(str(error).strip().partition("\n")[0]))[:400]

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from promlake.common import durable
@@ -18,8 +18,12 @@ from .gaps import Absence, Gap
 _VERSION = 1
 _ATTACHMENT_VERSION = 2
 _UNLISTED_KEY = "loose"
+_MOVING_FIELDS = ("horizon_ms", "newest_ts_ms", "next_id")
 # Samples up to this late need no announcement.
 IN_FLIGHT_MS = 2 * MINUTE_MS
+# How long a writer leaves its document alone while only the times and `next_id` move on. A bucket with
+# versioning keeps every rewrite.
+REFRESH_MS = 5 * MINUTE_MS
 # A new index is checked in pieces of this size, so that a query need only fetch those that it uses.
 INDEX_CHUNK_BYTES = 8 * 1024
 
@@ -31,7 +35,8 @@ class WriterDocument:
     `session` is new at each start, and `place` stays the same while the data directory does.
     `unlisted` are objects that may exist although no manifest lists them. Rows that the bucket lacks are in
     `open_hours`, or from `horizon_ms` on, and on the disk `disk_id`.
-    `commits` counts changes to `manifests`.
+    `commits` counts changes to `manifests`. `contender` is the session of a server that wants the name, and
+    waits to see whether this one is alive to remove it.
     """
 
     writer_id: str
@@ -55,10 +60,16 @@ class WriterDocument:
     absences: tuple[Absence, ...] = ()
     commits: int = 0
     retention: Mapping[str, Any] | None = None
+    contender: str = ""
 
     @property
     def has_had_writes(self) -> bool:
         return self.first_write_ms < MAX_TIME_MS or self.newest_ts_ms > MIN_TIME_MS
+
+    def has_news_since(self, earlier: Self) -> bool:
+        """Whether it differs in more than what moves on by itself, such as `horizon_ms`."""
+        moving: dict[str, Any] = {name: getattr(earlier, name) for name in _MOVING_FIELDS}
+        return replace(self, **moving) != earlier or self.horizon_ms < earlier.horizon_ms
 
     def to_body(self) -> dict[str, Any]:
         body = vars(self).copy()

@@ -17,6 +17,7 @@ from promlake.common.units import HOUR_MS, MAX_TIME_MS, MINUTE_MS, now_ms
 from promlake.model.batch import WriteBatch
 from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.tables import Table
+from promlake.storage.bucket.object_store.documents import IN_FLIGHT_MS
 from promlake.storage.bucket.object_store.gaps import Absence
 from promlake.storage.catalog.catalog import Catalog
 
@@ -98,7 +99,8 @@ class Admission:
         return not is_known and self._claim.has_joined and not self._tier.objects.bucket.is_failing
 
     def _late_hours(self, batch: WriteBatch) -> set[int]:
-        late = _times_before(batch, self._claim.document.horizon_ms + _HORIZON_MARGIN_MS)
+        horizon_ms = max(self._claim.document.horizon_ms, now_ms() - IN_FLIGHT_MS)  # The next one.
+        late = _times_before(batch, horizon_ms + _HORIZON_MARGIN_MS)
         return {hour for ts_ms in late for hour in np.unique(ts_ms // HOUR_MS).tolist()}
 
     def _shorten_absence(self, batch: WriteBatch) -> None:

@@ -1,7 +1,8 @@
 """A writer's hold on its name in a bucket.
 
 Writers share nothing but the bucket. Each has a range of ids to itself, and rewrites its own document only if
-that still names this process, so of two with one name the earlier finds out and stops.
+that still names this process, so of two with one name the earlier finds out and stops. A heartbeat reads the
+document, and seldom writes it: a server that wants the name marks the document, and a live writer unmarks it.
 The lock guards `document`, and is held from reading it in the bucket to writing it back.
 """
 
@@ -25,7 +26,7 @@ from promlake.storage.bucket.calls.messages import Message
 from promlake.storage.bucket.calls.writer_client import WriterClient, WriterConnections
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.bucket.object_store.bucket import Bucket, BucketError, LostRaceError, Version
-from promlake.storage.bucket.object_store.documents import Attachment, WriterDocument
+from promlake.storage.bucket.object_store.documents import REFRESH_MS, Attachment, WriterDocument
 from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.catalog.state import ID_SLOTS
 from promlake.storage.layout import FORMAT_VERSION, Layout
@@ -37,10 +38,10 @@ HEARTBEAT_SECONDS = 5.0
 LISTING_SECONDS = 1.0
 _SILENT_HEARTBEATS = 2.5
 _ANSWER_SECONDS = 3.0
-_SURELY_DEAD_AFTER_MS = 2 * MINUTE_MS
+_SURELY_DEAD_AFTER_MS = REFRESH_MS + 2 * MINUTE_MS
 # The options that hold no secret, which the data directory may remember.
 _PUBLIC_OPTION = re.compile(
-    r"(?i)\w*(endpoint|endpoint_url|region|account_name|allow_http|virtual_hosted_style_request)"
+    r"(?i)\w*(endpoint|endpoint_url|base_url|region|account_name|allow_http|virtual_hosted_style_request)"
 )
 
 
@@ -55,6 +56,8 @@ class Claim:
         self._session = durable.unique_name()
         self._lock = threading.Lock()
         self.has_joined = False
+        # When the bucket last showed that the name is ours.
+        self.confirmed_ms = 0
         # Why this process may no longer take writes or change the bucket.
         self.refusal: str | None = None
         attachment = read_attachment(layout)
@@ -92,7 +95,7 @@ class Claim:
             if found.is_running and is_elsewhere and self._answers(found):
                 raise self._in_use(found)
             if self._may_be_alive(found):
-                self._wait_for_silence(found)
+                version = self._wait_for_silence(found, version)
             self._write(self._as_ours(found), version)
             self.has_joined = True
         given = self._settings.object_store_options.items()
@@ -102,6 +105,7 @@ class Claim:
         return found
 
     def update(self, change: Callable[[WriterDocument], WriterDocument]) -> None:
+        """It fails if the name is no longer ours, also where there is nothing to write."""
         with self._lock:
             self.require_held()
             if not self.has_joined:
@@ -111,7 +115,9 @@ class Claim:
                 self._require_no_rollback(found, self.document.commits)
                 if found.session != self._session:
                     raise self._in_use(found)
-                self._write(change(self.document), version)
+                changed, self.confirmed_ms = change(self.document), now_ms()
+                if self._is_outdated(found) or changed.has_news_since(self.document):
+                    self._write(changed, version)
             except DataDirectoryError as error:
                 self.give_up(str(error))
             self.require_held()
@@ -188,19 +194,30 @@ class Claim:
             return bool(status["document"]["place"] == found.place)
         return False
 
+    def _is_outdated(self, found: WriterDocument) -> bool:
+        """Also if it is not what was last written: a write that seemed to fail may have arrived."""
+        is_fresh = 0 <= now_ms() - found.written_ms < REFRESH_MS
+        return not is_fresh or found.encode() != self.document.encode()
+
     def _may_be_alive(self, found: WriterDocument) -> bool:
         """Not if it ran on this very directory, whose lock is now ours."""
         is_recent = now_ms() - found.written_ms < _SURELY_DEAD_AFTER_MS
         return found.is_running and is_recent and found.place != self.document.place
 
-    def _wait_for_silence(self, found: WriterDocument) -> None:
+    def _wait_for_silence(self, found: WriterDocument, version: Version) -> Version:
+        marked = replace(found, contender=self._session)
+        with suppress(LostRaceError):  # The first look below then finds who won.
+            self._bucket.update(self._key, marked.encode(), version)
         wait_seconds = _SILENT_HEARTBEATS * HEARTBEAT_SECONDS
         logger.info("Waiting %g s to see whether the writer at %s is still alive", wait_seconds, found.url)
         deadline = time.monotonic() + wait_seconds
-        while time.monotonic() < deadline:
-            time.sleep(HEARTBEAT_SECONDS / 10)
-            if (latest := self._read()[0]) != found:
+        while True:
+            latest, version = self._read()
+            if latest != marked:
                 raise self._in_use(latest)
+            if time.monotonic() >= deadline:
+                return version
+            time.sleep(HEARTBEAT_SECONDS / 10)
 
     def _as_ours(self, document: WriterDocument) -> WriterDocument:
         root = self._layout.root
@@ -212,6 +229,7 @@ class Claim:
             session=self._session,
             place=hashlib.sha256(place.encode(errors="replace")).hexdigest()[:24],
             is_running=True,
+            contender="",
         )
 
     def _read(self) -> tuple[WriterDocument, Version]:
@@ -226,7 +244,7 @@ class Claim:
             if found.session != self._session:
                 raise self._in_use(found) from None
             raise BucketError(f"An earlier write to {self._key} arrived late.") from None
-        self.document = document
+        self.document, self.confirmed_ms = document, document.written_ms
 
     def _in_use(self, other: WriterDocument) -> DataDirectoryError:
         return DataDirectoryError(

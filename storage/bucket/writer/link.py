@@ -1,9 +1,10 @@
 """A store's tie to its bucket: joining it at the start, and the work that then keeps the two alike."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from prometheus_client import CollectorRegistry
 
@@ -114,8 +115,9 @@ class BucketLink:
         ]
 
     def current_document(self) -> WriterDocument:
+        """For query nodes, which tell from `written_ms` whether this writer is cut off from the bucket."""
         self.claim.require_held()
-        return replace(self.publisher.current(), unlisted=())
+        return replace(self.publisher.current(), unlisted=(), written_ms=self.claim.confirmed_ms)
 
     def publish_everything(self) -> None:
         if not self.claim.has_joined:
@@ -187,9 +189,11 @@ def _needing_bucket() -> Iterator[None]:
         ) from None
 
 
-def attached_tier(layout: Layout) -> Tier:
+def attached_tier(layout: Layout, given: Mapping[str, Any]) -> Tier:
     """For a directory that is read beside its server. The credentials come from the environment."""
     attachment = claim.read_attachment(layout)
     assert attachment is not None
-    settings = BucketSettings(object_store=attachment.url, object_store_options=dict(attachment.options))
+    settings = BucketSettings(
+        **{"object_store_options": attachment.options, **given}, object_store=attachment.url
+    )
     return Tier(ObjectCache(Bucket(settings), layout.cache, 0), layout, attachment.writer_id)

@@ -19,11 +19,12 @@ from typing import Any
 
 from promlake.common import durable
 from promlake.common.errors import DamagedFileError, PromlakeError
-from promlake.common.units import MAX_TIME_MS, date_of, now_ms
+from promlake.common.units import MAX_TIME_MS, SECOND_MS, date_of, now_ms
 from promlake.storage.bucket.object_store import keys
 from promlake.storage.bucket.object_store.documents import (
     IN_FLIGHT_MS,
     INDEX_CHUNK_BYTES,
+    REFRESH_MS,
     PublishedDay,
     PublishedIndex,
     WriterDocument,
@@ -51,6 +52,7 @@ class Publisher:
         self._bucket, self._catalog = tier.objects.bucket, store.catalog
         self._checkpoint = store.stop_if_closing
         self._published_metadata: object = None
+        self._metadata_due_at = 0.0
         # Deletes whose rows are in no published file.
         self._applied = {tombstone for tombstone in claim.document.tombstones if tombstone.applied}
         self._published_tombstones: tuple[Tombstone, ...] | None = None
@@ -112,10 +114,8 @@ class Publisher:
                     failure = error  # One day's damage must not hold up the others.
             if failure is not None:
                 raise failure
-            if (metadata := self._store.state.metadata) is not self._published_metadata:
-                self.heartbeat()  # It fails if the name is no longer ours.
-                self._bucket.put(keys.metadata_key(self._tier.writer_id), encode_metadata(metadata))
-                self._published_metadata = metadata
+            if everything or time.monotonic() >= self._metadata_due_at:
+                self._publish_metadata()
             self._applied = {tombstone for tombstone in tombstones if tombstone.applied}
             if everything or self._claim.document.unlisted:
                 self.heartbeat()
@@ -132,6 +132,15 @@ class Publisher:
                 self._checkpoint()
                 self._bucket.delete(key)
 
+    def _publish_metadata(self) -> None:
+        """Seldom, since two exporters that describe one metric differently change it all the time."""
+        metadata = self._store.state.metadata
+        if metadata is not self._published_metadata and metadata != self._published_metadata:
+            self.heartbeat()  # It fails if the name is no longer ours.
+            self._bucket.put(keys.metadata_key(self._tier.writer_id), encode_metadata(metadata))
+            self._metadata_due_at = time.monotonic() + REFRESH_MS / SECOND_MS if metadata else 0
+        self._published_metadata = metadata
+
     def _publish_day(self, day: int, everything: bool) -> bool:
         """True if the bucket now lacks nothing of the day."""
         self._record()
@@ -146,16 +155,20 @@ class Publisher:
                 hours = {file.name: self._read_hours(day, file.name) for file in manifest.series}
             is_same = manifest.parts == before.manifest.parts
             if not is_same or hours != {name: index.hours for name, index in before.indexes.items()}:
-                self._commit(before, self._upload(manifest, hours, before))
+                name = f"{date_of(day)}-{durable.unique_name()}.json"
+                self._commit(name, before, self._upload(name, manifest, hours, before))
         self._catalog.forget_if_empty(day)
         return local.parts == manifest.parts
 
-    def _upload(self, manifest: Manifest, hours: dict[str, bytes], before: PublishedDay) -> PublishedDay:
+    def _upload(
+        self, manifest_name: str, manifest: Manifest, hours: dict[str, bytes], before: PublishedDay
+    ) -> PublishedDay:
         """Series first, so that a glob never finds samples without theirs."""
         day, writer_id = manifest.day, self._tier.writer_id
         parts = [part for part in manifest.all_parts() if not self._tier.holds(part)]
         new = [file.name for file in manifest.series if file.name not in before.indexes]
         self._announce(
+            keys.manifest_key(writer_id, manifest_name),
             *map(keys.part_key, parts),
             *(keys.series_key(day, name) for name in new),
             *(keys.index_key(writer_id, day, name) for name in new),
@@ -204,16 +217,14 @@ class Publisher:
         series_files.write_hours(path, segment.hours)
         return path.read_bytes()
 
-    def _commit(self, before: PublishedDay, after: PublishedDay) -> None:
+    def _commit(self, manifest_name: str, before: PublishedDay, after: PublishedDay) -> None:
         day, writer_id = after.manifest.day, self._tier.writer_id
         manifests = dict(self._claim.document.manifests)
         replaced, listed = before.object_keys(writer_id), after.object_keys(writer_id)
         if day in manifests:
             replaced.add(keys.manifest_key(writer_id, manifests.pop(day)))
         if not after.manifest.is_empty:
-            manifests[day] = f"{date_of(day)}-{durable.unique_name()}.json"
-            key = keys.manifest_key(writer_id, manifests[day])
-            self._announce(key)
+            manifests[day], key = manifest_name, keys.manifest_key(writer_id, manifest_name)
             self._bucket.put(key, after.encode())
             listed.add(key)
         self._claim.update(
@@ -236,16 +247,15 @@ class Publisher:
             self._unrecorded = None
 
     def _announce(self, *new_keys: str) -> None:
-        if new_keys:
-            self._claim.update(
-                lambda old: replace(old, unlisted=_in_order_of_removal({*old.unlisted, *new_keys}))
-            )
+        self._claim.update(
+            lambda old: replace(old, unlisted=_in_order_of_removal({*old.unlisted, *new_keys}))
+        )
 
     def _retire_unlisted(self) -> None:
         if unlisted := self._claim.document.unlisted:
             for key in unlisted:
                 self._checkpoint()
-                self._bucket.move(key, keys.retired_key(self._tier.writer_id, key))
+                self._bucket.move(key, keys.retired_key(self._tier.writer_id, key), self._checkpoint)
             self._claim.update(lambda document: replace(document, unlisted=()))
 
 

@@ -61,7 +61,7 @@ def open_bucket(monkeypatch):
     ],
 )
 def test_no_metadata_service_is_asked_unless_that_is_allowed(open_bucket, scheme, given):
-    with pytest.raises(DataDirectoryError, match="--object-store-instance-credentials"):
+    with pytest.raises(DataDirectoryError, match="PROMLAKE_OBJECT_STORE_INSTANCE_CREDENTIALS"):
         open_bucket(scheme, given)
     with pytest.raises(ClientWantedError):
         open_bucket(scheme, given, object_store_instance_credentials=True)

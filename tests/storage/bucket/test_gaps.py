@@ -7,7 +7,7 @@ import pytest
 from promlake.common.units import HOUR_MS, MIN_TIME_MS, MINUTE_MS, format_time, now_ms
 from promlake.storage.bucket.object_store.gaps import Absence, shared, with_absence, without
 from tests.storage.bucket.support import Cluster, hours_of, open_lake, open_writer, start_together
-from tests.storage.helpers import MIDNIGHT_MS, read_from, write
+from tests.storage.helpers import MIDNIGHT_MS, read_from, series, write
 from tests.support import remote_write
 from tests.support.waiting import wait_for
 
@@ -122,3 +122,16 @@ def test_absences_are_few_and_none_is_forgotten(starts):
         absences = with_absence(absences, Absence(*span, span[1]))
     kept = [absence[:2] for absence in absences]
     assert len(kept) <= 32 and without(spans, kept) == [] and shared([(-9, -1)], kept) == []
+
+
+def test_a_copy_that_its_writer_may_have_outlived_has_a_gap(tmp_path, bucket, clock):
+    clock.set(HALF_PAST_MS[1])
+    with open_writer(tmp_path / "data", bucket) as store:
+        write(store, [(series("up"), now_ms(), 1.0)])
+        store.bucket_link.publisher.heartbeat()
+        shutil.copytree(tmp_path / "data/snapshots" / store.snapshot(), tmp_path / "snapshot")
+        clock.let_pass(MINUTE_MS)
+        write(store, [(series("up"), now_ms(), 1.0)])
+        store.bucket_link.publisher.heartbeat()
+        with open_writer(tmp_path / "snapshot", bucket) as restored:
+            assert warned_hours(restored) == [1]
