@@ -22,7 +22,7 @@ class Dashboard:
     def __init__(self, name: str, start_ms: int, end_ms: int) -> None:
         self._model = json.loads((FOLDER / f"{name}.json").read_text())
         self._start_ms, self._end_ms = start_ms, end_ms
-        self._values: dict[str, str] = {}
+        self._values = {"__range": f"{(end_ms - start_ms) // 1000}s"}
 
     def load_variables(
         self, look_up: Callable[[Read], Any], chosen: Mapping[str, str] | None = None
@@ -53,6 +53,7 @@ class Dashboard:
             exact = (self._end_ms - self._start_ms) / 1000 / panel.get("maxDataPoints", 1000)
             step = min(reversed(_ROUND_STEPS_SECONDS), key=lambda seconds: abs(seconds - exact))
             self._values["__rate_interval"] = f"{max(step + _SCRAPE_SECONDS, 4 * _SCRAPE_SECONDS)}s"
+            self._values |= {"__interval": f"{step}s", "__interval_ms": str(step * 1000)}
             for target in panel["targets"]:
                 query = self._filled(target["expr"])
                 if target.get("instant"):

@@ -30,6 +30,8 @@ _HEADER = "# Written by `python -m promlake.rules.gpu_alerts`. A copy of your ow
 _GPU = ", ".join([definition.CLUSTER_LABEL, "node", *definition.CARD_LABELS])
 # Without the pod's labels, so that an alert stays the same one when its pod is evicted.
 _GPU_AS_SENT = ", ".join([definition.CLUSTER_LABEL, *definition.NODE_LABELS, *definition.CARD_LABELS])
+# ALERTS has the node in lower case, which the exporter may not.
+_CARD = ", ".join([definition.CLUSTER_LABEL, *definition.CARD_LABELS])
 _NODE_IN_LOWER_CASE = "{{ $labels.node | toLower }}"
 
 # Double-bit ECC error, NVLink error, fallen off the bus, uncontained memory error, two GSP failures, and an
@@ -75,7 +77,7 @@ def _xids() -> list[Yaml]:
 
     def until_reset(alert: str, codes: str) -> str:
         before = f'max by ({_GPU_AS_SENT}, err_code) (ALERTS{{alertname="{alert}", err_code=~"{codes}"}})'
-        return f"{shown(codes)} or ({before} and on ({_GPU}) {not_reset})"
+        return f"{shown(codes)} or on ({_CARD}, err_code) ({before} and on ({_CARD}) {not_reset})"
 
     lately = shown(_PASSING_XIDS, "max_over_time({}[1h]) > 0")
     earlier = shown(_PASSING_XIDS, "max_over_time({}[15m] offset 1h) > 0", _GPU)

@@ -1,7 +1,7 @@
 """The fleet's GPUs: how they are used, and which are unwell."""
 
 from promlake.model.fleet import promql
-from promlake.model.fleet.definition import SLICE_LABEL, STRAGGLER_RATIO
+from promlake.model.fleet.definition import STRAGGLER_RATIO
 from promlake.model.fleet.promql import EACH_JOB, NODE, POD, field, presence, utilisation
 
 from .common import CLUSTER, CLUSTER_GPUS, IN_CLUSTER, NO_GPUS, NODES, TEAM, TEAM_GPUS, by_team
@@ -13,20 +13,20 @@ _GPU_COLUMNS = f"cluster, {NODE}, gpu"
 def fleet_gpus() -> Json:
     gpus = TEAM_GPUS
     power, heat = gpus.each(field("DEV_POWER_USAGE"), by="modelName"), gpus.each(field("DEV_GPU_TEMP"))
-    tensor_cores = gpus.held(field("PROF_PIPE_TENSOR_ACTIVE"), "avg")
+    tensor_cores = gpus.held(field("PROF_PIPE_TENSOR_ACTIVE"))
     panels = [
         stat("GPUs", f"count({gpus.each(presence, 'group')})"),
-        stat("Held by pods", f"sum({gpus.shares(gpus.holdings())}) or {NO_GPUS}"),
+        stat("Held by pods", f"sum({gpus.in_gpus(gpus.holdings())}) or {NO_GPUS}"),
         stat("Utilisation", f"avg({gpus.each(utilisation, 'avg')})", "percent"),
         stat("Tensor cores active, of held GPUs", f"avg({tensor_cores})", "percentunit"),
         stat("Power", f"sum({power})", "watt"),
         stat("Hottest GPU", f"max({heat})", "celsius"),
-        chart("Utilisation by team", by_team("avg", gpus.held(utilisation, "avg")), "percent"),
+        chart("Utilisation by team", by_team("avg", gpus.held(utilisation)), "percent"),
         chart("Power by model", {"{{modelName}}": f"sum by (modelName) ({power})"}, "watt", stacked=True),
         chart("Temperature", {"hottest": f"max({heat})", "mean": f"avg({heat})"}, "celsius"),
         chart(
             "GPU memory in use by team",
-            by_team("sum", gpus.held(field("DEV_FB_USED"), by=SLICE_LABEL)),
+            by_team("sum", gpus.held(field("DEV_FB_USED"))),
             "mbytes",
             stacked=True,
         ),

@@ -98,6 +98,7 @@ def table(
     names = {"Value": value, NODE: "node", POD: "pod", JOB: "job"}
     columns = {"excludeByName": {"Time": True}, "renameByName": names}
     return panel | {
+        "maxDataPoints": _POINTS,  # For `$__interval`.
         "transformations": [{"id": "organize", "options": columns}],
         "options": {"sortBy": [{"displayName": value, "desc": not lowest_first}]},
     }

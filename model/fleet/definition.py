@@ -6,11 +6,13 @@ are scraped in different ways. As in PromQL, a missing label counts as empty and
 - A **GPU** is a physical card: `CLUSTER_LABEL`, its node and `CARD_LABELS`. It exists while it has a series
   of `UTILISATION`. With MIG it has a series for each slice, and each repeats the card's power, temperature
   and errors. Its utilisation is then the mean of its slices'.
-- A GPU is **held** by each pod that one of `HOLDER_FORMS` names, and is otherwise **free**. Several pods
-  hold equal shares of it. A pod's **team** is its namespace.
-- A pod's **job** is its controller in `OWNERS`, or else the pod itself.
-- A share is **idle** while its pod's utilisation of the GPU is 0. A pod in `PLACEHOLDERS` keeps GPUs in
-  reserve on purpose: they are held, but never idle.
+- A GPU has equal **shares**, one for each slice and pod in those series, and so usually just one. A share is
+  **held** by the pod that one of `HOLDER_FORMS` names, and is otherwise **free**.
+- A pod's **team** is its namespace. Its **job** is its controller in `OWNERS`, or else the pod itself.
+- A held share is **idle** while its utilisation is 0. A pod in `PLACEHOLDERS` keeps GPUs in reserve on
+  purpose: they are held, but never idle.
+- For **GPU-hours**, a sample stands for its share during one scrape interval, so a gap is neither held nor
+  idle. In a row of rollups, `count` such intervals are held and `zero_count` are idle.
 """
 
 from typing import NamedTuple

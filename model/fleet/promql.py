@@ -11,11 +11,21 @@ from dataclasses import dataclass, replace
 from promlake.model.matchers import Matcher
 
 from . import definition
-from .definition import AS_SENT, HOLDER_FORMS, NODE_LABELS, RENAMED, UTILISATION, HolderForm, Selection
+from .definition import (
+    AS_SENT,
+    HOLDER_FORMS,
+    NODE_LABELS,
+    RENAMED,
+    SLICE_LABEL,
+    UTILISATION,
+    HolderForm,
+    Selection,
+)
 
 NODE, TEAM, POD, JOB = "node_name", "team", "pod_name", "job_name"
 # Lists of labels, for `by` and `on`.
 EACH_GPU = ", ".join([definition.CLUSTER_LABEL, NODE, *definition.CARD_LABELS])
+_EACH_SLICE = f"{EACH_GPU}, {SLICE_LABEL}"
 EACH_POD = f"{definition.CLUSTER_LABEL}, {TEAM}, {POD}"
 EACH_JOB = f"{definition.CLUSTER_LABEL}, {TEAM}, {JOB}"
 
@@ -84,30 +94,33 @@ class Gpus:
         return f"{combine} by ({_listed(EACH_GPU, by)}) ({with_node(series)})"
 
     def held(self, reading: Reading, combine: str = "max", by: str = "") -> str:
-        """One series for each GPU and pod that holds it."""
+        """One series for each share that is held."""
         series = _union(
             with_pod(reading(*place, *self._of_teams(form), *_texts(form.conditions)), form)
             for place in self._places()
             for form in HOLDER_FORMS
         )
-        return f"{combine} by ({_listed(EACH_GPU, TEAM, POD, by)}) ({with_node(series)})"
+        return f"{combine} by ({_listed(_EACH_SLICE, TEAM, POD, by)}) ({with_node(series)})"
 
     def with_holders(self, reading: Reading, by: str = "") -> str:
-        """As `held`, and a series for each free GPU too."""
-        return f"{self.held(reading, by=by)} or on ({EACH_GPU}) {self.each(reading, by=by)}"
+        """As `held`, and a series for each free share too."""
+        slices = self.each(reading, by=_listed(SLICE_LABEL, by))
+        return f"{self.held(reading, by=by)} or on ({_EACH_SLICE}) {slices}"
 
     def holdings(self) -> str:
-        """1 for each GPU and pod that holds it."""
+        """1 for each share that is held."""
         return self.held(presence, "group")
 
-    def shares(self, of_holdings: str) -> str:
-        """Divides by the number of pods on the GPU, so that a sum counts each GPU once."""
-        pods = f"count by ({EACH_GPU}) ({replace(self, teams='').holdings()})"
-        return f"({of_holdings}) / on ({EACH_GPU}) group_left () {pods}"
+    def in_gpus(self, of_shares: str) -> str:
+        """Divides by the GPU's number of shares, so that a sum counts each GPU once."""
+        shares = f"count by ({EACH_GPU}) ({replace(self, teams='').with_holders(presence)})"
+        return f"({of_shares}) / on ({EACH_GPU}) group_left () {shares}"
 
     def free(self) -> str:
+        """1 for each share that is free."""
         everyone = replace(self, teams="")
-        return f"{everyone.each(presence, 'group')} unless on ({EACH_GPU}) {everyone.holdings()}"
+        slices = everyone.each(presence, "group", SLICE_LABEL)
+        return f"{slices} unless on ({_EACH_SLICE}) {everyone.holdings()}"
 
     def idle(self, reading: Reading = utilisation) -> str:
         """1 for each of the holdings that is idle."""

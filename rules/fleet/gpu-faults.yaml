@@ -14,12 +14,12 @@ groups:
             ), "node", "$1", "node_names", ",*([^,]*).*"
           )
         )
-      or
+      or on (cluster, gpu, UUID, err_code)
         (
             max by (cluster, node, hostname, Hostname, gpu, UUID, err_code) (
               ALERTS{alertname="GpuFatalXid",err_code=~"48|74|79|95|119|120|140"}
             )
-          and on (cluster, node, gpu, UUID)
+          and on (cluster, gpu, UUID)
             (
                 max by (cluster, node, gpu, UUID) (
                   label_replace(
@@ -61,12 +61,12 @@ groups:
               ), "node", "$1", "node_names", ",*([^,]*).*"
             )
           )
-        or
+        or on (cluster, gpu, UUID, err_code)
           (
               max by (cluster, node, hostname, Hostname, gpu, UUID, err_code) (
                 ALERTS{alertname="GpuMemoryXid",err_code=~"63|64"}
               )
-            and on (cluster, node, gpu, UUID)
+            and on (cluster, gpu, UUID)
               (
                   max by (cluster, node, gpu, UUID) (
                     label_replace(

@@ -13,7 +13,7 @@ groups:
             label_join(
                   (
                       (
-                          max by (cluster, node_name, gpu, UUID, team, pod_name) (
+                          max by (cluster, node_name, gpu, UUID, GPU_I_ID, team, pod_name) (
                             label_replace(
                               label_join(
                                 (
@@ -55,7 +55,7 @@ groups:
                         or on (cluster, team, pod_name)
                           label_join(
                             group by (cluster, team, pod_name) (
-                              group by (cluster, node_name, gpu, UUID, team, pod_name) (
+                              group by (cluster, node_name, gpu, UUID, GPU_I_ID, team, pod_name) (
                                 label_replace(
                                   label_join(
                                     (
@@ -91,7 +91,7 @@ groups:
                       quantile by (cluster, team, job_name) (
                         0.5,
                           (
-                              max by (cluster, node_name, gpu, UUID, team, pod_name) (
+                              max by (cluster, node_name, gpu, UUID, GPU_I_ID, team, pod_name) (
                                 label_replace(
                                   label_join(
                                     (
@@ -133,7 +133,7 @@ groups:
                             or on (cluster, team, pod_name)
                               label_join(
                                 group by (cluster, team, pod_name) (
-                                  group by (cluster, node_name, gpu, UUID, team, pod_name) (
+                                  group by (cluster, node_name, gpu, UUID, GPU_I_ID, team, pod_name) (
                                     label_replace(
                                       label_join(
                                         (

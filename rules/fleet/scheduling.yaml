@@ -18,7 +18,7 @@ groups:
         label_join(
           label_join(
                 max by (cluster, team, pod_name) (
-                  max by (cluster, node_name, gpu, UUID, team, pod_name) (
+                  max by (cluster, node_name, gpu, UUID, GPU_I_ID, team, pod_name) (
                     label_replace(
                       label_join(
                         (

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from .cluster import Pod, SimulatedCluster, node_name
-from .dcgm_metrics import CARD, GPUS_PER_NODE, SLICE_OF_MEMORY, USABLE_MEMORY_MIB, device_fields
+from .dcgm_metrics import CARD, GPUS_PER_NODE, SLICE_OF_MEMORY, SLICES, USABLE_MEMORY_MIB, device_fields
 
 
 class Holder(NamedTuple):
@@ -25,6 +25,7 @@ class Gpu(NamedTuple):
     node: str
     index: int
     holders: list[Holder]
+    shares: int  # Each holder has one.
     percent: float
     is_readable: bool  # Whether the exporter can read its utilisation.
     watts: float
@@ -61,6 +62,7 @@ def gpus_at(cluster: SimulatedCluster, time_ms: int) -> list[Gpu]:
             node_name(node),
             index,
             [holder(pod) for pod in pods[node]],
+            shares=len(SLICES) if node in cluster.mig_nodes else 1,
             percent=100 * signal(f"load{index}"),
             is_readable=not math.isnan(level("GPU_UTIL")),
             watts=level("POWER_USAGE"),

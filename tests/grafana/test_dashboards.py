@@ -52,6 +52,9 @@ def test_charts_of_days_have_steps_and_forms_that_rollups_answer(days, bucket_se
                 assert "[" not in re.sub(rf"\brate\(\w+{{[^}}]*}}\[{step + 15}s\]\)", "", without_strings), (
                     title
                 )
+            else:
+                steps = re.findall(rf"\[{days * 86400}s:?(\d*)", read.name)
+                assert all(step and int(step) % bucket_seconds == 0 for step in steps), title
 
 
 def test_a_nodes_panels_select_only_that_node(demo):

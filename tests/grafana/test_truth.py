@@ -1,13 +1,13 @@
 """Each panel's numbers against the simulation's truth, in every form of labels. Each form is a cluster."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from statistics import mean
 
 import pytest
 from pytest import approx
 
-from promlake.common.units import GIB, MINUTE_MS, now_ms
+from promlake.common.units import GIB, HOUR_MS, MINUTE_MS, now_ms
 from promlake.query import Client
 from promlake.server.demo.fleet import PERIOD_MS, Fleet
 from promlake.server.demo.label_forms import LABEL_FORMS
@@ -27,6 +27,7 @@ METRICS = (
     "|memory_work).*|node_(uname|boot|cpu_seconds|memory_Mem|filesystem|(network|disk|infiniband)_.*bytes).*"
 )
 TENSOR_CORES_PER_PERCENT = 0.0052
+SLICES = 8 / 3  # One slice of each GPU of a node, in GPUs.
 
 
 @pytest.fixture(params=CLUSTERS)
@@ -70,31 +71,51 @@ def by_team(gpus, amount, combine=sum):
 
 
 def shares(gpus, counts=lambda gpu, holder: True):
-    return by_team(gpus, lambda gpu, holder: 1 / len(gpu.holders) if counts(gpu, holder) else None)
+    return by_team(gpus, lambda gpu, holder: 1 / gpu.shares if counts(gpu, holder) else None)
 
 
-def test_teams(server, truth, cluster):
+def used(gpus):
+    return by_team(gpus, lambda gpu, holder: gpu.is_readable * holder.percent / 100 / gpu.shares)
+
+
+@pytest.fixture(scope="module")
+def gpu_hours():
+    hours, simulated = defaultdict(Counter), fleet()
+    for time_ms in range(START_MS, END_MS, PERIOD_MS):
+        gpus = simulated.truth(time_ms)
+        idle = shares(gpus, lambda _, holder: holder.is_idle)
+        for state, teams in {"held": shares(gpus), "used": used(gpus), "held and idle": idle}.items():
+            hours[state].update({team: count * PERIOD_MS / HOUR_MS for team, count in teams.items()})
+    return hours
+
+
+def test_teams(server, truth, gpu_hours, cluster):
     options, panels = load(server, "teams", START_MS, END_MS, cluster=cluster)
     assert empty(panels) == []
     assert sorted(options["team"]) == ["capacity", "foundation", "research", "robotics", "speech", "vision"]
     counts = ["GPUs held", "In use", "Held and idle", "Held by placeholders", "Free, in the whole cluster"]
-    # The use of one GPU is unknown.
-    assert [number(panels[f"stat: {title}"]) for title in counts] == [96, 59, 28, 8, 32]
+    # The use of one GPU is unknown. Eight have a busy, an idle and a free slice.
+    assert [number(panels[f"stat: {title}"]) for title in counts] == approx(
+        [88 + 2 * SLICES, 55 + SLICES, 24 + SLICES, 8, 32 + SLICES]
+    )
     for time_ms, gpus in truth.items():
-        used = by_team(gpus, lambda gpu, holder: gpu.is_readable * holder.percent / 100 / len(gpu.holders))
         for title, expected in {
-            "GPUs held": shares(gpus),
-            "GPUs used": close(used),
-            "GPUs held and idle": shares(gpus, lambda _, holder: holder.is_idle),
+            "GPUs held": approx(shares(gpus)),
+            "GPUs used": close(used(gpus)),
+            "GPUs held and idle": approx(shares(gpus, lambda _, holder: holder.is_idle)),
             "Placeholder pods": {"capacity": 1},
         }.items():
             assert shown(panels[f"chart: {title}"], "team", at_ms=time_ms) == expected, title
+    for state, teams in gpu_hours.items():
+        assert shown(panels[f"table: GPU-hours {state}"], "team") == (close if state == "used" else approx)(
+            teams
+        )
 
     idle = defaultdict(float)
     for gpu in truth[END_MS]:
         for holder in (holder for holder in gpu.holders if holder.is_idle):
-            idle[holder.team, holder.pod, gpu.node] += 1 / len(gpu.holders)
-    assert shown(panels["table: Pods with idle GPUs"], "team", "pod_name", "node_name") == idle
+            idle[holder.team, holder.pod, gpu.node] += 1 / gpu.shares
+    assert shown(panels["table: Pods with idle GPUs"], "team", "pod_name", "node_name") == approx(idle)
     assert number(panels["stat: Partly scheduled jobs"]) == 1
     assert shown(panels["table: Jobs with only some of their pods scheduled"], "namespace") == {"robotics": 2}
     for title in ("Network received", "Network sent"):
@@ -106,7 +127,9 @@ def test_one_teams_gpus(server, truth, cluster):
     """In one form the exporter runs in this team's namespace."""
     _, panels = load(server, "teams", END_MS - MINUTE_MS, END_MS, cluster=cluster, team="research")
     counts = ["GPUs held", "In use", "Held and idle", "Held by placeholders", "Free, in the whole cluster"]
-    assert [number(panels[f"stat: {title}"]) for title in counts] == [12, 0, 12, 0, 32]
+    assert [number(panels[f"stat: {title}"]) for title in counts] == approx(
+        [8 + SLICES, 0, 8 + SLICES, 0, 32 + SLICES]
+    )
     _, panels = load(server, "fleet-gpus", END_MS - MINUTE_MS, END_MS, cluster=cluster, team="research")
     gpus = [gpu for gpu in truth[END_MS] if "research" in {holder.team for holder in gpu.holders}]
     assert number(panels["stat: GPUs"]) == len(gpus) == 16
@@ -127,7 +150,7 @@ def test_fleet_gpus(server, truth, cluster):
     held = [holder.percent for gpu in gpus for holder in gpu.holders]
     assert {title: number(result) for title, result in panels.items() if title.startswith("stat")} == {
         "stat: GPUs": 128,
-        "stat: Held by pods": 96,
+        "stat: Held by pods": approx(88 + 2 * SLICES),
         "stat: Utilisation": close(mean(gpu.percent for gpu in gpus if gpu.is_readable)),
         "stat: Tensor cores active, of held GPUs": close(TENSOR_CORES_PER_PERCENT * mean(held)),
         "stat: Power": watts,
