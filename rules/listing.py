@@ -8,9 +8,9 @@ from decimal import Decimal
 from typing import Any
 
 from promlake.common.errors import BadInputError
+from promlake.common.numbers import format_number
 from promlake.common.units import format_time
 from promlake.model.matchers import Selector
-from promlake.query.promql.literals import format_number
 
 from .alerts import Alert
 from .files import AlertSpec, RuleSpec

@@ -6,12 +6,12 @@ import numpy as np
 import orjson
 
 from promlake.common.errors import BadInputError
+from promlake.common.numbers import format_value
 from promlake.model.tables import Table
 from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.guard.refusals import check_reply, check_reply_bytes
 from promlake.query.guard.settings import GuardSettings
 from promlake.query.meter import Meter
-from promlake.query.promql.literals import format_value
 from promlake.query.promql.nodes import VectorSelector, walk
 from promlake.storage.read.reader import Selection
 

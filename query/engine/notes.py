@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from promlake.common import work
 from promlake.common.arrays import arrow_of
+from promlake.common.numbers import format_general
 from promlake.model.labels import METRIC_NAME, LabelTable
-from promlake.query.promql.literals import format_general, quote
+from promlake.query.promql.literals import quote
 from promlake.query.promql.nodes import Expr, Subquery, unwrap
 
 _WARNING = "PromQL warning: "

@@ -5,10 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
+from promlake.common.numbers import format_number
 from promlake.common.units import format_duration
 
 from .lexer import Lexer, ParseError, Token, TokenKind, check_depth
-from .literals import MAX_DURATION_SECONDS, format_number
+from .literals import MAX_DURATION_SECONDS
 from .nodes import Position
 
 _LITERALS = (TokenKind.NUMBER, TokenKind.DURATION)

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from promlake.common.numbers import format_number
+
 from . import nodes
 from .functions import FUNCTIONS
-from .literals import format_number, valid_utf8
+from .literals import valid_utf8
 from .nodes import Expr
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from promlake.common import work
 from promlake.common.cache import Cache
 from promlake.common.errors import BadInputError
+from promlake.common.numbers import format_number
 from promlake.common.units import MAX_TIME_MS, MIB
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp
@@ -14,7 +15,7 @@ from promlake.model.matchers import Matcher, MatchOp
 from .durations import Duration, parse_offset, parse_range
 from .functions import AGGREGATIONS, FUNCTIONS, ValueType
 from .lexer import KEYWORDS, Lexer, ParseError, Token, TokenKind, check_depth
-from .literals import format_number, quote, unquote, valid_utf8
+from .literals import quote, unquote, valid_utf8
 from .nodes import (
     COMPARISON_OPERATORS,
     MAX_DEPTH,

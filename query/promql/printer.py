@@ -3,12 +3,13 @@
 import re
 from typing import NamedTuple
 
+from promlake.common.numbers import format_number
 from promlake.common.units import format_duration
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, Selector
 
 from . import nodes
-from .literals import format_number, quote
+from .literals import quote
 from .nodes import Expr, children
 
 _LINE_BYTES = 100

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from promlake.query.promql.literals import format_general
+from promlake.common.numbers import format_general
 
 from .times import METHODS
 

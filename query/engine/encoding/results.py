@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from promlake.common.arrays import offsets_of, string_buffers
 from promlake.common.jit import I8, I64, U8, MutU8, helper, kernel
+from promlake.common.numbers import format_number
 from promlake.common.words import PADDING_BYTES, copy_bytes
 from promlake.model.labels import LabelTable
 from promlake.query.engine.cells import holds_histogram
@@ -19,7 +20,6 @@ from promlake.query.engine.kernels.integers import signed, unsigned
 from promlake.query.engine.labelsets import group_keys
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
-from promlake.query.promql.literals import format_number
 
 from .digits import time_texts, value_texts
 from .histograms import histogram_strings

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from promlake.query.promql.literals import format_general
+from promlake.common.numbers import format_general
 
 from .buckets import CLOSED, OPEN, OPEN_LEFT, OPEN_RIGHT, spell_out
 from .table import COUNT, SUM, Histograms

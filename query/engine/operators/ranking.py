@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from promlake.common.arrays import expand_ranges, offsets_of
 from promlake.common.errors import ExecutionError
 from promlake.common.lazy import lazy
+from promlake.common.numbers import format_general
 from promlake.query.engine import labelsets
 from promlake.query.engine.blocks import Block, SampleBlock
 from promlake.query.engine.cells import ABSENT, Cells, present
@@ -15,7 +16,6 @@ from promlake.query.engine.encoding.labels import hash_labels
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels.folds import keep_best
 from promlake.query.engine.kernels.moves import keep_first
-from promlake.query.promql.literals import format_general
 from promlake.query.promql.nodes import Aggregate
 
 from .aggregations import grouping_names

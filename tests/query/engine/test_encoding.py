@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promlake.common.arrays import offsets_of
+from promlake.common.numbers import format_general, format_number, format_value
 from promlake.model.labels import LabelTable
 from promlake.query.engine.encoding import label_set_chunks, result_chunks
 from promlake.query.engine.encoding.digits import plain_strings, time_texts, value_texts
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
-from promlake.query.promql.literals import format_general, format_number, format_value
 
 label_sets = st.lists(st.dictionaries(st.text(min_size=1, max_size=4), st.text(min_size=1), max_size=4))
 
