@@ -32,6 +32,8 @@ from .problems import (
 from .wire import BAD_TAG, BYTES, FIXED64, VARINT, read_field, read_varint, unzigzag
 
 _CUSTOM_SCHEMA = -53
+# Histograms finer than those that are stored have their buckets merged, as in Prometheus.
+_FINEST_SCHEMA, _FINEST_SENT_SCHEMA = 8, 52
 _MAX_INDEX = 2**31 - 1
 
 # Field numbers. Spans are followed by their deltas and then their counts.
@@ -126,6 +128,8 @@ def _read_histograms(
                 integers[_HINT_ROW, row] = number if 0 <= number <= 3 else 0
             elif tag == _TIMESTAMP << 3 | VARINT:
                 integers[_TIME_ROW, row] = number
+        halvings = schema - _FINEST_SCHEMA if _FINEST_SCHEMA < schema <= _FINEST_SENT_SCHEMA else 0
+        schema -= halvings
         integers[_SCHEMA_ROW, row] = schema
 
         problem = NEGATIVE_COUNT if floats[_COUNT_ROW, row] < 0 or floats[_ZERO_ROW, row] < 0 else 0
@@ -138,6 +142,8 @@ def _read_histograms(
             found, stop, total = _read_numbers(data, first, end, field, are_doubles, lists[side], start)
             if side != _BOUNDS_ROW and not found:
                 found = _read_spans(data, first, end, spans_field, indexes[side], start, stop)
+                if halvings and not found:
+                    stop = _merge_buckets(indexes[side], lists[side], start, stop, halvings)
             if found == MALFORMED or found == EXPANDS_TOO_FAR:  # noqa: SIM109
                 return found
             ends[side, row + 1] = stop
@@ -146,7 +152,7 @@ def _read_histograms(
 
         if sum_bits == STALE_BITS:
             continue
-        if schema != _CUSTOM_SCHEMA and not -4 <= schema <= 8:
+        if schema != _CUSTOM_SCHEMA and not -4 <= schema <= _FINEST_SCHEMA:
             problem = BAD_SCHEMA
         if not problem and not _bounds_fit(row, schema, floats, ends, indexes, lists):
             problem = BAD_CUSTOM_BUCKETS
@@ -223,6 +229,20 @@ def _read_spans(data: U8, position: int, end: int, field: int, indexes: MutI32, 
             used += 1
             index += 1
     return 0 if used == stop else BAD_SPANS
+
+
+@helper
+def _merge_buckets(indexes: MutI32, counts: MutF64, start: int, stop: int, halvings: int) -> int:
+    """Lowers their resolution in place, and returns their new end."""
+    used = start
+    for bucket in range(start, stop):
+        index = ((as_int(indexes[bucket]) - 1) >> halvings) + 1
+        if used > start and indexes[used - 1] == index:
+            counts[used - 1] += counts[bucket]
+        else:
+            indexes[used], counts[used] = index, counts[bucket]
+            used += 1
+    return used
 
 
 @helper

@@ -62,7 +62,7 @@ _POINT_PROBLEMS = {
         "setting",
     ),
     COLLISION: ("collision", "another value is stored for the same series and time, and that one stays"),
-    BAD_SCHEMA: ("invalid_histogram", "a histogram's schema must be from -4 to 8, or -53"),
+    BAD_SCHEMA: ("invalid_histogram", "a histogram's schema must be from -4 to 52, or -53"),
     BAD_SPANS: ("invalid_histogram", "a histogram's spans must rise and cover exactly its buckets"),
     NEGATIVE_COUNT: ("invalid_histogram", "a histogram's counts must not be negative"),
     COUNT_MISMATCH: ("invalid_histogram", "a histogram's buckets must add up to its count"),

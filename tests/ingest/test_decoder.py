@@ -165,7 +165,8 @@ def test_custom_buckets_and_stale_histograms(version):
 @pytest.mark.parametrize(
     ("histogram", "explanation"),
     [
-        (Histogram(schema=9), "schema"),
+        (Histogram(schema=53), "schema"),
+        (Histogram(schema=-5), "schema"),
         (Histogram(5, positive={1: 1}), "add up"),
         (Histogram(0, positive={1: 1, 2: -1}), "negative"),
         (Histogram(1.0, negative={1: -1.0}), "negative"),
@@ -182,6 +183,14 @@ def test_an_invalid_histogram_is_refused_alone(histogram, explanation):
     decoded = decode([({"__name__": "h"}, [(1, histogram), (2, valid)])])
     assert rows_of(decoded, Table.HISTOGRAMS) == [({"__name__": "h"}, 2, as_stored(valid))]
     assert explanation in decoded.refusals[0].message
+
+
+@both_versions
+def test_a_histogram_finer_than_schema_8_has_its_buckets_merged(version):
+    fine = Histogram(31, 4.0, 10, positive={-4: 1, -3: 2, 0: 4, 1: 8, 4: 6}, negative={5: 10})
+    merged = Histogram(31, 4.0, 8, positive={-1: 1, 0: 6, 1: 14}, negative={2: 10})
+    decoded = decode([({"__name__": "h"}, [(1, fine), (2, fine)])], version)
+    assert [row[2] for row in rows_of(decoded, Table.HISTOGRAMS)] == [as_stored(merged)] * 2
 
 
 @pytest.mark.parametrize(("offset", "length"), [(0, 2**32 - 1), (-3, 1), (2**31 - 1, 1), (0, 0)])
