@@ -16,6 +16,10 @@ class UnsupportedMediaError(BadInputError):
     """The body's content type or encoding is not one that promlake reads."""
 
 
+class TooLargeError(BadInputError):
+    """The request is past a limit on size. It is a 400, except where a protocol asks for 413."""
+
+
 class ExecutionError(PromlakeError):
     """A well-formed query has no answer, such as a join with duplicate series."""
 

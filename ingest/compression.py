@@ -8,8 +8,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from promlake.common.errors import BadInputError
-from promlake.common.units import MIB, format_bytes
+from promlake.common.units import MIB
 from promlake.common.words import PADDING_BYTES
+
+from .sizes import too_large
 
 ENCODINGS = ("snappy", "zstd")
 
@@ -36,7 +38,7 @@ class Decompressor:
     def _snappy(self, body: bytes, max_bytes: int) -> NDArray[np.uint8]:
         size = cramjam.snappy.decompress_raw_len(body)
         if size > max_bytes:
-            raise _too_large(max_bytes)
+            raise too_large(max_bytes)
         buffer = self._room_for(size)
         cramjam.snappy.decompress_raw_into(body, buffer[:size])
         return buffer[: size + PADDING_BYTES]
@@ -51,15 +53,8 @@ class Decompressor:
         with pa.CompressedInputStream(pa.BufferReader(body), "zstd") as stream:
             size = stream.readinto(buffer[: max_bytes + 1])
         if size > max_bytes:
-            raise _too_large(max_bytes)
+            raise too_large(max_bytes)
         return buffer[: size + PADDING_BYTES]
 
     def _room_for(self, size: int) -> NDArray[np.uint8]:
         return self._buffer if size <= _KEPT_BUFFER_BYTES else np.empty(size + PADDING_BYTES, np.uint8)
-
-
-def _too_large(max_bytes: int) -> BadInputError:
-    return BadInputError(
-        f"the body decompresses to more than max_write_decompressed_size ({format_bytes(max_bytes)}). "
-        "Send smaller batches or raise the setting"
-    )

@@ -18,6 +18,7 @@ _STORE_REASONS = (
     "max_active_series_per_metric",
     "memory_limit",
 )
+_OTLP_REASONS = ("delta_temporality", "invalid_point")
 
 
 class IngestMetrics:
@@ -36,7 +37,7 @@ class IngestMetrics:
         self.written = {table: written.labels(table.value) for table in Table}
         self.refused = counter(
             "refused",
-            "Samples, histograms and exemplars answered with 400. A limit on series is named as the reason.",
+            "Samples, histograms and exemplars that were refused. A limit on series is named as the reason.",
             "reason",
         )
         self.discarded = counter(
@@ -55,7 +56,7 @@ class IngestMetrics:
             registry=registry,
         )
         # A counter that starts at its first event hides that event from increase().
-        for reason in (*REASONS, *_STORE_REASONS):
+        for reason in (*REASONS, *_STORE_REASONS, *_OTLP_REASONS):
             self.refused.labels(reason)
         for reason in ("ha_standby", "ha_overlap", "relabel"):
             self.discarded.labels(reason)

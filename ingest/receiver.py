@@ -17,9 +17,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from promlake.common.errors import BadInputError, PromlakeError, RetryLaterError, UnsupportedMediaError
+from promlake.common.errors import (
+    BadInputError,
+    PromlakeError,
+    RetryLaterError,
+    TooLargeError,
+    UnsupportedMediaError,
+)
 from promlake.common.units import format_bytes, now_ms
-from promlake.model.batch import WriteResult
+from promlake.model.batch import Refusal, WriteResult
 from promlake.model.refusals import RefusalLog
 from promlake.model.tables import Table
 from promlake.storage.bucket.object_store.bucket import BucketError
@@ -117,7 +123,7 @@ class Receiver:
             )
             self._enqueue(submission)
         except PromlakeError as error:
-            self._note_failure(error)
+            self.note_failure(error)
             raise
         return submission.future
 
@@ -125,12 +131,17 @@ class Receiver:
         """A write never gets 413, which vmagent retries for ever, or 429, on which Prometheus drops it."""
         limit = self._settings.max_write_body_size
         if size_bytes > limit:
-            error = BadInputError(
+            error = TooLargeError(
                 f"the body is larger than max_write_body_size ({format_bytes(limit)}). "
                 "Send smaller batches or raise the setting"
             )
-            self._note_failure(error)
+            self.note_failure(error)
             raise error
+
+    def note_refusal(self, refusal: Refusal) -> None:
+        """Counts and logs points that were refused before they came here."""
+        self._metrics.refused.labels(refusal.reason).inc(refusal.points)
+        self._refusal_log.note(refusal.reason, refusal.metric, refusal.message)
 
     def reconfigure(self, settings: IngestSettings) -> None:
         self._settings = settings
@@ -288,12 +299,14 @@ class Receiver:
         for (submission, request), result in zip(group, results, strict=True):
             if request.metadata_digests is not None:
                 self._decoder.known_metadata.remember(request.metadata_digests)
-            outcome = self._account_for(request, result, submission.is_from_rule)
+            outcome = self._account_for(submission, request, result)
             self._metrics.duration.observe(time.monotonic() - submission.arrived_at)
             self._release(submission)
             submission.future.set_result(outcome)
 
-    def _account_for(self, request: WriteRequest, result: WriteResult, is_from_rule: bool) -> WriteOutcome:
+    def _account_for(
+        self, submission: _Submission, request: WriteRequest, result: WriteResult
+    ) -> WriteOutcome:
         written = dict.fromkeys(Table, 0) | result.written
         for table, count in written.items():
             if count:
@@ -309,11 +322,13 @@ class Receiver:
         for refusal in request.refusals:  # The store logs its own.
             self._refusal_log.note(refusal.reason, refusal.metric, refusal.message)
         # As in Prometheus, a collision is logged but does not fail a rule.
-        refusals = request.refusals + result.refusals + ([] if is_from_rule else result.collisions)
+        refusals = request.refusals + result.refusals + ([] if submission.is_from_rule else result.collisions)
         self._metrics.requests["partly_refused" if refusals else "stored"].inc()
         for refusal in refusals:
             self._metrics.refused.labels(refusal.reason).inc(refusal.points)
-        lines = [f"refused {refusal.points}: {refusal.message}" for refusal in refusals]
+        if not submission.is_v2:  # Its sender would count all the samples as failed.
+            refusals = [refusal for refusal in refusals if refusal.reason != "invalid_exemplar"]
+        lines = [refusal.line for refusal in refusals]
         stored, overlapping = sum(result.written.values()), request.discarded_by_reason["ha_overlap"]
         return WriteOutcome(written, "\n".join(lines) or None, stored, overlapping)
 
@@ -321,11 +336,11 @@ class Receiver:
         if not isinstance(error, PromlakeError):
             logger.error("A write failed", exc_info=error)
         for submission in submissions:
-            self._note_failure(error)
+            self.note_failure(error)
             self._release(submission)
             submission.future.set_exception(error)
 
-    def _note_failure(self, error: Exception) -> None:
+    def note_failure(self, error: Exception) -> None:
         self._metrics.count_failure(error)
         if isinstance(error, BadInputError | UnsupportedMediaError):
             self._refusal_log.note("whole_request", str(error), str(error))

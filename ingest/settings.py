@@ -98,26 +98,27 @@ class IngestSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     max_write_body_size: ByteSize = Field(
-        default=16 * MIB, gt=0, le=GIB, description="The largest remote-write body, as sent."
+        default=16 * MIB, gt=0, le=GIB, description="The largest write's body, as sent."
     )
     # Positions within a request are 32-bit.
     max_write_decompressed_size: ByteSize = Field(
         default=32 * MIB,
         gt=0,
         le=GIB,
-        description="The largest remote-write body once decompressed, or once its labels and histogram "
+        description="The largest write's body once decompressed, or once its labels and histogram "
         "buckets are expanded.",
     )
     max_write_samples: int = Field(
         default=1_000_000,
         gt=0,
         le=100_000_000,
-        description="The most samples, and the most series, in one remote-write request.",
+        description="The most samples, and the most series, in one write.",
     )
     max_write_queue_size: ByteSize = Field(
         default=32 * MIB,
         gt=0,
-        description="Remote-write bodies that may wait to be stored before senders get 503.",
+        description="Remote-write bodies that may wait to be stored before senders get 503. OTLP has a "
+        "quarter as much again.",
     )
     max_labels_per_series: int = Field(
         default=4096, gt=0, le=16384, description="The most labels that a written series may have."
@@ -138,6 +139,9 @@ class IngestSettings(BaseModel):
     )
     write_relabel_configs: tuple[RelabelRule, ...] = Field(
         default=(), description="Relabel rules for every written series, in Prometheus's format."
+    )
+    otlp_promote_resource_attributes: list[str] = Field(
+        default=[], description="Resource attributes that become labels of every OTLP series."
     )
     relabel_cache_size: ByteSize = Field(
         default=512 * MIB,

@@ -56,6 +56,10 @@ class Refusal(NamedTuple):
     message: str
     metric: str = ""
 
+    @property
+    def line(self) -> str:
+        return f"refused {self.points}: {self.message}"
+
 
 @dataclass(slots=True)
 class WriteResult:

@@ -1,4 +1,4 @@
-"""Every route but remote write and the probes, and the life of a request to one of them."""
+"""Every route but those of writes and the probes, and the life of a request to one of them."""
 
 import asyncio
 import logging

@@ -24,8 +24,8 @@ from promlake.common.yaml_source import ConfigError
 
 from . import runtime
 from .configuration import SettingsSource
-from .http.access import Access
-from .http.front import Front
+from .http.access import OTLP_PATH, WRITE_PATH, Access
+from .http.front import Front, Handler
 from .http.listener import exposure_warning, is_loopback, listen, url_of
 from .http.server import HttpServer
 from .settings import Settings
@@ -127,6 +127,7 @@ class _Process:
         from .api import Api
         from .http.metrics import HttpMetrics
         from .kernels import compile_kernels, missing_kernels
+        from .routes.otlp import OtlpRoute
         from .routes.write import WriteRoute
         from .services import Services
 
@@ -143,7 +144,11 @@ class _Process:
         self._services = Services(self._source, self._settings, self._front, self._url)
         metrics = HttpMetrics(self._services.registry)
         self._front.on_refusal = metrics.observe_refusal
-        handlers = WriteRoute(self._services, metrics), Api(self._services, metrics)
+        writes: dict[str, Handler] = {
+            WRITE_PATH: WriteRoute(self._services, metrics),
+            OTLP_PATH: OtlpRoute(self._services, metrics),
+        }
+        handlers = writes, Api(self._services, metrics)
         runtime.settle_process()
         self._front.handlers = handlers
 

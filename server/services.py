@@ -17,6 +17,7 @@ from prometheus_client import CollectorRegistry, Gauge, Info, ProcessCollector, 
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import format_bytes, now_ms
 from promlake.common.yaml_source import ConfigError
+from promlake.ingest.otlp.translator import Translator
 from promlake.ingest.receiver import Receiver
 from promlake.query.api.reads import Reads
 from promlake.query.api.usage import MetricUsage
@@ -93,6 +94,7 @@ class Services:
             stack.callback(self._store.interrupt)
             if self._writer:
                 self._receiver = owned(Receiver(self._writer, settings, registry))
+            self.translator = owned(Translator())
             self.usage = owned(MetricUsage(settings.data_dir))
             new_planner: NewPlanner = local_planner
             if settings.ray_address:

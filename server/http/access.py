@@ -14,13 +14,14 @@ from .listener import tls_context
 from .statuses import ForbiddenError, UnauthenticatedError
 
 WRITE_PATH = "/api/v1/write"
+OTLP_PATH = "/api/v1/otlp/v1/metrics"
 
 _HOST = re.compile(r"\[([0-9a-f:.]+)\](?::[0-9]*)?|([\w.-]+?)\.?(?::[0-9]*)?", re.ASCII)
 _MAX_HOST_BYTES = 300
 
 
 def permission_for(path: str) -> Permission:
-    if path == WRITE_PATH:
+    if path in (WRITE_PATH, OTLP_PATH):
         return Permission.WRITE
     if path.startswith(("/api/v1/admin/", "/-/")):
         return Permission.ADMIN

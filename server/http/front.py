@@ -32,8 +32,8 @@ class Front:
         self.access = access
         self.phase = "starting"
         self.on_refusal: Callable[[int], None] = lambda status: None
-        # Once it is ready: that of remote write, and that of every other route.
-        self.handlers: tuple[Handler, Handler] | None = None
+        # Once it is ready: those of the paths that take writes, and that of every other route.
+        self.handlers: tuple[Mapping[str, Handler], Handler] | None = None
         self.is_closed = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,13 +51,13 @@ class Front:
                 return
             scope["state"]["identity"] = self.access.admit(path, headers)
             scope["state"]["access"] = self.access
-            write, others = self._handlers_if_ready()
+            writes, others = self._handlers_if_ready()
         except PromlakeError as error:
             reply = error_reply(error, as_text=path == WRITE_PATH)
             self.on_refusal(reply.status)
             await send_reply(send, reply)
             return
-        await (write if path == WRITE_PATH else others)(scope, headers, receive, send)
+        await writes.get(path, others)(scope, headers, receive, send)
 
     def _without_prefix(self, path: str) -> str:
         """Routes answer under the path of `external_url`, and also without it."""
@@ -75,7 +75,7 @@ class Front:
             return error_reply(error, as_text=True)
         return text_reply(200, "promlake is ready.")
 
-    def _handlers_if_ready(self) -> tuple[Handler, Handler]:
+    def _handlers_if_ready(self) -> tuple[Mapping[str, Handler], Handler]:
         if self.is_closed:
             raise RetryLaterError("promlake is shutting down")
         if self.handlers is None:

@@ -185,3 +185,11 @@ def test_a_metric_at_its_limit_is_named_in_the_log_and_by_the_status_route(serve
     assert 'Not stored (max_active_series_per_metric): {__name__="crowded"' in server.log
     full = [use for use in server.data("/api/v1/status/limits") if use["series"] >= use["limit"]]
     assert [(use["setting"], use["value"]) for use in full] == [("max_active_series_per_metric", "crowded")]
+
+
+@pytest.mark.parametrize(("version", "is_error"), [(1, False), (2, True)])
+def test_an_over_long_exemplar_is_counted_and_fails_only_a_2_0_request(lake, version, is_error):
+    series = Series(M, [(1000, 1.0)], [Exemplar(1000, 1.0, {"trace": "x" * 200})])
+    outcome = lake.receiver.submit(body([series], version), CONTENT_TYPES[version], "snappy").result()
+    assert (outcome.error is not None, outcome.stored) == (is_error, 1)
+    assert metric_value(lake.registry, "ingest_refused_total", reason="invalid_exemplar") == 1

@@ -123,7 +123,7 @@ def test_a_prefix_that_is_also_the_start_of_a_route_hides_nothing(own_path):
         seen.append(scope["path"])
 
     front = Front(Access(Settings(external_url=f"http://metrics.example{prefix}")))
-    front.handlers = (handle, handle)
+    front.handlers = ({}, handle)
     for path in (own_path, prefix + own_path):
         asyncio.run(front({"path": path, "headers": [], "state": {}}, None, None))
     assert seen == [own_path, own_path]

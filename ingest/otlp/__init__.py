@@ -1,0 +1,1 @@
+"""OTLP metrics. A process of its own translates them into remote write, which stores them."""
