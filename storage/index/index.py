@@ -6,13 +6,14 @@ link. Flushes need it, so nobody who holds it may wait for the bucket: take it t
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common import durable
+from promlake.common.errors import DamagedFileError
 from promlake.model.matchers import Selector
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.manifest import SeriesFile
@@ -50,6 +51,7 @@ class SeriesIndex(IndexReader):
         if not np.array_equal(hours, segment.hours):
             series_files.write_hours(self._path(segment.day, segment.name, HOURS), hours)
             segment.set_hours(hours)
+            self._note_change(segment.name)
             self._catalog.files.note_change(segment.day)
 
     def publish(self, day: int, added: Sequence[Segment], removed: Sequence[Segment] = ()) -> None:
@@ -83,7 +85,22 @@ class SeriesIndex(IndexReader):
             return
         self._catalog.replace_series(day, staged, files, [segment.name for segment in removed])
         for segment in removed:
-            self.cache.discard(segment.name)
+            self.forget(segment.name)
+
+    def upgrade_a_day(self) -> None:
+        """Give the indexes of the newest day in `to_upgrade` the checksums that format 1 lacks."""
+        if not self.to_upgrade or self._catalog.is_short_of_space():
+            return
+        day = max(self.to_upgrade.copy())
+        self.to_upgrade.discard(day)
+        for path in self._catalog.layout.index(day).glob("*" + INDEX):
+            # A file may have been replaced meanwhile, and damage is for reads and the scrubber to report.
+            with suppress(FileNotFoundError, DamagedFileError):
+                is_large = path.stat().st_size >= series_files.LEAST_MAPPED_BYTES
+                if is_large and series_files.read_chunk_checksums(path) is None:
+                    with self.change_lock:
+                        series_files.write_index(path, series_files.read_index(path, day))
+                        self._note_change(path.stem)
 
     def restore_parquet(self, segment: Segment) -> None:
         with self._catalog.staging(segment.day, SERIES) as staged:

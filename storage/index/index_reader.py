@@ -1,26 +1,33 @@
 """Loads the stored segments of each day on demand, under a cache budget. Nothing here changes a file.
 
-Any thread may call it; a segment is loaded under the catalog's lock. Damage is recorded, and the segment
-is read from its other file if that is intact. `SeriesIndex` adds the changes.
+Writes and maintenance get whole segments. Queries get one that is read in pieces, unless the whole is in
+memory, and have a cache of their own, so that no long range evicts what writes need. Any thread may call it,
+and no lock is held while a file is read. Damage is recorded, and the segment is read from its other file if
+that is intact. `SeriesIndex` adds the changes.
 """
 
+import functools
+import threading
 import time
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from promlake.common.cache import Cache
 from promlake.common.errors import DamagedFileError
 from promlake.common.units import DAY_MS
 from promlake.storage.catalog.catalog_reader import CatalogReader
 from promlake.storage.catalog.damage import NOTHING_LOST
-from promlake.storage.catalog.manifest import Manifest
+from promlake.storage.catalog.manifest import Manifest, SeriesFile
 from promlake.storage.layout import HOURS, INDEX, PARQUET
 
 from . import series_files
 from .hours import ALL_HOURS
+from .mapped_segment import MappedFile, MappedSegment
 from .segment import Segment
 
 # The cache grows by this for each active series, so that the index of live data is never evicted.
@@ -33,15 +40,25 @@ class IndexReader:
     def __init__(self, catalog: CatalogReader, cache_bytes: int) -> None:
         self._catalog = catalog
         self._path = catalog.layout.segment_file
-        self._base_cache_bytes = cache_bytes
-        self.cache: Cache[Segment] = Cache(cache_bytes)
+        self._base_cache_bytes = cache_bytes // 2
+        self.cache: Cache[Segment] = Cache(self._base_cache_bytes)
+        self._queried: Cache[Segment] = Cache(cache_bytes // 2)
         # The day, name and suffix of each file for repair to verify: an index that could not be read, and
-        # the public file of every loaded segment, which PromQL never reads, so its damage would go unnoticed.
+        # the public file of every segment that is read whole. The scrubber sees to the others.
         self.to_verify: set[tuple[int, str, str]] = set()
         # The number of series in the largest day that writes have lately looked through, and when.
         self._written_day = (0, 0.0)
         # At most one object for each segment, or new hours could go to one that is then dropped.
         self._loaded: weakref.WeakValueDictionary[str, Segment] = weakref.WeakValueDictionary()
+        # It rises when hours change, so that a load which may have read the old ones is not kept.
+        self._change_count = 0
+        self._lock = threading.Lock()  # For both of those.
+        # Days whose indexes may be of format 1, and so cannot be read in pieces.
+        self.to_upgrade = set(catalog.days)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.cache.size_bytes + self._queried.size_bytes
 
     def make_room_for(self, active_series: int) -> None:
         series, written_at = self._written_day
@@ -60,17 +77,45 @@ class IndexReader:
 
     def segment(self, day: int, name: str) -> Segment | None:
         """None if it is lost, which is then recorded as damage."""
-        return self.cache.get(name) or self._load(day, name)
-
-    def segments(self, manifest: Manifest) -> Iterator[Segment]:
-        for file in manifest.series:
-            if (segment := self.segment(manifest.day, file.name)) is not None:
-                yield segment
+        segment = self.cache.get(name)
+        if segment is None and (segment := self._load(day, name)) is not None:
+            self.cache.put(name, segment, segment.size_bytes)
+        return segment
 
     def of_day(self, day: int) -> Iterator[Segment]:
         with self._catalog.retirement.reading():
             self._fetch(day)
-            yield from self.segments(self._catalog.manifest(day))
+            for file in self._catalog.manifest(day).series:
+                if (segment := self.segment(day, file.name)) is not None:
+                    yield segment
+
+    def segments(self, manifest: Manifest) -> Iterator[Segment]:
+        """For queries."""
+        for file in manifest.series:
+            if (segment := self.cache.get(file.name)) is not None:
+                yield segment
+                continue
+            change_count = self._change_count
+            if (segment := self._queried.get(file.name)) is None:
+                if (segment := self._load_for_query(manifest.day, file)) is None:
+                    continue
+                self._keep_for_queries(segment, change_count)
+            yield segment
+            self._keep_for_queries(segment, change_count)  # Again, with the pieces that it has now read.
+
+    def forget(self, name: str) -> None:
+        self.cache.discard(name)
+        self._note_change(name)
+
+    def _keep_for_queries(self, segment: Segment, change_count: int) -> None:
+        with self._lock:
+            if change_count == self._change_count:
+                self._queried.put(segment.name, segment, segment.size_bytes)
+
+    def _note_change(self, name: str) -> None:
+        with self._lock:
+            self._change_count += 1
+            self._queried.discard(name)
 
     def _fetch(self, day: int) -> None:
         """Only the directory's owner brings series files back to the disk."""
@@ -78,30 +123,53 @@ class IndexReader:
     def _read_in_bucket(self, day: int, name: str) -> Segment | None:
         return self._catalog.files.segment(day, name)
 
-    def _load(self, day: int, name: str) -> Segment | None:
-        segment = self._loaded.get(name)
-        if segment is None:
-            self._fetch(day)
-            with self._catalog.lock:
-                segment = self._loaded.get(name) or self._read(day, name)
-                if segment is None:
-                    return None
-                self._loaded[name] = segment
-        self.cache.put(name, segment, segment.size_bytes)
-        return segment
+    def _load_for_query(self, day: int, file: SeriesFile) -> Segment | None:
+        name, files = file.name, self._catalog.files
+        if file.series and name not in self._loaded and (day, name, INDEX) not in self.to_verify:
+            if files.is_evicted(day) and (uploaded := files.segment(day, name)) is not None:
+                return uploaded
+            with suppress(FileNotFoundError, DamagedFileError):  # Reading it whole deals with those.
+                path = self._path(day, name, INDEX)
+                if mapped := self._catalog.read_file(path, functools.partial(self._map, day)):
+                    hours = self._read_hours(day, name, file.series)
+                    read_whole = functools.partial(self._load_in_place_of_damaged, day, name)
+                    return MappedSegment(name, day, mapped, hours, read_whole)
+        return self._load(day, name)
 
-    def _read(self, day: int, name: str) -> Segment | None:
+    def _map(self, day: int, path: Path) -> MappedFile | None:
+        if path.stat().st_size < series_files.LEAST_MAPPED_BYTES:
+            return None
+        if (checksums := series_files.read_chunk_checksums(path)) is None:
+            self.to_upgrade.add(day)  # It may have come back from a bucket.
+            return None
+        return MappedFile(path, *checksums)
+
+    def _load_in_place_of_damaged(self, day: int, name: str) -> Segment | None:
+        self.to_verify.add((day, name, INDEX))
+        self._note_change(name)
+        return self._load(day, name)
+
+    def _load(self, day: int, name: str) -> Segment | None:
+        if (segment := self._loaded.get(name)) is not None:
+            return segment
+        self._fetch(day)
         self.to_verify.add((day, name, PARQUET))
         if (segment := self._read_series(day, name)) is None:
             return None
+        while True:
+            change_count = self._change_count
+            segment.set_hours(self._read_hours(day, name, len(segment)))
+            with self._lock:
+                if change_count == self._change_count:
+                    return self._loaded.setdefault(name, segment)
+
+    def _read_hours(self, day: int, name: str, series: int) -> NDArray[np.uint32]:
         path = self._path(day, name, HOURS)
         try:
-            segment.set_hours(self._catalog.read_file(path, series_files.read_hours))
+            return self._catalog.read_file(path, series_files.read_hours)
         except (FileNotFoundError, DamagedFileError):
             self._catalog.damage.record(path, UNREADABLE, NOTHING_LOST)
-            # Too many hours only make lookups less exact.
-            segment.set_hours(np.full(len(segment), ALL_HOURS, np.uint32))
-        return segment
+            return np.full(series, ALL_HOURS, np.uint32)  # Too many hours only make lookups less exact.
 
     def _read_series(self, day: int, name: str) -> Segment | None:
         catalog = self._catalog

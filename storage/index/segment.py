@@ -42,20 +42,19 @@ class Segment:
     replaced whole, never changed in place; all else is immutable.
     """
 
-    def __init__(self, name: str, day: int, fields: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, day: int, fields: Mapping[str, Any], hours: NDArray[np.uint32] | None = None
+    ) -> None:
         self.name = name
         self.day = day
-        self.fields = fields
-        self.ids: NDArray[np.int64] = fields["ids"]
-        self.fingerprints: NDArray[np.uint64] = fields["fingerprints"]
+        self.use_arrays(fields)
         self.names: list[str] = fields["names"].to_pylist()
         self._name_numbers = dict(zip(self.names, range(len(self.names)), strict=True))
-        self._columns = (fields["blocks"], fields["columns"], fields["words"])
         self._block_metrics = np.ascontiguousarray(fields["blocks"][:-1, kernels.METRIC])
         self._block_sizes = np.diff(fields["blocks"][:, kernels.FIRST_ROW])
         self._values: dict[str, pa.StringArray] = {}
         self._buffers: dict[str, StringBuffers] = {}
-        self.set_hours(np.zeros(len(self.ids), np.uint32))
+        self.set_hours(np.zeros(len(self.ids), np.uint32) if hours is None else hours)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -68,11 +67,27 @@ class Segment:
     def size_bytes(self) -> int:
         return sum(field.nbytes for field in self.fields.values()) + 12 * len(self)
 
+    def use_arrays(self, fields: Mapping[str, Any]) -> None:
+        """Any that come later must hold the same as the first."""
+        self.fields = fields
+        self.ids: NDArray[np.int64] = fields["ids"]
+        self.fingerprints: NDArray[np.uint64] = fields["fingerprints"]
+        self._columns = (fields["blocks"], fields["columns"], fields["words"])
+
     def set_hours(self, hours: NDArray[np.uint32]) -> None:
         # In this order, a reader never pairs a summary that is too narrow with the new hours.
         self.any_hours = int(np.bitwise_or.reduce(hours))
         self.hours = hours
         self.common_hours = int(np.bitwise_and.reduce(hours))
+
+    def hours_of(self, rows: NDArray[np.int64]) -> NDArray[np.uint32]:
+        return self.hours[rows]
+
+    def ids_of(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.ids[rows]
+
+    def fingerprints_of(self, rows: NDArray[np.int64]) -> NDArray[np.uint64]:
+        return self.fingerprints.take(rows, axis=0)
 
     def values(self, name: str) -> pa.StringArray:
         """The dictionary of one label."""
@@ -110,7 +125,7 @@ class Segment:
         )
 
     def keys(self, rows: NDArray[np.int64]) -> Keys:
-        return Keys(self.column(METRIC_NAME, rows), self.ids[rows])
+        return Keys(self.column(METRIC_NAME, rows), self.ids_of(rows))
 
     def label_rows(self, *, with_metric: bool = True) -> LabelRows:
         skipped = -1 if with_metric else self._name_numbers.get(METRIC_NAME, -1)
@@ -136,6 +151,7 @@ class Segment:
 
         Their values can then be read.
         """
+        self._need_pairs(numbers)
         return self.fields["names"], self.fields["first_pairs"].searchsorted(numbers, "right") - 1
 
     def to_record(self) -> SeriesRecord:
@@ -170,6 +186,7 @@ class Segment:
         with work.holding(4 * int(self._widths(rows)[1].sum())):
             offsets, pairs = self._pairs(rows)
         with work.holding(PAIR_BYTES * len(pairs)):
+            self._need_pairs(pairs)
             return LabelRows.of_used(offsets, pairs, self.pairs, self.fields["values"])
 
     def _codes(self, name: str, rows: NDArray[np.int64]) -> NDArray[np.int32]:
@@ -180,6 +197,9 @@ class Segment:
 
     def _need_columns(self, blocks: NDArray[np.int64], names: Sequence[int]) -> None:
         """Called before these labels are matched in these blocks, for a segment that is not all in memory."""
+
+    def _need_pairs(self, numbers: NDArray[Any]) -> None:
+        """Likewise, before these entries of the joined dictionaries are read."""
 
     def _accepted(self, matcher: Matcher) -> NDArray[np.bool_]:
         """Which entries of its label's dictionary match."""
@@ -265,6 +285,10 @@ def _cost_rank(matcher: Matcher) -> tuple[bool, bool]:
 def _encode(records: Sequence[SeriesRecord]) -> dict[str, Any]:
     labels = LabelRows.concatenate([record.labels for record in records])
     ids = np.concatenate([record.ids for record in records])
+    is_used = np.zeros(len(labels.names), np.bool_)
+    is_used[labels.pairs] = True
+    if not is_used.all():  # The same series must give the same bytes when an index is rebuilt.
+        labels = labels.take(np.arange(len(labels)))
     if len(ids) >= 1 << kernels.ROW_BITS:
         raise ValueError(f"a segment cannot hold {len(ids)} series")
     pair_names, names = sorted_dictionary(labels.names)

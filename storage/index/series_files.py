@@ -3,13 +3,18 @@
 The first two hold the same series, so either can be rebuilt from the other. The last two start with
 `_HEADER`. An index then has the packed arrays that `segment_kernels.py` defines, in any order. The hours are
 a uint32 for each series, as `hours.py` defines it, under zstd.
+
+So that a piece can be verified alone, an index ends with the CRC-32 of all that lies between the header and
+each multiple of CHUNK_BYTES, as uint32 from the zeroth to the header's own, and then `_TRAILER`. An index of
+format 1 lacks these until maintenance adds them.
 """
 
 import os
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 import cramjam
 import numpy as np
@@ -21,7 +26,7 @@ from promlake.common import durable
 from promlake.common.arrays import arrow_of
 from promlake.common.errors import DamagedFileError
 from promlake.common.packing import pack, unpack
-from promlake.common.units import KIB, MIB
+from promlake.common.units import KIB
 from promlake.model.labels import METRIC_NAME, sorted_dictionary
 from promlake.storage.parquet.columns import reporting_damage
 from promlake.storage.parquet.footers import OWN_CHECKSUM, fill_own_checksum
@@ -33,27 +38,61 @@ _VERSION = 1
 _HEADER = struct.Struct("<8sII")  # Magic, version, and the CRC-32 of what follows.
 HEADER_BYTES = _HEADER.size
 _INDEX_MAGIC, _HOURS_MAGIC = b"PLKINDEX", b"PLKHOURS"
+_TRAILER = struct.Struct("<Q8s")  # Where the checksums start, and a magic.
+_TRAILER_MAGIC = b"PLKCHUNK"
+CHUNK_BYTES = 16 * KIB
 # A process may have only so many mappings.
 LEAST_MAPPED_BYTES = 64 * KIB
 
 
 def write_index(path: Path, segment: Segment) -> None:
-    durable.write_file(path, _with_header(_INDEX_MAGIC, pack(segment.fields)))
+    body = pack(segment.fields)
+    checksums = chunk_checksums(body)
+    header = _HEADER.pack(_INDEX_MAGIC, _VERSION, checksums[-1])
+    trailer = _TRAILER.pack(HEADER_BYTES + sum(map(len, body)), _TRAILER_MAGIC)
+    durable.write_file(path, [header, *body, checksums.tobytes(), trailer])
 
 
 def read_index(path: Path, day: int) -> Segment:
-    """A large file is mapped, so only the pages in use take memory. No descriptor stays open."""
+    """Verifies all of it. A large file is mapped, so only the pages in use take memory."""
     with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size < LEAST_MAPPED_BYTES:
-            return Segment(path.stem, day, unpack(_verified(path, _INDEX_MAGIC, memoryview(file.read()))))
-        header, checksum = file.read(HEADER_BYTES), 0
-        while block := file.read(MIB):  # Not through the mapping, whose pages would then all be in use.
-            checksum = zlib.crc32(block, checksum)
-    if header != _HEADER.pack(_INDEX_MAGIC, _VERSION, checksum):
-        raise DamagedFileError(f"{path} fails its checksum")
-    with pa.memory_map(str(path)) as mapped:  # Python's own mapping keeps a descriptor.
-        content = memoryview(mapped.read_buffer()).cast("B")
+        file_bytes = os.fstat(file.fileno()).st_size
+        size_bytes, stored = _read_trailer(file, file_bytes) or (file_bytes, None)
+        file.seek(0)
+        header, step = file.read(HEADER_BYTES), 64 * CHUNK_BYTES
+        # Not through the mapping, whose pages would then all be in use.
+        found = chunk_checksums(
+            file.read(min(step, size_bytes - at)) for at in range(HEADER_BYTES, size_bytes, step)
+        )
+        is_intact = stored is None or np.array_equal(found, stored)
+        if not is_intact or header != _HEADER.pack(_INDEX_MAGIC, _VERSION, found[-1]):
+            raise DamagedFileError(f"{path} fails its checksum")
+        file.seek(0)
+        content = memoryview(file.read()) if file_bytes < LEAST_MAPPED_BYTES else map_file(path)
     return Segment(path.stem, day, unpack(content[HEADER_BYTES:]))
+
+
+def read_chunk_checksums(path: Path) -> tuple[int, NDArray[np.uint32]] | None:
+    """The size of an index without its checksums, and those. None if it can only be read whole."""
+    with path.open("rb", buffering=0) as file:
+        return _read_trailer(file, os.fstat(file.fileno()).st_size)
+
+
+def chunk_checksums(body: Iterable[bytes | memoryview]) -> NDArray[np.uint32]:
+    checksums, position = [0], HEADER_BYTES
+    for piece in map(memoryview, body):
+        while len(piece):
+            if position == HEADER_BYTES or position % CHUNK_BYTES == 0:
+                checksums.append(checksums[-1])
+            taken, piece = piece[: (room := CHUNK_BYTES - position % CHUNK_BYTES)], piece[room:]
+            checksums[-1] = zlib.crc32(taken, checksums[-1])
+            position += len(taken)
+    return np.array(checksums, "<u4")
+
+
+def map_file(path: Path) -> memoryview:
+    with pa.memory_map(str(path)) as mapped:  # Python's own mapping keeps a descriptor.
+        return memoryview(mapped.read_buffer()).cast("B")
 
 
 def write_hours(path: Path, hours: NDArray[np.uint32]) -> None:
@@ -61,7 +100,8 @@ def write_hours(path: Path, hours: NDArray[np.uint32]) -> None:
 
 
 def encode_hours(hours: NDArray[np.uint32]) -> bytes:
-    return b"".join(_with_header(_HOURS_MAGIC, [bytes(cramjam.zstd.compress(hours.view(np.uint8), level=1))]))
+    body = bytes(cramjam.zstd.compress(hours.view(np.uint8), level=1))
+    return _HEADER.pack(_HOURS_MAGIC, _VERSION, zlib.crc32(body)) + body
 
 
 def read_hours(path: Path) -> NDArray[np.uint32]:
@@ -69,8 +109,11 @@ def read_hours(path: Path) -> NDArray[np.uint32]:
 
 
 def decode_hours(encoded: bytes, origin: object) -> NDArray[np.uint32]:
-    body = _verified(origin, _HOURS_MAGIC, memoryview(encoded))
-    return np.frombuffer(bytes(cramjam.zstd.decompress(bytes(body))), np.uint32)
+    body = encoded[HEADER_BYTES:]
+    # An unknown version counts as damage, since these files can be rebuilt.
+    if encoded[:HEADER_BYTES] != _HEADER.pack(_HOURS_MAGIC, _VERSION, zlib.crc32(body)):
+        raise DamagedFileError(f"{origin} fails its checksum")
+    return np.frombuffer(bytes(cramjam.zstd.decompress(body)), np.uint32)
 
 
 def write_series_parquet(path: Path, segment: Segment) -> None:
@@ -119,16 +162,13 @@ def read_series_parquet(path: Path, day: int) -> Segment:
         return Segment.build(records, path.stem)
 
 
-def _with_header(magic: bytes, body: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
-    checksum = 0
-    for piece in body:
-        checksum = zlib.crc32(piece, checksum)
-    return [_HEADER.pack(magic, _VERSION, checksum), *body]
-
-
-def _verified(origin: object, magic: bytes, content: memoryview) -> memoryview:
-    body = content[_HEADER.size :]
-    # An unknown version counts as damage, since these files can be rebuilt.
-    if content[: _HEADER.size] != _HEADER.pack(magic, _VERSION, zlib.crc32(body)):
-        raise DamagedFileError(f"{origin} fails its checksum")
-    return body
+def _read_trailer(file: BinaryIO, file_bytes: int) -> tuple[int, NDArray[np.uint32]] | None:
+    most_bytes = _TRAILER.size + 4 * (file_bytes // CHUNK_BYTES + 2)
+    file.seek(max(file_bytes - most_bytes, 0))
+    if len(tail := file.read(most_bytes)) < _TRAILER.size:
+        return None
+    size_bytes, magic = _TRAILER.unpack(tail[-_TRAILER.size :])
+    table_bytes = 4 * (-(-size_bytes // CHUNK_BYTES) + 1)
+    if magic != _TRAILER_MAGIC or size_bytes + table_bytes + _TRAILER.size != file_bytes:
+        return None
+    return size_bytes, np.frombuffer(tail[-_TRAILER.size - table_bytes : -_TRAILER.size], "<u4")

@@ -54,7 +54,7 @@ class MatchedSeries:
         return None if len(firsts) == len(groups) else (groups, firsts)
 
     def fingerprints(self) -> NDArray[np.uint64]:
-        found = [segment.fingerprints[rows] for segment, rows in self._sources]
+        found = [segment.fingerprints_of(rows) for segment, rows in self._sources]
         return np.concatenate([*found, np.empty((0, 2), np.uint64)])[self._origins]
 
     def labels(self, positions: NDArray[np.int64] | slice) -> LabelTable:

@@ -149,7 +149,7 @@ class StoredReader(Reader):
             by_day[segment.day] += len(rows)
             count = max(count, by_day[segment.day])
             if distinct is not None and (stop_after is None or count <= stop_after):
-                count = max(count, distinct.add(segment.fingerprints[rows, 0]))
+                count = max(count, distinct.add(segment.fingerprints_of(rows)[:, 0]))
             if stop_after is not None and count > stop_after:
                 break
         return count if distinct is None else max(count, distinct.count())
@@ -173,7 +173,7 @@ class StoredReader(Reader):
         self, name: str, selectors: Sequence[Selector], start_ms: int, end_ms: int
     ) -> pa.StringArray:
         found, found_bytes, distinct_bytes = [ONLY_EMPTY], 0, 0
-        for segment, rows in self._matches(selectors, start_ms, end_ms, lambda s: len(s.values(name)) > 1):
+        for segment, rows in self._matches(selectors, start_ms, end_ms, lambda s: name in s.names):
             column = segment.column(name, rows)
             found_bytes += column.used_bytes()
             # Joining them and making them distinct takes several copies.
@@ -217,12 +217,11 @@ class StoredReader(Reader):
                 if rows is None:
                     rows = segment.match(selectors)
                     if len(rows) and not segment.common_hours & wanted:
-                        active = segment.hours[rows] & wanted > 0
+                        active = segment.hours_of(rows) & wanted > 0
                         for head in heads:
                             unknown = np.flatnonzero(~active)
-                            active[unknown] = head.activity(
-                                segment.ids[rows[unknown]], day, wanted, first_only=True
-                            )
+                            ids = segment.ids_of(rows[unknown])
+                            active[unknown] = head.activity(ids, day, wanted, first_only=True)
                         rows = rows[active]
                     self._remembered_rows += len(rows) + 64
                     if self._remembered_rows <= _REMEMBERED_ROWS:

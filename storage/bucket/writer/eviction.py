@@ -57,6 +57,6 @@ class Evictor:
                 return 0
             if self._tier.evict_series(day, SERIES_IDLE_SECONDS):
                 for file in catalog.manifest(day).series:
-                    index.cache.discard(file.name)  # Its mapping would keep the disk's blocks.
+                    index.forget(file.name)  # Its mapping would keep the disk's blocks.
             catalog.forget_size(day)
             return before_bytes - catalog.day_bytes(day)
