@@ -23,6 +23,7 @@ SCENARIOS = (
     *("ingest", "storm", "crashes", "history", "churn", "disk", "disk-real", "queries", "node-dashboard"),
     *("long-range", "long-range-churn", "fleet-month"),
     *("sql", "otlp", "first-start", "scaling", "full-fleet", "memory-limit", "bucket", "ray"),
+    "midnight",
 )
 
 

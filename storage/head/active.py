@@ -7,6 +7,7 @@ writer's lock.
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common.units import DAY_MS
 from promlake.model.batch import Points
 from promlake.model.digests import is_exemplars, value_digests
 from promlake.model.keys import table_size
@@ -65,7 +66,9 @@ class ActiveSeries:
         self._table = np.zeros(table_size(_INITIAL_ENTRIES), np.int32)
         self.metrics, self.jobs = _Tally(), _Tally()
 
-    def touch(self, fingerprints: NDArray[np.uint64], points: Points) -> tuple[NDArray[np.int64], int]:
+    def touch(
+        self, fingerprints: NDArray[np.uint64], points: Points, limits: NDArray[np.int64]
+    ) -> tuple[NDArray[np.int64], int]:
         """Each point's id, or a negative number that says why it has none; and how many have none."""
         ids = np.empty(len(points), np.int64)
         if isinstance(points.payload, np.ndarray):
@@ -74,7 +77,7 @@ class ActiveSeries:
             cells = _NO_CELLS if is_exemplars(points.payload) else value_digests(points.payload)
         given = (fingerprints.view(np.int64), points.series, points.ts_ms, cells)
         misses, late, change = kernels.touch(
-            self._table, *self._arrays, self._last_cells, *given, self.size, ids
+            self._table, *self._arrays, self._last_cells, *given, limits, self.size, self.active, ids
         )
         self.active += change
         if late and len(cells):
@@ -116,6 +119,22 @@ class ActiveSeries:
             outcomes,
         )
         return outcomes
+
+    def find_flushed(
+        self, fingerprints: NDArray[np.uint64], day: int, flushed_generation: int
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The entries and ids of active series that the day's index has too. The others' entries are -1."""
+        entries, given = np.empty(len(fingerprints), np.int64), fingerprints.view(np.int64)
+        kernels.find_flushed(
+            self._table, self._entries, self._notes, self.size, given, day, flushed_generation, entries
+        )
+        return entries, self._entries[entries, kernels.ID]
+
+    def move(self, entries: NDArray[np.int64], day: int, generation: int) -> None:
+        """Make entries that `find_flushed` gave those of a later day, so that midnight takes no memory."""
+        self._entries[entries, kernels.LAST_TS] = day * DAY_MS
+        self._notes[entries, kernels.GENERATION] = generation
+        self._last_cells[entries] = kernels.UNKNOWN_CELL
 
     def forget(self, fingerprints: NDArray[np.uint64], day: int) -> None:
         self.active += kernels.forget(self._table, *self._arrays, fingerprints.view(np.int64), day)

@@ -11,6 +11,7 @@ from promlake.common.jit import (
     I8,
     I32,
     I64,
+    I32x2D,
     I64x2D,
     Int,
     MutI8,
@@ -33,6 +34,7 @@ IDLE, ACTIVE, SUPERSEDED = range(3)
 PRESENT, RESTORED, CREATED, OVER_TOTAL, OVER_JOB, OVER_METRIC = range(6)
 # What `touch` gives a point in place of an id. A NEEDLESS one is a stale marker where a value is.
 MISSING, COLLIDING, NEEDLESS = -1, -2, -3
+REFUSED = -10  # Less the OVER_ outcome.
 # In `last_cells`, which has the value at each entry's LAST_TS: a NaN that no sender makes.
 UNKNOWN_CELL = 0x7FF0DEADBEEF0001
 _POINTS_AHEAD = 8
@@ -46,6 +48,16 @@ def _set_state(notes: MutI32x2D, entry: int, state: Int, by_metric: MutI64, by_j
     by_metric[notes[entry, METRIC]] += change
     by_job[notes[entry, JOB]] += change
     return change
+
+
+@helper
+def _limit_reached(limits: I64, active: Int, of_job: Int, of_metric: Int) -> int:
+    """An OVER_ outcome, or 0. `limits` is in total, by job and by metric."""
+    if active >= limits[0]:
+        return OVER_TOTAL
+    if of_job >= limits[1]:
+        return OVER_JOB
+    return OVER_METRIC if of_metric >= limits[2] else 0
 
 
 @helper
@@ -78,7 +90,9 @@ def touch(
     series: I32,
     ts_ms: I64,
     cells: I64,
+    limits: I64,
     size: int,
+    active: int,
     ids: MutI64,
 ) -> tuple[int, int, int]:
     """Give each point its id, and note it as seen. Exemplars come without `cells`.
@@ -92,6 +106,11 @@ def touch(
         # Senders keep their order, so the next entry is mostly the one, and that saves two cache misses.
         entry += i > 0 and series[i] != series[i - 1]
         if not (0 <= entry < size and _holds(entries, entry, low, high, day)):
+            is_of_day_before = 0 <= entry < size and _holds(entries, entry, low, high, day - 1)
+            if is_of_day_before and notes[entry, STATE] != SUPERSEDED:  # Midnight: it has no later entry.
+                ids[i] = MISSING
+                misses += 1
+                continue
             later = series[min(i + _POINTS_AHEAD, len(series) - 1)]
             will_read(table, fingerprints[later, 0] & (len(table) - 1))
             entry = _find(table, entries, low, high, day)
@@ -109,10 +128,16 @@ def touch(
                 ids[i] = NEEDLESS if cell == STALE_BITS else COLLIDING
                 misses += 1
             cell = last_cells[entry]
-        entries[entry, LAST_TS], last_cells[entry] = ts_ms[i], cell
         state = IDLE if cell == STALE_BITS else ACTIVE
         if notes[entry, STATE] != state and notes[entry, STATE] != SUPERSEDED:
+            of_job, of_metric = by_job[notes[entry, JOB]], by_metric[notes[entry, METRIC]]
+            over = _limit_reached(limits, active + change, of_job, of_metric)
+            if over and state == ACTIVE:
+                misses += ids[i] >= 0
+                ids[i] = REFUSED - over
+                continue
             change += _set_state(notes, entry, state, by_metric, by_job)
+        entries[entry, LAST_TS], last_cells[entry] = ts_ms[i], cell
     return misses, late, change
 
 
@@ -156,7 +181,7 @@ def insert(
 ) -> tuple[int, int, int]:
     """Add entries. A negative id is replaced by the series' id on another day, or else by a new one.
 
-    `limits` is in total, by job and by metric. Return the new `size`, `active` and `next_id`.
+    Return the new `size`, `active` and `next_id`.
     """
     notes, by_metric, by_job = borrowed(notes), borrowed(by_metric), borrowed(by_job)
     mask = len(table) - 1
@@ -171,13 +196,9 @@ def insert(
                 if latest < 0 or entries[entry, LAST_TS] > entries[latest, LAST_TS]:
                     latest = entry
             at = (at + 1) & mask
-        if outcome == CREATED and latest < 0:
-            if active >= limits[0]:
-                outcome = OVER_TOTAL
-            elif by_job[jobs[i]] >= limits[1]:
-                outcome = OVER_JOB
-            elif by_metric[metrics[i]] >= limits[2]:
-                outcome = OVER_METRIC
+        is_newest = latest < 0 or entries[latest, LAST_TS] < ts_ms[i]
+        if outcome != PRESENT and is_newest and (latest < 0 or notes[latest, STATE] != ACTIVE):
+            outcome = _limit_reached(limits, active, by_job[jobs[i]], by_metric[metrics[i]]) or outcome
         outcomes[i] = outcome
         if outcome != CREATED and outcome != RESTORED:
             continue
@@ -194,13 +215,36 @@ def insert(
         )
         notes[size, METRIC], notes[size, JOB], notes[size, STATE] = metrics[i], jobs[i], SUPERSEDED
         notes[size, GENERATION] = generation
-        if latest < 0 or entries[latest, LAST_TS] < ts_ms[i]:
+        if is_newest:
             if latest >= 0:
                 active += _set_state(notes, latest, np.int64(SUPERSEDED), by_metric, by_job)
             active += _set_state(notes, size, np.int64(ACTIVE), by_metric, by_job)
         size += 1
         table[at] = size
     return size, active, next_id
+
+
+@kernel
+def find_flushed(
+    table: I32,
+    entries: I64x2D,
+    notes: I32x2D,
+    size: int,
+    fingerprints: I64x2D,
+    day: int,
+    flushed: int,
+    found: MutI64,
+) -> None:
+    """Each series' entry for a day, if it is active and of a generation that is `flushed`; otherwise -1."""
+    table, entries = borrowed(table), borrowed(entries)
+    entry = -1
+    for i in range(len(found)):
+        low, high = fingerprints[i, 0], fingerprints[i, 1]
+        entry += 1
+        if not (entry < size and _holds(entries, entry, low, high, day)):
+            entry = _find(table, entries, low, high, day)
+        is_found = entry >= 0 and notes[entry, STATE] == ACTIVE and notes[entry, GENERATION] <= flushed
+        found[i] = entry if is_found else -1
 
 
 @kernel

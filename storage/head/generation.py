@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from promlake.common.units import MIB
 from promlake.model.tables import Table
+from promlake.storage.index.carried_segment import CarriedSegment
 from promlake.storage.index.segment import TARGET_SERIES, Segment, merge_segments, worth_merging
-from promlake.storage.wal.records import PointsRecord, SeriesRecord
+from promlake.storage.wal.records import PointsRecord, Registration, SeriesRecord
 
 from .head import Head, HeadView
 
 # Together with the number of rows, these bound the work of a restart.
 _MOST_NEW_SERIES = 4 * TARGET_SERIES
+# Series that go on past midnight cost far less, since their labels are already encoded.
+_MOST_CARRIED_SERIES = 16 * TARGET_SERIES
 _LOG_BYTES_A_SAMPLE = 24  # Its id, time and value.
 _LOG_BYTES_A_ROW = 32
 _LEAST_LOG_BYTES = 16 * MIB
@@ -30,6 +34,9 @@ class NewSeries:
         self._records: list[SeriesRecord] = []
         self._waiting = 0
         self._segments: list[Segment] = []
+        # By the name of their source. Replaced whole.
+        self.carried: dict[str, CarriedSegment] = {}
+        self._is_final = False
         self._records_lock = threading.Lock()
         self._build_lock = threading.Lock()
 
@@ -45,18 +52,40 @@ class NewSeries:
         if self._waiting >= TARGET_SERIES:
             self.segments()
 
-    def segments(self, allowed_small: int = _SMALL_SEGMENTS_IN_MEMORY) -> list[Segment]:
+    def carry(self, source: Segment, rows: NDArray[np.int64]) -> None:
+        if source.name not in self.carried:
+            self.carried = {**self.carried, source.name: CarriedSegment(source)}
+        self.carried[source.name].is_carried[rows] = True
+
+    def segments(self) -> list[Segment]:
+        """For reads."""
         with self._build_lock:
-            if records := self._records[:]:
-                segment = Segment.build(records)
-                self._segments = [*self._segments, segment]
-                with self._records_lock:
-                    del self._records[: len(records)]
-                    self._waiting -= len(segment)
-            while chosen := worth_merging([len(segment) for segment in self._segments], allowed_small):
-                merged = merge_segments([(self._segments[i], None) for i in chosen])
-                self._segments = [*(s for i, s in enumerate(self._segments) if i not in chosen), merged]
+            if self._is_final:
+                return self._segments
+            return [*self._build(_SMALL_SEGMENTS_IN_MEMORY), *self.carried.values()]
+
+    def final_segments(self) -> list[Segment]:
+        """To be published, once no more series can come."""
+        with self._build_lock:
+            if not self._is_final:
+                self._segments = [
+                    *self._build(1),
+                    *(segment.compacted() for segment in self.carried.values()),
+                ]
+                self._is_final = True
             return self._segments
+
+    def _build(self, allowed_small: int) -> list[Segment]:
+        if records := self._records[:]:
+            segment = Segment.build(records)
+            self._segments = [*self._segments, segment]
+            with self._records_lock:
+                del self._records[: len(records)]
+                self._waiting -= len(segment)
+        while chosen := worth_merging([len(segment) for segment in self._segments], allowed_small):
+            merged = merge_segments([(self._segments[i], None) for i in chosen])
+            self._segments = [*(s for i, s in enumerate(self._segments) if i not in chosen), merged]
+        return self._segments
 
 
 class GenerationView(NamedTuple):
@@ -74,13 +103,13 @@ class Generation:
         self.heads: dict[Table, Head] = {}
         self.new_series: dict[int, NewSeries] = {}
         # Series that are in memory although the write that brought them failed.
-        self.unlogged: list[SeriesRecord] = []
+        self.unlogged: list[Registration] = []
         self.log_paths: set[Path] = set()
         self.log_bytes = 0
         self.rows = 0
         # For each day that a flush has finished, its rows that are in the files or were repeats.
         self.flushed_rows: dict[int, int] = {}
-        self._new_series_count = 0
+        self._new_series_count = self._carried_count = 0
         self._first_write: float | None = None
 
     @property
@@ -90,7 +119,7 @@ class Generation:
         return max(
             self.rows / self.capacity_rows,
             self.log_bytes / most_log_bytes,
-            self._new_series_count / _MOST_NEW_SERIES,
+            self._new_series_count / _MOST_NEW_SERIES + self._carried_count / _MOST_CARRIED_SERIES,
         )
 
     @property
@@ -110,6 +139,10 @@ class Generation:
             {*self.new_series, *(hour // 24 for head in self.heads.values() for hour in head.view.hours)}
         )
 
+    def carried_from(self, day: int) -> list[CarriedSegment]:
+        """The series of the day after, for whose labels the log refers to this day's files."""
+        return [*self.new_series[day + 1].carried.values()] if day + 1 in self.new_series else []
+
     def expect_replay(self, log_bytes: int) -> None:
         """Make room for a whole log at once. Growing the head by copies took half of a large restart."""
         self._replayed_rows = log_bytes // _LOG_BYTES_A_SAMPLE
@@ -120,11 +153,13 @@ class Generation:
         self.log_bytes += size_bytes
 
     def add_series(self, record: SeriesRecord) -> None:
-        self._first_write = self._first_write or time.monotonic()
-        if record.day not in self.new_series:
-            self.new_series = {**self.new_series, record.day: NewSeries()}
-        self.new_series[record.day].add(record)
+        self._series_of(record.day).add(record)
         self._new_series_count += len(record.ids)
+
+    def carry_series(self, source: Segment, rows: NDArray[np.int64]) -> None:
+        """Register these rows of a stored segment for the day after its own."""
+        self._series_of(source.day + 1).carry(source, rows)
+        self._carried_count += len(rows)
 
     def add_points(self, record: PointsRecord) -> None:
         if record.table not in self.heads:
@@ -133,3 +168,9 @@ class Generation:
             self.heads = {**self.heads, record.table: Head(expected_rows)}
         self.heads[record.table].append(record)
         self.rows += len(record.ids)
+
+    def _series_of(self, day: int) -> NewSeries:
+        self._first_write = self._first_write or time.monotonic()
+        if day not in self.new_series:
+            self.new_series = {**self.new_series, day: NewSeries()}
+        return self.new_series[day]

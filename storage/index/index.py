@@ -5,6 +5,7 @@ link. Flushes need it, so nobody who holds it may wait for the bucket: take it t
 """
 
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -96,11 +97,14 @@ class SeriesIndex(IndexReader):
         for path in self._catalog.layout.index(day).glob("*" + INDEX):
             # A file may have been replaced meanwhile, and damage is for reads and the scrubber to report.
             with suppress(FileNotFoundError, DamagedFileError):
-                is_large = path.stat().st_size >= series_files.LEAST_MAPPED_BYTES
-                if is_large and series_files.read_chunk_checksums(path) is None:
-                    with self.change_lock:
-                        series_files.write_index(path, series_files.read_index(path, day))
-                        self._note_change(path.stem)
+                self._upgrade(day, path)
+
+    def _upgrade(self, day: int, path: Path) -> None:
+        is_large = path.stat().st_size >= series_files.LEAST_MAPPED_BYTES
+        if is_large and series_files.read_chunk_checksums(path) is None:
+            with self.change_lock:
+                series_files.write_index(path, series_files.read_index(path, day))
+                self._note_change(path.stem)
 
     def restore_parquet(self, segment: Segment) -> None:
         with self._catalog.staging(segment.day, SERIES) as staged:
@@ -108,8 +112,25 @@ class SeriesIndex(IndexReader):
 
     def _stage_parquet(self, staged: Path, segment: Segment) -> SeriesFile:
         path = staged / (segment.name + PARQUET)
-        series_files.write_series_parquet(path, segment)
-        return SeriesFile(segment.name, len(segment), durable.file_checksum(path))
+        if (checksum := self._share_parquet(path, segment)) is None:
+            series_files.write_series_parquet(path, segment)
+            checksum = durable.file_checksum(path)
+        return SeriesFile(segment.name, len(segment), checksum)
+
+    def _share_parquet(self, path: Path, segment: Segment) -> int | None:
+        """Copy the day before's file if it is intact and has the same series, and return its checksum.
+
+        A link would let one fault damage many days.
+        """
+        name, day = segment.same_series_as, segment.day - 1
+        for file in self._catalog.manifest(day).series if name else ():
+            if file.name == name:
+                with suppress(FileNotFoundError):
+                    content = self._path(day, name, PARQUET).read_bytes()
+                    if zlib.crc32(content) == file.checksum:
+                        durable.write_file(path, [content])
+                        return file.checksum
+        return None
 
     def _fetch(self, day: int) -> None:
         if day in self._catalog.days:

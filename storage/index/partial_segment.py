@@ -98,6 +98,11 @@ class PartialSegment(Segment):
         self._file.need(self._file.ranges_of(self.ids), self._file.ranges_of(self.fingerprints))
         super().look_up(fingerprints, found_ids)
 
+    def rows_of(self, fingerprints: NDArray[np.uint64]) -> NDArray[np.int64]:
+        """These rows do not come from `match`, so it all has to be read."""
+        self._file.need(self._file.ranges_of(np.frombuffer(self._file.memory, np.uint8)))
+        return super().rows_of(fingerprints)
+
     def _lacks_rows(self, rows: NDArray[np.int64]) -> bool:
         return len(rows) > 0 and not self._file.is_whole
 

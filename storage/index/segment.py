@@ -47,6 +47,8 @@ class Segment:
     ) -> None:
         self.name = name
         self.day = day
+        # The name of a segment of the day before whose files hold exactly these series, if that is known.
+        self.same_series_as: str | None = None
         self.use_arrays(fields)
         self.names: list[str] = fields["names"].to_pylist()
         self._name_numbers = dict(zip(self.names, range(len(self.names)), strict=True))
@@ -157,9 +159,19 @@ class Segment:
     def to_record(self) -> SeriesRecord:
         return SeriesRecord(self.day, self.ids, self.fingerprints, self.label_rows())
 
+    def record_of(self, rows: NDArray[np.int64]) -> SeriesRecord:
+        """These may come in any order."""
+        return SeriesRecord(self.day, self.ids_of(rows), self.fingerprints_of(rows), self._rows(rows))
+
     def look_up(self, fingerprints: NDArray[np.uint64], found_ids: NDArray[np.int64]) -> None:
         """Fill in the ids, still negative, of the fingerprints that this segment has."""
         kernels.look_up_ids(self.fingerprints, self.ids, self._lookup_table, fingerprints, found_ids)
+
+    def rows_of(self, fingerprints: NDArray[np.uint64]) -> NDArray[np.int64]:
+        """-1 for those that it lacks."""
+        rows = np.full(len(fingerprints), -1, np.int64)
+        kernels.look_up_ids(self.fingerprints, _NO_ROWS, self._lookup_table, fingerprints, rows)
+        return rows
 
     @lazy
     def _lookup_table(self) -> NDArray[np.uint32]:

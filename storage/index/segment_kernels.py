@@ -115,7 +115,7 @@ def pack_columns(
 
 
 @helper
-def _bits_at(words: U32, bit: int, width: int) -> Int:
+def bits_at(words: U32, bit: int, width: int) -> Int:
     word = np.uint64(bit >> 5)
     both = np.int64(words[word]) | np.int64(words[word + np.uint64(1)]) << 32
     return (both >> (bit & 31)) & ((1 << width) - 1)
@@ -168,7 +168,7 @@ def match_rows(
             lowest, kept = firsts[m] + columns[column, BASE], 0
             for k in range(size):
                 position = out[count + k] - first_row if listed else k
-                if accepts[np.uint64(lowest + _bits_at(words, first_bit + position * width, width))]:
+                if accepts[np.uint64(lowest + bits_at(words, first_bit + position * width, width))]:
                     out[count + kept] = first_row + position
                     kept += 1
             size, listed = kept, True
@@ -192,7 +192,7 @@ def read_column(blocks: I64x2D, columns: I64x2D, words: U32, name: int, rows: I6
             if column >= 0:
                 width = columns[column, WIDTH]
                 bit = columns[column, FIRST_BIT] + (rows[i] - first_row) * width
-                out[i] = columns[column, BASE] + _bits_at(words, bit, width)
+                out[i] = columns[column, BASE] + bits_at(words, bit, width)
             i += 1
 
 
@@ -210,7 +210,7 @@ def mark_names(blocks: I64x2D, columns: I64x2D, words: U32, rows: I64, used: Mut
             name, width, i = columns[column, NAME], columns[column, WIDTH], first
             while i < end and not used[name]:
                 bit = columns[column, FIRST_BIT] + (rows[i] - blocks[block, FIRST_ROW]) * width
-                used[name] = columns[column, BASE] + _bits_at(words, bit, width) > 0
+                used[name] = columns[column, BASE] + bits_at(words, bit, width) > 0
                 i += 1
 
 
@@ -233,7 +233,7 @@ def list_pairs(
         for column in range(blocks[block, FIRST_COLUMN], blocks[block + 1, FIRST_COLUMN]):
             width = columns[column, WIDTH]
             bit = columns[column, FIRST_BIT] + (rows[i] - blocks[block, FIRST_ROW]) * width
-            code = columns[column, BASE] + _bits_at(words, bit, width)
+            code = columns[column, BASE] + bits_at(words, bit, width)
             if code and columns[column, NAME] != skipped:
                 pairs[count] = first_pairs[columns[column, NAME]] + code
                 count += 1
@@ -257,7 +257,10 @@ def fill_lookup(fingerprints: U64x2D, table: MutU32) -> None:
 
 @kernel
 def look_up_ids(fingerprints: U64x2D, ids: I64, table: U32, wanted: U64x2D, found: MutI64) -> None:
-    """Where `found` is still negative, fill in the id of the row with that fingerprint, if there is one."""
+    """Where `found` is still negative, fill in the id of the row with that fingerprint, if there is one.
+
+    Without `ids`, fill in the row.
+    """
     mask = len(table) - 1
     for i in range(len(wanted)):
         at, tag = np.int64(wanted[i, 0]) & mask, _tag(wanted[i, 1])
@@ -268,5 +271,5 @@ def look_up_ids(fingerprints: U64x2D, ids: I64, table: U32, wanted: U64x2D, foun
                 and fingerprints[row, 0] == wanted[i, 0]
                 and fingerprints[row, 1] == wanted[i, 1]
             ):
-                found[i] = ids[row]
+                found[i] = ids[row] if len(ids) else row
             at = (at + 1) & mask

@@ -32,7 +32,7 @@ from promlake.storage.parquet.columns import reporting_damage
 from promlake.storage.parquet.footers import OWN_CHECKSUM, fill_own_checksum
 
 from .segment import Segment
-from .series_table import record_of_series
+from .series_table import fingerprint_column, record_of_series
 
 _VERSION = 1
 _HEADER = struct.Struct("<8sII")  # Magic, version, and the CRC-32 of what follows.
@@ -92,7 +92,8 @@ def chunk_checksums(body: Iterable[bytes | memoryview]) -> NDArray[np.uint32]:
 
 def map_file(path: Path) -> memoryview:
     with pa.memory_map(str(path)) as mapped:  # Python's own mapping keeps a descriptor.
-        return memoryview(mapped.read_buffer()).cast("B")
+        size_bytes, start = mapped.size(), mapped.read_buffer(1)  # It reads ahead all that it is asked for.
+    return memoryview(pa.foreign_buffer(start.address, size_bytes, start)).cast("B")
 
 
 def write_hours(path: Path, hours: NDArray[np.uint32]) -> None:
@@ -127,9 +128,7 @@ def write_series_parquet(path: Path, segment: Segment) -> None:
     columns = {
         "series_id": arrow_of(segment.ids),
         "metric": pa.DictionaryArray.from_arrays(arrow_of(metrics.codes), metrics.values, safe=False),
-        "fingerprint": pa.Array.from_buffers(
-            pa.binary(16), len(segment), [None, pa.py_buffer(segment.fingerprints)]
-        ),
+        "fingerprint": fingerprint_column(segment.fingerprints),
         "labels": pa.MapArray.from_arrays(
             arrow_of(labels.offsets.astype(np.int32)),
             by_dictionary(labels.names),

@@ -173,4 +173,4 @@ class Components:
             ratios.labels(limit).set_function(functools.partial(writer.registrar.share_used, limit))
         sizes = metrics.gauge("cache_bytes", "Memory that each cache holds.", "cache")
         sizes.labels("samples").set_function(lambda: self.caches.budget.size_bytes)
-        sizes.labels("index").set_function(lambda: self.index.cache.size_bytes)
+        sizes.labels("index").set_function(lambda: self.index.size_bytes)

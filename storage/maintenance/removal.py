@@ -101,7 +101,7 @@ class Remover:
             if any(self._in_heads(day, segment.ids[unused]).any() for segment, unused in dead.items()):
                 return False
             for segment, unused in dead.items():
-                self.writer.registrar.series.forget(segment.fingerprints[unused], day)
+                self.writer.forget_series(segment, unused)
             commit()
             return True
 

@@ -23,6 +23,7 @@ def start_threads(store: Components) -> list[TaskThread]:
     ]
     compacting = [
         Task("repair", store.repair, 1),
+        Task("upgrade_index", store.index.upgrade_a_day, 1),
         Task("compact", store.compactor.step, 1),
         Task("delete", store.deleter.step_if_due, 2),
         Task("retention", store.retention.enforce, 5),
@@ -40,6 +41,8 @@ def start_threads(store: Components) -> list[TaskThread]:
 def run_due_work(store: Components) -> None:
     """All but flushes, on the caller's thread."""
     store.repair()
+    for _ in range(len(store.index.to_upgrade)):
+        store.index.upgrade_a_day()
     store.deleter.apply()
     while store.compactor.step():
         pass

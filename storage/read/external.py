@@ -15,17 +15,17 @@ import numpy as np
 import pyarrow as pa
 
 from promlake.common import durable
-from promlake.common.arrays import arrow_of
+from promlake.common.arrays import arrow_of, numpy_of
 from promlake.common.errors import DamagedFileError, RetryLaterError
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 from promlake.model.batch import MetricMetadata
 from promlake.model.tables import SERIES_SCHEMA, Table
 from promlake.storage.catalog.metadata import read_metadata
 from promlake.storage.catalog.tombstones import Tombstone, read_tombstones
-from promlake.storage.index.series_table import series_of_record
-from promlake.storage.layout import Layout, PartLocation
+from promlake.storage.index.series_table import carried_series, series_of_record
+from promlake.storage.layout import PARQUET, Layout, PartLocation
 from promlake.storage.wal.log import DamagedRecord, opened_log, read_log
-from promlake.storage.wal.records import MetadataRecord, PointsRecord, SeriesRecord
+from promlake.storage.wal.records import CarriedRecord, MetadataRecord, PointsRecord, SeriesRecord
 
 _ATTEMPTS = 20
 _DATED_SCHEMA = SERIES_SCHEMA.insert(0, pa.field("date", pa.date32(), nullable=False))
@@ -46,7 +46,9 @@ class View:
         self.tombstones: list[Tombstone] = []
         self.metadata: dict[str, MetricMetadata] = {}
         self.metadata_damage: str | None = None
+        self._layout = layout
         self._series: list[SeriesRecord] = []
+        self._carried: dict[int, list[CarriedRecord]] = {}
         # The rows that are only in the log, in arrival order and with any repeats.
         self.points: dict[Table, list[PointsRecord]] = {table: [] for table in Table}
         self.damaged_spans_ms: list[tuple[int, int]] = []
@@ -64,6 +66,8 @@ class View:
                     self.points[record.table].append(record)
                 elif isinstance(record, SeriesRecord):
                     self._series.append(record)
+                elif isinstance(record, CarriedRecord):
+                    self._carried.setdefault(record.day, []).append(record)
                 elif isinstance(record, MetadataRecord):
                     self.metadata.update(record.entries)
                 elif isinstance(record, DamagedRecord):
@@ -81,15 +85,28 @@ class View:
         return (min(r.min_ts_ms for r in records), max(r.max_ts_ms for r in records)) if records else None
 
     def logged_series_days(self) -> set[int]:
-        return {record.day for record in self._series}
+        return {record.day for record in self._series}.union(self._carried)
 
     def logged_series(self) -> pa.Table:
         """It may repeat rows of `series/`, and its own."""
+        dated = [(record.day, series_of_record(record)) for record in self._series]
+        dated += [(day, series) for day in self._carried for series in self._carried_series(day)]
         batches = []
-        for record in self._series:
-            dates = arrow_of(np.full(len(record.ids), record.day, np.int32)).view(pa.date32())
-            batches.append(pa.record_batch([dates, *series_of_record(record).columns], schema=_DATED_SCHEMA))
+        for day, series in dated:
+            dates = arrow_of(np.full(len(series), day, np.int32)).view(pa.date32())
+            batches.append(pa.record_batch([dates, *series.columns], schema=_DATED_SCHEMA))
         return pa.Table.from_batches(batches, _DATED_SCHEMA)
+
+    def _carried_series(self, day: int) -> list[pa.RecordBatch]:
+        records = self._carried[day]
+        with suppress(FileNotFoundError):
+            found = list(carried_series(records, self._layout.series(day - 1).glob("*" + PARQUET)))
+            # Series that leave the day before are first logged again, but perhaps after this view was taken.
+            known = [numpy_of(series["series_id"], np.int64) for series in found]
+            known += [record.ids for record in self._series if record.day == day]
+            if known and np.isin(np.concatenate([r.ids for r in records]), np.concatenate(known)).all():
+                return found
+        raise RetryLaterError("The server rewrote a file while it was being read. Try again.")
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from promlake.common import durable
 from promlake.common.units import MIB, now_ms
 from promlake.storage.receipts import Receipt, read_receipt, receipt_folder, receipt_path, span_from
 
-from .records import PointsRecord, Record, SeriesRecord, decode, encode
+from .records import PointsRecord, Record, Registration, decode, encode
 
 _VERSION = 1
 _MAGIC = b"\x89PLK"
@@ -209,7 +209,7 @@ def _read_records(file: BinaryIO, size_bytes: int) -> Iterator[Record | TornTail
             yield DamagedRecord(offset, (0, -1) if has_copy else (min_ts_ms, max_ts_ms))
         elif header != last_series_header:
             yield (record := decode(kind, min_ts_ms, max_ts_ms, body))
-            last_series_header = header if isinstance(record, SeriesRecord) else b""
+            last_series_header = header if isinstance(record, Registration) else b""
         offset += _HEADER_BYTES + length
 
 
@@ -221,7 +221,7 @@ def _frame(record: Record) -> list[bytes | memoryview]:
     fields = _FIELDS.pack(_MAGIC, _VERSION, kind, sum(map(len, body)), min_ts_ms, max_ts_ms, checksum)
     pieces: list[bytes | memoryview] = [fields, zlib.crc32(fields).to_bytes(4, "little"), *body]
     # Twice, since all later rows of these series would be lost with it.
-    return 2 * pieces if isinstance(record, SeriesRecord) else pieces
+    return 2 * pieces if isinstance(record, Registration) else pieces
 
 
 def _is_intact(header: bytes) -> bool:

@@ -17,7 +17,7 @@ from promlake.model.batch import MetricMetadata
 from promlake.model.labels import LabelRows
 from promlake.model.tables import PAYLOADS, Table
 
-_SERIES_KIND, _METADATA_KIND = 1, 2
+_SERIES_KIND, _METADATA_KIND, _CARRIED_KIND = 1, 2, 6
 _TABLE_KINDS = {Table.SAMPLES: 3, Table.HISTOGRAMS: 4, Table.EXEMPLARS: 5}
 _TABLE_OF_KIND = {kind: table for table, kind in _TABLE_KINDS.items()}
 
@@ -36,6 +36,15 @@ class SeriesRecord:
 
 
 @dataclass(frozen=True, slots=True)
+class CarriedRecord:
+    """Series that get a row for this day, and whose labels are in the series files of the day before."""
+
+    day: int
+    ids: NDArray[np.int64]
+    fingerprints: NDArray[np.uint64]
+
+
+@dataclass(frozen=True, slots=True)
 class PointsRecord:
     table: Table
     ids: NDArray[np.int64]
@@ -50,7 +59,8 @@ class MetadataRecord:
     entries: Mapping[str, MetricMetadata]
 
 
-Record = SeriesRecord | PointsRecord | MetadataRecord
+Registration = SeriesRecord | CarriedRecord
+Record = Registration | PointsRecord | MetadataRecord
 
 
 def encode(record: Record) -> tuple[int, int, int, list[bytes | memoryview]]:
@@ -74,6 +84,9 @@ def encode(record: Record) -> tuple[int, int, int, list[bytes | memoryview]]:
             }
         )
         return _SERIES_KIND, record.day * DAY_MS, (record.day + 1) * DAY_MS - 1, body
+    if isinstance(record, CarriedRecord):
+        body = pack({"ids": record.ids, "fingerprints": record.fingerprints})
+        return _CARRIED_KIND, record.day * DAY_MS, (record.day + 1) * DAY_MS - 1, body
     return _METADATA_KIND, 0, -1, [orjson.dumps({name: [*entry] for name, entry in record.entries.items()})]
 
 
@@ -84,6 +97,8 @@ def decode(kind: int, min_ts_ms: int, max_ts_ms: int, body: bytes) -> Record:
     if kind == _SERIES_KIND:
         labels = LabelRows(fields["offsets"], fields["pairs"], fields["names"], fields["values"])
         return SeriesRecord(min_ts_ms // DAY_MS, fields["ids"], fields["fingerprints"], labels)
+    if kind == _CARRIED_KIND:
+        return CarriedRecord(min_ts_ms // DAY_MS, fields["ids"], fields["fingerprints"])
     table, payload = _TABLE_OF_KIND[kind], fields["payload"]
     if table != Table.SAMPLES:
         payload = pa.ipc.read_record_batch(pa.py_buffer(payload), PAYLOADS[table])

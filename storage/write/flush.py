@@ -96,7 +96,7 @@ class Flusher:
     def _flush_day(self, generation: Generation, heads: Mapping[Table, HeadView], day: int) -> int:
         """Return how many of the generation's rows that accounts for."""
         stored = list(self.index.of_day(day))
-        new = generation.new_series[day].segments(allowed_small=1) if day in generation.new_series else []
+        new = generation.new_series[day].final_segments() if day in generation.new_series else []
         new = [segment for segment in new if segment.name not in {other.name for other in stored}]
         keys: dict[Table, list[Keys]] = {table: [] for table in heads}
         for segment in [*stored, *new]:

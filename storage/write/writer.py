@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from promlake.common.errors import RetryLaterError, open_files_remedy
 from promlake.common.units import MAX_TIME_MS
@@ -23,6 +24,7 @@ from promlake.storage.head.active_kernels import COLLIDING, NEEDLESS
 from promlake.storage.head.changes import Changes
 from promlake.storage.head.generation import Generation, GenerationView
 from promlake.storage.head.head import HeadView
+from promlake.storage.index.segment import Segment
 from promlake.storage.metrics import StorageMetrics
 from promlake.storage.wal.log import LogWriter
 from promlake.storage.wal.records import MetadataRecord, PointsRecord, Record
@@ -119,6 +121,22 @@ class Writer:
         with self.lock:
             self._warm()
             self.registrar.expire(self.generations[0].number - 1)
+
+    def forget_series(self, segment: Segment, is_gone: NDArray[np.bool_]) -> None:
+        """Call it, holding the lock, before these series leave their day's files.
+
+        The log may refer to those files for the labels of series that it carried into the next day.
+        """
+        records = [
+            carried.record_of(rows)
+            for generation in self.generations
+            for carried in generation.carried_from(segment.day)
+            if len(rows := np.flatnonzero(carried.is_carried & np.isin(carried.ids, segment.ids[is_gone])))
+        ]
+        if records:
+            size_bytes = self.log.append(records)
+            self.generations[-1].add_log(self.log.path, size_bytes)
+        self.registrar.series.forget(segment.fingerprints[is_gone], segment.day)
 
     def limit_uses(self, count: int) -> list[LimitUse]:
         with self.lock:

@@ -51,7 +51,9 @@ class Evictor:
             return 0
         catalog, index, writer = self._store.catalog, self._store.index, self._store.writer
         with index.change_lock, writer.lock, catalog.lock:
-            is_unflushed = any(day in generation.days() for generation in writer.generations)
+            is_unflushed = any(
+                day in generation.days() or generation.carried_from(day) for generation in writer.generations
+            )
             before_bytes = catalog.day_bytes(day)
             if is_unflushed or day in self._tier.changed_days():
                 return 0

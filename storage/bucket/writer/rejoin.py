@@ -28,7 +28,7 @@ from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import Segment, merge_segments
 from promlake.storage.layout import HOURS, INDEX, PARQUET, Layout
 from promlake.storage.parquet.parts import Part
-from promlake.storage.wal.records import SeriesRecord
+from promlake.storage.wal.records import Registration
 
 from .renumbering import Renumbering, logged_series, renumber_rows
 from .tier import Tier
@@ -146,7 +146,7 @@ def _unsealed(layout: Layout, part: Part) -> Part:
 
 
 def drop_repeated_series(
-    catalog: Catalog, index: SeriesIndex, published: PublishedDay, logged: Sequence[SeriesRecord]
+    catalog: Catalog, index: SeriesIndex, published: PublishedDay, logged: Sequence[Registration]
 ) -> None:
     """The bucket may have the disk's series in other files or under other ids. Each is listed only once."""
     day = published.manifest.day

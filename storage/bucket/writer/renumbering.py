@@ -24,7 +24,7 @@ from promlake.storage.index.segment import Segment
 from promlake.storage.parquet.part_writer import PartWriter
 from promlake.storage.parquet.parts import Footer, Part, read_keyed
 from promlake.storage.wal.log import DamagedRecord, LogWriter, TornTail, log_files, opened_log, read_log
-from promlake.storage.wal.records import PointsRecord, Record, SeriesRecord
+from promlake.storage.wal.records import PointsRecord, Record, Registration
 
 # This many rows are sorted in memory, and become one run for the compactor.
 RUN_ROWS = 4_000_000
@@ -39,7 +39,7 @@ class Renumbering(NamedTuple):
 
     @classmethod
     def between(
-        cls, day: int, own: Sequence[Segment | SeriesRecord], published: Sequence[Segment]
+        cls, day: int, own: Sequence[Segment | Registration], published: Sequence[Segment]
     ) -> "Renumbering":
         ids = np.concatenate([series.ids for series in own])
         fingerprints = np.concatenate([series.fingerprints for series in own])
@@ -58,9 +58,9 @@ class Renumbering(NamedTuple):
         return np.where(self.old[places] == ids, self.new[places], ids)
 
 
-def logged_series(log: Path) -> list[SeriesRecord]:
+def logged_series(log: Path) -> list[Registration]:
     with opened_log(log) as files:
-        return [item for file in files for item in read_log(file) if isinstance(item, SeriesRecord)]
+        return [item for file in files for item in read_log(file) if isinstance(item, Registration)]
 
 
 def renumber_rows(catalog: Catalog, renumbering: Renumbering) -> None:
@@ -141,6 +141,6 @@ def _renumbered(record: Record, renumbering: Renumbering) -> Record:
     if isinstance(record, PointsRecord):
         is_of_day = record.ts_ms // DAY_MS == renumbering.day
         return replace(record, ids=np.where(is_of_day, renumbering.of(record.ids), record.ids))
-    if isinstance(record, SeriesRecord) and record.day == renumbering.day:
+    if isinstance(record, Registration) and record.day == renumbering.day:
         return replace(record, ids=renumbering.of(record.ids))
     return record
