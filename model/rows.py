@@ -70,6 +70,11 @@ class Assembled(NamedTuple):
         starts, ends = self.offsets[first:end], self.offsets[first + 1 : end + 1]
         return Piece(targets, starts, ends, self.ts_ms, self.cells, self.payload)
 
+    def of_series(self, first: int, end: int) -> "Assembled":
+        rows = slice(self.offsets[first], self.offsets[end])
+        offsets = self.offsets[first : end + 1] - rows.start
+        return Assembled(offsets, self.ts_ms[rows], self.cells[rows], self.payload)
+
     def between(self, start_ms: int, end_ms: int) -> Piece:
         count = len(self.offsets) - 1
         return self.piece(0, count, np.arange(count)).between(start_ms, end_ms)

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,14 +11,17 @@ import orjson
 
 from promlake.common import durable
 from promlake.common.errors import DataDirectoryError
-from promlake.common.units import date_of, day_of
+from promlake.common.units import HOUR_MS, MINUTE_MS, date_of, day_of
 from promlake.model.tables import Table
 
 from .receipts import RECEIPTS
 from .spares import SPARE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SERIES = "series"
+# By the width of their buckets. Only the hourly ones are public.
+ROLLUP_FOLDERS = {HOUR_MS: "rollups", 5 * MINUTE_MS: "rollups-5m"}
+WIDTH_NAMES = {HOUR_MS: "1h", 5 * MINUTE_MS: "5m"}
 # A segment of the series index is three files with one name and these suffixes.
 PARQUET, INDEX, HOURS = ".parquet", ".index", ".hours"
 
@@ -77,6 +80,7 @@ class Layout:
         self.retention = self.state / "retention.json"
         self.tombstones = self.state / "tombstones.json"
         self.kept_twice = (self.counters, self.metadata, self.retention, self.tombstones)
+        self.rollup_demand = self.state / "rollup_demand.json"
         self.ha_claims = self.state / "ha_claims"
         # Exists if the directory keeps its history in a bucket, and says in which.
         self.attachment = self.state / "lake.json"
@@ -105,13 +109,16 @@ class Layout:
     def sealed(self, table: Table, hour: int) -> Path:
         return self.public_day(table, hour // 24) / f"hour={hour % 24:02d}"
 
+    def rollups(self, day: int, width_ms: int) -> Path:
+        return self.public_day(ROLLUP_FOLDERS[width_ms], day)
+
     def folder_of(self, location: PartLocation) -> Path:
         table, hour = location.table, location.hour
         return self.sealed(table, hour) if location.is_sealed else self.recent(hour // 24)
 
     def day_folders(self, day: int) -> list[Path]:
         """Series come last, as they must when these are removed in order."""
-        tables = [self.public_day(table, day) for table in Table]
+        tables = [self.public_day(table, day) for table in (*Table, *ROLLUP_FOLDERS.values())]
         return [self.recent(day), *tables, self.index(day), self.series(day)]
 
     def days_in(self, *folders: str) -> set[int]:
@@ -121,16 +128,25 @@ class Layout:
     def stored_days(self) -> set[int]:
         return self.days_in("manifests", "published", "recent", SERIES, *Table)
 
+    def stored_format(self) -> int:
+        try:
+            return int(orjson.loads(self.marker.read_bytes())["format"])
+        except FileNotFoundError:
+            return FORMAT_VERSION
+        except (ValueError, KeyError, TypeError):
+            raise DataDirectoryError(
+                f"{self.marker} is damaged, so the data's format is unknown. Restore it from a backup; "
+                f'for data written by this release it holds {{"format": {FORMAT_VERSION}}}.'
+            ) from None
+
+    def mark_format(self) -> None:
+        """From here on older releases refuse the directory. Its files need no change."""
+        if not self.marker.exists() or self.stored_format() < FORMAT_VERSION:
+            durable.write_file(self.marker, [b'{"format": %d}\n' % FORMAT_VERSION])
+
     def require_readable(self) -> None:
         if self.marker.exists():
-            try:
-                version = int(orjson.loads(self.marker.read_bytes())["format"])
-            except (ValueError, KeyError, TypeError):
-                raise DataDirectoryError(
-                    f"{self.marker} is damaged, so the data's format is unknown. Restore it from a backup; "
-                    f'for data written by this release it holds {{"format": {FORMAT_VERSION}}}.'
-                ) from None
-            durable.require_known_version(f"The data in {self.root}", version, FORMAT_VERSION)
+            durable.require_known_version(f"The data in {self.root}", self.stored_format(), FORMAT_VERSION)
         elif not self.root.is_dir():
             raise DataDirectoryError(f"There is no data directory at {self.root}. Check --data-dir.")
         elif not self.stored_days() and self._foreign_names():
@@ -156,8 +172,9 @@ class Layout:
             ) from error
         try:
             self._lock(descriptor)
-            if not self.marker.exists():
-                durable.write_file(self.marker, [b'{"format": %d}\n' % FORMAT_VERSION])
+            # A full disk must not stop a start. The catalog tries again before it stages any file.
+            with suppress(OSError) if self.marker.exists() else nullcontext():
+                self.mark_format()
             durable.make_folder(self.staging)
             durable.make_folder(self.log)
             durable.make_folder(self.root / RECEIPTS)

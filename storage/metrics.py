@@ -33,7 +33,7 @@ class StorageMetrics:
             "storage_collisions", "Rows not kept because their series has another value then.", "table"
         )
         self.written_rows = self._counter("storage_written_rows", "Rows written to Parquet.", "stage")
-        for stage in ("flush", "merge", "seal"):
+        for stage in ("flush", "merge", "seal", "rollup"):
             self.written_rows.labels(stage)
         for table in Table:
             for reason in ("repeat", "deleted", "retention_age", "retention_size"):
@@ -54,6 +54,10 @@ class StorageMetrics:
             "storage_recent_files", "Parquet files waiting to be merged or sealed."
         )
         self.backlog_rows = self.gauge("compaction_backlog_rows", "Rows in merges and seals that are due.")
+        self.rollup_cpu_seconds = self._counter("rollup_cpu_seconds", "CPU time spent on writing rollups.")
+        self.rollup_backlog_hours = self.gauge(
+            "rollup_backlog_hours", "Sealed hours that may still lack their rollups.", "width"
+        )
 
     def gauge(self, name: str, description: str, *labels: str) -> Gauge:
         return Gauge(f"promlake_{name}", description, labels, registry=self._registry)

@@ -27,6 +27,11 @@ class StoreSettings(BaseModel):
         description="Other retentions for some series. "
         "The first match wins. The data directory remembers them; `[]` removes them.",
     )
+    rollup_retention: Duration | None = Field(
+        default=None,
+        description="How long hourly rollups stay after their time, if that outlasts the samples; "
+        "0 keeps them for ever. The data directory remembers it.",
+    )
     retention_size: ByteSize | None = Field(
         default=None,
         description="The disk that promlake may take before deleting the oldest hours; 0 means no limit. "

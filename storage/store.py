@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -135,10 +135,17 @@ class Store:
             components.repair()
             components.deleter.apply()
             components.compactor.seal_all()
+            self._roll_up_changed_days()
+            self._upload()
+
+    def build_rollups(self) -> None:
+        """Bring all rollups up to date with what is sealed now, however long the history."""
+        with self._changing("Building rollups") as components:
+            components.rollups.catch_up(components.catalog.days, is_patient=False)
             self._upload()
 
     def maintain(self) -> None:
-        """Do now the repairs, merges, seals, deletes, expiry and uploads that are due."""
+        """Do now the repairs, merges, seals, deletes, rollups, expiry and uploads that are due."""
         with self._changing("Maintenance") as components:
             schedule.run_due_work(components)
             if self.bucket_link is not None:
@@ -164,6 +171,7 @@ class Store:
         """Remove deleted rows from the files now, rather than soon."""
         with self._changing("Cleaning") as components:
             components.deleter.apply()
+            self._roll_up_changed_days()
             self._upload()
 
     def snapshot(self) -> str:
@@ -171,6 +179,10 @@ class Store:
         with self._changing("The snapshot") as components:
             components.flusher.flush_all()
             return take_snapshot(components.catalog, components.index)
+
+    def _roll_up_changed_days(self) -> None:
+        with suppress(OSError):  # The samples are safe, and the background task reports what is wrong.
+            self.components.rollups.catch_up(list(self.components.catalog.change_counts), is_patient=False)
 
     def _upload(self) -> None:
         if self.bucket_link is not None:

@@ -41,7 +41,11 @@ def command(
     days = len(info.days)
     print(f"Format {info.format}. {samples:,} samples in {format_bytes(size_bytes)} over {days} day(s).")
     if samples:
-        print(f"{_ratio(size_bytes, samples)} bytes a sample, series tables and index included.")
+        print(f"{_ratio(size_bytes, samples)} bytes a sample, series tables, index and rollups included.")
+    if rollup_bytes := sum(rollups.size_bytes for day in info.days for rollups in day.rollups):
+        print(f"Rollups take {format_bytes(rollup_bytes)} of that.")
+    if expired := [day.date for day in info.days if day.expired_hours]:
+        print(f"From {expired[0]} to {expired[-1]}, some or all series have only their hourly rollups.")
     print(f"The log holds {info.log_rows:,} more rows in {format_bytes(info.log_bytes)}.")
     if info.retention:
         print(printable(f"Retention: {info.retention}."))
@@ -77,6 +81,9 @@ def _add_day(table: Table, day: "DayInfo", with_hours: bool) -> None:
             format_bytes(partition.size_bytes),
             _ratio(partition.size_bytes, partition.rows),
         )
+    for rollups in day.rollups if with_hours else ():
+        name, size = f"  {rollups.width} rollups", format_bytes(rollups.size_bytes)
+        table.add_row(name, "", f"{rollups.rows:,}", str(rollups.files), "", size, "")
 
 
 def _ratio(size_bytes: int, rows: int) -> str:

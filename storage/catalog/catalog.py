@@ -7,6 +7,7 @@ directory's owner makes a `Catalog`, and only flushes, maintenance and the bucke
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 from promlake.common import durable
 from promlake.common.units import date_of
 from promlake.model.tables import Table
-from promlake.storage.layout import HOURS, INDEX, PARQUET, SERIES, Layout, day_named
+from promlake.storage.layout import HOURS, INDEX, PARQUET, ROLLUP_FOLDERS, SERIES, Layout, day_named
 from promlake.storage.parquet.parts import Part
 from promlake.storage.spares import spare_of
 
@@ -23,6 +24,7 @@ from .damage import Quarantine
 from .file_source import FileSource
 from .manifest import Manifest, SeriesFile
 from .reconcile import reconcile
+from .rollup_listing import RollupListing, RollupRun
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ class Catalog(CatalogReader):
         # Days whose manifest is ahead of the disk, with the private files to retire once it is saved.
         self._unsaved: dict[int, list[Path]] = {}
         self.is_short_of_space: Callable[[], bool] = lambda: False
+        # For each day, how often its manifest has changed since the start.
+        self.change_counts: Counter[int] = Counter()
         self._recover()
 
     def require_listed(self, day: int, name: str) -> None:
@@ -46,6 +50,7 @@ class Catalog(CatalogReader):
         if self.is_short_of_space():  # The room for this change may still hold what the last one replaced.
             self.retirement.wait_out_grace()
             self._try_to_collect()
+        self.layout.mark_format()
         folder = self._staging_path(day, partition)
         folder.mkdir()
         try:
@@ -57,6 +62,9 @@ class Catalog(CatalogReader):
 
     def staging_hour(self, table: Table, hour: int) -> AbstractContextManager[Path]:
         return self.staging(hour // 24, f"{table}_{hour % 24:02d}")
+
+    def staging_rollups(self, day: int, width_ms: int) -> AbstractContextManager[Path]:
+        return self.staging(day, ROLLUP_FOLDERS[width_ms])
 
     def replace_recent(
         self, day: int, staged: Path, added: Sequence[Part], removed: Sequence[Part] = ()
@@ -99,6 +107,24 @@ class Catalog(CatalogReader):
                 staged or self._staging_path(day, SERIES), self.layout.series(day), names, manifest, indexes
             )
 
+    def replace_rollups(
+        self, day: int, width_ms: int, staged: Path, added: Sequence[RollupRun], removed: Sequence[RollupRun]
+    ) -> None:
+        with self.lock:
+            rollups = self.manifest(day).rollups.changed(added, removed)
+            new = {file.name for run in added for file in run.files}
+            names = {file.name: file.name in new for file in rollups.files() if file.width_ms == width_ms}
+            live = self.layout.rollups(day, width_ms)
+            self._swap(staged, live, names, self.manifest(day).with_rollups(rollups), [])
+
+    def relist_rollups(self, day: int, change: Callable[[RollupListing], RollupListing]) -> None:
+        """A change that adds no file, and so needs no space. The files that it leaves out are removed."""
+        with self.lock:
+            manifest = self.manifest(day)
+            if (rollups := change(manifest.rollups)) != manifest.rollups:
+                gone = set(manifest.rollups.files()) - set(rollups.files())
+                self._commit(manifest.with_rollups(rollups), [self.path_of(file) for file in gone])
+
     def replace_manifest(self, manifest: Manifest) -> None:
         """For files that are already in place, or in the bucket."""
         with self.lock:
@@ -125,7 +151,7 @@ class Catalog(CatalogReader):
         for name in leftovers:
             if name.endswith(durable.DISPLACED_SUFFIX) and (day := day_named(name)) is not None:
                 _, table, *hour, _ = name.split("_")
-                live = self.layout.series(day)
+                live = self.layout.public_day(table, day)
                 if hour:
                     live = self.layout.sealed(Table(table), day * 24 + int(hour[0]))
                 if not live.exists():
@@ -219,6 +245,7 @@ class Catalog(CatalogReader):
         self._remember(manifest)
         self._day_bytes.pop(day, None)
         self.days |= {day}
+        self.change_counts[day] += 1
         self.files.note_change(day)
 
     def _try_to_save(self, day: int) -> None:

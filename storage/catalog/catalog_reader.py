@@ -17,9 +17,10 @@ from promlake.storage.parquet.parts import Part, PartFile
 
 from .damage import NOTHING_LOST, DamageLog
 from .file_source import FileSource
-from .manifest import Manifest
+from .manifest import Manifest, path_of
 from .reconcile import peek_manifest
 from .retirement import Retirement
+from .rollup_listing import RollupFile
 
 _CACHED_FILES = 64_000  # In all the manifests in memory. Each takes about 1 KB.
 _Result = TypeVar("_Result")
@@ -76,7 +77,7 @@ class CatalogReader:
             self._day_bytes.pop(day, None)
 
     def path_of(self, part: Part) -> Path:
-        return self.layout.folder_of(part.location) / part.name
+        return path_of(self.layout, part)
 
     def is_evicted(self, part: Part) -> bool:
         return self.files.holds(part) and not self.path_of(part).exists()
@@ -111,21 +112,25 @@ class CatalogReader:
     def require_listed(self, day: int, name: str) -> None:
         """Call it for a part or segment whose files are absent. It returns only if they were lost."""
         now = peek_manifest(self.layout, day, DamageLog(self.layout, with_notes=False))
-        if name not in {file.name for file in now.series} | {part.name for part in now.all_parts()}:
+        if name not in {file.name for file in now.series} | {part.name for part in now.all_files()}:
             raise RetryLaterError("The server rewrote a file while it was being read. Try again.")
 
     def _may_be_in_bucket(self, part: Part) -> bool:
         """A bucket also keeps, for a while, the parts that have been replaced."""
         if not (self.files.has_bucket and part.location.is_sealed):
             return False
-        return self.files.holds(part) or part not in self.manifest(part.location.hour // 24).all_parts()
+        return self.files.holds(part) or part not in self.manifest(part.location.hour // 24).all_files()
 
     def _record_loss(self, part: Part, error: Exception) -> DamagedFileError:
         path, reason = self.path_of(part), "is damaged"
         if isinstance(error, FileNotFoundError):
             self.require_listed(part.location.hour // 24, part.name)
             reason = "is missing"
-        self.damage.record(path, reason, (part.min_ts_ms, part.max_ts_ms))
+        span_ms: tuple[int, int] | None = (part.min_ts_ms, part.max_ts_ms)
+        if isinstance(part, RollupFile):
+            span_ms = self.manifest(part.location.hour // 24).rollups.span_lost_with(part)
+        if span_ms or not isinstance(error, FileNotFoundError):  # Anyone may remove what can be rebuilt.
+            self.damage.record(path, reason, span_ms or NOTHING_LOST)
         self.to_take_out[path] = part
         return DamagedFileError(f"{path} {reason}")
 

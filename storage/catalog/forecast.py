@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -32,10 +33,8 @@ def days_until_full(
     totals = [*itertools.accumulate(step for size in sizes.values() for step in (0, size))]
     totals.append(totals[-1] + round(daily * HORIZON_DAYS))
     growth = daily * ahead
-    for kept_ms in set(retention.all_kept_ms) - {FOR_EVER}:
-        cutoff = today - kept_ms / DAY_MS
-        passed = np.interp(cutoff + ahead, times, totals) - np.interp(cutoff, times, totals)
-        growth -= passed * _share_expiring(retention, kept_ms, sizes, math.floor(cutoff))
+    for cutoff, share in _expiries(catalog, retention, sizes, today):
+        growth -= share * (np.interp(cutoff + ahead, times, totals) - np.interp(cutoff, times, totals))
     full = np.flatnonzero(growth >= room_bytes)
     return float(ahead[full[0]]) if len(full) else math.inf
 
@@ -54,6 +53,27 @@ def _daily_bytes(catalog: CatalogReader, present_ms: int) -> float:
         for day, of_day in zip(days, stored, strict=True)
     )
     return sum(part.size_bytes for part in parts) * DAY_MS / span_ms + max(series_bytes, 0)
+
+
+def _expiries(
+    catalog: CatalogReader, retention: RetentionRules, sizes: dict[int, int], today: float
+) -> Iterator[tuple[float, float]]:
+    """Each retention's cutoff, in days, and how much of a day goes there."""
+
+    def share_of_rows(cutoff: float) -> float:
+        """Of the next day. The rest is its rollups, and the series that those need."""
+        day = next((day for day, size in sizes.items() if size and day > cutoff), None)
+        return 1.0 if day is None else sum(catalog.hour_bytes([day]).values()) / sizes[day]
+
+    rollups_kept_ms = retention.rollups_kept_ms
+    for kept_ms in set(retention.all_kept_ms) - {FOR_EVER}:
+        cutoff = today - kept_ms / DAY_MS
+        share = _share_expiring(retention, kept_ms, sizes, math.floor(cutoff))
+        rollups_stay = rollups_kept_ms is not None and not FOR_EVER < rollups_kept_ms <= kept_ms
+        yield cutoff, min(share, share_of_rows(cutoff)) if rollups_stay else share
+    if rollups_kept_ms and all(FOR_EVER < kept_ms < rollups_kept_ms for kept_ms in retention.all_kept_ms):
+        cutoff = today - rollups_kept_ms / DAY_MS
+        yield cutoff, 1 - share_of_rows(cutoff)
 
 
 def _share_expiring(retention: RetentionRules, kept_ms: int, sizes: dict[int, int], cutoff_day: int) -> float:

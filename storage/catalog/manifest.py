@@ -1,4 +1,4 @@
-"""A day's manifest: the files that hold its series and rows."""
+"""A day's manifest: the files that hold its series, rows and rollups."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from promlake.common import durable
+from promlake.common.lazy import lazy
 from promlake.model.tables import Table
 from promlake.storage import spares
-from promlake.storage.layout import PartLocation
+from promlake.storage.layout import Layout, PartLocation
 from promlake.storage.parquet.parts import Part
 
 from .manifest_outline import MANIFEST_KIND, MANIFEST_VERSION
+from .rollup_listing import Expiry, ExpiryRule, RollupFile, RollupListing, RollupRun, digest_of, mask_of
+from .tombstones import selector_entries, selectors_of
 
 
 class SeriesFile(NamedTuple):
@@ -31,20 +34,48 @@ class Manifest:
     day: int
     series: tuple[SeriesFile, ...] = ()
     parts: Mapping[tuple[Table, int], tuple[Part, ...]] = field(default_factory=dict)
+    rollups: RollupListing = field(default_factory=RollupListing)
 
     @property
     def is_empty(self) -> bool:
-        return not self.series and not self.parts
+        return not (self.series or self.has_rows or self.rollups.runs)
+
+    @property
+    def has_rows(self) -> bool:
+        """Rows that need their series: in parts, or in rollups that have outlived those."""
+        return bool(self.parts or self.rollups.expired_hours)
 
     @property
     def file_count(self) -> int:
-        return len(self.series) + sum(map(len, self.parts.values()))
+        return len(self.series) + sum(map(len, self.parts.values())) + len(self.rollups.files())
 
     def all_parts(self) -> list[Part]:
         return [part for parts in self.parts.values() for part in parts]
 
+    def all_files(self) -> list[Part]:
+        """The parts, and the files of rollups."""
+        return [*self.all_parts(), *self.rollups.files()]
+
     def parts_of(self, table: Table, hour: int) -> tuple[Part, ...]:
         return self.parts.get((table, hour), ())
+
+    def valid_rollups(self, width_ms: int, metric: str | None = None) -> list[tuple[RollupRun, int]]:
+        """Each run, with the hours in which it stands for all that the parts hold, or once held."""
+        runs = (run for run in self.rollups.of(width_ms, metric) if run.files)
+        return [(run, hours) for run in runs if (hours := self.current_hours(run, self._sample_digests))]
+
+    def current_hours(self, run: RollupRun, digests: Mapping[int, str]) -> int:
+        """`digests` are those of the parts of each hour that has any."""
+        alike = mask_of(hour for hour, source in run.sources.items() if digests.get(hour) == source)
+        return alike | self.rollups.irreplaceable_hours(run) & ~mask_of(digests)
+
+    @lazy
+    def _sample_digests(self) -> dict[int, str]:
+        listed = self.parts.items()
+        return {hour % 24: digest_of(parts) for (table, hour), parts in listed if table is Table.SAMPLES}
+
+    def with_rollups(self, rollups: RollupListing) -> Manifest:
+        return replace(self, rollups=rollups)
 
     def changed(self, added: Iterable[Part] = (), removed: Iterable[Part] = ()) -> Manifest:
         gone = {part.name for part in removed}
@@ -62,6 +93,8 @@ class Manifest:
         return {
             "series": [file._asdict() for file in self.series],
             "parts": [_part_entry(part) for part in self.all_parts()],
+            "rollups": [_run_entry(run) for run in self.rollups.runs],
+            "expiries": [_expiry_entry(expiry) for expiry in self.rollups.expiries],
         }
 
     def write(self, path: Path) -> None:
@@ -75,7 +108,15 @@ class Manifest:
     @classmethod
     def from_body(cls, body: Mapping[str, Any], day: int) -> Manifest:
         series = tuple(SeriesFile(**entry) for entry in body["series"])
-        return cls(day, series).changed(_entry_part(day, entry) for entry in body["parts"])
+        runs = tuple(_entry_run(day, entry) for entry in body.get("rollups", ()))
+        rollups = RollupListing(runs, tuple(map(_entry_expiry, body.get("expiries", ()))))
+        return cls(day, series, {}, rollups).changed(_entry_part(day, entry) for entry in body["parts"])
+
+
+def path_of(layout: Layout, part: Part) -> Path:
+    if isinstance(part, RollupFile):
+        return layout.rollups(part.location.hour // 24, part.width_ms) / part.name
+    return layout.folder_of(part.location) / part.name
 
 
 def _part_entry(part: Part) -> dict[str, Any]:
@@ -109,3 +150,33 @@ def _entry_part(day: int, entry: dict[str, Any]) -> Part:
         entry["footer_crc32"],
         entry["crc32"],
     )
+
+
+def _run_entry(run: RollupRun) -> dict[str, Any]:
+    return {
+        "width_ms": run.width_ms,
+        "metric": run.metric,
+        "sources": list(run.sources.items()),
+        "files": [_part_entry(file) for file in run.files],
+        "written_ms": run.written_ms,
+    }
+
+
+def _entry_run(day: int, entry: dict[str, Any]) -> RollupRun:
+    files = tuple(RollupFile.of_part(_entry_part(day, file), entry["width_ms"]) for file in entry["files"])
+    return RollupRun(entry["width_ms"], entry["metric"], dict(entry["sources"]), files, entry["written_ms"])
+
+
+def _expiry_entry(expiry: Expiry) -> dict[str, Any]:
+    return {
+        "selectors": selector_entries([expiry.rule.selector, *expiry.rule.unless]),
+        "kept_ms": expiry.rule.kept_ms,
+        "hours": expiry.hours,
+        "erased_hours": expiry.erased_hours,
+    }
+
+
+def _entry_expiry(entry: dict[str, Any]) -> Expiry:
+    selector, *unless = selectors_of(entry["selectors"])
+    rule = ExpiryRule(selector, tuple(unless), entry["kept_ms"])
+    return Expiry(rule, entry["hours"], entry["erased_hours"])

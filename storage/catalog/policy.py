@@ -18,11 +18,11 @@ from promlake.storage.settings import StoreSettings
 
 from .remembered_retention import (
     FOR_EVER,
-    REMEMBERED_SETTINGS,
     RetentionRules,
     read_retention,
     write_retention,
 )
+from .rollup_listing import ExpiryRule
 from .state import Clocks
 from .tombstones import Tombstone, read_tombstones, write_tombstones
 
@@ -60,16 +60,18 @@ class Policy:
         before = max(filter(None, known), key=lambda rules: rules.changed_ms, default=None)
         rules = before or self._first_retention(settings, find_oldest_hour())
         rules = rules.changed_by(settings, parse_selector)
+        remembered = {name for name, value in rules.as_settings().items() if value is not None}
         if rules.is_lost:
             logger.warning(
                 "The remembered retention was lost to damage, and may have had overrides. Everything is kept "
-                "until you set both retention and retention_overrides, which may be []."
+                "until you set both retention and retention_overrides, which may be []. Set rollup_retention "
+                "again too, if you had one."
             )
         elif rules != before:
             rules = replace(rules, changed_ms=max(now_ms(), before.changed_ms + 1 if before else 0))
             if before:
                 logger.warning("Retention was %s, and is now %s", before, rules)
-        elif not settings.model_fields_set.issuperset(REMEMBERED_SETTINGS):
+        elif remembered - settings.model_fields_set:
             logger.info("Retention is %s, as the data directory remembers", rules)
         self.retention = rules
         return rules != before
@@ -108,9 +110,19 @@ class Policy:
     def cutoffs_ms(self) -> list[int]:
         """The oldest time kept by each override, then by default."""
         present_ms = self._clocks.retention_now_ms()
+        return [_cutoff_ms(present_ms, kept_ms) for kept_ms in self.retention.all_kept_ms]
+
+    def rollup_cutoff_ms(self) -> int | None:
+        """The oldest time of which hourly rollups outlive the samples. None if that was never asked for."""
+        kept_ms = self.retention.rollups_kept_ms
+        return None if kept_ms is None else _cutoff_ms(self._clocks.retention_now_ms(), kept_ms)
+
+    def expiry_rules(self) -> list[ExpiryRule]:
+        """In the order of `cutoffs_ms`."""
+        selectors = [*(override.selector for override in self.retention.overrides), ()]
         return [
-            max(present_ms - kept_ms, EARLIEST_TS_MS) if kept_ms else EARLIEST_TS_MS
-            for kept_ms in self.retention.all_kept_ms
+            ExpiryRule(selectors[position], tuple(selectors[:position]), kept_ms)
+            for position, kept_ms in enumerate(self.retention.all_kept_ms)
         ]
 
     def series_cutoffs_ms(self, labels: LabelTable) -> NDArray[np.int64]:
@@ -119,6 +131,10 @@ class Policy:
         for override, cutoff in reversed(list(zip(self.retention.overrides, overridden, strict=True))):
             cutoffs[matching_rows(labels, override.selector)] = cutoff
         return cutoffs
+
+
+def _cutoff_ms(present_ms: int, kept_ms: int) -> int:
+    return max(present_ms - kept_ms, EARLIEST_TS_MS) if kept_ms else EARLIEST_TS_MS
 
 
 def deleted_series(tombstone: Tombstone, labels: LabelTable) -> NDArray[np.bool_]:

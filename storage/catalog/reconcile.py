@@ -16,13 +16,23 @@ from promlake.common import durable
 from promlake.common.errors import DamagedFileError, DataDirectoryError, RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS, date_of
 from promlake.model.tables import Table
-from promlake.storage.layout import INDEX, PARQUET, Layout, PartLocation, day_named
+from promlake.storage.layout import INDEX, PARQUET, ROLLUP_FOLDERS, Layout, PartLocation, day_named
 from promlake.storage.parquet.columns import reporting_damage
 from promlake.storage.parquet.parts import Part
 from promlake.storage.spares import spare_of
 
 from .damage import NO_GOOD_SPARE, NOTHING_LOST, DamageLog
-from .manifest import Manifest, SeriesFile
+from .manifest import Manifest, SeriesFile, path_of
+from .rollup_listing import (
+    STALE,
+    ExpiryRule,
+    RollupFile,
+    RollupListing,
+    RollupRun,
+    hours_in,
+    mask_of,
+    read_run_entry,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +57,21 @@ def reconcile(layout: Layout, day: int, damage: DamageLog, *, interrupted: bool)
     known = stored or spare or published
     folders = _Folders(layout, published, damage, interrupted)
     found = replace(folders.with_parts_found(known), series=folders.series_found(known))
+    found = found.with_rollups(folders.rollups_found(known))
     if stored is None and spare is None:
+        found = found if interrupted or not published.is_empty else _with_expiries_guessed(found)
         if path.exists() or spare_of(path).exists():  # Nothing now says whether the folders have every file.
             damage.record(path, NO_GOOD_SPARE, (day * DAY_MS, (day + 1) * DAY_MS - 1))
         elif not found.is_empty and not interrupted:
             logger.warning("%s is missing, so the day's files are taken as they are", path)
     return Reconciled(found, not found == stored == spare, folders.unusable)
+
+
+def _with_expiries_guessed(manifest: Manifest) -> Manifest:
+    """Rollups of an hour without samples may be all that is left of it."""
+    held = sum(run.hours for run in manifest.rollups.of(HOUR_MS))
+    alone = held & ~mask_of(hour for _, hour in manifest.parts)
+    return manifest.with_rollups(manifest.rollups.with_expiry(ExpiryRule(), alone)) if alone else manifest
 
 
 def _read_copy(path: Path, day: int, damage: DamageLog) -> Manifest | None:
@@ -146,6 +165,46 @@ class _Folders:
             if part.first_key <= new.last_key and new.first_key <= part.last_key
         ]
         return manifest.changed(adopted, gone) if adopted or gone else manifest
+
+    def rollups_found(self, manifest: Manifest) -> RollupListing:
+        """Nothing says that a run which is not listed has all its files, so it is adopted as stale."""
+        rollups, uploaded = manifest.rollups, {file.name for file in self.published.rollups.files()}
+        for width_ms in ROLLUP_FOLDERS:
+            folder = self.layout.rollups(manifest.day, width_ms)
+            present = set(_parquet_names(folder))
+            listed = {file.name: file for file in rollups.files() if file.width_ms == width_ms}
+            unlisted = [folder / name for name in sorted(present - listed.keys())]
+            for run in self._runs_of(unlisted, manifest.day, width_ms):
+                rivals = [old for old in rollups.of(width_ms, run.metric) if old.hours & run.hours]
+                if any(file.name in present for old in rivals for file in old.files):
+                    self._reject([path_of(self.layout, file) for file in run.files], "repeats another file")
+                else:
+                    rollups = rollups.changed([run], rivals)
+            gone = [listed[name] for name in listed.keys() - present - uploaded]
+            for file in gone:
+                if not self.interrupted and (span_ms := rollups.span_lost_with(file)):
+                    self.damage.record(folder / file.name, "is missing", span_ms)
+            rollups = rollups.without_files(gone) if gone else rollups
+        return rollups
+
+    def _runs_of(self, paths: list[Path], day: int, width_ms: int) -> list[RollupRun]:
+        runs: dict[tuple[str, str | None, int], list[RollupFile]] = {}
+        for path in paths:
+            try:
+                file = RollupFile.at(path, day, width_ms)
+                runs.setdefault(read_run_entry(path), []).append(file)
+            except DamagedFileError:
+                self._reject([path], "is damaged or is not promlake's")
+        return [
+            RollupRun(width_ms, metric, dict.fromkeys(hours_in(hours), STALE), tuple(by_key))
+            for (_, metric, hours), files in runs.items()
+            if (by_key := sorted(files, key=lambda file: file.first_key))
+        ]
+
+    def _reject(self, paths: list[Path], reason: str) -> None:
+        for path in paths:
+            self.damage.record(path, reason, NOTHING_LOST)
+        self.unusable += paths
 
     def series_found(self, manifest: Manifest) -> tuple[SeriesFile, ...]:
         layout, day = self.layout, manifest.day

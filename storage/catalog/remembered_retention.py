@@ -17,7 +17,7 @@ from promlake.storage.settings import RetentionOverride, StoreSettings
 from .tombstones import selector_entries, selectors_of
 
 FOR_EVER = 0
-REMEMBERED_SETTINGS = ("retention", "retention_overrides")
+REMEMBERED_SETTINGS = ("retention", "retention_overrides", "rollup_retention")
 
 _KIND, _VERSION = "retention", 1
 
@@ -33,16 +33,21 @@ class RetentionRules:
     """Of a disk's and a bucket's, those with the later `changed_ms` count.
 
     If `is_lost`, the stored rules were damaged. Any series may have had an override, so nothing expires.
+    Without a `rollups_kept_ms`, rollups go with their samples.
     """
 
     kept_ms: int
     overrides: tuple[Override, ...] = ()
     changed_ms: int = field(default=0, compare=False)
     is_lost: bool = False
+    rollups_kept_ms: int | None = None
 
     def __str__(self) -> str:
         listed = [f"{_in_words(override.kept_ms)} for {override.text}" for override in self.overrides]
-        return ", ".join([*listed, _in_words(self.kept_ms) + (" for the rest" if listed else "")])
+        listed.append(_in_words(self.kept_ms) + (" for the rest" if listed else ""))
+        if self.rollups_kept_ms is not None:
+            listed.append(f"{_in_words(self.rollups_kept_ms)} for hourly rollups")
+        return ", ".join(listed)
 
     @property
     def all_kept_ms(self) -> list[int]:
@@ -61,11 +66,15 @@ class RetentionRules:
         if "retention_overrides" in settings.model_fields_set:
             overrides = tuple(_parsed(override, parse_selector) for override in settings.retention_overrides)
             rules = replace(rules, overrides=overrides)
+        if settings.rollup_retention is not None:
+            rules = replace(rules, rollups_kept_ms=milliseconds(settings.rollup_retention))
         return rules
 
     def as_settings(self) -> dict[str, Any]:
         overrides = [{"selector": text, "retention": f"{kept_ms}ms"} for text, _, kept_ms in self.overrides]
         given = {"retention": f"{self.kept_ms}ms", "retention_overrides": overrides}
+        if self.rollups_kept_ms is not None:
+            given["rollup_retention"] = f"{self.rollups_kept_ms}ms"
         settings = StoreSettings.model_validate(given)
         return {name: getattr(settings, name) for name in REMEMBERED_SETTINGS}
 
@@ -82,7 +91,8 @@ class RetentionRules:
             Override(entry["text"], selectors_of([entry["selector"]])[0], entry["kept_ms"])
             for entry in body["overrides"]
         )
-        return cls(body["kept_ms"], overrides, body["changed_ms"], body.get("is_lost", False))
+        is_lost, rollups_kept_ms = body.get("is_lost", False), body.get("rollups_kept_ms")
+        return cls(body["kept_ms"], overrides, body["changed_ms"], is_lost, rollups_kept_ms)
 
 
 def read_retention(path: Path) -> RetentionRules | None:

@@ -11,18 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common import durable
+from promlake.common.arrays import numpy_of
 from promlake.common.errors import DamagedFileError, DataDirectoryError
+from promlake.common.units import HOUR_MS
+from promlake.model.keys import Keys
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.damage import DamageLog, Finding
 from promlake.storage.catalog.file_source import FileSource
-from promlake.storage.catalog.manifest import Manifest
+from promlake.storage.catalog.manifest import Manifest, path_of
 from promlake.storage.catalog.reconcile import is_being_changed, peek_manifest, read_published
 from promlake.storage.index import series_files
 from promlake.storage.index.index import SeriesIndex
 from promlake.storage.index.segment import Segment
 from promlake.storage.layout import HOURS, INDEX, PARQUET, Layout
 from promlake.storage.metrics import StorageMetrics
-from promlake.storage.parquet.parts import Footer, RowGroup
+from promlake.storage.parquet.parts import Footer, RowGroup, read_keyed_columns
 from promlake.storage.settings import StoreSettings
 from promlake.storage.spares import spare_of
 from promlake.storage.wal.log import DamagedRecord, LostTail, opened_log, read_log
@@ -83,14 +86,13 @@ class _Inspection:
         layout = self._layout
         manifest, problems = self._listing(day)
         published = read_published(layout, day)
-        uploaded = {part.name for part in published.all_parts()} | {file.name for file in published.series}
+        uploaded = {part.name for part in published.all_files()} | {file.name for file in published.series}
 
         def verify(name: str, path: Path, read: Callable[[Path], object]) -> list[str]:
             return [] if name in uploaded and not path.exists() else list(self._verify(path, read))
 
-        for part in manifest.all_parts():
-            path = layout.folder_of(part.location) / part.name
-            problems += verify(part.name, path, functools.partial(verify_part, part))
+        for part in manifest.all_files():
+            problems += verify(part.name, path_of(layout, part), functools.partial(verify_part, part))
         for file in manifest.series:
             public, index, hours = (layout.segment_file(day, file.name, s) for s in (PARQUET, INDEX, HOURS))
             problems += verify(file.name, public, functools.partial(verify_series_file, day, file))
@@ -100,7 +102,7 @@ class _Inspection:
             return []
         # A server may have replaced files meanwhile; what is wrong with those no longer matters.
         current, still_wrong = self._listing(day)
-        names = [part.name for part in current.all_parts()] + [file.name for file in current.series]
+        names = [part.name for part in current.all_files()] + [file.name for file in current.series]
         return [found for found in problems if found in still_wrong or any(name in found for name in names)]
 
     def _listing(self, day: int) -> tuple[Manifest, list[str]]:
@@ -154,7 +156,7 @@ def _repair(layout: Layout) -> None:
 
 
 def _repair_day(catalog: Catalog, index: SeriesIndex, day: int) -> None:
-    for part in catalog.manifest(day).all_parts():
+    for part in catalog.manifest(day).all_files():
         with suppress(DamagedFileError):  # That is recorded, and the file is taken out below.
             catalog.read_local_part(part, functools.partial(verify_part, part))
     take_out_damaged(catalog)
@@ -175,4 +177,18 @@ def _hours_in_files(catalog: Catalog, segment: Segment) -> NDArray[np.uint32]:
         for group, first, end in footer.groups_holding(keys):
             held = np.isin(keys.ids[first:end], RowGroup.read(part, path, footer, group).ids)
             hours[first:end][held] |= np.uint32(1 << part.location.hour % 24)
+    return hours | _hours_in_rollups(catalog, segment.day, keys)
+
+
+def _hours_in_rollups(catalog: Catalog, day: int, keys: Keys) -> NDArray[np.uint32]:
+    """Of those in which some samples have expired."""
+    hours, rollups = np.zeros(len(keys), np.uint32), catalog.manifest(day).rollups
+    for file in (file for run in rollups.runs if rollups.irreplaceable_hours(run) for file in run.files):
+        footer = Footer.read(file, path := catalog.path_of(file))
+        for group, first, end in footer.groups_holding(keys):
+            held, offsets, columns = read_keyed_columns(file, path, footer, group, ())
+            bits = 1 << numpy_of(columns["ts"], np.int64) // HOUR_MS % 24
+            of_held = np.bitwise_or.reduceat(bits, offsets[:-1]) & rollups.expired_hours
+            _, own, theirs = np.intersect1d(keys.ids[first:end], held.ids, return_indices=True)
+            hours[first:end][own] |= of_held[theirs].astype(np.uint32)
     return hours

@@ -38,6 +38,7 @@ from .compaction import Compactor
 from .deletion import Deleter
 from .repair import repair_segment, take_out_damaged
 from .retention import Retention
+from .rollup_builder import RollupBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,9 @@ class Components:
         tidy_log(flaws, quarantine, metrics)
         flusher = self.flusher = Flusher(catalog, index, writer, state, metrics)
         compactor = self.compactor = Compactor(catalog, writer, state.clocks, metrics, self.stop_if_closing)
-        for_removal = (catalog, index, writer, flusher, compactor, policy, metrics)
+        # A bucket does not hold rollups yet.
+        rollups = self.rollups = RollupBuilder(catalog, metrics, self.stop_if_closing, not files.has_bucket)
+        for_removal = (catalog, index, writer, flusher, compactor, rollups, policy, metrics)
         self.deleter = Deleter(*for_removal, self.reader)
         self.retention = Retention(*for_removal, settings.retention_size or 0)
         self.space = Space(catalog, writer, policy, metrics, settings.retention_size or math.inf)
@@ -90,6 +93,7 @@ class Components:
             self.settings, parse_selector, published_retention, self._oldest_hour
         ):
             self.retention.announce()
+            self.retention.announce_rollups()
         with suppress(OSError):  # A full disk must not stop a start, and `tidy` tries again.
             self.policy.save_retention()
         self.deleter.sweep()
@@ -145,6 +149,7 @@ class Components:
                 take_out_damaged(self.catalog)
                 self.catalog.save()
                 self.catalog.collect(final=True)
+                self.rollups.demand.save()
                 self.state.save(self.writer.registrar.series.next_id)
             except OSError as error:
                 logger.warning("Could not tidy up, which the next start will do: %s", error)

@@ -3,9 +3,11 @@
 The writer's lock guards the tombstones, and the compactor's the rewriting.
 """
 
+import functools
 import math
+import operator
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -127,6 +129,7 @@ class Deleter(Remover):
                 days.setdefault(day, []).append(tombstone)
         for day, tombstones in days.items():
             yield from self._rewrite_day(tombstones, day)
+        yield from self._purge_rollups(pending, days)
         for day in days:
             self.prune_series(day, least_share=0, erased=pending)
             yield True
@@ -152,6 +155,19 @@ class Deleter(Remover):
         for hour in sorted({hour for _, hour in self.catalog.manifest(day).parts}):
             if of_hour := [e for e in erasures if e.start_ms // HOUR_MS <= hour <= e.end_ms // HOUR_MS]:
                 self.rewrite(hour, of_hour, "deleted")
+                yield True
+
+    def _purge_rollups(
+        self, tombstones: Sequence[Tombstone], matched: Mapping[int, Sequence[Tombstone]]
+    ) -> Iterator[bool]:
+        """Also of days whose index has no match, where stale rollups may have outlasted their series."""
+        for day in sorted(self.catalog.days) if tombstones else ():
+            hours = functools.reduce(operator.or_, (hour_bits(day, t.start_ms, t.end_ms) for t in tombstones))
+            if hours and (rollups := self.catalog.manifest(day).rollups).runs:
+                erasures = (
+                    self._erasures(matched[day], day) if rollups.expired_hours and day in matched else []
+                )
+                self.rollups.purge(day, hours, erasures, self.compactor.give_way)
                 yield True
 
     def _settle(self, applied: set[Tombstone]) -> None:

@@ -13,7 +13,8 @@ from promlake.storage.catalog.damage import DamageLog
 from promlake.storage.catalog.file_source import FileSource
 from promlake.storage.catalog.forecast import days_until_full
 from promlake.storage.catalog.remembered_retention import FOR_EVER, RetentionRules, read_retention
-from promlake.storage.layout import FORMAT_VERSION, Layout
+from promlake.storage.catalog.rollup_listing import hours_in
+from promlake.storage.layout import WIDTH_NAMES, Layout
 from promlake.storage.wal.log import opened_log, read_log
 from promlake.storage.wal.records import PointsRecord
 from promlake.storage.write.space import reserve_bytes
@@ -30,13 +31,26 @@ class PartitionInfo:
 
 
 @dataclass(frozen=True)
+class RollupInfo:
+    width: str
+    rows: int
+    files: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
 class DayInfo:
-    """`size_bytes` includes the day's series and index, and rows that are only in a bucket."""
+    """`size_bytes` includes the day's series, index and rollups, and files that are only in a bucket.
+
+    In `expired_hours`, rollups are all that is left of some series.
+    """
 
     date: str
     series: int
     size_bytes: int
     partitions: list[PartitionInfo]
+    rollups: list[RollupInfo]
+    expired_hours: list[int]
 
     @property
     def samples(self) -> int:
@@ -73,7 +87,7 @@ def describe(directory: Path) -> DirectoryInfo:
     most_bytes = 0 if layout.attachment.exists() else math.inf
     full_in_days = days_until_full(catalog, retention or RetentionRules(FOR_EVER), room_bytes, most_bytes)
     return DirectoryInfo(
-        FORMAT_VERSION,
+        layout.stored_format(),
         days,
         log_rows,
         log_bytes,
@@ -97,6 +111,12 @@ def _describe_day(catalog: CatalogReader, day: int) -> DayInfo:
         )
         for (table, hour), parts in manifest.parts.items()
     ]
-    uploaded = (part for part in manifest.all_parts() if not catalog.path_of(part).exists())
+    rollups = [
+        RollupInfo(name, sum(f.rows for f in files), len(files), sum(f.size_bytes for f in files))
+        for width_ms, name in WIDTH_NAMES.items()
+        if (files := [file for file in manifest.rollups.files() if file.width_ms == width_ms])
+    ]
+    uploaded = (part for part in manifest.all_files() if not catalog.path_of(part).exists())
     size_bytes = catalog.day_bytes(day) + sum(part.size_bytes for part in uploaded)
-    return DayInfo(date_of(day), sum(file.series for file in manifest.series), size_bytes, partitions)
+    series, expired_hours = sum(f.series for f in manifest.series), hours_in(manifest.rollups.expired_hours)
+    return DayInfo(date_of(day), series, size_bytes, partitions, rollups, expired_hours)

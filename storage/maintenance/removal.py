@@ -21,6 +21,7 @@ from promlake.storage.write.writer import Writer
 
 from .compaction import Compactor
 from .merge import Erasure
+from .rollup_builder import RollupBuilder
 
 _PRUNE_ATTEMPTS = 4
 
@@ -34,6 +35,7 @@ class Remover:
     writer: Writer
     flusher: Flusher
     compactor: Compactor
+    rollups: RollupBuilder
     policy: Policy
     metrics: StorageMetrics
 
@@ -56,7 +58,7 @@ class Remover:
         """
         with self.index.changing(day):
             # Any other has cleared hours whose rows are still in the files, and prunes the day later.
-            if self.catalog.manifest(day).parts and any(
+            if self.catalog.manifest(day).has_rows and any(
                 tombstone not in erased and tombstone.overlaps(day * DAY_MS, (day + 1) * DAY_MS - 1)
                 for tombstone in self.policy.pending_tombstones
             ):
@@ -67,7 +69,7 @@ class Remover:
 
     def _try_to_prune(self, day: int, least_share: float) -> bool:
         """False if one of the series got a row meanwhile."""
-        has_rows = bool(self.catalog.manifest(day).parts)
+        has_rows = self.catalog.manifest(day).has_rows
         # A flush that failed halfway knows by their names which segments it has already published.
         flushing = {
             segment.name

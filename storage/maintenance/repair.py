@@ -26,7 +26,8 @@ def take_out_damaged(catalog: Catalog) -> None:
                 catalog.damage.take_out(path)
                 if (part := catalog.to_take_out.pop(path)) is not None:
                     manifest = catalog.manifest(part.location.hour // 24)
-                    catalog.replace_manifest(manifest.changed(removed=[part]))
+                    rollups = manifest.rollups.without_files([part])
+                    catalog.replace_manifest(manifest.changed(removed=[part]).with_rollups(rollups))
 
 
 def repair_segment(

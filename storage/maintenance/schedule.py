@@ -31,10 +31,12 @@ def start_threads(store: Components) -> list[TaskThread]:
     ]
     if not store.catalog.files.has_bucket:  # With one, each file is verified as it is uploaded.
         compacting.append(Task("scrub", Scrubber(store.catalog).step, 0))
+    rolling_up = [Task("rollup", store.rollups.step, 1), Task("tidy_rollups", store.rollups.tidy, 5)]
     stopping, metrics = store.stopping, store.metrics.tasks
     return [
         TaskThread("promlake-flush", flushing, stopping, metrics, wake=store.writer.flush_wanted),
         TaskThread("promlake-compact", compacting, stopping, metrics, niceness=_COMPACTION_NICENESS),
+        TaskThread("promlake-rollup", rolling_up, stopping, metrics, niceness=_COMPACTION_NICENESS),
     ]
 
 
@@ -48,6 +50,10 @@ def run_due_work(store: Components) -> None:
         pass
     while store.retention.enforce():
         pass
+    store.rollups.tidy()
+    store.rollups.catch_up(store.catalog.days, is_patient=True)
+    while store.retention.enforce():  # Samples may have waited for their rollups.
+        store.rollups.catch_up(store.catalog.days, is_patient=True)
     store.writer.expire_series()
     store.tidy()
     store.space.measure()

@@ -42,10 +42,10 @@ class Scrubber:
         self._due = time.monotonic() + part.size_bytes / _BYTES_A_SECOND
         catalog = self._catalog
         with catalog.retirement.reading(), suppress(DamagedFileError):  # That is recorded, for repair.
-            if part in catalog.manifest(part.location.hour // 24).all_parts():
+            if part in catalog.manifest(part.location.hour // 24).all_files():
                 catalog.read_local_part(part, functools.partial(verify_part, part))
 
     def _one_pass(self) -> Iterator[Part]:
         days = list(self._catalog.days)
         for day in random.sample(days, len(days)):  # Or frequent restarts would never reach the last.
-            yield from self._catalog.manifest(day).all_parts()
+            yield from self._catalog.manifest(day).all_files()

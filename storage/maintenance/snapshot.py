@@ -8,7 +8,7 @@ from promlake.common import durable
 from promlake.model.tables import Table
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.index.index import SeriesIndex
-from promlake.storage.layout import SERIES
+from promlake.storage.layout import ROLLUP_FOLDERS, SERIES
 from promlake.storage.spares import SPARE
 
 _COPIED = ("state", SPARE, "quarantine", "manifests", "published", "index", "recent", SERIES, *Table)
@@ -24,7 +24,7 @@ def take_snapshot(catalog: Catalog, index: SeriesIndex) -> str:
         durable.link_or_copy(layout.marker, unfinished / layout.marker.name)
         with index.change_lock, catalog.lock:
             catalog.save()
-            for folder in _COPIED:
+            for folder in (*_COPIED, *ROLLUP_FOLDERS.values()):
                 _link_tree(layout.root / folder, unfinished / folder)
         for parent, _, _ in os.walk(unfinished, onerror=_raise_unless_absent):
             durable.sync(Path(parent))

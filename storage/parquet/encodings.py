@@ -1,5 +1,6 @@
 """Which Parquet encoding and zstd level each column of a row group gets."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,15 @@ def choose_encodings(rows: Assembled, is_sealed: bool) -> dict[str, Any]:
         # A longer search takes twice the time. It makes plain values a ninth smaller, and the rest hardly.
         levels = {**dict.fromkeys(("metric", *encodings), _SEALED_ZSTD_LEVEL), "value": _SEARCHING_ZSTD_LEVEL}
     return {"column_encoding": encodings, "compression_level": levels}
+
+
+def choose_rollup_encodings(floats: Mapping[str, NDArray[np.int64]]) -> dict[str, Any]:
+    """`floats` are the bits of each column of doubles."""
+    chosen = {name: _PLAIN if _values_are_better_plain(cells) else _SPLIT for name, cells in floats.items()}
+    return {
+        "column_encoding": {"series_id": _DELTA, "ts": _DELTA, **chosen},
+        "compression_level": _SEALED_ZSTD_LEVEL,
+    }
 
 
 def _times_are_better_plain(rows: Assembled) -> bool:

@@ -1,6 +1,7 @@
 """Writes sorted rows as parts."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import orjson
@@ -34,6 +35,9 @@ class PartWriter:
         self._location = location
         self._folder = folder
         self._group_rows = GROUP_ROWS[location.table]
+        self._file_groups = FILE_GROUPS
+        self._payload_fields = list(PAYLOADS[location.table])
+        self._key_values: dict[str, bytes] = {}
         self._waiting: list[tuple[Keys, Assembled]] = []
         self._waiting_rows = 0
         self._file: ParquetFileWriter | None = None
@@ -78,11 +82,11 @@ class PartWriter:
                 metric_start = int(codes.searchsorted(codes[end]))
                 if offsets[metric_start] - offsets[first] >= self._group_rows // 2:
                     end = metric_start
-            self._write_group(keys.take(slice(first, end)), _slice(rows, first, end))
+            self._write_group(keys.take(slice(first, end)), rows.of_series(first, end))
             first = end
         self._waiting_rows = int(offsets[-1] - offsets[first])
         self._waiting = (
-            [(keys.take(slice(first, None)), _slice(rows, first, len(keys)))] if first < len(keys) else []
+            [(keys.take(slice(first, None)), rows.of_series(first, len(keys)))] if first < len(keys) else []
         )
 
     def _write_group(self, keys: Keys, rows: Assembled) -> None:
@@ -97,22 +101,27 @@ class PartWriter:
             ),
             arrow_of(np.repeat(keys.ids, lengths)),
             arrow_of(rows.ts_ms).view(TIMESTAMP),
-            *([value_column(rows.cells)] if rows.payload is None else rows.payload_rows().columns),
         ]
         file = self._file or self._open_file()
-        file.write_group(columns, choose_encodings(rows, self._location.is_sealed))
+        payload, encodings = self._encode(rows)
+        file.write_group([*columns, *payload], encodings)
         # Its first metric and id, its last metric and id, its series and its rows.
         self._groups.append([*keys[0], *keys[-1], len(keys), len(rows.ts_ms)])
         self._span_ms = (
             min(self._span_ms[0], int(rows.ts_ms[rows.offsets[:-1]].min())),
             max(self._span_ms[1], int(rows.ts_ms[rows.offsets[1:] - 1].max())),
         )
-        if len(self._groups) == FILE_GROUPS:
+        if len(self._groups) == self._file_groups:
             self._close_file()
+
+    def _encode(self, rows: Assembled) -> tuple[list[pa.Array], dict[str, Any]]:
+        """The columns that follow the key, and the encodings of all."""
+        payload = [value_column(rows.cells)] if rows.payload is None else rows.payload_rows().columns
+        return payload, choose_encodings(rows, self._location.is_sealed)
 
     def _open_file(self) -> ParquetFileWriter:
         metric = pa.field("metric", pa.dictionary(pa.int32(), pa.string()), nullable=False)
-        schema = pa.schema([metric, *KEY_FIELDS[1:], *PAYLOADS[self._location.table]])
+        schema = pa.schema([metric, *KEY_FIELDS[1:], *self._payload_fields])
         options = {
             "compression": "zstd",
             "use_dictionary": ["metric"],
@@ -132,17 +141,10 @@ class PartWriter:
             return
         min_ts_ms, max_ts_ms = self._span_ms
         ours = {"version": FOOTER_VERSION, "min_ts": min_ts_ms, "max_ts": max_ts_ms, "groups": self._groups}
-        self._file.finish({FOOTER_KEY: orjson.dumps(ours)})
+        self._file.finish({FOOTER_KEY: orjson.dumps(ours), **self._key_values})
         path = self._file.path
         self._file, self._groups, self._span_ms = None, [], (MAX_TIME_MS, MIN_TIME_MS)
         self._parts.append(Part.of_file(self._location, path, durable.file_checksum(path)))
-
-
-def _slice(rows: Assembled, first: int, end: int) -> Assembled:
-    low, high = rows.offsets[first], rows.offsets[end]
-    return Assembled(
-        rows.offsets[first : end + 1] - low, rows.ts_ms[low:high], rows.cells[low:high], rows.payload
-    )
 
 
 def _concatenate(blocks: list[tuple[Keys, Assembled]]) -> tuple[Keys, Assembled]:

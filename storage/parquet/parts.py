@@ -6,7 +6,7 @@ import bisect
 import io
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -167,9 +167,7 @@ class RowGroup(NamedTuple):
     @classmethod
     def read(cls, part: Part, path: PartFile, footer: Footer, group: int) -> RowGroup:
         decoded = _decode_samples(part, path, footer, group) if part.location.table == Table.SAMPLES else None
-        ids, rows = decoded or _group_by_series(
-            part, path, footer, group, read_columns(part, path, footer, group, _names_of(part))
-        )
+        ids, rows = decoded or _read_with_arrow(part, path, footer, group)
         order = np.argsort(ids, kind="stable")
         return cls(
             ids[order], rows.offsets[order], rows.offsets[order + 1], rows.ts_ms, rows.cells, rows.payload
@@ -196,10 +194,31 @@ def read_keyed(part: Part, path: PartFile, footer: Footer, group: int) -> tuple[
     if is_simple and (decoded := _decode_samples(part, path, footer, group)):
         ids, rows = decoded
         return Keys(LabelColumn(np.ones(len(ids), np.int32), pa.array(["", metric], pa.string())), ids), rows
-    columns = read_columns(part, path, footer, group, ["metric", *_names_of(part)])
-    ids, rows = _group_by_series(part, path, footer, group, columns)
-    names = LabelColumn.from_strings(columns["metric"].dictionary)
-    return Keys(names.take(numpy_of(columns["metric"].indices, np.int32)[rows.offsets[:-1]]), ids), rows
+    table = part.location.table
+    keys, offsets, columns = read_keyed_columns(part, path, footer, group, PAYLOADS[table].names)
+    return keys, _as_rows(table, offsets, columns)
+
+
+def read_keyed_columns(
+    part: Part, path: PartFile, footer: Footer, group: int, names: Sequence[str]
+) -> tuple[Keys, NDArray[np.int64], dict[str, pa.Array]]:
+    """A row group's keys, the offsets of their rows, and `ts` with the named columns."""
+    columns = read_columns(part, path, footer, group, ["metric", "series_id", "ts", *names])
+    ids, offsets = series_of(path, footer, group, numpy_of(columns["series_id"], np.int64))
+    metrics = LabelColumn.from_strings(columns["metric"].dictionary)
+    codes = numpy_of(columns["metric"].indices, np.int32)[offsets[:-1]]
+    return Keys(metrics.take(codes), ids), offsets, columns
+
+
+def runs_of(parts: Sequence[Part]) -> list[list[Part]]:
+    """Group the parts that one flush or merge wrote, which follow each other in key order."""
+    runs: list[list[Part]] = []
+    for part in parts:
+        if runs and runs[-1][-1].location == part.location and runs[-1][-1].last_key < part.first_key:
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return runs
 
 
 def _decode_samples(
@@ -221,10 +240,6 @@ def _decode_samples(
     del row_ids  # Its memory, still in the processor's cache, can take the next column.
     ts_ms, cells = decode_integers(ts_page, rows), decode_cells(value_page, rows)
     return None if ts_ms is None or cells is None else (ids, Assembled(offsets, ts_ms, cells, None))
-
-
-def _names_of(part: Part) -> list[str]:
-    return ["series_id", "ts", *PAYLOADS[part.location.table].names]
 
 
 def read_columns(
@@ -277,16 +292,22 @@ class _Excerpt(io.BytesIO):
         return super().tell() + self._start
 
 
-def _group_by_series(
-    part: Part, path: PartFile, footer: Footer, group: int, columns: dict[str, pa.Array]
+def _read_with_arrow(
+    part: Part, path: PartFile, footer: Footer, group: int
 ) -> tuple[NDArray[np.int64], Assembled]:
+    table = part.location.table
+    columns = read_columns(part, path, footer, group, ["series_id", "ts", *PAYLOADS[table].names])
     ids, offsets = series_of(path, footer, group, numpy_of(columns["series_id"], np.int64))
+    return ids, _as_rows(table, offsets, columns)
+
+
+def _as_rows(table: Table, offsets: NDArray[np.int64], columns: dict[str, pa.Array]) -> Assembled:
     ts_ms = numpy_of(columns["ts"], np.int64)
-    if part.location.table == Table.SAMPLES:
-        return ids, Assembled(offsets, ts_ms, value_cells(columns["value"]), None)
-    schema = PAYLOADS[part.location.table]
+    if table == Table.SAMPLES:
+        return Assembled(offsets, ts_ms, value_cells(columns["value"]), None)
+    schema = PAYLOADS[table]
     payload = pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema=schema)
-    return ids, Assembled(offsets, ts_ms, np.arange(len(ts_ms)), payload)
+    return Assembled(offsets, ts_ms, np.arange(len(ts_ms)), payload)
 
 
 def series_of(

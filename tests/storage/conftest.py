@@ -8,6 +8,7 @@ from promlake.model.tables import Table
 from promlake.storage.catalog import retirement, state
 from promlake.storage.maintenance import compaction, deletion, scrub
 from promlake.storage.parquet import part_writer
+from promlake.storage.rollups import files
 from tests.support.requirements import missing
 
 
@@ -33,6 +34,8 @@ def tiny_files(monkeypatch):
     """Row groups and files so small that a few samples cross their boundaries."""
     monkeypatch.setattr(part_writer, "GROUP_ROWS", dict.fromkeys(Table, 16))
     monkeypatch.setattr(part_writer, "FILE_GROUPS", 3)
+    monkeypatch.setattr(files, "GROUP_ROWS", 64)
+    monkeypatch.setattr(files, "FILE_GROUPS", 2)
     monkeypatch.setattr(compaction, "MOST_ROWS_REWRITTEN_FOR_FEW", 16)
 
 

@@ -289,11 +289,11 @@ def test_a_failing_flush_is_reported_and_retried_while_the_log_stays_bounded(tmp
 def test_a_newer_format_is_refused_untouched(tmp_path, sealed, newer):
     (tmp_path / "staging/2026-03-02_work_0").mkdir()
     if newer == "promlake.json":
-        (tmp_path / newer).write_bytes(orjson.dumps({"format": 2}))
+        (tmp_path / newer).write_bytes(orjson.dumps({"format": 99}))
     else:
-        durable.write_document(tmp_path / newer, "store", 2, {})
+        durable.write_document(tmp_path / newer, "store", 99, {})
     before = contents(tmp_path)
-    with pytest.raises(DataDirectoryError, match=r"format version 2.*upgrade promlake"):
+    with pytest.raises(DataDirectoryError, match=r"format version 99.*upgrade promlake"):
         open_store(tmp_path)
     assert contents(tmp_path) == before and (tmp_path / "staging/2026-03-02_work_0").exists()
 

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from promlake.common.units import HOUR_MS, MINUTE_MS
+from promlake.model.rollups import FIVE_MINUTES_MS
 from promlake.query import connect
 from promlake.storage.maintenance.check import check
 from tests.storage.helpers import (
@@ -23,6 +24,7 @@ from tests.storage.helpers import (
     without_stale,
     write,
 )
+from tests.storage.stored_rollups import assert_valid_rollups_agree, public_rollups, summary
 
 SERIES = [series(f"m{i % 4}", node=f"n{i // 4}", **({"pod": f"pöd'{i}"} if i % 3 else {})) for i in range(24)]
 FIRST_MS, LAST_MS = MIDNIGHT_MS - 2 * HOUR_MS, MIDNIGHT_MS + 2 * HOUR_MS
@@ -88,6 +90,7 @@ def test_random_history(tmp_path, tiny_files, clock, seed):
     rng, model, sent = random.Random(seed), Model(), []
     settings = {"head_samples": 100_000, "active_series_window": "5m", "index_cache_size": seed % 2 << 20}
     store = open_store(tmp_path, **settings)
+    store.components.rollups.demand.note(["m1"], FIRST_MS)
     sql = connect(tmp_path)
     for step, now_ms in enumerate(range(FIRST_MS, LAST_MS, 2 * MINUTE_MS)):
         sent.append(rng.choice(sent) if sent and rng.random() < 0.15 else random_samples(rng, now_ms))
@@ -97,6 +100,9 @@ def test_random_history(tmp_path, tiny_files, clock, seed):
         ]
         if action == "head":
             store.flush_head()
+            if step % 4 == 0 and not model.deletes:
+                assert_valid_rollups_agree(tmp_path, model.samples)
+                assert_valid_rollups_agree(tmp_path, model.samples, FIVE_MINUTES_MS, "m1")
         elif action == "maintain":
             clock.let_pass(rng.choice([0, 2 * MINUTE_MS]))
             store.maintain()
@@ -105,6 +111,7 @@ def test_random_history(tmp_path, tiny_files, clock, seed):
             store.flush()
             model.deletes.clear()
             assert read_glob(tmp_path) == model.samples
+            assert public_rollups(tmp_path) == summary(model.samples)
         elif action == "delete":
             (pair, selector), span_ms = random_pair(rng), random_range(rng)
             store.delete_series(selectors(selector), *span_ms)
@@ -121,6 +128,8 @@ def test_random_history(tmp_path, tiny_files, clock, seed):
                 model.is_deleted(key) or model.samples[key] == value for key, value in published.items()
             )
     store.flush()
+    store.build_rollups()
     assert read_glob(tmp_path) == model.samples
+    assert public_rollups(tmp_path) == summary(model.samples)
     store.close()
     assert check(tmp_path).problems == check(tmp_path).quarantined == []

@@ -1,0 +1,1 @@
+"""Rollups: summaries of the sealed samples, by the hour and by five minutes."""
