@@ -13,31 +13,18 @@ from promlake.server.http.access import Access
 from promlake.server.http.credentials import Credentials
 from promlake.server.http.statuses import ForbiddenError
 from promlake.server.setting_forms import flag_of
-from promlake.server.settings import Settings, split_address
+from promlake.server.settings import Settings
 from tests.support.requirements import CHECKOUT, require_peer
 
 DEPLOY = CHECKOUT / "deploy"
 
 
-def image_settings(config_file=None):
+def image_settings():
     dockerfile = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
     variables = dict(pair.split("=") for pair in shlex.split(re.search(r"^ENV (.*)", dockerfile, re.M)[1]))
-    source = SettingsSource({}, variables, config_file)
+    source = SettingsSource({}, variables)
     assert source.warnings() == []
     return source.load()
-
-
-def test_the_pod_fits_the_image_and_its_settings(server):
-    settings = image_settings(DEPLOY / "kubernetes/promlake.yaml")
-    pod = yaml.safe_load((DEPLOY / "kubernetes/statefulset.yaml").read_text())["spec"]["template"]["spec"]
-    [container] = pod["containers"]
-    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
-    assert (mounts["data"], mounts["auth"]) == (str(settings.data_dir), str(settings.auth_file.parent))
-    assert container["args"][-1] == mounts["settings"] + "/promlake.yaml"
-    assert split_address(settings.listen) == ("", container["ports"][0]["containerPort"])
-    assert pod["terminationGracePeriodSeconds"] > settings.shutdown_timeout.total_seconds()
-    for probe in ("livenessProbe", "readinessProbe"):
-        assert server.get(container[probe]["httpGet"]["path"]).status_code == 200
 
 
 def test_compose_uses_flags_and_files_that_exist():

@@ -1,0 +1,1 @@
+../../../../grafana/provisioning/datasources/promlake.yaml
