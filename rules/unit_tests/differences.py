@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from promlake.common.numbers import format_number
 from promlake.model.labels import METRIC_NAME
 from promlake.query.engine.result import ResultSeries
-from promlake.query.promql.literals import format_number, quote
+from promlake.query.promql.literals import quote
 from promlake.rules.alerts import Alert
 
 from .cases import AlertCase, Labels, QueryCase
