@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from promlake.common.cache import Cache
 from promlake.common.errors import DamagedFileError
 from promlake.common.units import DAY_MS
+from promlake.model.labels import METRIC_NAME
 from promlake.storage.catalog.catalog_reader import CatalogReader
 from promlake.storage.catalog.damage import NOTHING_LOST
 from promlake.storage.catalog.manifest import Manifest, SeriesFile
@@ -33,6 +34,7 @@ from .segment import Segment
 # The cache grows by this for each active series, so that the index of live data is never evicted.
 _BYTES_AN_ACTIVE_SERIES = 96
 _WRITTEN_DAY_SECONDS = 300.0
+_OPENED_AHEAD = 64  # Segments. Each takes about 2 ms and 50 KB.
 UNREADABLE = "is damaged or missing"
 
 
@@ -103,6 +105,22 @@ class IndexReader:
             yield segment
             self._keep_for_queries(segment, change_count)  # Again, with the pieces that it has now read.
 
+    def open_recent(self) -> Iterator[bool]:
+        """After a start, open the newest segments, a day at each step, ahead of the first long query."""
+        left = _OPENED_AHEAD
+        for day in sorted(self._catalog.days, reverse=True)[:_OPENED_AHEAD]:
+            with self._catalog.retirement.reading():
+                files = self._catalog.manifest(day).series
+                if (left := left - len(files)) < 0:
+                    return
+                for file in files:
+                    change_count = self._change_count
+                    is_open = file.name in self._loaded or self._queried.get(file.name) is not None
+                    if file.series and not is_open and (segment := self._open_mapped(day, file)) is not None:
+                        segment.values(METRIC_NAME)
+                        self._keep_for_queries(segment, change_count)
+            yield True
+
     def forget(self, name: str) -> None:
         self.cache.discard(name)
         self._note_change(name)
@@ -128,13 +146,19 @@ class IndexReader:
         if file.series and name not in self._loaded and (day, name, INDEX) not in self.to_verify:
             if files.is_evicted(day) and (uploaded := files.segment(day, name)) is not None:
                 return uploaded
-            with suppress(FileNotFoundError, DamagedFileError):  # Reading it whole deals with those.
-                path = self._path(day, name, INDEX)
-                if mapped := self._catalog.read_file(path, functools.partial(self._map, day)):
-                    hours = self._read_hours(day, name, file.series)
-                    read_whole = functools.partial(self._load_in_place_of_damaged, day, name)
-                    return MappedSegment(name, day, mapped, hours, read_whole)
+            if (mapped := self._open_mapped(day, file)) is not None:
+                return mapped
         return self._load(day, name)
+
+    def _open_mapped(self, day: int, file: SeriesFile) -> Segment | None:
+        name = file.name
+        with suppress(FileNotFoundError, DamagedFileError):  # Reading it whole deals with those.
+            path = self._path(day, name, INDEX)
+            if mapped := self._catalog.read_file(path, functools.partial(self._map, day)):
+                hours = self._read_hours(day, name, file.series)
+                read_whole = functools.partial(self._load_in_place_of_damaged, day, name)
+                return MappedSegment(name, day, mapped, hours, read_whole)
+        return None
 
     def _map(self, day: int, path: Path) -> MappedFile | None:
         if path.stat().st_size < series_files.LEAST_MAPPED_BYTES:

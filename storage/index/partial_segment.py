@@ -60,13 +60,11 @@ class PartialSegment(Segment):
         return self._run_hours[self._run_ends.searchsorted(rows)]
 
     def ids_of(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        if self._lacks_rows(rows):
-            self._file.need(self._file.ranges_of(self.ids, rows, rows + 1))
+        self._need_rows(self.ids, rows)
         return super().ids_of(rows)
 
     def fingerprints_of(self, rows: NDArray[np.int64]) -> NDArray[np.uint64]:
-        if self._lacks_rows(rows):
-            self._file.need(self._file.ranges_of(self.fingerprints, rows, rows + 1))
+        self._need_rows(self.fingerprints, rows)
         return super().fingerprints_of(rows)
 
     def values(self, name: str) -> pa.StringArray:
@@ -105,6 +103,12 @@ class PartialSegment(Segment):
 
     def _lacks_rows(self, rows: NDArray[np.int64]) -> bool:
         return len(rows) > 0 and not self._file.is_whole
+
+    def _need_rows(self, array: NDArray[Any], rows: NDArray[np.int64]) -> None:
+        if self._lacks_rows(rows):
+            first, end = rows.min(), rows.max() + 1
+            is_dense = end - first <= 2 * len(rows)
+            self._file.need(self._file.ranges_of(array, *((first, end) if is_dense else (rows, rows + 1))))
 
     def _lacks_dictionary(self, name: str) -> bool:
         return not self._file.is_whole and name in self._name_numbers and name not in self._values

@@ -1,6 +1,7 @@
 """When a store's background work runs, and on which thread."""
 
 import functools
+import math
 
 from promlake.common.background import Task, TaskThread
 
@@ -23,6 +24,7 @@ def start_threads(store: Components) -> list[TaskThread]:
     ]
     compacting = [
         Task("repair", store.repair, 1),
+        Task("open_index", functools.partial(next, store.index.open_recent(), False), math.inf),
         Task("upgrade_index", store.index.upgrade_a_day, 1),
         Task("compact", store.compactor.step, 1),
         Task("delete", store.deleter.step_if_due, 2),

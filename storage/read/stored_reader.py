@@ -149,7 +149,7 @@ class StoredReader(Reader):
             by_day[segment.day] += len(rows)
             count = max(count, by_day[segment.day])
             if distinct is not None and (stop_after is None or count <= stop_after):
-                count = max(count, distinct.add(segment.fingerprints_of(rows)[:, 0]))
+                count = max(count, distinct.add(segment, rows))
             if stop_after is not None and count > stop_after:
                 break
         return count if distinct is None else max(count, distinct.count())
@@ -245,13 +245,17 @@ class _DistinctCount:
     def __init__(self) -> None:
         self._kept = np.empty(0, np.uint64)
         self._halvings = 0
+        self._digests: set[int] = set()
         self._waiting: list[NDArray[np.uint64]] = []
         self._waiting_count = 0
 
-    def add(self, hashes: NDArray[np.uint64]) -> int:
+    def add(self, segment: Segment, rows: NDArray[np.int64]) -> int:
         """The count so far, which may leave out some of the latest."""
-        self._waiting.append(hashes)
-        self._waiting_count += len(hashes)
+        # Days mostly repeat each other, and their fingerprints then need not be read.
+        if (digest := hash(segment.ids_of(rows).tobytes())) not in self._digests:
+            self._digests.add(digest)
+            self._waiting.append(segment.fingerprints_of(rows)[:, 0])
+            self._waiting_count += len(rows)
         return self.count() if self._waiting_count > _COUNTED_AT_ONCE else len(self._kept) << self._halvings
 
     def count(self) -> int:
