@@ -23,7 +23,7 @@ from .catalog_reader import CatalogReader
 from .damage import Quarantine
 from .file_source import FileSource
 from .manifest import Manifest, SeriesFile
-from .reconcile import reconcile
+from .reconcile import read_if_sound, reconcile
 from .rollup_listing import RollupListing, RollupRun
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,20 @@ class Catalog(CatalogReader):
         # For each day, how often its manifest has changed since the start.
         self.change_counts: Counter[int] = Counter()
         self._recover()
+
+    def manifest(self, day: int) -> Manifest:
+        """A sound day is read without the lock, so that a long query does not hold up flushes."""
+        if day not in self._manifests and day in self.days:
+            change_count = self.change_counts[day]
+            if (manifest := read_if_sound(self.layout, day)) is not None:
+                with self.lock:
+                    if (
+                        day not in self._manifests
+                        and day in self.days
+                        and change_count == self.change_counts[day]
+                    ):
+                        self._remember(manifest)
+        return super().manifest(day)
 
     def require_listed(self, day: int, name: str) -> None:
         """No file goes from under a reader of this process."""

@@ -45,6 +45,8 @@ class CatalogReader:
         manifest = self._manifests.get(day)
         if manifest is not None:
             return manifest
+        if day not in self.days:  # Writes ask for a new day until its first flush.
+            return Manifest(day)
         with self.lock:
             if day not in self._manifests:
                 if day not in self.days:

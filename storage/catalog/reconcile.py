@@ -94,6 +94,16 @@ def read_published(layout: Layout, day: int) -> Manifest:
         raise DataDirectoryError(f"{error}. Remove it and restart: the bucket has the original.") from None
 
 
+def read_if_sound(layout: Layout, day: int) -> Manifest | None:
+    """None if anything is amiss, which a change that is under way can also make it seem."""
+    damage = DamageLog(layout, with_notes=False)
+    with suppress(FileNotFoundError):
+        manifest, needs_saving, _ = reconcile(layout, day, damage, interrupted=False)
+        if not needs_saving and not damage.findings:
+            return manifest
+    return None
+
+
 def peek_manifest(layout: Layout, day: int, damage: DamageLog) -> Manifest:
     """The day as it is on disk, for a process beside which a server may be changing it."""
     for _ in range(_ATTEMPTS):

@@ -32,7 +32,7 @@ def start_threads(store: Components) -> list[TaskThread]:
         Task("forecast", store.space.forecast, 30),
     ]
     if not store.catalog.files.has_bucket:  # With one, each file is verified as it is uploaded.
-        compacting.append(Task("scrub", Scrubber(store.catalog).step, 0))
+        compacting.append(Task("scrub", Scrubber(store.catalog, store.index).step, 0))
     rolling_up = [Task("rollup", store.rollups.step, 1), Task("tidy_rollups", store.rollups.tidy, 5)]
     stopping, metrics = store.stopping, store.metrics.tasks
     return [

@@ -1,9 +1,9 @@
-"""Reads the stored rows back slowly, so that damage is reported while a backup still has a good copy."""
+"""Reads the stored files back slowly, so that damage is reported while a backup still has a good copy."""
 
 import functools
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,8 +11,12 @@ from promlake.common import durable
 from promlake.common.errors import DamagedFileError
 from promlake.common.units import MIB
 from promlake.storage.catalog.catalog import Catalog
+from promlake.storage.index.index import SeriesIndex
 from promlake.storage.parquet.parts import Footer, Part, read_keyed
 
+from .repair import repair_segment
+
+_BYTES_A_SERIES = 100  # Roughly, in its index and its public file.
 _BYTES_A_SECOND = 2 * MIB  # A terabyte in six days.
 _PAUSE_SECONDS = 3600.0  # Before each pass.
 
@@ -27,25 +31,33 @@ def verify_part(part: Part, path: Path) -> None:
 
 
 class Scrubber:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._parts: Iterator[Part] = self._one_pass()
+    def __init__(self, catalog: Catalog, index: SeriesIndex) -> None:
+        self._catalog, self._index = catalog, index
+        self._checks = self._one_pass()
         self._due = time.monotonic() + _PAUSE_SECONDS
 
     def step(self) -> None:
-        """Verify one file, if it is time."""
+        """Verify one file or segment, if it is time."""
         if time.monotonic() < self._due:
             return
-        if (part := next(self._parts, None)) is None:
-            self._parts, self._due = self._one_pass(), time.monotonic() + _PAUSE_SECONDS
+        size_bytes, verify = next(self._checks, (0, None))
+        if verify is None:
+            self._checks, self._due = self._one_pass(), time.monotonic() + _PAUSE_SECONDS
             return
-        self._due = time.monotonic() + part.size_bytes / _BYTES_A_SECOND
+        self._due = time.monotonic() + size_bytes / _BYTES_A_SECOND
+        verify()
+
+    def _one_pass(self) -> Iterator[tuple[int, Callable[[], None]]]:
+        catalog, days = self._catalog, list(self._catalog.days)
+        for day in random.sample(days, len(days)):  # Or frequent restarts would never reach the last.
+            for part in catalog.manifest(day).all_files():
+                yield part.size_bytes, functools.partial(self._verify_part, part)
+            for file in catalog.manifest(day).series:
+                repair = functools.partial(repair_segment, catalog, self._index, day, file.name)
+                yield file.series * _BYTES_A_SERIES, repair
+
+    def _verify_part(self, part: Part) -> None:
         catalog = self._catalog
         with catalog.retirement.reading(), suppress(DamagedFileError):  # That is recorded, for repair.
             if part in catalog.manifest(part.location.hour // 24).all_files():
                 catalog.read_local_part(part, functools.partial(verify_part, part))
-
-    def _one_pass(self) -> Iterator[Part]:
-        days = list(self._catalog.days)
-        for day in random.sample(days, len(days)):  # Or frequent restarts would never reach the last.
-            yield from self._catalog.manifest(day).all_files()

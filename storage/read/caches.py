@@ -1,10 +1,8 @@
-"""What reads keep for later ones. Files and segments never change, so no entry can go stale."""
+"""What reads keep for later ones. Files never change, so no entry can go stale."""
 
 from promlake.common.cache import Cache, CacheBudget
 from promlake.model.rows import Piece
 from promlake.storage.parquet.parts import Footer, RowGroup
-
-from .matched_series import CachedMatch
 
 
 class ReadCaches:
@@ -16,4 +14,3 @@ class ReadCaches:
         self.row_groups: Cache[RowGroup] = Cache(self.budget)
         # The rows of a few series, gathered from all the sealed files of a day.
         self.series_days: Cache[Piece] = Cache(self.budget, protected=True)
-        self.matches: Cache[CachedMatch] = Cache(self.budget)

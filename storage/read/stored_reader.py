@@ -27,7 +27,7 @@ from promlake.storage.index.cardinality import SeriesCounts, count_cardinality
 from promlake.storage.index.hours import hour_bits
 from promlake.storage.index.segment import Segment
 
-from .matched_series import CachedMatchedSeries, Match, MatchedSeries
+from .matched_series import Match, MatchedSeries
 from .reader import Reader
 from .scanner import VALUE_TABLES, Scanner
 from .selection import StoredSelection
@@ -107,10 +107,6 @@ class StoredReader(Reader):
                 series = matched.series()
                 if len(matched.keys if series is None else series[1]) >= limit:
                     break
-        if limit is None and not len(matched.keys) and len(waiting) > 1 and waiting_rows <= _UNITED_AT_ONCE:
-            return CachedMatchedSeries(
-                waiting, self.scanner.caches.matches, one_id_a_day=self._view.one_id_a_day
-            )
         if waiting:
             matched.add(waiting)
         return matched

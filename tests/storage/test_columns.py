@@ -12,8 +12,7 @@ from promlake.common.units import HOUR_MS
 from promlake.model.labels import LabelColumn, LabelTable
 from promlake.model.tables import STALE_BITS
 from promlake.storage.parquet.columns import value_cells, value_column
-from promlake.storage.read.matched_series import CachedMatchedSeries
-from tests.storage.helpers import MIDNIGHT_MS, keyed, open_store, read, read_glob, selectors, series, write
+from tests.storage.helpers import MIDNIGHT_MS, keyed, open_store, read, read_glob, series, write
 
 texts = st.lists(st.text("ab\0é日", max_size=3), max_size=12)
 
@@ -60,7 +59,7 @@ def test_times_are_plain_only_where_series_share_their_jitter(tmp_path, jitter_m
     assert encoding in pq.read_metadata(path).row_group(0).column(2).encodings
 
 
-def test_a_remembered_selection_follows_the_range_and_new_series(tmp_path):
+def test_a_repeated_selection_follows_the_range_and_new_series(tmp_path):
     later_ms = MIDNIGHT_MS + HOUR_MS
     samples = []
     with open_store(tmp_path) as store:
@@ -70,7 +69,3 @@ def test_a_remembered_selection_follows_the_range_and_new_series(tmp_path):
             store.flush_head()
             for time_ms in (MIDNIGHT_MS, later_ms) * 2:
                 assert read(store, "m", time_ms, time_ms) == keyed(s for s in samples if s[1] == time_ms)
-        with store.reader() as reader:
-            first, second = (reader.matched_series(selectors("m"), later_ms, later_ms) for _ in range(2))
-        assert isinstance(first, CachedMatchedSeries)
-        assert first.keys is second.keys

@@ -11,8 +11,10 @@ import pytest
 
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.storage.catalog import reconcile
 from promlake.storage.index import mapped_segment, series_files
 from promlake.storage.maintenance.check import check
+from promlake.storage.maintenance.scrub import Scrubber
 from tests.storage.helpers import MIDNIGHT_MS, listed, open_store, selectors, series, write
 
 SERIES = [
@@ -155,3 +157,37 @@ def test_a_write_and_a_flush_finish_while_a_query_waits_for_the_same_index(histo
         assert query.result() == OF_NODE
         store.components.index.cache.discard(indexes(history)[0].stem)
         assert listed(store, "m3", late_ms, late_ms) == {SERIES[3]}  # Not the hours that the query read.
+
+
+def test_a_flush_finishes_while_a_query_waits_for_a_manifest(history, monkeypatch):
+    def flush_meanwhile(*arguments, **options):
+        monkeypatch.undo()
+        write(store, [(series("live"), TODAY_MS + 10 * HOUR_MS, 1.0)])
+        pool.submit(store.flush_head).result(60)
+        flushed.append(True)
+        return reconcile.reconcile(*arguments, **options)
+
+    flushed = []
+    with ThreadPoolExecutor(1) as pool, open_store(history) as store:
+        monkeypatch.setattr(reconcile, "reconcile", flush_meanwhile)
+        assert listed(store, ONE_NODE, MIDNIGHT_MS + DAY_MS, MIDNIGHT_MS + DAY_MS) == OF_NODE and flushed
+
+
+def test_a_start_opens_recent_days_ahead_of_queries(history, monkeypatch):
+    with open_store(history) as store:
+        list(store.components.index.open_recent())
+        monkeypatch.delattr(series_files, "read_hours")
+        assert listed(store, ONE_NODE, MIDNIGHT_MS, TODAY_MS - 1) == OF_NODE
+
+
+def test_the_scrubber_repairs_what_no_query_reads(history, clock):
+    paths = [indexes(history)[0], sorted(history.glob("series/*/*"))[1]]
+    contents = [path.read_bytes() for path in paths]
+    for path, content in zip(paths, contents, strict=True):
+        flip(path, len(content) // 2)
+    with open_store(history) as store:
+        scrubber = Scrubber(store.components.catalog, store.components.index)
+        for _ in range(30):
+            clock.let_pass(HOUR_MS)
+            scrubber.step()
+    assert [path.read_bytes() for path in paths] == contents
