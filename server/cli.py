@@ -31,6 +31,8 @@ COMMANDS = {
     "rules": ("rules", "Backfill or test rules."),
     "info": ("info", "Show what a data directory holds."),
     "check": ("check", "Verify a data directory, and optionally repair it."),
+    "backup": ("backup", "Copy a data directory to a folder or a bucket, while its server runs."),
+    "restore": ("restore", "Make a data directory from a backup."),
     "check-config": ("check_config", "Validate settings, credentials and rule files."),
     "compile": ("compile", "Compile the kernels now, rather than at the first start."),
 }

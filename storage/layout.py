@@ -69,6 +69,8 @@ class Layout:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.marker = root / "promlake.json"
+        self.lock = root / "lock"
+        self.backup_id = root / "backup_id"
         self.log = root / "log"
         self.staging = root / "staging"
         self.quarantine = root / "quarantine"
@@ -144,7 +146,20 @@ class Layout:
         if not self.marker.exists() or self.stored_format() < FORMAT_VERSION:
             durable.write_file(self.marker, [b'{"format": %d}\n' % FORMAT_VERSION])
 
+    def mark_restoring(self, backup: str) -> None:
+        durable.write_file(self.marker, [orjson.dumps({"restoring": backup})])
+
+    def unfinished_restore(self) -> str | None:
+        """The name of its backup."""
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            return str(orjson.loads(self.marker.read_bytes())["restoring"])
+        return None
+
     def require_readable(self) -> None:
+        if backup := self.unfinished_restore():
+            raise DataDirectoryError(
+                f"{self.root} holds only a part of the backup {backup}. Run `promlake restore` again."
+            )
         if self.marker.exists():
             durable.require_known_version(f"The data in {self.root}", self.stored_format(), FORMAT_VERSION)
         elif not self.root.is_dir():
@@ -164,7 +179,7 @@ class Layout:
                     f"{self.root} is not a promlake data directory, and already has a folder named "
                     f"{self.staging.name}. Give --data-dir an empty folder."
                 )
-            descriptor = os.open(self.root / "lock", os.O_RDWR | os.O_CREAT, 0o644)
+            descriptor = os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o644)
         except OSError as error:
             raise DataDirectoryError(
                 f"Cannot use {self.root} as the data directory: {error.strerror}. "

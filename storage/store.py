@@ -24,7 +24,6 @@ from .catalog.file_source import FileSource
 from .layout import Layout
 from .maintenance import schedule
 from .maintenance.components import Components
-from .maintenance.snapshot import take_snapshot
 from .metrics import StorageMetrics
 from .read.stored_reader import StoredReader
 from .settings import StoreSettings
@@ -177,8 +176,7 @@ class Store:
     def snapshot(self) -> str:
         """Make a data directory of its own under `snapshots/`, and return its name."""
         with self._changing("The snapshot") as components:
-            components.flusher.flush_all()
-            return take_snapshot(components.catalog, components.index)
+            return components.snapshot()
 
     def _roll_up_changed_days(self) -> None:
         with suppress(OSError):  # The samples are safe, and the background task reports what is wrong.

@@ -33,5 +33,5 @@ def command(
     print(f"Checked {report.files_checked:,} files: {len(report.problems) or 'no'} problem(s).")
     if report.problems:
         if not repair:
-            print("Stop the server and run `promlake check --repair`, or restore a snapshot.")
+            print("Stop the server and run `promlake check --repair`, or restore a backup.")
         raise typer.Exit(1)

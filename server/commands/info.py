@@ -5,13 +5,14 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
 from promlake.common.units import format_bytes
 
 from .output import DataDirOption, choose_directory, printable
 
 if TYPE_CHECKING:
-    from promlake.storage.maintenance.info import DayInfo
+    from promlake.storage.maintenance.info import DayInfo, DirectoryInfo
 
 _HOURS_LISTED_UP_TO_DAYS = 2
 _HEADINGS = ("Series", "Rows", "Sealed files", "Recent files", "Size", "Bytes a sample")
@@ -22,12 +23,17 @@ def command(
     hours: Annotated[
         bool, typer.Option("--hours", help="List every hour, however many days there are.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every partition as JSON.")] = False,
+    metrics: Annotated[
+        int, typer.Option("--metrics", min=0, metavar="N", help="List this many of the largest metrics.")
+    ] = 10,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print every partition and metric as JSON.")
+    ] = False,
 ) -> None:
     """Show a data directory's partitions, sizes, retention and room on its disk. A server may be running."""
     from promlake.storage.maintenance.info import describe
 
-    info = describe(choose_directory(data_dir))
+    info = describe(choose_directory(data_dir), with_metrics=metrics > 0)
     if as_json:
         print(orjson.dumps(info, option=orjson.OPT_INDENT_2).decode())
         return
@@ -37,6 +43,8 @@ def command(
         _add_day(table, day, hours or len(info.days) <= _HOURS_LISTED_UP_TO_DAYS)
     if info.days:
         Console(width=110).print(table)
+    if info.metrics and metrics:
+        Console(width=200).print(_metric_table(info, metrics))
     samples, size_bytes = sum(day.samples for day in info.days), sum(day.size_bytes for day in info.days)
     days = len(info.days)
     print(f"Format {info.format}. {samples:,} samples in {format_bytes(size_bytes)} over {days} day(s).")
@@ -50,6 +58,9 @@ def command(
     if info.retention:
         print(printable(f"Retention: {info.retention}."))
     print(f"The disk has room for {format_bytes(info.room_bytes)} more.")
+    if info.daily_bytes:
+        fit = "" if info.days_that_fit is None else f", so the disk can hold {info.days_that_fit:,.1f} days"
+        print(f"A day takes {format_bytes(info.daily_bytes)}{fit}.")
     if not info.room_bytes:
         print("It is full, so writes are refused. Grow it, or set a lower retention or retention_size.")
     elif info.full_in_days is not None:
@@ -58,6 +69,18 @@ def command(
         )
     if info.damaged_files:
         print(f"{info.damaged_files} file(s) were found damaged: run `promlake check`.")
+
+
+def _metric_table(info: "DirectoryInfo", count: int) -> Table:
+    """Each metric's share of the rows' bytes in a few recent hours is taken for its share of a day."""
+    columns = [Column(heading, justify="right") for heading in ("Share", "Size a day", "Bytes a row")]
+    table = Table(Column("Metric", overflow="fold"), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    total_bytes = sum(each.size_bytes for each in info.metrics)
+    for each in info.metrics[:count]:
+        share = each.size_bytes / total_bytes
+        daily = format_bytes(round(share * info.daily_bytes)) if info.daily_bytes else ""
+        table.add_row(Text(printable(each.metric)), f"{share:.1%}", daily, _ratio(each.size_bytes, each.rows))
+    return table
 
 
 def _add_day(table: Table, day: "DayInfo", with_hours: bool) -> None:

@@ -25,7 +25,7 @@ def days_until_full(
     sizes = {day: catalog.day_bytes(day) for day in sorted(catalog.days) if day <= present_ms // DAY_MS}
     if room_bytes <= 0:
         return 0.0
-    if most_bytes - sum(sizes.values()) < room_bytes or not (daily := _daily_bytes(catalog, present_ms)):
+    if most_bytes - sum(sizes.values()) < room_bytes or not (daily := daily_bytes(catalog, present_ms)):
         return math.inf
     # In days, how much was or will be written up to each time. The future is a straight line.
     today, ahead = present_ms / DAY_MS, np.arange(HORIZON_DAYS * 24 + 1) / 24
@@ -39,7 +39,7 @@ def days_until_full(
     return float(ahead[full[0]]) if len(full) else math.inf
 
 
-def _daily_bytes(catalog: CatalogReader, present_ms: int) -> float:
+def daily_bytes(catalog: CatalogReader, present_ms: int) -> float:
     """0 if too little was written in the last day to tell."""
     days = [day for day in (present_ms // DAY_MS - 1, present_ms // DAY_MS) if day in catalog.days]
     stored = [catalog.manifest(day).all_parts() for day in days]

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,11 +45,11 @@ class Report:
     quarantined: list[Finding]
 
 
-def check(directory: Path, *, repair: bool = False) -> Report:
-    """Without `repair` this changes nothing, and may run beside a server."""
+def check(directory: Path, *, repair: bool = False, trusted: Collection[Path] = ()) -> Report:
+    """Without `repair` this changes nothing, and may run beside a server. `trusted` files are not read."""
     layout = Layout(Path(directory).absolute())
     layout.require_readable()
-    inspection = _Inspection(layout)
+    inspection = _Inspection(layout, trusted)
     repaired = []
     if repair:
         _repair(layout)
@@ -60,8 +60,9 @@ def check(directory: Path, *, repair: bool = False) -> Report:
 
 
 class _Inspection:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, trusted: Collection[Path] = ()) -> None:
         self._layout = layout
+        self._trusted = trusted
         self.files_checked = 0
         self.problems = [*self._state_problems(), *self._log_problems()]
         for day in sorted(layout.stored_days()):
@@ -116,6 +117,8 @@ class _Inspection:
         return manifest, problems
 
     def _verify(self, path: Path, read: Callable[[Path], object]) -> Iterator[str]:
+        if path in self._trusted:
+            return
         self.files_checked += 1
         try:
             read(path)

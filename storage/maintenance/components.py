@@ -39,6 +39,7 @@ from .deletion import Deleter
 from .repair import repair_segment, take_out_damaged
 from .retention import Retention
 from .rollup_builder import RollupBuilder
+from .snapshot import take_snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -122,6 +123,10 @@ class Components:
         for day, name, suffix in self.index.to_verify.copy():
             repair_segment(self.catalog, self.index, day, name, [suffix])
             self.index.to_verify.discard((day, name, suffix))
+
+    def snapshot(self, name: str | None = None) -> str:
+        self.flusher.flush_all()
+        return take_snapshot(self.catalog, self.index, name)
 
     def tidy(self) -> None:
         """Remove the files that nobody reads any more, and save what is not yet saved."""

@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from promlake.common import durable
-from promlake.common.units import date_of
+from promlake.common.units import date_of, now_ms
 from promlake.model.tables import Table
 from promlake.storage.catalog.catalog_reader import CatalogReader
 from promlake.storage.catalog.damage import DamageLog
 from promlake.storage.catalog.file_source import FileSource
-from promlake.storage.catalog.forecast import days_until_full
+from promlake.storage.catalog.forecast import daily_bytes, days_until_full
 from promlake.storage.catalog.remembered_retention import FOR_EVER, RetentionRules, read_retention
 from promlake.storage.catalog.rollup_listing import hours_in
 from promlake.storage.layout import WIDTH_NAMES, Layout
 from promlake.storage.wal.log import opened_log, read_log
 from promlake.storage.wal.records import PointsRecord
 from promlake.storage.write.space import reserve_bytes
+
+from .metric_sizes import MetricSize, metric_sizes
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,10 @@ class DayInfo:
 
 @dataclass(frozen=True)
 class DirectoryInfo:
-    """`full_in_days` leaves retention_size aside. It is None past the horizon, and with a bucket."""
+    """`full_in_days` leaves retention_size aside. It is None past the horizon, and with a bucket.
+
+    `daily_bytes` is the last day's rate, and `days_that_fit` the longest retention that it allows.
+    """
 
     format: int
     days: list[DayInfo]
@@ -69,9 +74,12 @@ class DirectoryInfo:
     retention: str | None
     room_bytes: int
     full_in_days: float | None
+    daily_bytes: int | None
+    days_that_fit: float | None
+    metrics: list[MetricSize]
 
 
-def describe(directory: Path) -> DirectoryInfo:
+def describe(directory: Path, *, with_metrics: bool = False) -> DirectoryInfo:
     """This changes nothing, and may run beside a server. Rows that are not yet sealed may include repeats."""
     layout = Layout(Path(directory).absolute())
     layout.require_readable()
@@ -86,6 +94,8 @@ def describe(directory: Path) -> DirectoryInfo:
     room_bytes = max(shutil.disk_usage(layout.root).free + log_bytes - reserve_bytes(catalog), 0)
     most_bytes = 0 if layout.attachment.exists() else math.inf
     full_in_days = days_until_full(catalog, retention or RetentionRules(FOR_EVER), room_bytes, most_bytes)
+    daily = round(daily_bytes(catalog, now_ms()))
+    capacity_bytes = room_bytes + sum(day.size_bytes for day in days)
     return DirectoryInfo(
         layout.stored_format(),
         days,
@@ -95,6 +105,9 @@ def describe(directory: Path) -> DirectoryInfo:
         str(retention) if retention else None,
         room_bytes,
         full_in_days if full_in_days < math.inf else None,
+        daily or None,
+        capacity_bytes / daily if daily and most_bytes else None,
+        metric_sizes(catalog) if with_metrics else [],
     )
 
 

@@ -5,6 +5,7 @@ import math
 
 from promlake.common.background import Task, TaskThread
 
+from .backup_snapshot import answer_backups
 from .components import Components
 from .scrub import Scrubber
 
@@ -21,6 +22,7 @@ def start_threads(store: Components) -> list[TaskThread]:
         Task("expire_series", store.writer.expire_series, expire_every_seconds),
         Task("tidy", store.tidy, 1),
         Task("measure_disk", store.space.measure, 2),
+        Task("backup", lambda: answer_backups(store.catalog.layout, store.snapshot), 1),
     ]
     compacting = [
         Task("repair", store.repair, 1),

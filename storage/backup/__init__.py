@@ -1,0 +1,1 @@
+"""Verified, incremental copies of a data directory in a folder or a bucket."""
