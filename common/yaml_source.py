@@ -202,7 +202,7 @@ class _Loader(Composer, yaml.CSafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
-            target = self.anchors.get(event.anchor)
+            target = self.anchors.get(event.anchor or "")
             if target is None or target.end_mark is None:
                 raise self._error(event, f"*{event.anchor} refers to no complete &{event.anchor} above it")
             self._count_expanded(event, target, self._depth)

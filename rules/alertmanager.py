@@ -58,7 +58,7 @@ class AlertmanagerClient:
             settings.alertmanager_cert_file,
             settings.alertmanager_key_file,
         )
-        certificates = [path and path.read_bytes() for path in files]
+        certificates = [path.read_bytes() if path else None for path in files]
         if self._http is None or certificates != self._certificates:
             http = httpx.Client(verify=settings.alertmanager_tls(), trust_env=False)
             self.close()

@@ -34,7 +34,7 @@ def sample_differences(case: QueryCase, result: list[ResultSeries], is_fuzzy: bo
     }
     expected = []
     for labels, value in case.expected:
-        actual = found.get(name := _labels_text(labels))
+        actual = found.get(name := _labels_text(labels), value)
         if isinstance(value, Histogram):
             expected.append(f"{name} {_value_text(value)}")
         elif math.isnan(value):

@@ -25,7 +25,7 @@ from promlake.rules.timeline import Timeline
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 
-from .cases import QueryCase, RuleTest, RuleTestFile, read_test_file
+from .cases import AlertCase, QueryCase, RuleTest, RuleTestFile, read_test_file
 from .differences import alert_differences, sample_differences
 from .notation import batch_of
 
@@ -42,7 +42,7 @@ def run_file(path: Path, is_wanted: Callable[[str], bool]) -> tuple[int, list[st
         return 0, [str(error)]
     ranks = {name: rank for rank, name in enumerate(file.group_order)}
     groups.sort(key=lambda group: ranks.get(group.name, 0))
-    failures = []
+    failures: list[str] = []
     for test in file.tests:
         with ExitStack() as stack:
             failures += _TestRun(file, test, groups, stack).failures()
@@ -68,7 +68,8 @@ class _TestRun:
     def failures(self) -> Iterator[str]:
         """As in promtool, every group runs at each `evaluation_interval`, whatever its own interval."""
         test, interval_ms = self._test, self._file.evaluation_interval_ms
-        last_ms = max((case.after_ms for case in (*test.alert_cases, *test.query_cases)), default=0)
+        cases: list[AlertCase | QueryCase] = [*test.alert_cases, *test.query_cases]
+        last_ms = max((case.after_ms for case in cases), default=0)
         if last_ms // interval_ms > MAX_EVALUATIONS:
             problem = f"it takes over {MAX_EVALUATIONS:,} evaluations; lengthen evaluation_interval"
             yield self._failure(test.node, "the last case", last_ms, [problem])

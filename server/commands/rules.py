@@ -73,7 +73,7 @@ def _run_with_progress(job: Backfill, api: HttpApi) -> None:
     from rich import progress as bars
     from rich.console import Console
 
-    warned = set()
+    warned: set[RuleBackfill] = set()
 
     def report(each: RuleBackfill) -> None:
         bar.update(task, completed=sum(other.done for other in job.rules))
