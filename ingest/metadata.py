@@ -37,6 +37,11 @@ class KnownMetadata:
         self._digests[digests % np.uint64(_SLOTS)] = digests
 
 
+def family_of(name: str, type_number: int) -> str:
+    suffixes = _MEMBER_SUFFIXES.get(_TYPES.get(type_number, "unknown"), ())
+    return name.rpartition("_")[0] if name.endswith(suffixes) else name
+
+
 def read_metadata(
     data: NDArray[np.uint8], rows: NDArray[np.int64], is_v2: bool, max_text_bytes: int
 ) -> dict[str, MetricMetadata]:
@@ -49,8 +54,8 @@ def read_metadata(
     entries = {}
     for _, type_number, *spans in rows.tolist():
         name, metric_type = text(*spans[0:2]), _TYPES.get(type_number, "unknown")
-        if is_v2 and name.endswith(_MEMBER_SUFFIXES.get(metric_type, ())):
-            name = name.rpartition("_")[0]
+        if is_v2:
+            name = family_of(name, type_number)
         if name:
             entries[name] = MetricMetadata(metric_type, text(*spans[2:4]), text(*spans[4:6]))
     return entries

@@ -17,6 +17,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 _NUMBER = {"type": _Field.TYPE_INT64}
 _NUMBERS = {"type": _Field.TYPE_INT32, "label": _Field.LABEL_REPEATED}
 _TEXT = {"type": _Field.TYPE_STRING}
+_BYTES = {"type": _Field.TYPE_BYTES}
 _MESSAGES = {"type": _Field.TYPE_BYTES, "label": _Field.LABEL_REPEATED}
 
 
@@ -37,3 +38,8 @@ ReadMatcher = _message_class("ReadMatcher", operator=_NUMBER, name=_TEXT, value=
 ReadReply = _message_class("ReadReply", results=_MESSAGES)
 # One query's result. Byte for byte, it is also a remote-write 1.0 request.
 SeriesList = _message_class("SeriesList", series=_MESSAGES)
+# A remote-write 1.0 request with only metadata.
+MetadataList = _message_class("MetadataList", series=_MESSAGES, reserved=_NUMBER, descriptions=_MESSAGES)
+MetricDescription = _message_class(
+    "MetricDescription", type=_NUMBER, family=_TEXT, reserved=_NUMBER, help=_BYTES, unit=_BYTES
+)

@@ -15,20 +15,22 @@ from promlake.common.units import MIB
 
 _NAMESPACE = "promlake"
 _PACKAGES = ("common", "model", "storage", "ingest", "query", "rules")
+_IMPORTER = "promlake.ingest.history."
 # There are too few modules to keep more of them busy.
 _MAX_COMPILERS = 8
 # The process that waits for the compilers takes less than one of them.
 _COMPILER_BYTES = 340 * MIB
 
 
-def missing_kernels() -> list[Kernel]:
+def missing_kernels(only_for_serving: bool = False) -> list[Kernel]:
     """Imports every module that defines kernels, and lists those that are not in the cache."""
     for package in _PACKAGES:
         folder = Path(importlib.import_module(f"{_NAMESPACE}.{package}").__path__[0])
         for path in folder.rglob("*.py"):
-            if b"\n@kernel\n" in path.read_bytes():
-                parts = path.relative_to(folder).with_suffix("").parts
-                importlib.import_module(".".join([_NAMESPACE, package, *parts]))
+            module = ".".join([_NAMESPACE, package, *path.relative_to(folder).with_suffix("").parts])
+            is_wanted = not (only_for_serving and module.startswith(_IMPORTER))
+            if is_wanted and b"\n@kernel\n" in path.read_bytes():
+                importlib.import_module(module)
     return [kernel for kernel in KERNELS if not kernel.is_cached()]
 
 

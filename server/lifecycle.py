@@ -131,7 +131,7 @@ class _Process:
         from .routes.write import WriteRoute
         from .services import Services
 
-        if missing := missing_kernels():
+        if missing := missing_kernels(only_for_serving=True):
             # These raise now what `Services` would raise only after the wait.
             load_rules(self._settings)
             os.close(Layout(self._settings.data_dir).claim())

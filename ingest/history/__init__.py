@@ -1,1 +1,1 @@
-"""Copying history from a running Prometheus into a running promlake."""
+"""Copying history into a running promlake, from a running Prometheus or from its data directory."""

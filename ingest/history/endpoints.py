@@ -11,24 +11,19 @@ import httpx
 import orjson
 from google.protobuf.message import DecodeError
 
-from promlake.common.errors import PromlakeError
+from promlake.common.errors import BadInputError, PromlakeError
 from promlake.common.http_client import open_client
-from promlake.common.units import MIB, SECOND_MS, parse_duration_ms
+from promlake.common.units import MIB, SECOND_MS, format_duration, format_time, parse_duration_ms
 from promlake.model.matchers import Selector
 from promlake.model.read_messages import OPERATORS, ReadMatcher, ReadQuery, ReadReply, ReadRequest, SeriesList
+
+from .span import TimeSpan
 
 _RETRY_PAUSES_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60)
 _TIMEOUT_SECONDS = 120
 _WRITE_BYTES = 4 * MIB
 _PROTOBUF = {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"}
 _OPERATOR_NUMBERS = {operator: number for number, operator in OPERATORS.items()}
-
-
-class TimeSpan(NamedTuple):
-    """Both ends are included."""
-
-    start_ms: int
-    end_ms: int
 
 
 class Written(NamedTuple):
@@ -103,23 +98,33 @@ class ImportSource(_Endpoint):
 
 
 class ImportTarget(_Endpoint):
-    def retention_ms(self) -> int:
-        """0 if it keeps everything."""
+    def require_retention(self, start_ms: int, now_ms: int) -> None:
+        """Raises unless it would keep samples from `start_ms` on."""
         try:
-            return parse_duration_ms(self._data("GET", "/api/v1/status/runtimeinfo")["storageRetention"])
+            retention_ms = parse_duration_ms(
+                self._data("GET", "/api/v1/status/runtimeinfo")["storageRetention"]
+            )
         except (ValueError, KeyError, TypeError):
             raise PromlakeError(f"{self.name} does not tell its retention: is it a promlake?") from None
+        if retention_ms and start_ms < now_ms - retention_ms:
+            raise BadInputError(
+                f"the range starts at {format_time(start_ms)}, but {self.name} keeps only "
+                f"{format_duration(retention_ms)}. Give a --start after "
+                f"{format_time(now_ms - retention_ms)}, or raise its retention"
+            )
 
     def fill_gaps(self, series: bytes, span: TimeSpan) -> Iterator[Written]:
+        """Writes a SeriesList of any size."""
+        return (self.write(_compressed(part), span) for part in _parts(series))
+
+    def write(self, body: bytes, span: TimeSpan) -> Written:
         """The samples outside the span are not stored: they show how far apart those at its ends are."""
-        params = {"fill_from": span.start_ms, "fill_to": span.end_ms}
-        for part in _parts(series):
-            options = {"params": params, "content": _compressed(part), "headers": _PROTOBUF}
-            reply = self._send("POST", "/api/v1/write", also_accept=400, **options)
-            stored, overlapping = (
-                int(reply.headers.get(f"X-Promlake-{n}", 0)) for n in ("Stored", "Overlapping")
-            )
-            yield Written(stored, overlapping, None if reply.is_success else reply.text.strip())
+        options = {"params": {"fill_from": span.start_ms, "fill_to": span.end_ms}, "headers": _PROTOBUF}
+        reply = self._send("POST", "/api/v1/write", also_accept=400, content=body, **options)
+        stored, overlapping = (
+            int(reply.headers.get(f"X-Promlake-{n}", 0)) for n in ("Stored", "Overlapping")
+        )
+        return Written(stored, overlapping, None if reply.is_success else reply.text.strip())
 
 
 def selector_text(selector: Selector) -> str:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp, Selector
 
-from .endpoints import ImportSource, TimeSpan
+from .endpoints import ImportSource
+from .span import TimeSpan
 
 # By instance first, so that one node's series arrive together and get neighbouring ids.
 _FIRST_LABEL = "instance"

@@ -9,8 +9,9 @@ from contextlib import closing
 import pytest
 
 from promlake.common.errors import BadInputError
-from promlake.ingest.history.endpoints import ImportSource, TimeSpan
+from promlake.ingest.history.endpoints import ImportSource
 from promlake.ingest.history.slices import series_groups
+from promlake.ingest.history.span import TimeSpan
 from promlake.query.promql.parser import parse_selector
 from tests.support.peers import Prometheus
 from tests.support.remote_write import STALE, Histogram, write
