@@ -22,7 +22,7 @@ PUBLISHED = CHECKOUT / "benchmarks" / "results"
 SCENARIOS = (
     *("ingest", "storm", "crashes", "history", "churn", "disk", "disk-real", "queries", "node-dashboard"),
     *("long-range", "long-range-churn", "fleet-month", "midnight"),
-    *("sql", "otlp", "first-start", "scaling", "full-fleet", "memory-limit", "bucket", "ray"),
+    *("sql", "otlp", "first-start", "scaling", "full-fleet", "memory-limit", "bucket", "ray", "import"),
 )
 
 

@@ -6,7 +6,7 @@ from benchmarks.dashboards import Dashboard
 
 
 def answer(server, read):
-    reply = server.get(f"/api/v1/{read.endpoint}", read.parameters)
+    reply = server.get(f"/api/v1/{read.endpoint}", params=read.parameters)
     assert reply.status_code == 200, f"{read.name}: {reply.text}"
     assert "warnings" not in reply.json(), read.name
     return reply.json()["data"]
