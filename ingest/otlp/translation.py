@@ -54,7 +54,10 @@ class _Resource:
 
     def labels_for(self, point: points.Point, own_label: str) -> bytes:
         """A resource's metrics mostly share their attributes."""
-        key = (own_label, *[attribute.SerializeToString() for attribute in point.attributes])
+        key: tuple[str | bytes, ...] = (
+            own_label,
+            *[attribute.SerializeToString() for attribute in point.attributes],
+        )
         if (known := self._known.get(key)) is None:
             given = {name: text for name, text in labels_of(point.attributes).items() if text}
             labels = self._promoted | given | self._identity
