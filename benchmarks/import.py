@@ -41,7 +41,7 @@ class _Cost(NamedTuple):
 
 
 def run(bench: Bench) -> None:
-    nodes, hours = bench.sized("nodes", 2, 4, 8), bench.sized("hours", 2, 8, 8)
+    nodes, hours = bench.sized("nodes", 2, 4, 6), bench.sized("hours", 2, 4, 8)
 
     def measure(server: Contender) -> None:
         if isinstance(server, Promlake):
