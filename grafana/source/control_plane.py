@@ -6,6 +6,7 @@ def control_plane() -> Json:
     memory = f'process_resident_memory_bytes{{{IN_CLUSTER}, job="apiserver"}}'
     watches = f'apiserver_longrunning_requests{{{IN_CLUSTER}, verb="WATCH"}}'
     in_flight = f"apiserver_current_inflight_requests{{{IN_CLUSTER}}}"
+    pending = f"scheduler_pending_pods{{{IN_CLUSTER}}}"
     requests = rate("apiserver_request_total")
     throttled = rate("apiserver_request_total", f'{IN_CLUSTER}, code="429"')
     watch_traffic = rate("apiserver_watch_events_sizes_sum")
@@ -52,6 +53,7 @@ def control_plane() -> Json:
             "Requests in flight",
             {"{{request_kind}}": f"sum by (request_kind) ({in_flight})"},
         ),
+        chart("Pods waiting for the scheduler", {"{{queue}}": f"sum by (queue) ({pending})"}),
         chart(
             "etcd disk latency, p99",
             {

@@ -5,10 +5,12 @@ from collections import Counter, defaultdict
 from statistics import mean
 
 import pytest
+import yaml
 from pytest import approx
 
 from promlake.common.units import GIB, HOUR_MS, MINUTE_MS, now_ms
 from promlake.query import Client
+from promlake.rules import gpu_alerts
 from promlake.server.demo.fleet import PERIOD_MS, Fleet
 from promlake.server.demo.label_forms import LABEL_FORMS
 from promlake.server.demo.sender import Sender
@@ -23,8 +25,9 @@ CHANGE_MS = END_MS - 10 * MINUTE_MS
 TIMES_MS = (START_MS + MINUTE_MS, CHANGE_MS, CHANGE_MS + 15_000, END_MS)
 CLUSTERS = {name: [name] for name in LABEL_FORMS} | {"changing": list(LABEL_FORMS)}
 METRICS = (
-    "up|kube_.*|DCGM_.*(GPU_|POWER|SM_|XID|DBE|REMAP|FB_USED|GR_|TENSOR|ENERGY).*|container_(network_.*_bytes"
+    "up|kube_.*|DCGM_.*(GPU_|POWER|SM_|XID|DBE|REMAP|FB_USED|GR_|TENSOR|ENERGY|NVLINK_CRC).*|container_(network_.*_bytes"
     "|memory_work).*|node_(uname|boot|cpu_seconds|memory_Mem|filesystem|(network|disk|infiniband)_.*bytes).*"
+    "|node_infiniband_port_errors.*"
 )
 TENSOR_CORES_PER_PERCENT = 0.0052
 SLICES = 8 / 3  # One slice of each GPU of a node, in GPUs.
@@ -218,6 +221,28 @@ def test_one_node(server, truth, cluster, node):
     assert sum(lasts(panels["chart: Processor cores in use"])) == close(16 * (0.015 + 0.55 * busy))
     pods = {pod for team, pod in shown(panels["table: Pods"], "namespace", "pod") if team != "kube-system"}
     assert pods == ({gpus["0"].holders[0].pod} if node == "gpu-0004" else set())
+
+
+def test_gpu_alerts_name_the_same_nodes_and_teams_in_every_form(server):
+    groups = [group for text in gpu_alerts.files().values() for group in yaml.safe_load(text)["groups"]]
+    found = {cluster: defaultdict(list) for cluster in CLUSTERS}
+    for rule in (rule for group in groups for rule in group["rules"]):
+        for series in server.query(rule["expr"], END_MS / 1000)["result"]:
+            names = [series["metric"].get(label) for label in ("node", "gpu", "device", "namespace")]
+            found[series["metric"]["cluster"]][rule["alert"]].append(" ".join(filter(None, names)).lower())
+    for cluster, alerts in found.items():
+        assert {name: sorted(subjects) for name, subjects in alerts.items()} == {
+            "GpuFatalXid": ["gpu-0004 3", "gpu-0005 1"],
+            "GpuUncorrectableEccErrors": ["gpu-0005 1"],
+            "GpuRowRemapFailed": ["gpu-0012 0"],
+            "GpuStraggler": ["gpu-0002 6 foundation"],
+            "GpuThermalThrottling": ["gpu-0002 6"],
+            "GpuNvlinkErrors": ["gpu-0005 2"],
+            "InfinibandErrors": ["gpu-0006 mlx5_0"],
+            "NodeStuckInPreflight": ["gpu-0011"],
+            "GpusHeldIdle": ["research", "research", "robotics", "robotics"],
+            "JobPartlyScheduled": ["robotics"],
+        }, cluster
 
 
 def test_the_consoles_promql_examples(server, truth, cluster):

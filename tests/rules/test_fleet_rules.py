@@ -80,6 +80,37 @@ def test_api_server_alerts_fire_only_once_the_overload_has_begun(fired, name):
     assert fired[f"ApiServer{name}"] and all(alert["minutes"] < 20 for alert in fired[f"ApiServer{name}"])
 
 
+def test_slowdowns_are_reported_once_they_have_lasted(fired):
+    for name, node, minutes_ago in [
+        ("GpuStraggler", "gpu-0002", 40 - 2.5 - 15),  # Its median takes half its window to fall.
+        ("GpuThermalThrottling", "gpu-0002", 40 - 10),
+        ("GpuNvlinkErrors", "gpu-0005", 30 - 10),
+        ("InfinibandErrors", "gpu-0006", 25 - 10),
+        ("SchedulerBacklog", None, 20 - 10),
+    ]:
+        [alert] = fired[name]
+        assert (alert.get("node"), alert["minutes"]) == (node, pytest.approx(minutes_ago - 1, abs=1)), name
+    assert max(alert["minutes"] for alert in fired["EtcdSlowFsync"]) < 20 - 10
+    assert not [name for name in fired if name.endswith(("Down", "Leader", "Flapping", "Quota"))]
+
+
+def test_an_etcd_with_a_slow_disk_keeps_losing_its_leader(tmp_path):
+    with Rig(tmp_path) as rig:
+        for job, slow_fsyncs, elections in [("sick", 20, 0.4), ("healthy", 2, 0.1)]:
+            buckets = {"0.064": 1000 - slow_fsyncs, "0.512": 1000, "+Inf": 1000}
+            fsyncs = {"__name__": "etcd_disk_wal_fsync_duration_seconds_bucket"}
+            rates = [(fsyncs | {"le": le}, count) for le, count in buckets.items()]
+            for labels, each_minute in [
+                *rates,
+                ({"__name__": "etcd_server_leader_changes_seen_total"}, elections),
+            ]:
+                samples = [(START_MS + (n - 20) * MINUTE_MS, int(n * each_minute)) for n in range(21)]
+                rig.write([(labels | {"job": job}, samples)])
+        rules = {rule.name: rule.query for rule in shipped_rules()}
+        for name in ("EtcdSlowFsync", "EtcdLeaderFlapping"):
+            assert [series.labels["job"] for series in rig.query(rules[name])] == ["sick"], name
+
+
 def test_the_watchdog_always_fires(fired):
     assert fired["Watchdog"][0]["minutes"] > 64
 
