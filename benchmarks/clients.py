@@ -70,6 +70,14 @@ def fetch(server: Contender, read: Read, timeout_seconds: float = 300, keep_body
         connection.close()
 
 
+def require_rollups(server: Contender, read: Read) -> None:
+    """Or the figure would be of something else. The range's last instant may need a few samples."""
+    outcome = fetch(server, read._replace(parameters={**read.parameters, "stats": "all"}))
+    rows = outcome.data["stats"]["samplesByResolution"]
+    if rows["raw"] >= rows["5m"] + rows["1h"]:
+        raise RuntimeError(f"{read.name} was not answered from rollups: it read {rows}")
+
+
 def load_dashboard(server: Contender, reads: Sequence[Read]) -> list[Outcome]:
     with ThreadPoolExecutor(PANELS_AT_A_TIME) as pool:
         return list(pool.map(lambda read: fetch(server, read, GRAFANA_TIMEOUT_SECONDS), reads))

@@ -72,6 +72,13 @@ class Contender(Service):
             raise RuntimeError(f"{self.name} has no metric {pattern}")
         return combine(map(float, values))
 
+    def _wait_for_zero(self, pattern: str) -> None:
+        deadline = time.monotonic() + 1800
+        while self.metric(pattern):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{pattern} did not fall to zero")
+            time.sleep(0.5)
+
     def _admin(self, path: str) -> None:
         self.post(path, timeout=1800).raise_for_status()
 
@@ -93,6 +100,10 @@ class Promlake(Contender):
     def finish_starting(self) -> None:
         time.sleep(3)  # It then loads the kernels that no request has needed yet.
         super().finish_starting()
+
+    def wait_for_rollups(self) -> None:
+        self._wait_for_zero("promlake_rollup_backlog_hours")
+        self.finish_background_work()
 
     def flush(self) -> None:
         self._admin("/api/v1/admin/flush")
@@ -157,13 +168,6 @@ class VictoriaMetrics(Contender, peers.VictoriaMetrics):
         self._admin("/internal/force_merge")
         wait_until_idle(self)
         self._wait_for_zero("vm_active_force_merges")
-
-    def _wait_for_zero(self, pattern: str) -> None:
-        deadline = time.monotonic() + 600
-        while self.metric(pattern):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"{pattern} did not fall to zero")
-            time.sleep(0.5)
 
 
 # Prometheus goes first, since the others' answers are compared with its own.

@@ -6,7 +6,7 @@ from promlake.common.units import DAY_MS, GIB, HOUR_MS, MINUTE_MS
 from promlake.server.demo.sender import Sender
 
 from .bench import Bench
-from .clients import fetch, range_read
+from .clients import fetch, range_read, require_rollups
 from .contenders import Contender, Promlake, VictoriaMetrics
 from .feeding import start_of_history
 from .gpu_history import UTILISATION, GpuHistory
@@ -36,6 +36,9 @@ def run(bench: Bench) -> None:
             server.flags.append(f"--retention={days + 2}d")
         start_ms, _ = bench.start_with_history(server, start_of_history(days * DAY_MS), send)
         read = range_read(_QUERY, start_ms + HOUR_MS, start_ms + days * DAY_MS, 3600)
+        if type(server) is Promlake:  # A baseline may lack them.
+            server.wait_for_rollups()
+            require_rollups(server, read)
         seconds, peak_bytes = [], 0
         for _ in range(_RESTARTS):
             server.restart_cold()

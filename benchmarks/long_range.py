@@ -9,7 +9,7 @@ from promlake.server.demo.fleet import SCRAPE_INTERVAL_MS, Fleet
 from promlake.server.demo.sender import Sender
 
 from .bench import Bench
-from .clients import Read, fetch, range_read
+from .clients import Read, fetch, range_read, require_rollups
 from .contenders import Contender, Promlake
 from .feeding import start_of_history
 from .gpu_history import ENERGY, UTILISATION, GpuHistory
@@ -68,6 +68,8 @@ def measure_long_ranges(bench: Bench, source: GpuSource) -> None:
             for _ in range(1 if server.name == "Prometheus" else restarts):
                 server.restart_cold()
                 runs.append([checked_seconds(read) for read in reads])
+            for read in reads if type(server) is Promlake else ():  # A baseline may lack them.
+                require_rollups(server, read)
             return [statistics.median(seconds) for seconds in zip(*runs, strict=True)]
 
         server.flags += server.without_result_cache
@@ -75,12 +77,13 @@ def measure_long_ranges(bench: Bench, source: GpuSource) -> None:
             server.flags.append(f"--retention={days + 2}d")
         start_ms, was_kept = bench.start_with_history(server, start_of_history(days * DAY_MS), send)
         fleet_wide = {name: panel(*arguments) for name, arguments in _FLEET_WIDE.items()}
-        if isinstance(server, Promlake):
+        if type(server) is Promlake:
+            server.wait_for_rollups()
             server.restart_cold()
             first_ever, *_ = map(checked_seconds, fleet_wide.values())
             if not was_kept:
                 bench.record(FIRST_EVER, first_ever)
-            server.finish_background_work()
+            server.wait_for_rollups()
         seconds = []
         for name, read in fleet_wide.items():
             seconds += cold_seconds(read)

@@ -59,6 +59,15 @@ def expand_ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int
     return (starts - offsets[:-1]).repeat(lengths) + np.arange(offsets[-1])
 
 
+def consecutive_ranges(numbers: NDArray[np.int64]) -> list[tuple[int, int]]:
+    """The first and end of each unbroken run in some rising numbers."""
+    if not len(numbers):
+        return []
+    breaks = np.flatnonzero(np.diff(numbers) > 1)
+    firsts, lasts = numbers[np.append(0, breaks + 1)], numbers[np.append(breaks, -1)]
+    return list(zip(firsts.tolist(), (lasts + 1).tolist(), strict=True))
+
+
 def ranges_within(offsets: NDArray[Any], room: int) -> Iterator[tuple[int, int]]:
     """Cut consecutive runs into ranges of at most `room` in all. Only a range of one may be larger."""
     first, offsets = 0, offsets.astype(np.int64, copy=False)

@@ -1,19 +1,29 @@
 """What one read costs, and the hook through which it is stopped."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+from promlake.common.units import HOUR_MS
+from promlake.model.rollups import FIVE_MINUTES_MS
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """`points` is the size of the reply; `memory_bytes` is the peak."""
+    """`points` is the size of the reply; `memory_bytes` is the peak. `samples` includes the rollup rows."""
 
     series: int = 0
     samples: int = 0
     points: int = 0
     memory_bytes: int = 0
+    hourly_rows: int = 0
+    five_minute_rows: int = 0
+
+    @property
+    def rows_by_resolution(self) -> dict[str, int]:
+        raw = self.samples - self.hourly_rows - self.five_minute_rows
+        return {"raw": raw, "5m": self.five_minute_rows, "1h": self.hourly_rows}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +47,15 @@ class Meter:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self.series = self.samples = 0
+        self.series = self.samples = self.hourly_rows = self.five_minute_rows = 0
         self.memory_bytes = self.peak_memory_bytes = 0
         self.remote = RemoteCost()
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(
+            self.series, self.samples, 0, self.peak_memory_bytes, self.hourly_rows, self.five_minute_rows
+        )
 
     @property
     def max_threads(self) -> int:
@@ -57,6 +73,13 @@ class Meter:
         """Samples read from storage, and points computed for subqueries."""
         with self._lock:
             self.samples += count
+
+    def add_rows(self, counts: Mapping[int, int]) -> None:
+        """By the width of the rollups that they were read from, or 0 for samples. Each counts as a sample."""
+        with self._lock:
+            self.hourly_rows += counts.get(HOUR_MS, 0)
+            self.five_minute_rows += counts.get(FIVE_MINUTES_MS, 0)
+        self.add_samples(sum(counts.values()))
 
     def add_remote_task(self, seconds: float, peak_memory_bytes: int) -> None:
         """Its samples are added like any others."""

@@ -17,6 +17,8 @@ from promlake.model.tables import Table
 from promlake.query.engine.provisional import amended
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
+from promlake.storage.read.stored_rollups import Span, Unproved
+from promlake.storage.rollups.reading import RollupPiece
 
 from .last_samples import runs_of
 from .overdue import Overdue
@@ -61,6 +63,20 @@ class _AssumedSelection(Selection):
 
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
         return self._stored.estimate_samples(start_ms, end_ms) if table is Table.SAMPLES else 0
+
+    def rollup_hours(self, width_ms: int, start_ms: int, end_ms: int) -> NDArray[np.int64]:
+        return self._stored.rollup_hours(width_ms, start_ms, end_ms)
+
+    def rollup_pieces(
+        self, rows: NDArray[np.int64], span: Span, names: tuple[str, ...]
+    ) -> Sequence[RollupPiece | Unproved]:
+        source = super() if self._shifts_ms[rows].any() else self._stored
+        return source.rollup_pieces(rows, span, names)
+
+    def expired_hours(
+        self, start_ms: int, end_ms: int, rows: NDArray[np.int64] | None = None
+    ) -> NDArray[np.int64]:
+        return self._stored.expired_hours(start_ms, end_ms, rows)
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
         shifts_ms = self._shifts_ms[first:end]

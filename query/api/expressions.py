@@ -35,7 +35,7 @@ def parse_query(text: str) -> Expr:
 def ranges_of(engine: Engine, expr: Expr, grid: Grid, lookback_ms: int | None = None) -> list[SelectorRange]:
     return [
         SelectorRange(selector.matchers, start_ms, end_ms)
-        for selector, start_ms, end_ms in engine.selector_ranges(expr, grid, lookback_ms)
+        for selector, start_ms, end_ms, *_ in engine.selector_ranges(expr, grid, lookback_ms)
     ]
 
 

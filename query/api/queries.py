@@ -111,6 +111,7 @@ def _stats(meter: Meter, queued: float, planning: float, running: float) -> dict
         "samples": {"totalQueryableSamples": meter.samples, "peakSamples": meter.peak_memory_bytes // 16},
         "seriesTouched": meter.series,
         "samplesScanned": meter.samples,
+        "samplesByResolution": meter.cost.rows_by_resolution,
         "peakMemoryBytes": meter.peak_memory_bytes,
         **({"ray": on_ray} if remote.tasks else {}),
     }

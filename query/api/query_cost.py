@@ -23,6 +23,7 @@ class QueryCost(ExpressionRead):
             **counts,
             # Where the proposal for these routes in Prometheus puts them.
             "estimate": counts,
+            "samplesByResolution": estimate.rows_by_resolution,
             "maxPoints": estimate.points,
             "memoryBytes": estimate.memory_bytes,
             "costSeconds": round(estimated_seconds(Kind.QUERY, estimate), 6),

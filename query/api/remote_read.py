@@ -72,6 +72,7 @@ class RemoteRead(Read):
                 continue
             with meter.holding(reader.count_series([selector], start_ms, end_ms) * _BYTES_PER_SERIES):
                 selection = reader.select([selector], start_ms, end_ms)
+                selection.require_samples(start_ms, end_ms)
                 series += len(selection)
                 samples += selection.estimate_samples(start_ms, end_ms)
         return Cost(series, samples)

@@ -49,7 +49,7 @@ class WorkerStore:
             self._query, self._reader = task.query, self._store.reader(lambda: self._meter.checkpoint())
         if self._selected is None or self._selected[0] != wanted:
             self._selected = None
-            self._selected = wanted, self._reader.select([wanted.selector.matchers], *wanted[1:])
+            self._selected = wanted, self._reader.select([wanted.selector.matchers], *shard.selected_ms)
         selection = self._selected[1]
         numbers, _ = group_fingerprints(np.concatenate([selection.fingerprints, task.fingerprints]))
         is_here = numbers[len(selection) :] < len(selection)

@@ -97,6 +97,19 @@ class SampleBlock(NamedTuple):
         return Block(self.rows, cells, None if want_time else self.histograms)
 
 
+def stored_floats(
+    rows: Rows, offsets: NDArray[np.int64], ts_ms: NDArray[np.int64], values: Cells, keeps_stale: bool
+) -> SampleBlock:
+    """A stored NaN must not pass for a histogram's cell. Most blocks have none, which `min` shows."""
+    samples = SampleBlock(rows, offsets, ts_ms, values)
+    if not len(values) or not np.isnan(values.min()):
+        return samples
+    nans = values[np.isnan(values)]
+    if holds_histogram(nans).any():
+        samples = samples._replace(cells=np.where(holds_histogram(values), np.nan, values))
+    return samples if keeps_stale or present(nans).all() else samples.without_stale_markers()
+
+
 def _keep_present(samples: SampleBlock, shared_times: bool) -> SampleBlock:
     count = np.count_nonzero(present(samples.cells))
     offsets, ts_ms, cells = np.empty_like(samples.offsets), np.empty(count + 1, np.int64), np.empty(count + 1)

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from promlake.common.units import MIB
 from promlake.model.labels import LabelTable
 from promlake.query.meter import Meter
+from promlake.query.promql.nodes import VectorSelector
 
 from .notes import Notes
+from .resolution import Resolution, choose_resolution
 from .scheduler import Scheduler
 from .timing import SelectorRange, Timing
 
@@ -63,25 +65,30 @@ class Context:
         # The planner fills these in, for the estimate.
         self.subquery_points = 0
         self.reads_histograms = False
+        self.block_cell_bytes = BYTES_PER_BLOCK_CELL
         self.overwrites: list[Overwrite] = []
         self.reader = reader
-        self._selections: dict[SelectorRange, Selection] = {}
-        self._estimates: dict[SelectorRange, int] = {}
+        self._selections: dict[tuple[VectorSelector, int, int], Selection] = {}
+        self._resolutions: dict[SelectorRange, Resolution] = {}
 
     def select(self, wanted: SelectorRange) -> Selection:
-        selection = self._selections.get(wanted)
+        selection = self._selections.get(wanted[:3])
         if selection is None:
             self.checkpoint()
             selection = self.reader.select([wanted.selector.matchers], wanted.start_ms, wanted.end_ms)
             self.meter.add_series(len(selection))
             self.meter.reserve(len(selection) * SERIES_BYTES)
-            self._selections[wanted] = selection
+            self._selections[wanted[:3]] = selection
         return selection
 
+    def resolution(self, wanted: SelectorRange) -> Resolution:
+        if wanted not in self._resolutions:
+            self._resolutions[wanted] = choose_resolution(self.select(wanted), wanted)
+        return self._resolutions[wanted]
+
     def estimate_samples(self, wanted: SelectorRange) -> int:
-        if wanted not in self._estimates:
-            self._estimates[wanted] = self.select(wanted).estimate_samples(wanted.start_ms, wanted.end_ms)
-        return self._estimates[wanted]
+        """A row of rollups counts as one."""
+        return self.resolution(wanted).rows.total()
 
     def row_ranges(self, first: int, end: int, steps: int, max_cells: int = 0) -> Iterator[tuple[int, int]]:
         """Cut some rows into ranges of about equal size, each of which fits a block."""

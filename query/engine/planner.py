@@ -15,7 +15,7 @@ from .grid import Grid
 from .labelsets import METADATA
 from .operators import subqueries
 from .operators.aggregations import Folded, Quantiles
-from .operators.base import Operator, RangeVector, Scalar
+from .operators.base import Operator, RangeVector, Scalar, Windows
 from .operators.buckets import Estimated
 from .operators.counting import count_values
 from .operators.elementwise import DATE_FUNCTIONS, ELEMENTWISE_FUNCTIONS, Mapped, step_time
@@ -25,12 +25,12 @@ from .operators.operations import negate, with_scalar
 from .operators.ranking import Best, First, Sampled
 from .operators.relabelling import label_join, label_replace
 from .operators.renaming import drop_metadata, spare_metadata
+from .operators.rolled_up import RolledUp
 from .operators.scalars import Absent, Constant, NoSeries, OneSeries, OnlyValue, ScalarOperation, Time
 from .operators.selectors import Latest, Stored
 from .operators.sets import Filtered, union
 from .operators.sorting import sort_by_labels, sort_by_value
 from .operators.windows import WINDOW_FUNCTIONS, Windowed
-from .timing import SelectorRange
 
 _READ_THE_CLOCK = frozenset({"time", "timestamp", "predict_linear", *DATE_FUNCTIONS})
 _WITH_PARAMETER: dict[str, Callable[[nodes.Aggregate, Operator, Scalar], Operator]] = {
@@ -99,7 +99,7 @@ class Planner:
     def matrix(self, expr: Expr, grid: Grid) -> RangeVector:
         expr = unwrap(expr)
         if isinstance(expr, nodes.MatrixSelector):
-            return self._stored(expr, grid)
+            return self._samples(expr, grid, None)
         assert isinstance(expr, nodes.Subquery)
         window, step_ms = self._timing.window(expr), self._timing.step_ms(expr)
         steps = window.inner_grid(grid, step_ms)
@@ -107,11 +107,19 @@ class Planner:
         self._context.subquery_points += inner.max_rows_per_step * steps.size
         return subqueries.SubquerySamples(inner, window, step_ms, grid.step_ms)
 
-    def _stored(self, node: nodes.VectorSelector | nodes.MatrixSelector, grid: Grid) -> Stored:
-        window = self._timing.window(node)
-        selector = node if isinstance(node, nodes.VectorSelector) else node.selector
-        wanted = SelectorRange(selector, *window.span_ms(grid))
-        stored = Stored(self._context, wanted, window, keeps_stale=selector is node)
+    def _stored(
+        self, node: nodes.VectorSelector | nodes.MatrixSelector, grid: Grid, function: str | None = None
+    ) -> Windows:
+        wanted = self._timing.selector_range(node, grid, function)
+        if self._context.resolution(wanted).spans:
+            return RolledUp(self._context, wanted, self._timing.window(node))
+        return self._samples(node, grid, function)
+
+    def _samples(
+        self, node: nodes.VectorSelector | nodes.MatrixSelector, grid: Grid, function: str | None
+    ) -> Stored:
+        wanted = self._timing.selector_range(node, grid, function)
+        stored = Stored(self._context, wanted, self._timing.window(node))
         self._context.reads_histograms |= stored.may_hold_histograms
         return stored
 
@@ -151,7 +159,11 @@ class Planner:
 
     def _windowed(self, call: nodes.Call, grid: Grid) -> Operator:
         matrix = next(argument for argument in call.args if argument.type is ValueType.MATRIX)
-        result = Windowed(call, self.matrix(matrix, grid), self._scalars(call, grid), grid)
+        if isinstance(selector := unwrap(matrix), nodes.MatrixSelector):
+            source = self._stored(selector, grid, call.name)
+        else:
+            source = self.matrix(matrix, grid)
+        result = Windowed(call, source, self._scalars(call, grid), grid)
         if call.name == "absent_over_time":
             return Absent(result, _absent_labels(matrix))
         if call.name == "last_over_time":

@@ -1,6 +1,7 @@
 """A query whose series are selected: it can be priced, and then run."""
 
 import traceback
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from promlake.common import work
 from promlake.common.errors import BadInputError
 from promlake.common.lazy import lazy
+from promlake.common.units import HOUR_MS
+from promlake.model.rollups import FIVE_MINUTES_MS
 from promlake.query.meter import Cost
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.literals import valid_utf8
@@ -44,7 +47,9 @@ class PreparedQuery:
     def estimate(self) -> Cost:
         """From the index alone. `points` is an upper bound, and `memory_bytes` leaves out the reply."""
         context, grid = self._context, self._grid
-        samples = sum(map(context.estimate_samples, self._ranges))
+        with work.working_for(context.meter):
+            rows = sum((context.resolution(wanted).rows for wanted in self._ranges), Counter[int]())
+        samples = rows.total()
         if self._expr.type is ValueType.STRING:
             points, held_bytes = 1, 0
         elif reads_samples_to_plan(self._expr):
@@ -57,9 +62,13 @@ class PreparedQuery:
             steps = min(plan.steps_that_fit(), grid.size)
             held_bytes = plan.held_bytes_per_step * steps
         cells = max(samples, self._series * grid.size) * (HISTOGRAM_WEIGHT if context.reads_histograms else 1)
-        cells_in_flight = min(cells, context.block_cells * context.scheduler.depth)
-        memory_bytes = self._series * SERIES_BYTES + cells_in_flight * BYTES_PER_BLOCK_CELL + held_bytes
-        return Cost(self._series, samples, points, memory_bytes)
+        depth = context.scheduler.depth
+        in_flight_bytes = min(
+            min(cells, context.block_cells * depth) * context.block_cell_bytes,
+            context.largest_block_cells * depth * BYTES_PER_BLOCK_CELL,
+        )
+        memory_bytes = self._series * SERIES_BYTES + in_flight_bytes + held_bytes
+        return Cost(self._series, samples, points, memory_bytes, rows[HOUR_MS], rows[FIVE_MINUTES_MS])
 
     @property
     def overwrites(self) -> list[Overwrite]:

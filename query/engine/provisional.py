@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.arrays import offsets_of
+from promlake.common.units import HOUR_MS
 from promlake.model.batch import WriteBatch
 from promlake.model.keys import group_fingerprints
 from promlake.model.labels import METRIC_NAME, LabelRows, LabelTable
@@ -18,6 +19,8 @@ from promlake.model.rows import Assembled, Piece, assemble
 from promlake.model.tables import Table
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
+from promlake.storage.read.stored_rollups import Span, Unproved
+from promlake.storage.rollups.reading import RollupPiece
 
 PROVISIONAL_NOTE = (
     "Some results of rules are provisional: they were computed while samples were overdue, and may change."
@@ -137,6 +140,24 @@ class _LayeredSelection(Selection):
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
         stored = self._stored.estimate_samples(start_ms, end_ms) if table is Table.SAMPLES else 0
         return stored + (len(self._rows[table].ts_ms) if table in self._rows else 0)
+
+    def rollup_hours(self, width_ms: int, start_ms: int, end_ms: int) -> NDArray[np.int64]:
+        hours = self._stored.rollup_hours(width_ms, start_ms, end_ms)
+        added = self._rows.get(Table.SAMPLES)
+        return hours if added is None else np.setdiff1d(hours, added.ts_ms // HOUR_MS)
+
+    def rollup_pieces(
+        self, rows: NDArray[np.int64], span: Span, names: tuple[str, ...]
+    ) -> Sequence[RollupPiece | Unproved]:
+        rows = rows[rows < len(self._stored)]
+        return self._stored.rollup_pieces(rows, span, names) if len(rows) else []
+
+    def expired_hours(
+        self, start_ms: int, end_ms: int, rows: NDArray[np.int64] | None = None
+    ) -> NDArray[np.int64]:
+        return self._stored.expired_hours(
+            start_ms, end_ms, None if rows is None else rows[rows < len(self._stored)]
+        )
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
         pieces = []

@@ -22,13 +22,23 @@ from promlake.query.promql.nodes import (
 
 from .grid import Grid
 
+# Stands for the function that picks a series' latest sample.
+INSTANT_SELECTOR = "selector"
+
 
 class SelectorRange(NamedTuple):
-    """A selector and the times that it reads, both ends included."""
+    """A selector and the times that it reads, both ends included.
+
+    Those are windows of `length_ms`, a step apart, for `function`. A lone window has the step 0, and samples
+    that are themselves the answer have no function.
+    """
 
     selector: VectorSelector
     start_ms: int
     end_ms: int
+    step_ms: int = 0
+    length_ms: int = 0
+    function: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,12 +96,20 @@ class Timing:
             return VectorSelector(matchers)
         return VectorSelector(matchers, offset_ms=first.offset_ms, at=first.at)
 
-    def selector_ranges(self, expr: Expr, grid: Grid) -> Iterator[SelectorRange]:
+    def selector_range(
+        self, node: VectorSelector | MatrixSelector, grid: Grid, function: str | None = None
+    ) -> SelectorRange:
+        window = self.window(node)
+        step_ms = grid.step_ms if grid.size > 1 and window.at_ms is None else 0
+        if isinstance(node, VectorSelector):
+            return SelectorRange(node, *window.span_ms(grid), step_ms, window.length_ms, INSTANT_SELECTOR)
+        return SelectorRange(node.selector, *window.span_ms(grid), step_ms, window.length_ms, function)
+
+    def selector_ranges(self, expr: Expr, grid: Grid, function: str | None = None) -> Iterator[SelectorRange]:
+        """`function` is the one that takes `expr`."""
         match expr:
-            case VectorSelector():
-                yield SelectorRange(expr, *self.window(expr).span_ms(grid))
-            case MatrixSelector():
-                yield SelectorRange(expr.selector, *self.window(expr).span_ms(grid))
+            case VectorSelector() | MatrixSelector():
+                yield self.selector_range(expr, grid, function)
             case Subquery():
                 inner = self.window(expr).inner_grid(grid, self.step_ms(expr))
                 if inner.size:
@@ -101,4 +119,6 @@ class Timing:
                 yield from self.selector_ranges(self.info_selector(expr), grid)
             case _:
                 for child in children(expr):
-                    yield from self.selector_ranges(child, grid)
+                    yield from self.selector_ranges(
+                        child, grid, expr.name if isinstance(expr, Call) else function
+                    )

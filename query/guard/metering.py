@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from promlake.common import work
 from promlake.common.errors import QueryCancelledError, RetryLaterError
 from promlake.common.units import format_bytes
-from promlake.query.meter import Cost, Meter
+from promlake.query.meter import Meter
 
 from .lanes import FairQueue, Lane, Size
 from .memory import MemoryPool
@@ -68,10 +68,6 @@ class GuardedMeter(Meter):
         self._memory_lock = threading.Lock()
         self._advance_bytes = self._taken_bytes = 0
         self._is_closed = False
-
-    @property
-    def cost(self) -> Cost:
-        return Cost(self.series, self.samples, 0, self.peak_memory_bytes)
 
     @property
     def seconds(self) -> float:

@@ -8,6 +8,8 @@ from .read import Kind
 from .settings import GuardSettings
 
 _SAMPLE_SECONDS = 10e-9
+# A row of rollups has several columns.
+_ROLLUP_ROW_SECONDS = 25e-9
 _SERIES_SECONDS = 300e-9
 # Label lookups only mark dictionary entries.
 _LABEL_LOOKUP_SERIES_SECONDS = 10e-9
@@ -28,7 +30,9 @@ def is_cheap_lookup(kind: Kind, price: Price, settings: GuardSettings) -> bool:
 def work_seconds(kind: Kind, cost: Cost) -> float:
     is_label_lookup = kind in (Kind.LABEL_NAMES, Kind.LABEL_VALUES)
     series_seconds = _LABEL_LOOKUP_SERIES_SECONDS if is_label_lookup else _SERIES_SECONDS
-    return cost.series * series_seconds + cost.samples * _SAMPLE_SECONDS
+    rollup_rows = cost.hourly_rows + cost.five_minute_rows
+    row_seconds = (cost.samples - rollup_rows) * _SAMPLE_SECONDS + rollup_rows * _ROLLUP_ROW_SECONDS
+    return cost.series * series_seconds + row_seconds
 
 
 def reply_seconds(size_bytes: int) -> float:

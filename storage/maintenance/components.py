@@ -114,6 +114,7 @@ class Components:
             catalog.damage.warnings,
             reading.close,
             one_id_a_day=not catalog.files.has_bucket,
+            note_demand=self.rollups.demand.note,
         )
         return StoredReader(view, changes, change_count)
 

@@ -1,8 +1,8 @@
 """What reads keep for later ones. Files never change, so no entry can go stale."""
 
 from promlake.common.cache import Cache, CacheBudget
-from promlake.model.rows import Piece
 from promlake.storage.parquet.parts import Footer, RowGroup
+from promlake.storage.rollups.reading import RollupGroup
 
 
 class ReadCaches:
@@ -12,5 +12,4 @@ class ReadCaches:
         self.budget = CacheBudget(budget_bytes)
         self.footers: Cache[Footer] = Cache(self.budget, protected=True)
         self.row_groups: Cache[RowGroup] = Cache(self.budget)
-        # The rows of a few series, gathered from all the sealed files of a day.
-        self.series_days: Cache[Piece] = Cache(self.budget, protected=True)
+        self.rollup_groups: Cache[RollupGroup] = Cache(self.budget)

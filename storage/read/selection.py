@@ -1,29 +1,56 @@
 """The series that a query selected, and their rows."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from promlake.common.arrays import offsets_of
+from promlake.common import work
+from promlake.common.errors import ExecutionError
+from promlake.common.lazy import lazy
+from promlake.common.units import HOUR_MS, format_time
+from promlake.model.keys import Keys
 from promlake.model.labels import LabelTable
-from promlake.model.rows import Assembled, Rows, Samples, assemble, erase
+from promlake.model.rollups import Rollups, summarise
+from promlake.model.rows import Assembled, Piece, Rows, Samples, assemble, erase
 from promlake.model.tables import PAYLOADS, Table
 from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
+from promlake.storage.rollups.reading import RollupPiece, join
 
+from .lives import Lives
 from .matched_series import MatchedSeries
 from .scanner import VALUE_TABLES, Scanner
+from .series_keys import SeriesKeys
+from .stored_rollups import NO_HOURS, Span, StoredRollups, Unproved
+
+# The width of a span that is read from the samples.
+SAMPLES = 0
+
+_SUMMARISED_AT_ONCE, _SUMMARISED_SAMPLE_BYTES = 1 << 19, 32
+
+
+def as_samples(rows: Assembled) -> Samples:
+    return Samples(rows.offsets, rows.ts_ms, rows.cells.view(np.float64))
+
+
+def as_rows(rows: Assembled, table: Table) -> Rows:
+    if rows.payload is None:
+        return Rows(rows.offsets, rows.ts_ms, pa.RecordBatch.from_pylist([], PAYLOADS[table]))
+    return Rows(rows.offsets, rows.ts_ms, rows.payload_rows())
 
 
 class Selection(ABC):
     """Series are grouped by metric, and not sorted by their other labels.
 
     A series is here if it has rows in an hour that the selected range touches, so it may have none in the
-    range itself. All ranges include both ends. Any thread may read.
+    range itself. All ranges include both ends. `rows` are rising numbers of series, and hours count from the
+    epoch. Any thread may read.
     """
 
     labels: LabelTable
@@ -63,18 +90,104 @@ class Selection(ABC):
         return list(itertools.pairwise(len(self) * block // blocks for block in range(blocks + 1)))
 
     def read(self, first: int, end: int, start_ms: int, end_ms: int) -> Samples:
-        rows = self.assembled(Table.SAMPLES, first, end, start_ms, end_ms)
-        return Samples(rows.offsets, rows.ts_ms, rows.cells.view(np.float64))
+        self.require_samples(start_ms, end_ms)
+        return as_samples(self.assembled(Table.SAMPLES, first, end, start_ms, end_ms))
 
     def read_rows(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Rows:
-        rows = self.assembled(table, first, end, start_ms, end_ms)
-        if rows.payload is None:
-            return Rows(rows.offsets, rows.ts_ms, pa.RecordBatch.from_pylist([], PAYLOADS[table]))
-        return Rows(rows.offsets, rows.ts_ms, rows.payload_rows())
+        return as_rows(self.assembled(table, first, end, start_ms, end_ms), table)
+
+    def assembled_of(self, table: Table, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> Assembled:
+        """Of one series or more, which need not be consecutive."""
+        whole = self.assembled(table, int(rows[0]), int(rows[-1]) + 1, start_ms, end_ms)
+        if len(whole.offsets) == len(rows) + 1:
+            return whole
+        starts, ends = whole.offsets[rows - rows[0]], whole.offsets[rows - rows[0] + 1]
+        return assemble([Piece(np.arange(len(rows)), starts, ends, *whole[1:])], len(rows))[0]
+
+    @lazy
+    def lives(self) -> Lives:
+        return Lives.within(len(self))
+
+    def rollup_hours(self, width_ms: int, start_ms: int, end_ms: int) -> NDArray[np.int64]:
+        """Those in which `rollup_pieces` will prove most of the series."""
+        return NO_HOURS
+
+    def rollup_pieces(
+        self, rows: NDArray[np.int64], span: Span, names: tuple[str, ...]
+    ) -> Sequence[RollupPiece | Unproved]:
+        """Some columns of stored rollups, within `rollup_hours`."""
+        return [Unproved(np.arange(len(rows)), span.start_ms, span.end_ms)]
+
+    def expired_hours(
+        self, start_ms: int, end_ms: int, rows: NDArray[np.int64] | None = None
+    ) -> NDArray[np.int64]:
+        """Those in which some of the series have only hourly rollups left."""
+        return NO_HOURS
+
+    def want_five_minute_rollups(self, start_ms: int) -> None:  # noqa: B027
+        """Say that they would have saved work, from that time on."""
+
+    def require_samples(
+        self,
+        start_ms: int,
+        end_ms: int,
+        rows: NDArray[np.int64] | None = None,
+        remedy: Callable[[], str] = lambda: "Use a range query with a step of 1h",
+    ) -> None:
+        """Hours whose samples have expired must not pass for idle ones."""
+        if len(hours := self.expired_hours(start_ms, end_ms, rows)):
+            after = format_time((int(hours[-1]) + 1) * HOUR_MS)
+            raise ExecutionError(
+                f"This read needs samples from before {after}, where only hourly rollups are kept. "
+                f"{remedy()}, or read only later times."
+            )
+
+    def read_rollups(
+        self,
+        rows: NDArray[np.int64],
+        spans: Iterable[Span],
+        cuts_ms: NDArray[np.int64],
+        names: tuple[str, ...],
+    ) -> tuple[Rollups, Counter[int]]:
+        """Rows for the rising spans, and how many were read at each width.
+
+        Wherever no stored row serves, samples are summarised into runs that end at `cuts_ms`.
+        """
+        pieces, counts = [], Counter[int]()
+        for span in spans:
+            everyone = [Unproved(np.arange(len(rows)), span.start_ms, span.end_ms)]
+            for piece in everyone if span.width_ms == SAMPLES else self.rollup_pieces(rows, span, names):
+                if isinstance(piece, Unproved):
+                    pieces += self._summarised(rows, piece, cuts_ms, names, counts)
+                else:
+                    pieces.append(piece)
+                    counts[span.width_ms] += int((piece.ends - piece.starts).sum())
+        return join(pieces, len(rows), names), counts
+
+    def _summarised(
+        self,
+        rows: NDArray[np.int64],
+        unproved: Unproved,
+        cuts_ms: NDArray[np.int64],
+        names: tuple[str, ...],
+        counts: Counter[int],
+    ) -> Iterator[RollupPiece]:
+        targets, start_ms, end_ms = unproved
+        alive = self.lives.rows_between(start_ms, end_ms)
+        if not len(targets := targets[np.isin(rows[targets], alive, kind="table")]):
+            return
+        self.require_samples(start_ms, end_ms, rows[targets])
+        expected = self.estimate_samples(start_ms, end_ms) * len(targets) // len(alive)
+        for some in np.array_split(targets, min(expected // _SUMMARISED_AT_ONCE + 1, len(targets))):
+            with work.holding(_SUMMARISED_SAMPLE_BYTES * expected * len(some) // len(targets)):
+                samples = as_samples(self.assembled_of(Table.SAMPLES, rows[some], start_ms, end_ms))
+                offsets, ts_ms, columns = summarise(samples, cuts_ms)
+            counts[SAMPLES] += len(samples.ts_ms)
+            yield RollupPiece(some, offsets[:-1], offsets[1:], ts_ms, {n: columns[n].copy() for n in names})
 
 
 class StoredSelection(Selection):
-    """Of one store."""
+    """Of one store. `lives` gives those of some of the matched keys."""
 
     def __init__(
         self,
@@ -83,33 +196,33 @@ class StoredSelection(Selection):
         span_ms: tuple[int, int],
         tombstones: Sequence[Tombstone],
         limit: int | None,
+        lives: Callable[[Keys], Lives],
+        note_demand: Callable[[Iterable[str], int], None],
     ) -> None:
         super().__init__()
+        self._note_demand = note_demand
         self._scanner = scanner
         self._span_ms = span_ms
         self._matched = matched
         series = matched.series()
         if series is None:
-            self._series_of_key = None
-            self.keys = matched.keys.take(slice(limit))
-            self.labels = matched.labels(slice(limit))
+            self._firsts: NDArray[np.int64] | slice = slice(limit)
+            self._keys = SeriesKeys(matched.keys.take(self._firsts), None)
         else:
-            self._series_of_key, firsts = series
-            self._keys_by_series = np.argsort(self._series_of_key, kind="stable")
-            self._first_keys = offsets_of(np.bincount(self._series_of_key))
-            self.keys = matched.keys
-            self.labels = matched.labels(firsts[:limit])
-        self._erased = [(t, deleted_series(t, self.labels)) for t in tombstones if t.overlaps(*span_ms)]
+            self._firsts = series[1][:limit]
+            self._keys = SeriesKeys(matched.keys, np.where(series[0] < len(self._firsts), series[0], -1))
+        self.keys, self.labels = self._keys.keys, matched.labels(self._firsts)
+        hours_ms = span_ms[0] // HOUR_MS * HOUR_MS, (span_ms[1] // HOUR_MS + 1) * HOUR_MS - 1
+        self._erased = [(t, deleted_series(t, self.labels)) for t in tombstones if t.overlaps(*hours_ms)]
+        series_lives = functools.partial(_series_lives, self._keys, len(self), lives)
+        self._rollups = StoredRollups(scanner, self.labels, self._keys, self._erased, series_lives)
 
     @property
     def fingerprints(self) -> NDArray[np.uint64]:
-        of_keys = self._matched.fingerprints()
-        if self._series_of_key is None:
-            return of_keys[: len(self)]
-        return of_keys[self._keys_by_series[self._first_keys[: len(self)]]]
+        return self._matched.fingerprints()[self._firsts]
 
     def ids_of(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
-        return self.keys.ids[marked if self._series_of_key is None else marked[self._series_of_key]]
+        return self._keys.of(np.flatnonzero(marked))[0].ids
 
     def has_rows(self, table: Table) -> bool:
         return len(self) > 0 and self._scanner.might_hold(table, self.keys, *self._span_ms)
@@ -118,16 +231,38 @@ class StoredSelection(Selection):
         return self._scanner.estimate_rows(table, self.keys, start_ms, end_ms)
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
-        if first == end or start_ms > end_ms:
-            return assemble([], end - first)[0]
-        if self._series_of_key is None:
-            keys = self.keys if end - first == len(self.keys) else self.keys.take(slice(first, end))
-            targets = np.arange(end - first)
-        else:
-            positions = np.sort(self._keys_by_series[self._first_keys[first] : self._first_keys[end]])
-            keys, targets = self.keys.take(positions), self._series_of_key[positions] - first
-        rows, _ = assemble(self._scanner.pieces(table, keys, targets, start_ms, end_ms), end - first)
+        return self.assembled_of(table, np.arange(first, end), start_ms, end_ms)
+
+    def assembled_of(self, table: Table, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> Assembled:
+        if not len(rows) or start_ms > end_ms:
+            return assemble([], len(rows))[0]
+        found, _ = assemble(self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms), len(rows))
         for tombstone, erased in self._erased:
-            if erased[first:end].any():
-                rows = erase(rows, erased[first:end], tombstone.start_ms, tombstone.end_ms)
-        return rows
+            if erased[rows].any():
+                found = erase(found, erased[rows], tombstone.start_ms, tombstone.end_ms)
+        return found
+
+    @lazy
+    def lives(self) -> Lives:
+        return self._rollups.lives
+
+    def rollup_hours(self, width_ms: int, start_ms: int, end_ms: int) -> NDArray[np.int64]:
+        return self._rollups.hours(width_ms, start_ms, end_ms)
+
+    def rollup_pieces(
+        self, rows: NDArray[np.int64], span: Span, names: tuple[str, ...]
+    ) -> Sequence[RollupPiece | Unproved]:
+        return self._rollups.pieces(rows, span, names)
+
+    def expired_hours(
+        self, start_ms: int, end_ms: int, rows: NDArray[np.int64] | None = None
+    ) -> NDArray[np.int64]:
+        return self._rollups.expired_hours(start_ms, end_ms, rows)
+
+    def want_five_minute_rollups(self, start_ms: int) -> None:
+        self._note_demand(self._rollups.metrics, start_ms)
+
+
+def _series_lives(keys: SeriesKeys, count: int, lives: Callable[[Keys], Lives]) -> Lives:
+    found = lives(keys.keys)
+    return found if keys.series is None else Lives.of_series(count, [(found, keys.series)])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from promlake.storage.index.cardinality import SeriesCounts, count_cardinality
 from promlake.storage.index.hours import hour_bits
 from promlake.storage.index.segment import Segment
 
+from .lives import Lives
 from .matched_series import Match, MatchedSeries
 from .reader import Reader
 from .scanner import VALUE_TABLES, Scanner
@@ -52,6 +54,8 @@ class StoreView(NamedTuple):
     # Whether a series has only one id within a day. Not so once a writer's old disk has come back after
     # its replacement took the same series.
     one_id_a_day: bool = True
+    # Told of metrics whose 5-minute rollups would save work, and from when.
+    note_demand: Callable[[Iterable[str], int], None] = lambda metrics, start_ms: None
 
 
 class StoredReader(Reader):
@@ -85,7 +89,15 @@ class StoredReader(Reader):
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
     ) -> StoredSelection:
         matched = self.matched_series(selectors, start_ms, end_ms, limit)
-        return StoredSelection(self.scanner, matched, (start_ms, end_ms), self._view.tombstones, limit)
+        lives, view = functools.partial(self.lives, selectors, start_ms, end_ms), self._view
+        return StoredSelection(
+            self.scanner, matched, (start_ms, end_ms), view.tombstones, limit, lives, view.note_demand
+        )
+
+    def lives(self, selectors: Sequence[Selector], start_ms: int, end_ms: int, keys: Keys) -> Lives:
+        """Of some of the keys that the selectors match."""
+        heads = [head for view in self.scanner.generations for head in view.heads.values()]
+        return Lives.of_keys(keys.ids, self._matches(selectors, start_ms, end_ms), heads)
 
     def matched_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None

@@ -7,7 +7,7 @@ from itertools import pairwise
 from promlake.common.units import HOUR_MS
 from tests.differential.answers import difference, is_empty
 from tests.differential.known import meets_a_known_fault
-from tests.differential.untidy import PART_BOUNDS_MS, START_MS
+from tests.differential.untidy import PART_BOUNDS_MS
 from tests.support.peers import Prometheus
 from tests.support.remote_write import STALE, write
 from tests.support.server import Server
@@ -71,29 +71,29 @@ class Sides:
 
 
 @contextmanager
-def sides_holding(series, directory):
+def sides_holding(series, directory, bounds_ms=PART_BOUNDS_MS):
     """In promlake, all parts of the data but the last are sealed in Parquet, and the last is in the head."""
     with (
         Server(directory / "promlake", *_PROMLAKE_FLAGS) as promlake,
-        sides_fed(series, directory, promlake, lambda part, number: [(promlake, part)]) as sides,
+        sides_fed(series, directory, promlake, lambda part, number: [(promlake, part)], bounds_ms) as sides,
     ):
         yield sides
 
 
 @contextmanager
-def sides_fed(series, directory, promlake, shares):
+def sides_fed(series, directory, promlake, shares, bounds_ms=PART_BOUNDS_MS):
     """`shares(part, number)` says which of promlake's writers gets which series of each part of the data."""
     with (
         Prometheus(directory / "prometheus", PROMETHEUS_FEATURES) as prometheus,
         Prometheus(directory / "reversed", PROMETHEUS_FEATURES) as reversed_prometheus,
     ):
         # An early stale marker makes Prometheus meet every series at once, in the order given.
-        markers = [(one.labels, [(START_MS - HOUR_MS, STALE)]) for one in series]
+        markers = [(one.labels, [(bounds_ms[0] - HOUR_MS, STALE)]) for one in series]
         write(reversed_prometheus.url, markers[::-1])
         write(prometheus.url, markers)
         for writer, share in shares(markers, None):
             write(writer.url, share)
-        for number, (first_ms, end_ms) in enumerate(pairwise(PART_BOUNDS_MS)):
+        for number, (first_ms, end_ms) in enumerate(pairwise(bounds_ms)):
             part = [(one.labels, [s for s in one.samples if first_ms <= s[0] < end_ms]) for one in series]
             for writer, share in shares(part, number):
                 writer.flush()

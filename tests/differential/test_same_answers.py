@@ -11,6 +11,7 @@ DIFFERENTIAL_SEEDS=2,3,4 tries other data and queries, and can meet a difference
 import json
 import os
 import random
+from collections import Counter
 from itertools import islice
 
 import pytest
@@ -18,11 +19,14 @@ import pytest
 from tests.differential.dashboards import filled_in, series_for
 from tests.differential.queries import QueryMaker
 from tests.differential.sides import Tally, sides_fed, sides_holding
-from tests.differential.untidy import END_MS, START_MS, fleet
+from tests.differential.untidy import DAYS_PART_BOUNDS_MS, END_MS, START_MS, fleet, fleet_for_days
 from tests.query.cluster.support import lake_server, metric, on_ray, ray_cluster, wait_for_cpus
+from tests.query.engine.panels import random_panel
 from tests.support.requirements import require_shared
+from tests.support.waiting import wait_for
 
 GENERATED_QUERIES = 750
+PANELS_OVER_DAYS = 200
 QUERIES_ON_RAY = int(os.environ.get("DIFFERENTIAL_QUERIES_ON_RAY", "80"))
 FOLDS = ("sum", "avg", "min", "max", "count", "group", "stddev", "stdvar")
 SEEDS = [int(seed) for seed in os.environ.get("DIFFERENTIAL_SEEDS", "1").split(",")]
@@ -59,6 +63,39 @@ def test_generated_queries(seed, tmp_path, capsys):
     assert tally.not_empty > 0.65 * tally.asked
     assert tally.errors and tally.annotated
     assert tally.arbitrary < 0.04 * tally.asked
+
+
+def test_panels_over_days_from_rollups(seed, tmp_path, capsys):
+    rng, tally, used = random.Random(seed), Tally(), Counter()
+    series, first_ms, last_ms = fleet_for_days(rng), DAYS_PART_BOUNDS_MS[0], DAYS_PART_BOUNDS_MS[-1]
+    metrics = sorted({one.labels["__name__"] for one in series})
+    with sides_holding(series, tmp_path, DAYS_PART_BOUNDS_MS) as sides:
+
+        def rows_read(endpoint, parameters):
+            reply = sides.promlake.post(f"/api/v1/{endpoint}", data=parameters | {"stats": "all"}).json()
+            return reply["data"]["stats"]["samplesByResolution"] if "data" in reply else {}
+
+        for name in metrics:
+            asking = {
+                "query": f'count({{"{name}"}})',
+                "start": first_ms / 1000,
+                "end": last_ms / 1000,
+                "step": 600,
+            }
+            if name != "migrating":
+                wait_for(lambda asking=asking: rows_read("query_range", asking)["5m"])
+        for _ in range(PANELS_OVER_DAYS):
+            query, grid = random_panel(rng, metrics, first_ms, last_ms, tails_seconds=(60, 60, 15))
+            times = {"start": grid.start_ms / 1000, "end": grid.end_ms / 1000, "step": grid.step_ms / 1000}
+            request = ("query", {"time": times["start"]}) if grid.is_instant else ("query_range", times)
+            sides.compare(tally, request[0], {"query": query, **request[1]})
+            rows = rows_read(request[0], {"query": query, **request[1]})
+            used.update(resolution for resolution, count in rows.items() if count)
+    report(capsys, f"Panels over days, seed {seed}: {tally}. They read {dict(used)}")
+    assert not tally.differences, "\n".join(tally.differences)
+    assert tally.not_empty > 0.75 * tally.asked and tally.annotated
+    assert tally.arbitrary < 0.02 * tally.asked
+    assert min(used["1h"], used["5m"], used["raw"]) > 0.25 * tally.asked
 
 
 def test_generated_queries_on_ray(seed, tmp_path, capsys):

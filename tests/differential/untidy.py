@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from itertools import accumulate, count, pairwise, product
 
-from promlake.common.units import MINUTE_MS, SECOND_MS
+from promlake.common.units import HOUR_MS, MINUTE_MS, SECOND_MS
 from tests.support.remote_write import CUSTOM_BUCKETS, STALE, Histogram, Series
 
 # 2025-01-01T00:00:00Z, so that the data lies in two hours, two dates and two years.
@@ -15,17 +15,20 @@ END_MS = MIDNIGHT_MS + 25 * MINUTE_MS
 # since Prometheus loses samples when one request holds both.
 PART_BOUNDS_MS = (START_MS, MIDNIGHT_MS + 5 * MINUTE_MS, MIDNIGHT_MS + 15 * MINUTE_MS, END_MS)
 
+# The same for several days, which rollups answer.
+DAYS_PART_BOUNDS_MS = tuple(MIDNIGHT_MS + hours * HOUR_MS for hours in (-27, 3, 25, 27))
+
 _GAUGE_HINT = 3
 _SPECIAL_VALUES = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-9, 1e25)
 
 
-def scrapes(rng, interval_ms, trouble=0.02):
+def scrapes(rng, interval_ms, trouble=0.02, span_ms=(START_MS, END_MS)):
     """(time, is_up) for each scrape of one target. One that is not up leaves a stale marker."""
     # Some targets are scraped on the dot, so that samples fall on the edges of windows.
     jitter_ms = rng.choice((0, 0, 40, 900))
-    time_ms = START_MS + (rng.randrange(interval_ms) if jitter_ms else 0)
+    time_ms = span_ms[0] + (rng.randrange(interval_ms) if jitter_ms else 0)
     found = []
-    while time_ms + jitter_ms < END_MS:
+    while time_ms + jitter_ms < span_ms[1]:
         is_troubled = rng.random() < trouble
         found.append((time_ms + rng.randint(0, jitter_ms), not is_troubled or rng.random() < 0.5))
         time_ms += interval_ms * (rng.choice((1, 2, 5, 12, 24)) if is_troubled else 1)
@@ -117,6 +120,33 @@ def fleet(rng):
         for name, labels, samples in _target(rng, times):
             series.append(Series({"__name__": name, "job": job, "instance": instance, **labels}, samples))
     return series
+
+
+def fleet_for_days(rng):
+    """Fewer series, over three midnights. Only `migrating` has native histograms."""
+    series = []
+    for job, instance in product(("api", "db"), ("a:1", "b:1")):
+        span_ms = DAYS_PART_BOUNDS_MS[0], DAYS_PART_BOUNDS_MS[-1]
+        times = scrapes(rng, rng.choice((60, 60, 100)) * SECOND_MS, 0.004, span_ms)
+        for name, labels, samples in _target_for_days(rng, times):
+            series.append(Series({"__name__": name, "job": job, "instance": instance, **labels}, samples))
+    return series
+
+
+def _target_for_days(rng, times):
+    yield "requests_total", {}, sampled(times, counter(rng, 10 ** rng.uniform(-1, 4)))
+    yield "temperature", {}, sampled(times, gauge(rng, 80, rng.choice((0, 0.002, 0.02))))
+    # It is away at midnight, and so comes back with another id.
+    by_day = [scrape for scrape in times if 7 <= scrape[0] // HOUR_MS % 24 < 17]
+    yield "power.watts", {}, sampled(by_day, gauge(rng, 500))
+    yield from _churn(rng, times)
+    for bound, scale in (("1", 1), ("+Inf", 100)):
+        yield "latency_seconds_bucket", {"le": bound}, sampled(times[::2], counter(rng, scale))
+    floats, later = (
+        [(ms, True) for ms, _ in times[::10] if (ms >= DAYS_PART_BOUNDS_MS[1]) == is_late]
+        for is_late in (0, 1)
+    )
+    yield "migrating", {}, sampled(floats, counter(rng, 3)) + sampled(later, native_histograms(rng))
 
 
 def _target(rng, times):

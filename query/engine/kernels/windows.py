@@ -65,9 +65,7 @@ def find_bounds(
 
 
 @helper
-def _extrapolation(
-    before_ms: int, covered_ms: int, after_ms: int, intervals: int, zero_share: float
-) -> float:
+def extrapolation(before_ms: int, covered_ms: int, after_ms: int, intervals: int, zero_share: float) -> float:
     """How much to stretch a change so that it covers the window.
 
     A gap at either end of over 1.1 sampling intervals means that the series starts or ends there, half an
@@ -87,7 +85,7 @@ def _extrapolation(
 @kernel
 def find_extrapolations(before_ms: I64, covered_ms: I64, after_ms: I64, intervals: I64, out: MutF64) -> None:
     for i in range(len(out)):
-        out[i] = _extrapolation(before_ms[i], covered_ms[i], after_ms[i], intervals[i], math.inf)
+        out[i] = extrapolation(before_ms[i], covered_ms[i], after_ms[i], intervals[i], math.inf)
 
 
 @kernel
@@ -134,12 +132,12 @@ def extrapolate(
             before_ms, covered_ms = ts_ms[low] - end_ms + length_ms, ts_ms[last] - ts_ms[low]
             after_ms, intervals = end_ms - ts_ms[last], signed(last - low)
             if is_counter and change > 0 and 0 <= values[low] * covered_ms <= change * length_ms:
-                factor = _extrapolation(before_ms, covered_ms, after_ms, intervals, values[low] / change)
+                factor = extrapolation(before_ms, covered_ms, after_ms, intervals, values[low] / change)
                 out[row, step] = change * (factor / divisor)
                 continue
             if before_ms != known[0] or after_ms != known[1] or intervals != known[2]:
                 known = (before_ms, after_ms, intervals)
-                known_factor = _extrapolation(before_ms, covered_ms, after_ms, intervals, math.inf) / divisor
+                known_factor = extrapolation(before_ms, covered_ms, after_ms, intervals, math.inf) / divisor
             out[row, step] = change * known_factor
 
 

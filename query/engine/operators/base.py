@@ -25,6 +25,8 @@ from promlake.query.engine.timing import Window
 
 Task = Callable[[], Block]
 SampleTask = Callable[[], SampleBlock]
+# A function of the samples in each window of some steps.
+OfSamples = Callable[[SampleBlock, Grid], Block]
 
 _Input = TypeVar("_Input")
 _Output = TypeVar("_Output")
@@ -80,8 +82,8 @@ class OfVector(Operator):
         self.max_rows_per_step = min(vector.max_rows_per_step, labels.size)
 
 
-class RangeVector(PlanNode, ABC):
-    """A range vector: for some steps, the samples in all of their windows."""
+class Windows(PlanNode, ABC):
+    """What a function of a range vector takes, or an instant selector picks from."""
 
     def __init__(self, context: Context, labels: LabelTable, window: Window, *inputs: PlanNode) -> None:
         super().__init__(context, *inputs)
@@ -89,7 +91,17 @@ class RangeVector(PlanNode, ABC):
         self.window = window
 
     @abstractmethod
+    def evaluated(self, grid: Grid, of_samples: OfSamples) -> Iterator[Task]: ...
+
+
+class RangeVector(Windows):
+    """A range vector: for some steps, the samples in all of their windows."""
+
+    @abstractmethod
     def tasks(self, grid: Grid) -> Iterator[SampleTask]: ...
+
+    def evaluated(self, grid: Grid, of_samples: OfSamples) -> Iterator[Task]:
+        return then(self.tasks(grid), lambda samples: of_samples(samples, grid))
 
 
 def then(

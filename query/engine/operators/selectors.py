@@ -7,74 +7,95 @@ import numpy as np
 
 from promlake.common.units import HOUR_MS
 from promlake.model.tables import Table
-from promlake.query.engine.blocks import POINT_BYTES, SampleBlock
-from promlake.query.engine.cells import ABSENT, histogram_cells, holds_histogram, present
+from promlake.query.engine.blocks import POINT_BYTES, Rows, SampleBlock, stored_floats
+from promlake.query.engine.cells import ABSENT, histogram_cells, present
 from promlake.query.engine.context import HISTOGRAM_WEIGHT, Context
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.histograms.table import SUM, Histograms
-from promlake.query.engine.timing import SelectorRange, Window
+from promlake.query.engine.timing import INSTANT_SELECTOR, SelectorRange, Window
+from promlake.storage.read.selection import Selection, as_rows, as_samples
 
-from .base import Operator, RangeVector, SampleTask, Task, then
+from .base import Operator, RangeVector, SampleTask, Task, Windows
 
 # Storage decodes about this many series together, so a block should not hold far fewer.
 _SERIES_PER_ROW_GROUP = 512
 _SAMPLES_PER_SLICE_OF_A_ROW_GROUP = 1 << 20
 _LARGEST_BLOCK_SAMPLES = 1 << 21
+# Within either, it does not pay to find out which series are alive when.
+_SHORT_RANGE_MS, _FEW_SERIES = 3 * HOUR_MS, 512
+
+
+def efficient_span_ms(samples: int, series_at_once: float, span_ms: int) -> int:
+    """For how long to read so many samples at a time, so that their row groups are decoded once."""
+    row_group_samples = samples * min(_SERIES_PER_ROW_GROUP / max(series_at_once, 1), 1)
+    return max(int(_SAMPLES_PER_SLICE_OF_A_ROW_GROUP * span_ms / row_group_samples), 2 * HOUR_MS)
 
 
 class Stored(RangeVector):
     """A selector's samples. Only instant selectors, which stale markers end, keep those."""
 
-    def __init__(self, context: Context, wanted: SelectorRange, window: Window, keeps_stale: bool) -> None:
+    def __init__(self, context: Context, wanted: SelectorRange, window: Window) -> None:
         self._selection = selection = context.select(wanted)
         super().__init__(context, selection.labels, window)
-        self._wanted, self._keeps_stale = wanted, keeps_stale
+        self._wanted = wanted
         self.may_hold_histograms = selection.has_rows(Table.HISTOGRAMS)
-        span_ms = wanted.end_ms - wanted.start_ms + 1
-        row_group_share = _SERIES_PER_ROW_GROUP / max(len(selection), _SERIES_PER_ROW_GROUP)
-        self._row_group_samples_per_ms = context.estimate_samples(wanted) * row_group_share / span_ms
-        if self._row_group_samples_per_ms and window.at_ms is None:
-            efficient_ms = int(_SAMPLES_PER_SLICE_OF_A_ROW_GROUP / self._row_group_samples_per_ms)
-            self.max_span_ms = max(efficient_ms, 4 * window.length_ms, 2 * HOUR_MS)
+        samples, span_ms = context.estimate_samples(wanted), wanted.end_ms - wanted.start_ms + 1
+        self._minds_lives = span_ms > _SHORT_RANGE_MS and len(selection) > _FEW_SERIES
+        series_at_once = selection.lives.mean_alive(*wanted[1:3]) if self._minds_lives else len(selection)
+        self._row_group_samples_per_ms = (
+            samples * min(_SERIES_PER_ROW_GROUP / max(series_at_once, 1), 1) / span_ms
+        )
+        if samples and window.at_ms is None:
+            self.max_span_ms = max(efficient_span_ms(samples, series_at_once, span_ms), 4 * window.length_ms)
 
     def tasks(self, grid: Grid) -> Iterator[SampleTask]:
-        context = self.context
+        context, selection = self.context, self._selection
         start_ms, end_ms = self.window.span_ms(grid)
         start_ms, end_ms = max(start_ms, self._wanted.start_ms), min(end_ms, self._wanted.end_ms)
-        if not self.labels.size or start_ms > end_ms:
+        rows = (
+            selection.lives.rows_between(start_ms, end_ms) if self._minds_lives else np.arange(len(selection))
+        )
+        if not len(rows) or start_ms > end_ms:
             return
         weight = HISTOGRAM_WEIGHT if self.may_hold_histograms else 1
         row_group_samples = int(self._row_group_samples_per_ms * (end_ms - start_ms))
         allowed = min(row_group_samples // 2, _LARGEST_BLOCK_SAMPLES, context.largest_block_cells)
         max_samples = max(context.block_cells, allowed)
-        series_bytes = (
-            row_group_samples * weight * POINT_BYTES // min(self.labels.size, _SERIES_PER_ROW_GROUP)
-        )
-        for first, end in self._selection.split(start_ms, end_ms, max(max_samples // weight, 1)):
-            for low, high in context.row_ranges(first, end, grid.size * weight, max_samples):
-                yield functools.partial(self._read, low, high, start_ms, end_ms, series_bytes)
+        series_samples = -(-selection.estimate_samples(start_ms, end_ms) // len(rows))
+        series_bytes = series_samples * weight * POINT_BYTES
+        for first, end in context.row_ranges(
+            0, len(rows), max(series_samples, grid.size) * weight, max_samples
+        ):
+            yield functools.partial(self._read, rows[first:end], (start_ms, end_ms), series_bytes)
 
-    def _read(self, first: int, end: int, start_ms: int, end_ms: int, series_bytes: int) -> SampleBlock:
-        with self.context.meter.holding((end - first) * series_bytes):
-            offsets, ts_ms, values = self._selection.read(first, end, start_ms, end_ms)
-            samples = SampleBlock(np.arange(first, end), offsets, ts_ms, values)
-            # A stored NaN must not pass for a histogram's cell. Most blocks have none, which `min` shows.
-            nans = values[np.isnan(values)] if len(values) and np.isnan(values.min()) else values[:0]
-            if len(nans) and holds_histogram(nans).any():
-                samples = samples._replace(cells=np.where(holds_histogram(values), np.nan, values))
-            if self.may_hold_histograms:
-                samples = _interleave(samples, self._read_histograms(first, end, start_ms, end_ms))
-            self.context.meter.add_samples(len(samples.cells))
-            may_be_stale = samples.histograms is not None or (len(nans) and not present(nans).all())
-            if may_be_stale and not self._keeps_stale:
-                return samples.without_stale_markers()
-            return samples
+    def _read(self, rows: Rows, span_ms: tuple[int, int], series_bytes: int) -> SampleBlock:
+        keeps_stale = self._wanted.function == INSTANT_SELECTOR
+        with self.context.meter.holding(len(rows) * series_bytes):
+            return read_samples(
+                self.context, self._selection, rows, span_ms, keeps_stale, self.may_hold_histograms
+            )
 
-    def _read_histograms(self, first: int, end: int, start_ms: int, end_ms: int) -> SampleBlock:
-        offsets, ts_ms, payload = self._selection.read_rows(Table.HISTOGRAMS, first, end, start_ms, end_ms)
-        table = Histograms.from_payload(payload)
-        cells = np.where(present(table.totals[:, SUM]), histogram_cells(np.arange(table.size)), ABSENT)
-        return SampleBlock(np.arange(first, end), offsets, ts_ms, cells, table)
+
+def read_samples(
+    context: Context,
+    selection: Selection,
+    rows: Rows,
+    span_ms: tuple[int, int],
+    keeps_stale: bool,
+    with_histograms: bool,
+) -> SampleBlock:
+    floats = as_samples(selection.assembled_of(Table.SAMPLES, rows, *span_ms))
+    if not with_histograms:
+        context.meter.add_samples(len(floats.ts_ms))
+        return stored_floats(rows, *floats, keeps_stale)
+    offsets, ts_ms, payload = as_rows(
+        selection.assembled_of(Table.HISTOGRAMS, rows, *span_ms), Table.HISTOGRAMS
+    )
+    table = Histograms.from_payload(payload)
+    cells = np.where(present(table.totals[:, SUM]), histogram_cells(np.arange(table.size)), ABSENT)
+    samples = _interleave(stored_floats(rows, *floats, True), SampleBlock(rows, offsets, ts_ms, cells, table))
+    context.meter.add_samples(len(samples.cells))
+    return samples if keeps_stale else samples.without_stale_markers()
 
 
 def _interleave(floats: SampleBlock, histograms: SampleBlock) -> SampleBlock:
@@ -98,7 +119,7 @@ def _interleave(floats: SampleBlock, histograms: SampleBlock) -> SampleBlock:
 class Latest(Operator):
     """An instant selector: each series' last sample within the lookback, or that sample's time."""
 
-    def __init__(self, source: RangeVector, want_time: bool = False) -> None:
+    def __init__(self, source: Windows, want_time: bool = False) -> None:
         super().__init__(source.context, source.labels, source)
         self._source = source
         self._want_time = want_time
@@ -106,8 +127,7 @@ class Latest(Operator):
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
         window = self._source.window
-        ends_ms = window.ends_ms(grid)
-        return then(
-            self._source.tasks(grid),
-            lambda samples: samples.latest(ends_ms, window.length_ms, self._want_time),
+        return self._source.evaluated(
+            grid,
+            lambda samples, steps: samples.latest(window.ends_ms(steps), window.length_ms, self._want_time),
         )

@@ -1,5 +1,6 @@
 """Functions of a range vector."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels import scans, windows
 from promlake.query.promql.nodes import Call
 
-from .base import Operator, RangeVector, Scalar, Task, stack_values, then
+from .base import Operator, Scalar, Task, Windows, stack_values, then
 from .histogram_windows import HistogramWindows
 
 _EXTRAPOLATED = ("rate", "increase", "delta")
@@ -59,7 +60,7 @@ def adds_long_windows(function: str, steps_in_a_window: int) -> bool:
 
 
 class Windowed(Operator):
-    def __init__(self, call: Call, source: RangeVector, parameters: Sequence[Scalar], grid: Grid) -> None:
+    def __init__(self, call: Call, source: Windows, parameters: Sequence[Scalar], grid: Grid) -> None:
         super().__init__(source.context, source.labels, source, *parameters)
         self._name = call.name
         self._first_argument = call.args[0]
@@ -77,14 +78,14 @@ class Windowed(Operator):
             self._suspects = np.array(suspects) if any(suspects) else None
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
-        ends_ms, parameters = self._source.window.ends_ms(grid), stack_values(self._parameters, grid)
-        return then(
-            self._source.tasks(grid), lambda samples: self._evaluate(samples, grid, ends_ms, parameters)
-        )
+        evaluate = functools.partial(self._evaluate, stack_values(self._parameters, grid))
+        tasks = self._source.evaluated(grid, evaluate)
+        if self._suspects is None:
+            return tasks
+        return then(tasks, functools.partial(self._note_non_counters, self._suspects))
 
-    def _evaluate(
-        self, samples: SampleBlock, grid: Grid, ends_ms: NDArray[np.int64], parameters: Cells
-    ) -> Block:
+    def _evaluate(self, parameters: Cells, samples: SampleBlock, grid: Grid) -> Block:
+        ends_ms = self._source.window.ends_ms(grid)
         with self.context.meter.holding(samples.size_bytes + 8 * len(samples.rows) * grid.size):
             if self._name == "double_exponential_smoothing":
                 self._check_factors(samples, ends_ms, parameters)
@@ -101,8 +102,6 @@ class Windowed(Operator):
                     self.context, self.labels, self._first_argument, samples, ends_ms, length_ms
                 )
                 block = mixed.evaluate(self._name, cells)
-        if self._suspects is not None:
-            self._note_non_counters(block, self._suspects)
         return block
 
     def _of_floats(
@@ -136,7 +135,7 @@ class Windowed(Operator):
             if len(wrong := factors[used & ((factors <= 0) | (factors >= 1))]):
                 raise ExecutionError(f"invalid {name} factor. Expected: 0 < {symbol} < 1, got: {wrong[0]:f}")
 
-    def _note_non_counters(self, block: Block, suspects: NDArray[np.bool_]) -> None:
+    def _note_non_counters(self, suspects: NDArray[np.bool_], block: Block) -> Block:
         codes = self._metrics.codes[block.rows]
         if (open_cases := suspects[codes]).any():
             open_cases &= holds_float(block.cells).any(axis=1)
@@ -145,3 +144,4 @@ class Windowed(Operator):
                 notes.MAYBE_NOT_A_COUNTER, self.labels, rows, self._first_argument
             )
             suspects[codes[open_cases]] = False
+        return block

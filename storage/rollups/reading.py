@@ -1,0 +1,158 @@
+"""Decodes some columns of a row group of rollups, and joins rows from several places."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.common.arrays import numpy_of
+from promlake.common.jit import I64, MutI64, kernel
+from promlake.model.rollups import FLOAT_COLUMNS, ROLLUP_SCHEMA, Rollups
+from promlake.storage.parquet.columns import reporting_damage, value_cells
+from promlake.storage.parquet.footers import chunk_span
+from promlake.storage.parquet.parts import (
+    Footer,
+    Part,
+    PartFile,
+    RowGroup,
+    read_columns,
+    read_range,
+    series_of,
+)
+from promlake.storage.parquet.sample_pages import decode_cells, decode_integers
+
+_NUMBERS = {name: number for number, name in enumerate(ROLLUP_SCHEMA.names)}
+
+
+class RollupPiece(NamedTuple):
+    """Rows from one place: `starts[i]:ends[i]` belong to the series numbered `targets[i]`."""
+
+    targets: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
+    ts_ms: NDArray[np.int64]
+    columns: dict[str, NDArray[Any]]
+
+
+class RollupGroup(NamedTuple):
+    """`series` has the ids and the times, but no cells."""
+
+    series: RowGroup
+    columns: dict[str, NDArray[Any]]
+
+    @classmethod
+    def read(
+        cls, file: Part, path: PartFile, footer: Footer, group: int, names: Sequence[str]
+    ) -> RollupGroup:
+        place, wanted = (file, path, footer, group), ["series_id", "ts", *names]
+        row_ids, ts_ms, *cells = _decode_pages(*place, wanted) or _decode_with_arrow(*place, wanted)
+        ids, offsets = series_of(path, footer, group, row_ids)
+        order = np.argsort(ids, kind="stable")
+        series = RowGroup(ids[order], offsets[order], offsets[order + 1], ts_ms, ts_ms[:0], None)
+        return cls(series, {name: _typed(name, bits) for name, bits in zip(names, cells, strict=True)})
+
+    @property
+    def size_bytes(self) -> int:
+        return 24 * len(self.series.ids) + (len(self.columns) + 1) * (self.series.ts_ms.nbytes + 256)
+
+    def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+        own = self.series.ids
+        return own.take(own.searchsorted(ids), mode="clip") == ids
+
+    def pick(
+        self, ids: NDArray[np.int64], targets: NDArray[np.int64], start_ms: int, end_ms: int
+    ) -> RollupPiece:
+        found, _ = self.series.pick(ids, targets, start_ms, end_ms)
+        return RollupPiece(targets, found.starts, found.ends, found.ts_ms, self.columns)
+
+
+def join(pieces: Sequence[RollupPiece], series_count: int, names: Sequence[str]) -> Rollups:
+    """It is quickest if each series' pieces come in time order."""
+    offsets = np.zeros(series_count + 1, np.int64)
+    for piece in pieces:
+        _count_rows(piece.targets, piece.starts, piece.ends, offsets)
+    np.cumsum(offsets, out=offsets)
+    ts_ms, *cells = joined = np.empty((len(names) + 1, offsets[-1]), np.int64)
+    cursors = offsets[:-1].copy()
+    for targets, starts, ends, piece_ts_ms, columns in pieces:
+        sources = (piece_ts_ms, *(columns[name].view(np.int64) for name in names))
+        for source, out in zip(sources, joined, strict=True):
+            _copy_rows(targets, starts, ends, source, cursors, source is sources[-1], out)
+    if not _is_in_order(offsets, ts_ms):
+        ts_ms, *cells = joined.take(np.lexsort((ts_ms, series_of_rows(offsets))), axis=1)
+    return Rollups(
+        offsets, ts_ms, {name: _typed(name, bits) for name, bits in zip(names, cells, strict=True)}
+    )
+
+
+def series_of_rows(offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.arange(len(offsets) - 1).repeat(np.diff(offsets))
+
+
+def _typed(name: str, bits: NDArray[np.int64]) -> NDArray[Any]:
+    return bits.view(np.float64) if name in FLOAT_COLUMNS else bits
+
+
+def _decode_pages(
+    file: Part, path: PartFile, footer: Footer, group: int, names: list[str]
+) -> list[NDArray[np.int64]] | None:
+    """None if the row group is unusual or damaged."""
+    with reporting_damage(path):
+        metadata = footer.metadata.row_group(group)
+        spans = [chunk_span(metadata.column(_NUMBERS[name])) for name in names]
+    first, last = min(spans)[0], max(spans)[1]
+    if not 0 < first < last < file.size_bytes:
+        return None
+    # From a bucket, one request with the columns between costs less than several.
+    whole = None if isinstance(path, Path) else memoryview(read_range(path, first, last))
+    columns = []
+    for name, (start, end) in zip(names, spans, strict=True):
+        page = read_range(path, start, end) if whole is None else whole[start - first : end - first]
+        decode = decode_cells if name in FLOAT_COLUMNS else decode_integers
+        if (column := decode(page, footer.row_counts[group])) is None:
+            return None
+        columns.append(column)
+    return columns
+
+
+def _decode_with_arrow(
+    file: Part, path: PartFile, footer: Footer, group: int, names: list[str]
+) -> list[NDArray[np.int64]]:
+    found = read_columns(file, path, footer, group, names)
+    return [
+        value_cells(found[name]) if name in FLOAT_COLUMNS else numpy_of(found[name], np.int64)
+        for name in names
+    ]
+
+
+@kernel
+def _count_rows(targets: I64, starts: I64, ends: I64, offsets: MutI64) -> None:
+    for i in range(len(targets)):
+        offsets[targets[i] + 1] += ends[i] - starts[i]
+
+
+@kernel
+def _is_in_order(offsets: I64, ts_ms: I64) -> bool:
+    falls = 0
+    for series in range(len(offsets) - 1):
+        for row in range(np.uint64(offsets[series] + 1), np.uint64(offsets[series + 1])):
+            falls += ts_ms[row] < ts_ms[row - np.uint64(1)]
+    return falls == 0
+
+
+@kernel
+def _copy_rows(
+    targets: I64, starts: I64, ends: I64, cells: I64, cursors: MutI64, advances: bool, out: MutI64
+) -> None:
+    """At most one of the runs of each target has rows."""
+    for i in range(len(targets)):
+        # Unsigned indexes need no check for wrapping, which lets the loop vectorise.
+        source, target = np.uint64(starts[i]), np.uint64(cursors[targets[i]])
+        for k in range(np.uint64(ends[i] - starts[i])):
+            out[target + k] = cells[source + k]
+        if advances:
+            cursors[targets[i]] += ends[i] - starts[i]
