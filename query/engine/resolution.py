@@ -182,9 +182,10 @@ class _Choice:
 
     @lazy
     def _probe(self) -> Rollups:
-        """A few series, in the latest hour of rollups that may have any but is not the range's edge."""
+        """A few series, in the middle one of the hours of rollups that may have any."""
         lives, hours, names = self._selection.lives, self._stored[HOUR_MS], ("last_gap_ms",)
-        for hour in hours[hours <= lives.last_hours.max()][-2:-1].tolist():
+        hours = hours[(lives.first_hours.min() <= hours) & (hours <= lives.last_hours.max())]
+        for hour in hours[len(hours) // 2 :][:1].tolist():
             span = Span(HOUR_MS, hour * HOUR_MS, (hour + 1) * HOUR_MS - 1)
             if len(rows := lives.rows_between(*span[1:])):
                 rows = np.ascontiguousarray(rows[:: -(-len(rows) // _SERIES_PROBED)])
