@@ -80,7 +80,7 @@ def read_chunk_checksums(path: Path) -> tuple[int, NDArray[np.uint32]] | None:
 
 def chunk_checksums(body: Iterable[bytes | memoryview]) -> NDArray[np.uint32]:
     checksums, position = [0], HEADER_BYTES
-    for piece in map(memoryview, body):
+    for piece in (memoryview(given) for given in body):
         while len(piece):
             if position == HEADER_BYTES or position % CHUNK_BYTES == 0:
                 checksums.append(checksums[-1])
