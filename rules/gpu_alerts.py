@@ -34,15 +34,11 @@ _GPU_AS_SENT = ", ".join([definition.CLUSTER_LABEL, *definition.NODE_LABELS, *de
 _CARD = ", ".join([definition.CLUSTER_LABEL, *definition.CARD_LABELS])
 _NODE_IN_LOWER_CASE = "{{ $labels.node | toLower }}"
 
-# Double-bit ECC error, NVLink error, fallen off the bus, uncontained memory error, two GSP failures, and an
-# unrecovered ECC error. Applications cause 13, 31, 43 and 45.
-_FATAL_XIDS = "48|74|79|95|119|120|140"
+_FATAL_XIDS = "|".join(map(str, definition.FATAL_XIDS))
 # A row's remapping awaits a reset, or has failed.
 _REMAPPING_XIDS = "63|64"
 # Many single-bit errors, and a contained memory error. The GPU recovers from these, but goes on showing them.
 _PASSING_XIDS = "92|94"
-_NVLINK_ERRORS = ("CRC_FLIT", "CRC_DATA", "REPLAY", "RECOVERY")
-_INFINIBAND_ERRORS = ("port_errors_received", "symbol_error", "link_error_recovery", "link_downed")
 
 
 def files() -> dict[str, str]:
@@ -137,16 +133,16 @@ def _memory_faults() -> list[Yaml]:
 
 
 def _slowdowns() -> list[Yaml]:
-    def rising(name: str) -> str:
-        return _per_gpu(name, within="rate({}[5m]) > 0", by=_GPU)
+    def rising(metric: str) -> str:
+        return _per_gpu(metric.removeprefix("DCGM_FI_DEV_"), within="rate({}[5m]) > 0", by=_GPU)
 
     straggling = copied(Gpus().stragglers(), node=NODE, namespace=TEAM, owner_name=JOB)
     # The counter of thermal violations is off by default, so a hot GPU with a slow clock counts too.
-    clock, model = field("DEV_SM_CLOCK")(), f"{definition.CLUSTER_LABEL}, modelName"
+    clock, model = field("DEV_SM_CLOCK")(), f"{definition.CLUSTER_LABEL}, {definition.MODEL_LABEL}"
     slow = with_node(f"{clock} < on ({model}) group_left () (0.7 * max by ({model}) ({clock}))", "node")
-    hot = _per_gpu("GPU_TEMP", within="{} >= 80", by=_GPU)
+    hot = _per_gpu("GPU_TEMP", within=f"{{}} >= {definition.HOT_CELSIUS}", by=_GPU)
     ports = "cluster, instance, device, port"
-    link_errors = " or ".join(f"rate(node_infiniband_{name}_total[5m]) > 0" for name in _INFINIBAND_ERRORS)
+    link_errors = " or ".join(f"rate({metric}[5m]) > 0" for metric in definition.INFINIBAND_ERRORS)
     nodes = copied("topk by (cluster, instance) (1, node_uname_info)", node="nodename")
     return [
         _alert(
@@ -155,12 +151,12 @@ def _slowdowns() -> list[Yaml]:
             "GPU {{ $labels.gpu }} does {{ $value | humanizePercentage }} of the work of the others"
             " in {{ $labels.namespace }}/{{ $labels.owner_name }}.",
             "The whole job may be waiting for it. Check its clock, temperature and links.",
-            "15m",
+            f"{definition.STRAGGLER_MINUTES}m",
             severity="warning",
         ),
         _alert(
             "GpuThermalThrottling",
-            f"({hot} and on ({_GPU}) {slow}) or {rising('THERMAL_VIOLATION')}",
+            f"({hot} and on ({_GPU}) {slow}) or {rising('DCGM_FI_DEV_THERMAL_VIOLATION')}",
             "GPU {{ $labels.gpu }} has been slowed by heat for 10 minutes.",
             "Check the node's fans and the temperature of its air or coolant.",
             "10m",
@@ -168,7 +164,7 @@ def _slowdowns() -> list[Yaml]:
         ),
         _alert(
             "GpuNvlinkErrors",
-            " or ".join(rising(f"NVLINK_{kind}_ERROR_COUNT_TOTAL") for kind in _NVLINK_ERRORS),
+            " or ".join(map(rising, definition.NVLINK_ERRORS)),
             "GPU {{ $labels.gpu }} has had NVLink errors for 10 minutes.",
             "Reset it once its work has finished, and reseat it if they return.",
             "10m",

@@ -25,6 +25,7 @@ CLUSTER_LABEL = "cluster"
 NODE_LABELS = ("node", "hostname", "Hostname")
 CARD_LABELS = ("gpu", "UUID")
 SLICE_LABEL = "GPU_I_ID"
+MODEL_LABEL = "modelName"
 
 
 class Selection(NamedTuple):
@@ -81,3 +82,18 @@ REPLICAS = Selection("kube_pod_owner", (Matcher("owner_kind", MatchOp.REGEX, "Re
 # A straggler's utilisation is under this part of its job's median, while that median is over this percentage.
 STRAGGLER_RATIO = 0.7
 BUSY_JOB_PERCENT = 50
+STRAGGLER_MINUTES = 15
+
+# At this temperature, a GPU with a slow clock is taken to be throttled by heat.
+HOT_CELSIUS = 80
+# Double-bit ECC error, NVLink error, fallen off the bus, uncontained memory error, two GSP failures, and an
+# unrecovered ECC error. Applications cause 13, 31, 43 and 45.
+FATAL_XIDS = (48, 74, 79, 95, 119, 120, 140)
+# Counters of each GPU, and of each port of a node.
+NVLINK_ERRORS = tuple(
+    f"DCGM_FI_DEV_NVLINK_{kind}_ERROR_COUNT_TOTAL" for kind in ("CRC_FLIT", "CRC_DATA", "REPLAY", "RECOVERY")
+)
+INFINIBAND_ERRORS = tuple(
+    f"node_infiniband_{kind}_total"
+    for kind in ("port_errors_received", "symbol_error", "link_error_recovery", "link_downed")
+)
