@@ -179,7 +179,8 @@ class Store:
             return components.snapshot()
 
     def _roll_up_changed_days(self) -> None:
-        with suppress(OSError):  # The samples are safe, and the background task reports what is wrong.
+        # The samples are safe, and the background task reports what is wrong.
+        with suppress(OSError, PromlakeError):
             self.components.rollups.catch_up(list(self.components.catalog.change_counts), is_patient=False)
 
     def _upload(self) -> None:

@@ -94,7 +94,20 @@ class CatalogReader:
             if isinstance(error, DamagedFileError):
                 self.damage.record(path, "is damaged, and is read from the bucket", NOTHING_LOST)
                 self.to_take_out[path] = None
-        return self.files.read_part(part, read)
+        return self.read_uploaded_part(part, read)
+
+    def read_uploaded_part(self, part: Part, read: Callable[[PartFile], _Result]) -> _Result:
+        try:
+            return self.files.read_part(part, read)
+        except DamagedFileError as error:  # Only for rollups that the bucket's samples could rebuild.
+            if self.manifest(part.location.hour // 24).rollups.span_lost_with(part):
+                raise RetryLaterError(
+                    f"{error}. Restore it from the bucket's versions or a backup."
+                ) from error
+            if (path := self.path_of(part)).exists():
+                self.damage.record(path, "is missing or damaged in the bucket", NOTHING_LOST)
+            self.to_take_out[path] = part
+            raise
 
     def read_local_part(self, part: Part, read: Callable[[Path], _Result]) -> _Result:
         try:

@@ -159,6 +159,12 @@ class RollupListing:
         """Those of its hours that the samples could not rebuild."""
         return run.hours & self.expired_hours if run.width_ms == HOUR_MS else 0
 
+    @lazy
+    def replaceable_names(self) -> frozenset[str]:
+        """Of the files that the samples could rebuild."""
+        runs = (run for run in self.runs if not self.irreplaceable_hours(run))
+        return frozenset(file.name for run in runs for file in run.files)
+
     def span_lost_with(self, file: Part) -> tuple[int, int] | None:
         """The times of which a listed file may hold the only copy."""
         masks = (self.irreplaceable_hours(run) for run in self.runs if file in run.files)

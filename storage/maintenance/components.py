@@ -73,8 +73,7 @@ class Components:
         tidy_log(flaws, quarantine, metrics)
         flusher = self.flusher = Flusher(catalog, index, writer, state, metrics)
         compactor = self.compactor = Compactor(catalog, writer, state.clocks, metrics, self.stop_if_closing)
-        # A bucket does not hold rollups yet.
-        rollups = self.rollups = RollupBuilder(catalog, metrics, self.stop_if_closing, not files.has_bucket)
+        rollups = self.rollups = RollupBuilder(catalog, metrics, self.stop_if_closing)
         for_removal = (catalog, index, writer, flusher, compactor, rollups, policy, metrics)
         self.deleter = Deleter(*for_removal, self.reader)
         self.retention = Retention(*for_removal, settings.retention_size or 0)

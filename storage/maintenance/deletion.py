@@ -93,6 +93,8 @@ class Deleter(Remover):
             if tombstone.overlaps(start_ms, end_ms):
                 self._erase_unpublished(hour, erasures)
                 self._hide_day(replace(tombstone, start_ms=start_ms, end_ms=end_ms), day)
+        touched_hours = hour_bits(day, tombstone.start_ms, tombstone.end_ms)
+        self.rollups.purge(day, touched_hours, [], self.compactor.checkpoint)
         self.prune_series(day, least_share=0)
 
     def _erase_unpublished(self, hour: int, erasures: Sequence[Erasure]) -> None:

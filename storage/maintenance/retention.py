@@ -229,12 +229,11 @@ class Retention(RollupRetention):
         if len(oldest) < 2:
             return False
         hour, rollup_cutoff_ms = oldest[0], self.policy.rollup_cutoff_ms()
-        logger.warning("Deleting the hour from %s to stay within retention_size", format_time(hour * HOUR_MS))
-        if hour % 24 >= self._hours_without_rollups(hour // 24, rollup_cutoff_ms):
-            self.make_room(hour)
-            self.rollups.drop_unused(hour // 24)
-        else:
+        if hour % 24 < self._hours_without_rollups(hour // 24, rollup_cutoff_ms):
             self._drop_hours(hour // 24, hour % 24 + 1, "retention_size")
+        elif not self.make_room(hour):
+            return False
+        logger.warning("Deleting the hour from %s to stay within retention_size", format_time(hour * HOUR_MS))
         return True
 
     def _used_bytes(self) -> int:

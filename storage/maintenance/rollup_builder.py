@@ -56,7 +56,6 @@ class RollupBuilder:
     catalog: Catalog
     metrics: StorageMetrics
     checkpoint: Callable[[], None]
-    is_enabled: bool
 
     def __post_init__(self) -> None:
         self.demand = Demand(self.catalog.layout, self.catalog.damage)
@@ -111,6 +110,11 @@ class RollupBuilder:
                 return
             written.update(self._run(RunWriter(self.catalog, job, checkpoint, deleted_hours), erased))
 
+    def uploaded_hours(self, day: int) -> int:
+        """Those whose hourly rollups would outlast this disk; without a bucket, all."""
+        files, runs = self.catalog.files, self.catalog.manifest(day).rollups.of(HOUR_MS)
+        return ~sum(run.hours for run in runs if files.has_bucket and not all(map(files.holds, run.files)))
+
     def sound_hours(self, day: int, hours: int) -> int:
         """Those of them whose samples are all in hourly rollups that read back as they were written."""
         with self.catalog.retirement.reading():
@@ -119,7 +123,9 @@ class RollupBuilder:
             files = [file for run in manifest.rollups.of(HOUR_MS) if run.hours & hours for file in run.files]
             try:
                 for file in files:
-                    if not self.catalog.is_evicted(file):
+                    if self.catalog.files.holds(file):  # Its upload was read back whole.
+                        self.catalog.read_uploaded_part(file, functools.partial(Footer.read, file))
+                    else:
                         self.catalog.read_local_part(file, functools.partial(verify_part, file))
             except DamagedFileError:
                 take_out_damaged(self.catalog)
@@ -138,8 +144,7 @@ class RollupBuilder:
         return self.catalog.change_counts[day], self.demand.changes
 
     def _open_days(self) -> set[int]:
-        days = self.catalog.days if self.is_enabled else ()
-        seen = ((day, self._seen.get(day)) for day in days)
+        seen = ((day, self._seen.get(day)) for day in self.catalog.days)
         return {day for day, s in seen if s is None or not s.is_done or s.version != self._version(day)}
 
     def _is_idle(self, day: int) -> bool:
@@ -149,7 +154,7 @@ class RollupBuilder:
     def _backlog_hours(self, width_ms: int) -> int:
         """A day that has not been looked at since the start, or since new demand, counts whole."""
         hours = 0
-        for day in self.catalog.days if self.is_enabled else ():
+        for day in self.catalog.days:
             seen = self._seen.get(day)
             if seen is not None and (width_ms == HOUR_MS or seen.version[1] == self.demand.changes):
                 hours += seen.lacking_hours[width_ms].bit_count()
@@ -208,7 +213,7 @@ class RollupBuilder:
             return ()
         except DamagedFileError:
             take_out_damaged(catalog)
-            if job.fits(catalog.manifest(job.day)):  # The damage is in a bucket, and stays listed.
+            if job.fits(catalog.manifest(job.day)):  # Or the same job would be tried for ever.
                 raise
             return ()
         finally:

@@ -54,23 +54,30 @@ class RollupRetention(Remover):
         is_waiting = bool(whole)
         for rule, count in zip(self.policy.expiry_rules(), passed, strict=True):
             due = stored & ~whole & first_hours(count) & ~manifest.rollups.erased_hours(rule)
-            rolled_up = due & DayPlan(manifest).rolled_up_hours() & ~self._unflushed_hours(day)
+            rolled_up = due & DayPlan(manifest).rolled_up_hours() & ~self._unready_hours(day)
             if rolled_up and self._erase_first_hour(day, rule, rolled_up):
                 return True, False
             is_waiting |= due != rolled_up
         return False, is_waiting
 
-    def make_room(self, hour: int) -> None:
-        """Drop an hour's samples now. Its rollups stay, if they exist or can be written."""
+    def make_room(self, hour: int) -> bool:
+        """Drop an hour's samples now. Its rollups stay, if they exist or can be written.
+
+        With a bucket there is no hurry: this returns False until the rollups are there.
+        """
         day, bit = hour // 24, 1 << hour % 24
         try:
             if not DayPlan(self.catalog.manifest(day)).rolled_up_hours() & bit:
                 self.compactor.seal(Table.SAMPLES, hour)
                 self.rollups.catch_up([day], is_patient=False)
+            if not self.rollups.uploaded_hours(day) & bit:
+                return False
             self._mark(day, _ALL_SERIES, is_kept := self.rollups.sound_hours(day, bit))
         except (OSError, PromlakeError) as error:
             logger.warning("Could not keep the rollups of an hour that has to go: %s", error)
             is_kept = self.catalog.manifest(day).rollups.expired_hours & bit
+        if not is_kept and self.catalog.files.has_bucket:
+            return False
         if not is_kept:
             self.catalog.damage.record(
                 self.catalog.layout.sealed(Table.SAMPLES, hour),
@@ -78,6 +85,8 @@ class RollupRetention(Remover):
                 (hour * HOUR_MS, (hour + 1) * HOUR_MS - 1),
             )
         self.drop_samples(day, bit, "retention_size")
+        self.rollups.drop_unused(day)
+        return True
 
     def give_up_rollups(self, day: int, count: int) -> bool:
         """Let the rollups of a day's first hours go with their samples. False if none had outlived those."""
@@ -87,12 +96,14 @@ class RollupRetention(Remover):
         self.writer.changes.note(day * DAY_MS)
         return True
 
-    def _unflushed_hours(self, day: int) -> int:
-        return mask_of(hour for _, hour in self.writer.unflushed_hours() if hour // 24 == day)
+    def _unready_hours(self, day: int) -> int:
+        unflushed = mask_of(hour for _, hour in self.writer.unflushed_hours() if hour // 24 == day)
+        return unflushed | ~self.rollups.uploaded_hours(day)
 
     def _leave_to_rollups(self, day: int, rule: ExpiryRule, hours: int) -> int:
         """Return the hours from which the rule's samples may now go."""
-        ready = hours and self.rollups.sound_hours(day, hours & ~self._unflushed_hours(day))
+        hours &= ~self._unready_hours(day)
+        ready = hours and self.rollups.sound_hours(day, hours)
         self._mark(day, rule, ready)
         return ready
 

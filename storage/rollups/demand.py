@@ -27,8 +27,9 @@ class Demand:
         self._path = layout.rollup_demand
         self._lock = threading.Lock()
         stored = damage.read_state(self._path, lambda path: durable.read_document(path, _KIND, _VERSION))
-        self.wanted: Mapping[str, Wanted] = {name: Wanted(*entry) for name, entry in (stored or {}).items()}
+        self.wanted: Mapping[str, Wanted] = {}
         self.changes = 0
+        self.adopt(stored or {})
         self._saved = self.wanted
 
     def note(self, metrics: Iterable[str], start_ms: int) -> None:
@@ -45,6 +46,17 @@ class Demand:
                     wanted[name] = Wanted(min(first_day, start_ms // DAY_MS), asked_ms)
             self._become(wanted)
 
+    def adopt(self, body: Mapping[str, list[int]]) -> None:
+        """Add what was saved. Of a metric's two entries the later counts, and the metrics last asked for."""
+        with self._lock:
+            entries = [*self.wanted.items(), *((name, Wanted(*entry)) for name, entry in body.items())]
+            entries.sort(key=lambda pair: (pair[1].asked_ms, -pair[1].first_day))
+            latest = sorted(dict(entries).items(), key=lambda pair: pair[1].asked_ms)
+            self._become(dict(latest[-MOST_METRICS:]))
+
+    def to_body(self) -> dict[str, list[int]]:
+        return {name: [*entry] for name, entry in self.wanted.items()}
+
     def metrics_of(self, day: int) -> list[str]:
         return [name for name, entry in self.wanted.items() if entry.first_day <= day]
 
@@ -55,7 +67,7 @@ class Demand:
 
     def save(self) -> None:
         if (wanted := self.wanted) is not self._saved:
-            durable.write_document(self._path, _KIND, _VERSION, {name: [*e] for name, e in wanted.items()})
+            durable.write_document(self._path, _KIND, _VERSION, self.to_body())
             self._saved = wanted
 
     def _become(self, wanted: dict[str, Wanted]) -> None:

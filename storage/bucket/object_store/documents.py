@@ -61,6 +61,7 @@ class WriterDocument:
     commits: int = 0
     retention: Mapping[str, Any] | None = None
     contender: str = ""
+    rollup_demand: Mapping[str, list[int]] = field(default_factory=dict)
 
     @property
     def has_had_writes(self) -> bool:
@@ -125,7 +126,7 @@ class PublishedDay:
     def object_keys(self, writer_id: str) -> set[str]:
         day = self.manifest.day
         return {
-            *map(keys.part_key, self.manifest.all_parts()),
+            *map(keys.part_key, self.manifest.all_files()),
             *(keys.series_key(day, name) for name in self.indexes),
             *(keys.index_key(writer_id, day, name) for name in self.indexes),
         }

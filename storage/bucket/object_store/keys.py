@@ -1,7 +1,8 @@
 """Where things are in a bucket. The public tables lie as they do in a data directory."""
 
 from promlake.common.units import date_of
-from promlake.storage.layout import INDEX, PARQUET, SERIES
+from promlake.storage.catalog.rollup_listing import RollupFile
+from promlake.storage.layout import INDEX, PARQUET, ROLLUP_FOLDERS, SERIES
 from promlake.storage.parquet.parts import Part
 
 MARKER = "promlake.json"
@@ -10,7 +11,13 @@ WRITERS = "writers"
 
 def part_key(part: Part) -> str:
     table, hour = part.location[:2]
+    if isinstance(part, RollupFile):
+        return f"{rollups_folder(hour // 24, part.width_ms)}/{part.name}"
     return f"{table}/date={date_of(hour // 24)}/hour={hour % 24:02d}/{part.name}"
+
+
+def rollups_folder(day: int, width_ms: int) -> str:
+    return f"{ROLLUP_FOLDERS[width_ms]}/date={date_of(day)}"
 
 
 def series_key(day: int, name: str) -> str:

@@ -73,14 +73,19 @@ class ObjectCache:
                 (self._folder / name).unlink()
 
     @contextmanager
-    def opened(self, writer_id: str, key: str) -> Iterator["ObjectFile"]:
-        """An object that is missing or damaged raises BucketError, and is asked for again next time."""
+    def opened(self, writer_id: str, key: str, *, is_replaceable: bool = False) -> Iterator["ObjectFile"]:
+        """An object that is missing or damaged is asked for again next time.
+
+        It raises BucketError, or DamagedFileError if the caller can do without it.
+        """
         file = self.file(writer_id, key)
         try:
             yield file
         except (FileNotFoundError, DamagedFileError) as error:
             self.forget(file)
             fault = "is missing" if isinstance(error, FileNotFoundError) else "is damaged"
+            if is_replaceable:
+                raise DamagedFileError(f"{file} {fault}") from error
             raise BucketError(
                 f"{file} {fault}. Restore it from the bucket's versions or a backup, or leave out its hour."
             ) from error

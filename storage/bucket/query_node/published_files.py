@@ -39,6 +39,8 @@ class PublishedFiles:
 
     def __post_init__(self) -> None:
         self.days = frozenset(self._manifests)
+        # Noted as manifests are handed out, since a read on the pool must not wait there for one.
+        self._replaceable: set[str] = set()
         self.fetchers: Executor | None = self._objects.pool
 
     def published(self, day: int) -> PublishedDay:
@@ -48,10 +50,13 @@ class PublishedFiles:
         return found or awaited(self._objects.pool.submit(self._load_day, day), self._checkpoint)
 
     def manifest(self, day: int) -> Manifest:
-        return self.published(day).manifest
+        manifest = self.published(day).manifest
+        self._replaceable.update(manifest.rollups.replaceable_names)
+        return manifest
 
     def read_part(self, part: Part, read: Callable[[PartFile], _Result]) -> _Result:
-        with self._objects.opened(self._writer_id, keys.part_key(part)) as file:
+        key, is_replaceable = keys.part_key(part), part.name in self._replaceable
+        with self._objects.opened(self._writer_id, key, is_replaceable=is_replaceable) as file:
             return read(file)
 
     def segments(self, manifest: Manifest) -> Iterator[Segment]:

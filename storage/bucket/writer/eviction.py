@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from promlake.common import durable
 from promlake.common.units import DAY_MS
 from promlake.model.tables import Table
-from promlake.storage.layout import SERIES
+from promlake.storage.layout import ROLLUP_FOLDERS, SERIES
 from promlake.storage.maintenance.components import Components
 
 from .tier import Tier
@@ -23,7 +23,7 @@ class Evictor:
 
     def evict(self) -> None:
         catalog = self._store.catalog
-        days = sorted(catalog.layout.days_in(SERIES, *Table))
+        days = sorted(catalog.layout.days_in(SERIES, *Table, *ROLLUP_FOLDERS.values()))
         excess_bytes = sum(map(catalog.day_bytes, days)) - self._budget_bytes
         for day in days:
             if excess_bytes > 0:
@@ -34,9 +34,11 @@ class Evictor:
     def _evict_parts(self, day: int, wanted_bytes: int) -> int:
         catalog, freed_bytes = self._store.catalog, 0
         with catalog.lock:
-            for part in sorted(catalog.manifest(day).all_parts(), key=lambda part: part.location.hour):
+            manifest = catalog.manifest(day)
+            oldest_first = sorted(manifest.all_parts(), key=lambda part: part.location.hour)
+            for part in (*oldest_first, *manifest.rollups.files()):
                 if freed_bytes < wanted_bytes and self._tier.holds(part):
-                    folder = catalog.layout.folder_of(part.location)
+                    folder = catalog.path_of(part).parent
                     with suppress(FileNotFoundError):
                         (folder / part.name).unlink()
                         freed_bytes += part.size_bytes

@@ -25,6 +25,7 @@ from promlake.storage.settings import StoreSettings
 from . import claim, losses, rejoin
 from .eviction import Evictor
 from .publisher import Publisher
+from .rollup_audit import RollupAudit
 from .tier import WRITE_WAITS_SECONDS, Tier, days_of
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class BucketLink:
         )
         store.space.most_bytes = 2 * self._budget_bytes
         store.apply_policy(parse_selector, found.retention)  # Before the bucket is told of it.
+        store.rollups.demand.adopt(found.rollup_demand)  # Or a new disk would drop what was built for it.
         store.policy.is_applied_in_bucket = lambda tombstone: tombstone in self.claim.document.tombstones
         self.publisher = Publisher(self.claim, self.tier, store)
         self.admission = self.publisher.admission
@@ -79,10 +81,11 @@ class BucketLink:
         with suppress(BucketError):  # From now on there may be rows that the bucket lacks.
             self.publisher.heartbeat()
         self.evictor = Evictor(self.tier, store, self._budget_bytes)
+        self.rollup_audit = RollupAudit(self.tier, store.catalog)
         metrics.watch(
             "upload_backlog_bytes",
             "Sealed files that the bucket does not have yet.",
-            lambda: sum(p.size_bytes for p in self.publisher.waiting_parts() if p.location.is_sealed),
+            lambda: sum(p.size_bytes for p in self.publisher.waiting_files() if p.location.is_sealed),
         )
         metrics.watch(
             "writer_id_lost", "1 if another server has taken this name.", lambda: bool(self.claim.refusal)
@@ -105,6 +108,7 @@ class BucketLink:
             Task("upload", self._unless_refused(self.publisher.publish), 1),
             Task("evict", self.evictor.evict, 2),
             Task("purge_retired", self._unless_refused(self.publisher.purge_retired), 60),
+            Task("audit_rollups", self._unless_refused(self.rollup_audit.step), 60),
         ]
         # It is never put off, since others take a silent writer for dead.
         every_seconds = claim.HEARTBEAT_SECONDS

@@ -32,6 +32,7 @@ from promlake.storage.bucket.object_store.documents import (
 from promlake.storage.bucket.object_store.gaps import Gap, with_absence
 from promlake.storage.catalog.manifest import Manifest, SeriesFile
 from promlake.storage.catalog.metadata import encode_metadata
+from promlake.storage.catalog.rollup_listing import RollupFile
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.index import series_files
 from promlake.storage.layout import HOURS, INDEX, PARQUET
@@ -65,10 +66,10 @@ class Publisher:
         for day in store.catalog.days:
             tier.note_change(day)
 
-    def waiting_parts(self) -> list[Part]:
-        """Those, sealed or recent, that the bucket lacks."""
+    def waiting_files(self) -> list[Part]:
+        """The parts, sealed or recent, and the rollups that the bucket lacks."""
         manifests = map(self._catalog.manifest, self._tier.changed_days())
-        return [part for manifest in manifests for part in manifest.all_parts() if not self._tier.holds(part)]
+        return [part for manifest in manifests for part in manifest.all_files() if not self._tier.holds(part)]
 
     def current(self, document: WriterDocument | None = None) -> WriterDocument:
         """The writer's document as of now: its manifests hold every row outside its open hours.
@@ -77,7 +78,7 @@ class Publisher:
         """
         views = self._store.writer.views()
         hours = {hour for view in views for head in view.heads.values() for hour in head.hours}
-        hours.update(part.location.hour for part in self.waiting_parts())
+        hours.update(part.location.hour for part in self.waiting_files() if not isinstance(part, RollupFile))
         tombstones = tuple(replace(t, applied=t in self._applied) for t in self._store.policy.tombstones)
         document, admission = document or self._claim.document, self.admission
         losses = (finding for finding in self._catalog.damage.findings.values() if finding.loses_data)
@@ -93,6 +94,7 @@ class Publisher:
             open_hours=tuple(sorted(hours | admission.expected_hours(hours))),
             tombstones=tombstones,
             retention=self._store.policy.retention.to_body(),
+            rollup_demand=self._store.rollups.demand.to_body(),
         )
 
     def heartbeat(self, *, is_running: bool = True) -> None:
@@ -147,13 +149,13 @@ class Publisher:
         before = self._tier.published(day)
         with self._catalog.retirement.reading():
             local = self._catalog.manifest(day)
-            if not everything and _sealed(local).parts == before.manifest.parts and local != _sealed(local):
+            if not everything and _has_same_rows(_sealed(local), before.manifest) and local != _sealed(local):
                 return False
             with self._store.index.change_lock:
                 local = self._catalog.manifest(day)
                 manifest = _sealed(local)
                 hours = {file.name: self._read_hours(day, file.name) for file in manifest.series}
-            is_same = manifest.parts == before.manifest.parts
+            is_same = _has_same_rows(manifest, before.manifest)
             if not is_same or hours != {name: index.hours for name, index in before.indexes.items()}:
                 name = f"{date_of(day)}-{durable.unique_name()}.json"
                 self._commit(name, before, self._upload(name, manifest, hours, before))
@@ -165,7 +167,7 @@ class Publisher:
     ) -> PublishedDay:
         """Series first, so that a glob never finds samples without theirs."""
         day, writer_id = manifest.day, self._tier.writer_id
-        parts = [part for part in manifest.all_parts() if not self._tier.holds(part)]
+        parts = [part for part in manifest.all_files() if not self._tier.holds(part)]
         new = [file.name for file in manifest.series if file.name not in before.indexes]
         self._announce(
             keys.manifest_key(writer_id, manifest_name),
@@ -261,7 +263,11 @@ class Publisher:
 
 def _sealed(manifest: Manifest) -> Manifest:
     sealed = manifest.changed(removed=[part for part in manifest.all_parts() if not part.location.is_sealed])
-    return sealed if sealed.parts else Manifest(manifest.day)
+    return sealed if sealed.has_rows else Manifest(manifest.day)
+
+
+def _has_same_rows(one: Manifest, other: Manifest) -> bool:
+    return one.parts == other.parts and one.rollups == other.rollups
 
 
 def _in_order_of_removal(object_keys: Iterable[str]) -> tuple[str, ...]:

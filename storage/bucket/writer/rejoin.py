@@ -98,7 +98,7 @@ def adopt_days(
 
 def _adopt_files(catalog: Catalog, tier: Tier, published: PublishedDay) -> None:
     layout, day = catalog.layout, published.manifest.day
-    own, wanted = catalog.manifest(day), {part.name for part in published.manifest.all_parts()}
+    own, wanted = catalog.manifest(day), {part.name for part in published.manifest.all_files()}
     recent = []
     for part in own.all_parts():
         if not part.location.is_sealed:
@@ -108,6 +108,9 @@ def _adopt_files(catalog: Catalog, tier: Tier, published: PublishedDay) -> None:
             if not tier.holds(part):
                 recent.append(_unsealed(layout, part))
             path.unlink(missing_ok=True)
+    for rollups in own.rollups.files():  # No samples expire before the bucket has their rollups.
+        if rollups.name not in wanted:
+            catalog.path_of(rollups).unlink(missing_ok=True)
     series = []
     for file in own.series:
         if file.name in published.indexes:

@@ -90,7 +90,9 @@ class Tier(FileSource):
                 del self._changed_days[day]
 
     def read_part(self, part: Part, read: Callable[[PartFile], _Result]) -> _Result:
-        with self.objects.opened(self.writer_id, keys.part_key(part)) as file:
+        rollups = self.published(part.location.hour // 24).manifest.rollups
+        is_replaceable = part.name in rollups.replaceable_names
+        with self.objects.opened(self.writer_id, keys.part_key(part), is_replaceable=is_replaceable) as file:
             return read(file)
 
     def segment(self, day: int, name: str) -> Segment | None:
@@ -192,7 +194,7 @@ class Tier(FileSource):
             entry = self._published.get(day)
             if entry is None:
                 published = PublishedDay.read(self._layout, day)
-                entry = published, frozenset(part.name for part in published.manifest.all_parts())
+                entry = published, frozenset(part.name for part in published.manifest.all_files())
                 self._published.put(day, entry, 1)
             return entry
 

@@ -33,6 +33,7 @@ from tests.storage.helpers import (
     series,
     write,
 )
+from tests.storage.stored_rollups import public_rollups, summary
 from tests.storage.test_model import FIRST_MS, LAST_MS, Model, random_pair, random_range, random_samples
 
 
@@ -100,9 +101,11 @@ def test_random_history(tmp_path, bucket, tiny_files, clock, seed):
             store = open_writer(data, bucket)
         assert read(store) == model.samples
     store.flush()
+    store.build_rollups()
     store.maintain()
     store.close()
     assert read_glob(bucket) == model.samples
+    assert public_rollups(bucket) == summary(model.samples)
     assert_ids_are_sound(bucket)
     assert check(data).problems == check(data).quarantined == []
     with open_beside(data) as beside:
@@ -265,7 +268,8 @@ def test_retention_size_counts_what_is_in_the_bucket(tmp_path, bucket):
         store.flush()
         store.maintain()
     size_bytes = sum(path.stat().st_size for path in bucket.glob("samples/*/*/*"))
-    with open_writer(tmp_path / "data", bucket, retention_size=size_bytes * 55 // 100) as store:
+    limit_bytes = size_bytes * 55 // 100 + sum(path.stat().st_size for path in bucket.glob("rollups/*/*"))
+    with open_writer(tmp_path / "data", bucket, retention_size=limit_bytes) as store:
         store.maintain()
     assert read_glob(bucket) == keyed(hours_of("up", range(6, 10)))
 
