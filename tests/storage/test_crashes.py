@@ -23,6 +23,7 @@ from tests.storage.helpers import (
     series,
     write,
 )
+from tests.storage.stored_rollups import public_rollups, summary
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the recorder reads /proc")
 
@@ -37,7 +38,8 @@ class Crashes:
     def __init__(self, tmp_path, monkeypatch):
         self.root, self._copy, self._monkeypatch = tmp_path / "data", tmp_path / "crashed", monkeypatch
 
-    def throughout(self, store, step, *, exchange_is_atomic=True, settings=None):
+    def throughout(self, store, step, *, exchange_is_atomic=True, settings=None, expired=()):
+        """`expired` are samples that must be left in the rollups."""
         before, published_before = read(store), read_glob(self.root)
         images = {}
 
@@ -64,12 +66,11 @@ class Crashes:
                     by_hour(published_before).items() | by_hour(published_after).items()
                 )
                 assert published_before.keys() & published_after.keys() <= published.keys()
-            self._recover(
-                [after] if any(image is last for last in final) else [before, after], settings or {}
-            )
+            allowed = [after] if any(image is last for last in final) else [before, after]
+            self._recover(allowed, settings or {}, keyed(expired))
             shutil.rmtree(self._copy)
 
-    def _recover(self, allowed, settings):
+    def _recover(self, allowed, settings, expired):
         with open_store(self._copy, **settings) as store:
             if settings:
                 store.maintain()
@@ -80,7 +81,8 @@ class Crashes:
             assert not retry or not write(store, retry).refusals
             store.flush()
             assert read(store) == read_glob(self._copy) == recovered
-            assert listed(store) == {labels for labels, _ in recovered}
+            assert listed(store) == {labels for labels, _ in recovered | expired}
+            assert public_rollups(self._copy) == summary(recovered | expired)
         report = check(self._copy)
         assert report.problems == report.quarantined == []
         assert not any((self._copy / "staging").iterdir())
@@ -160,6 +162,19 @@ def test_retention(crashes, clock):
     with open_store(crashes.root, retention="1d") as store:
         crashes.throughout(store, store.maintain, settings={"retention": "1d"})
         assert read(store) == keyed(scrape(480, nodes=[0]))
+
+
+def test_samples_expire_into_rollups_and_a_delete_reaches_those(crashes, clock):
+    clock.set(MIDNIGHT_MS + 2 * DAY_MS)
+    settings = {"retention": "1d", "rollup_retention": "10d"}
+    with open_store(crashes.root) as store:
+        write(store, scrape(1))
+        store.flush()
+    with open_store(crashes.root, **settings) as store:
+        crashes.throughout(store, store.maintain, settings=settings, expired=scrape(1))
+        assert not read(store)
+        store.delete_series(selectors("m0"), MIN_TIME_MS, MAX_TIME_MS)
+        crashes.throughout(store, store.clean_tombstones, settings=settings, expired=scrape(1, nodes=[1]))
 
 
 def test_snapshot(crashes):
