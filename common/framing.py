@@ -42,9 +42,16 @@ def decode(content: bytes) -> Frame:
     return frame
 
 
-def send(descriptor: int, frame: Frame) -> None:
+def send(descriptor: int, frame: Frame, checkpoint: Callable[[], None] | None = None) -> None:
+    """`checkpoint` is as for `receive`, and needs a descriptor that does not block."""
+    writable = select.poll()
+    writable.register(descriptor, select.POLLOUT)
     for unsent in (memoryview(_head_of(frame)), memoryview(frame.body)):
         while unsent:
+            if checkpoint is not None:
+                checkpoint()
+                if not writable.poll(_POLL_MS):
+                    continue
             unsent = unsent[os.write(descriptor, unsent) :]
 
 

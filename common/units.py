@@ -66,6 +66,13 @@ def parse_duration_ms(text: str) -> int:
     )
 
 
+def relative_time_ms(text: str, present_ms: int) -> int | None:
+    """Of `now` or `now-1h`; None for a time of any other form."""
+    if text.startswith("now-"):
+        return present_ms - parse_duration_ms(text.removeprefix("now-"))
+    return present_ms if text == "now" else None
+
+
 def format_duration(duration_ms: int) -> str:
     if duration_ms < 0:
         return "-" + format_duration(-duration_ms)

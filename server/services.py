@@ -102,9 +102,7 @@ class Services:
 
                 new_planner = owned(Offload(settings, settings, registry)).new_planner
             engine = owned(Engine(settings, registry, new_planner))
-            link = self._writer.bucket_link if self._writer else None
-            tier = link.tier if link else None
-            self.sql = owned(SqlRunner(settings.data_dir, settings, registry, lake=lake, tier=tier))
+            self.sql = owned(SqlRunner(settings, registry))
             self.reads = owned(
                 Reads(self._store, engine, settings, registry, self._is_ingest_behind, is_remote=bool(lake))
             )

@@ -3,12 +3,14 @@
 It takes no lock, and is made only of parts that cannot write, so it may run beside a server.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from promlake.common.errors import DamagedFileError, DataDirectoryError
+from promlake.common.durable import list_names
+from promlake.common.errors import DamagedFileError, DataDirectoryError, RetryLaterError
+from promlake.model.rows import Piece
 
 from .catalog.catalog_reader import CatalogReader
 from .catalog.damage import DamageLog
@@ -18,6 +20,7 @@ from .catalog.tombstones import Tombstone, read_tombstones
 from .head.changes import Changes
 from .head.generation import Generation
 from .index.index_reader import IndexReader
+from .index.segment import Segment
 from .layout import Layout
 from .read.caches import ReadCaches
 from .read.scanner import Scanner
@@ -27,13 +30,32 @@ from .wal.log import opened_log
 from .write.recovery import replay_log
 from .write.registrar import Registrar
 
+_ATTEMPTS = 20
+_Result = TypeVar("_Result")
+
+
+class DirectoryReaders:
+    """For one query after another. A reader replays the log, so it is kept for as long as nothing changes."""
+
+    def __init__(self, directory: Path, **bucket_settings: Any) -> None:
+        self._layout, self._bucket_settings = Layout(directory), bucket_settings
+        self._layout.require_readable()
+        self._kept: tuple[list[object], StoredReader] | None = None
+
+    def current(self) -> StoredReader:
+        stamp = _stamp_of(self._layout)
+        if self._kept is None or self._kept[0] != stamp or self._kept[1].warnings:
+            self._kept = None  # Its head may be large.
+            self._kept = stamp, read_directory(self._layout.root, **self._bucket_settings)
+        return self._kept[1]
+
 
 def read_directory(directory: Path, **bucket_settings: Any) -> StoredReader:
-    """Sees what was acknowledged before this call. Reads raise RetryLaterError if a server removes a file."""
+    """Sees what was acknowledged before this call."""
     layout = Layout(Path(directory).absolute())
     layout.require_readable()
     try:
-        return StoredReader(_view_of(layout, StoreSettings(), bucket_settings), Changes(), 0)
+        return _FollowingReader(_view_of(layout, StoreSettings(), bucket_settings), Changes(), 0)
     except OSError as error:
         raise DataDirectoryError(f"Cannot open the data in {layout.root}: {error}") from error
 
@@ -54,7 +76,9 @@ def _view_of(layout: Layout, settings: StoreSettings, bucket_settings: Mapping[s
         catalog = CatalogReader(layout, damage, files)
         index = IndexReader(catalog, settings.index_cache_size)
         replay_log(log_files, generation, Registrar(settings, index, state), state, damage)
-    scanner = Scanner(catalog, ReadCaches(settings.sample_cache_size), [generation.view()], lambda: None)
+    scanner = _FollowingScanner(
+        catalog, ReadCaches(settings.sample_cache_size), [generation.view()], lambda: None
+    )
     return StoreView(
         scanner,
         index.segments,
@@ -63,3 +87,50 @@ def _view_of(layout: Layout, settings: StoreSettings, bucket_settings: Mapping[s
         damage.warnings,
         one_id_a_day=not files.has_bucket,
     )
+
+
+class _FollowingScanner(Scanner):
+    """The server replaces files without waiting for this reader. Ids stay, so it just looks again."""
+
+    catalog: CatalogReader
+
+    def following(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
+        for _ in range(_ATTEMPTS):
+            with suppress(RetryLaterError):
+                return read(*arguments)
+            self.catalog = CatalogReader(self.catalog.layout, self.catalog.damage, self.catalog.files)
+            self.__post_init__()  # It forgets the manifests.
+        return read(*arguments)
+
+    def pieces(self, *arguments: Any) -> list[Piece]:
+        return self.following(super().pieces, *arguments)
+
+    def might_hold(self, *arguments: Any) -> bool:
+        return self.following(super().might_hold, *arguments)
+
+    def estimate_rows(self, *arguments: Any) -> float:
+        return self.following(super().estimate_rows, *arguments)
+
+
+class _FollowingReader(StoredReader):
+    scanner: _FollowingScanner
+
+    def _segments(self, day: int) -> Iterator[Segment]:
+        segments = super()._segments
+        return iter(self.scanner.following(lambda: list(segments(day))))
+
+
+def _stamp_of(layout: Layout) -> list[object]:
+    """Changes with any write, delete or rewrite. It looks in the order in which rows move."""
+    paths = [layout.log / name for name in list_names(layout.log)]
+    paths += map(layout.recent, sorted(layout.days_in("recent")))
+    paths += [layout.staging, layout.manifest(0).parent, layout.published(0).parent, layout.quarantine]
+    paths += [layout.tombstones, layout.metadata, layout.attachment]
+    return [(path, _file_stamp(path)) for path in paths]
+
+
+def _file_stamp(path: Path) -> tuple[int, ...]:
+    with suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return ()

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 from promlake.common.errors import BadInputError
 from promlake.common.regex import Regex
 
-VIEWS = ("samples", "series", "histograms", "exemplars")
-RANGE_MACROS = ("samples_between", "histograms_between", "exemplars_between")
-METRIC_MACROS = ("metric_table", "counter_steps")
+VIEWS = ("samples", "series", "histograms", "exemplars", "rollups")
+RANGE_MACROS = ("samples_between", "histograms_between", "exemplars_between", "rollups_between")
+METRIC_MACROS = ("metric_table", "metric_rollups", "counter_steps")
 
 _MAX_TOKENS = 5000
 _MAX_DEPTH = 20

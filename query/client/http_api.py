@@ -1,6 +1,8 @@
 """Calls to a server's HTTP API, with its errors raised as promlake's own."""
 
-from collections.abc import Mapping
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 import httpx
@@ -15,9 +17,13 @@ from promlake.common.errors import (
     RetryLaterError,
 )
 from promlake.common.http_client import open_client
-from promlake.query.sql.messages import INCOMPLETE_HEADER, TRUNCATED_HEADER, Format, Summary
+from promlake.query.sql.messages import INCOMPLETE_HEADER, TRUNCATED_HEADER, Format, Parameters, Summary
 
 _CONNECT_SECONDS = 10
+_BROKEN_OFF = (
+    "The answer was broken off: the query failed or timed out after its first rows, or the connection was "
+    "lost. The server's log says which."
+)
 
 
 class HttpApi:
@@ -32,15 +38,27 @@ class HttpApi:
     def close(self) -> None:
         self._http.close()
 
-    def sql(self, query: str, limit: int = 0) -> tuple[pa.Table, Summary]:
-        """The caller must heed the summary."""
-        form = {"query": query, "format": Format.ARROW, "limit": str(limit), "allow_partial": "true"}
-        response = self._post("sql", form)
-        summary = Summary(response.headers.get(TRUNCATED_HEADER), response.headers.get(INCOMPLETE_HEADER))
-        try:
-            return pa.ipc.open_stream(response.content).read_all(), summary
-        except (pa.ArrowException, OSError):
-            raise self._unexpected(response) from None
+    @contextmanager
+    def sql(
+        self, query: str, parameters: Parameters, limit: int = 0
+    ) -> Iterator[tuple[pa.RecordBatchReader, Summary]]:
+        """The rows come as they are read. The caller must heed the summary."""
+        with self.sql_reply(query, parameters, Format.ARROW, limit) as (pieces, summary):
+            yield pa.ipc.open_stream(io.BufferedReader(_PiecesFile(pieces))), summary
+
+    @contextmanager
+    def sql_reply(
+        self, query: str, parameters: Parameters, wanted: Format, limit: int = 0
+    ) -> Iterator[tuple[Iterator[bytes], Summary]]:
+        """The pieces of its body end in an error if it was broken off."""
+        form = {"query": query, "format": wanted, "limit": str(limit), "allow_partial": "true"}
+        if parameters:
+            form["parameters"] = _json_of(parameters)
+        with closing(self._post("sql", form, stream=True)) as response:
+            if response.headers.get("Content-Type") != wanted.media_type:
+                raise self._unexpected(response)
+            headers = response.headers
+            yield _pieces_of(response), Summary(headers.get(TRUNCATED_HEADER), headers.get(INCOMPLETE_HEADER))
 
     def promql(self, parameters: Mapping[str, str]) -> dict[str, Any]:
         """The whole reply: of a range query if there is a `step`, else of an instant query."""
@@ -56,9 +74,13 @@ class HttpApi:
             raise self._unexpected(response)
         return reply["data"]
 
-    def _post(self, endpoint: str, form: Mapping[str, str]) -> httpx.Response:
+    def _post(self, endpoint: str, form: Mapping[str, str], stream: bool = False) -> httpx.Response:
         try:
-            response = self._http.post(f"api/v1/{endpoint}", data=form)
+            response = self._http.send(
+                self._http.build_request("POST", f"api/v1/{endpoint}", data=form), stream=stream
+            )
+            if response.status_code != 200:
+                response.read()
         except httpx.HTTPError as error:
             raise PromlakeError(
                 f"no answer from {self._shown_url}: {error}. Check the URL, and that the server is running."
@@ -77,8 +99,40 @@ class HttpApi:
     def _unexpected(self, response: httpx.Response) -> PromlakeError:
         return PromlakeError(
             f"{self._shown_url} does not answer as promlake does (HTTP {response.status_code}: "
-            f"{response.text[:200]!r}). Check the URL."
+            f"{response.read()[:200].decode(errors='replace')!r}). Check the URL."
         )
+
+
+class _PiecesFile(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._unread = pieces, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        """Arrow stops reading at its stream's last mark. It would take an earlier end for that mark."""
+        self._unread = self._unread or memoryview(next(self._pieces, b""))
+        if not self._unread:
+            raise IncompleteAnswerError(_BROKEN_OFF)
+        size = min(len(buffer), len(self._unread))
+        buffer[:size], self._unread = self._unread[:size], self._unread[size:]
+        return size
+
+
+def _pieces_of(response: httpx.Response) -> Iterator[bytes]:
+    try:
+        yield from filter(None, response.iter_bytes())
+    except httpx.HTTPError:
+        raise IncompleteAnswerError(_BROKEN_OFF) from None
+
+
+def _json_of(parameters: Parameters) -> str:
+    """A datetime without a zone is in UTC."""
+    try:
+        return orjson.dumps(parameters, option=orjson.OPT_NAIVE_UTC | orjson.OPT_SERIALIZE_NUMPY).decode()
+    except orjson.JSONEncodeError as error:
+        raise BadInputError(f"a parameter must be a number, text, time or list: {error}") from None
 
 
 def _json_object(response: httpx.Response) -> dict[str, Any]:

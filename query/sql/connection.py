@@ -1,39 +1,56 @@
 """A DuckDB connection with promlake's views and macros.
 
 DuckDB binds a view again for each query. These views call back into Python at that moment for their SQL,
-so a connection is always current, and lists only the partitions that a query asks for.
+so a connection is always current, and a macro can have a column for each label.
 """
 
 import os
-import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import duckdb
+import orjson
 import pyarrow as pa
 from duckdb.func import PythonUDFType
 
 from promlake.common.errors import IncompleteAnswerError
 
 from .counters import ONE_SERIES_FUNCTION, are_one_series, counter_macros
-from .cursors import CursorSnapshots
 from .database import open_database
-from .files.filesystem import add_listed_files
-from .files.snapshot import Snapshot
 from .messages import IncompleteAnswerWarning, Summary
 from .quoting import FIRST_TIME_US, LAST_TIME_US, literal
-from .relations import Scope, relation_sql
+from .relations import Call, Scans
+from .scans import Scan, add_sources
 
 PLAN_FUNCTION = "promlake_plan"
-VIEWS = ("samples", "series", "histograms", "exemplars", "metadata")
-TABLE_MACROS = ("samples_between", "histograms_between", "exemplars_between", "metric_table", "counter_steps")
+VIEWS = ("samples", "series", "histograms", "exemplars", "rollups", "metadata")
+RANGE_MACROS = ("samples_between", "histograms_between", "exemplars_between", "rollups_between")
+METRIC_MACROS = ("metric_table", "metric_rollups", "counter_steps")
+TABLE_MACROS = (*RANGE_MACROS, *METRIC_MACROS, "promql")
 
 _BUCKET_MACRO = """
     CREATE MACRO bucket(ts, width) AS time_bucket(width::INTERVAL, ts::TIMESTAMP) AT TIME ZONE 'UTC'"""
 
-# Called with a cursor's id and a value that changes with each of its queries. Empty: the one that is running.
-SnapshotGetter = Callable[[int, str], Snapshot]
+
+class Statements(Protocol):
+    """Those that a connection's cursors are running."""
+
+    def scans_of(self, cursor: int, query: str) -> Scans:
+        """`query` changes with each of the cursor's queries. Empty: the one that is running."""
+
+    def scan_numbered(self, number: int) -> Scan: ...
+
+
+class OneStatement:
+    def __init__(self, scans: Scans) -> None:
+        self._scans = scans
+
+    def scans_of(self, cursor: int, query: str) -> Scans:
+        return self._scans
+
+    def scan_numbered(self, number: int) -> Scan:
+        return self._scans.by_number[number]
 
 
 def connect(
@@ -47,35 +64,36 @@ def connect(
     A query whose answer may be incomplete, as with a writer down, fails. With `allow_partial`, or with
     `unreachable_writers="warn"`, it gives a Python warning instead.
     """
-    snapshots = CursorSnapshots(location, settings)
-    connection = open_database(temp_directory=f"{snapshots.scratch}/spill")
-    add_listed_files(connection, snapshots.ask_about)
-    add_model(connection, snapshots.current, allow_partial or settings.get("unreachable_writers") == "warn")
+
+    def on_gap(gap: str) -> None:
+        if not allow_partial and settings.get("unreachable_writers") != "warn":
+            raise IncompleteAnswerError(Summary(gaps=gap).refusal)
+        warnings.warn(gap, IncompleteAnswerWarning, stacklevel=2)
+
+    return open_location(location, settings, on_gap)
+
+
+def open_location(
+    location: str | os.PathLike[str], settings: dict[str, Any], on_gap: Callable[[str], None]
+) -> duckdb.DuckDBPyConnection:
+    """`on_gap` is told, on any thread, each reason why a query's answer may be incomplete. It may raise."""
+    from .cursors import Cursors  # A server's worker does without storage and its kernels.
+
+    cursors = Cursors(location, settings, on_gap)
+    connection = open_database(temp_directory=f"{cursors.scratch}/spill")
+    add_model(connection, cursors)
     return connection
 
 
-def add_model(
-    connection: duckdb.DuckDBPyConnection, snapshot_for: SnapshotGetter, allow_partial: bool
-) -> None:
-    lock = threading.Lock()
-    is_defined = False
+def add_model(connection: duckdb.DuckDBPyConnection, statements: Statements) -> None:
+    # Defining a view binds it, which must read nothing.
+    current: Statements = OneStatement(Scans(lambda *question: []))
 
-    def plan(cursor: int, query: str, name: str, metric: str, start_us: int, end_us: int) -> str:
-        scope = Scope(metric, max(start_us, FIRST_TIME_US), min(end_us, LAST_TIME_US))
-        with lock:
-            # Defining a view binds it, which must not list the history.
-            snapshot = snapshot_for(cursor, query) if is_defined else None
-            sql = relation_sql(snapshot, name, scope)
-            gaps = snapshot.warnings() if snapshot else []
-        if gaps and not allow_partial:
-            raise IncompleteAnswerError(Summary(gaps="; ".join(gaps)).refusal)
-        for warning in gaps:
-            warnings.warn(warning, IncompleteAnswerWarning, stacklevel=2)
-        return sql
+    def plan(cursor: int, query: str, call: str) -> str:
+        return current.scans_of(cursor, query).sql_of(Call(*orjson.loads(call)))
 
     def is_one_series(cursors: pa.ChunkedArray, groups: pa.ChunkedArray) -> pa.Array:
-        with lock:
-            return are_one_series(snapshot_for(cursors[0].as_py(), "").writers(), groups.combine_chunks())
+        return are_one_series(current.scans_of(cursors[0].as_py(), "").ask, groups.combine_chunks())
 
     connection.create_function(
         ONE_SERIES_FUNCTION,
@@ -85,11 +103,10 @@ def add_model(
         type=PythonUDFType.ARROW,
         side_effects=True,
     )
-    connection.create_function(
-        PLAN_FUNCTION, plan, ["UBIGINT", str, str, str, int, int], "VARCHAR", side_effects=True
-    )
+    connection.create_function(PLAN_FUNCTION, plan, ["UBIGINT", str, str], "VARCHAR", side_effects=True)
+    add_sources(connection, statements.scan_numbered)
     connection.execute(_definitions())
-    is_defined = True
+    current = statements
 
 
 def _definitions() -> str:
@@ -99,22 +116,33 @@ def _definitions() -> str:
         for name in ("start_time", "end_time")
     )
     metric = _required("metric::VARCHAR", "metric must be a metric's name")
+    query = _required("expression::VARCHAR", "expression must be a PromQL query")
+    seconds = "coalesce(TRY_CAST(step::VARCHAR AS DOUBLE), epoch(TRY_CAST(step::VARCHAR AS INTERVAL)))"
+    step_ms = _required(f"round(1000 * {seconds})::BIGINT", "step must be a duration, such as '5m'")
 
-    def source(name: str, arguments: str) -> str:
+    def source(*call: str) -> str:
         query_key = "concat(txid_current(), '/', current_query_id())"
-        return f"FROM query({PLAN_FUNCTION}(current_connection_id(), {query_key}, '{name}', {arguments}))"
+        arguments = f"current_connection_id(), {query_key}, json_array({', '.join(call)})::VARCHAR"
+        return f"FROM query({PLAN_FUNCTION}({arguments}))"
 
-    no_metric = literal("")
-    statements = [f"CREATE VIEW {name} AS {source(name, f'{no_metric}, {always}')}" for name in VIEWS]
-    for name in TABLE_MACROS:
-        if name.endswith("_between"):
-            body = source(name.removesuffix("_between"), f"{no_metric}, {between}")
-            statements.append(f"CREATE MACRO {name}(start_time, end_time) AS TABLE {body}")
-        else:
-            statements.append(
-                f"CREATE MACRO {name}(metric) AS TABLE ({source(name, f'{metric}, {always}')}),"
-                f" (metric, start_time, end_time) AS TABLE {source(name, f'{metric}, {between}')}"
-            )
+    statements = [f"CREATE VIEW {name} AS {source(literal(name), 'NULL', always)}" for name in VIEWS]
+    statements += (
+        f"CREATE MACRO {name}(start_time, end_time) AS TABLE"
+        f" {source(literal(name.removesuffix('_between')), 'NULL', between)}"
+        for name in RANGE_MACROS
+    )
+    statements += (
+        f"CREATE MACRO {name}(metric) AS TABLE ({source(literal(name), metric, always)}),"
+        f" (metric, start_time, end_time) AS TABLE {source(literal(name), metric, between)}"
+        for name in METRIC_MACROS
+    )
+    statements += [
+        "CREATE MACRO promql(expression, start_time, end_time, step) AS TABLE"
+        f" {source(literal('promql'), query, between, step_ms)}",
+        "CREATE MACRO promlake_scan(relation, metric, start_time, end_time, label_names,"
+        " metric_like := NULL, with_positions := false) AS TABLE"
+        f" {source('relation', 'metric::VARCHAR', between, '0, label_names, metric_like, with_positions')}",
+    ]
     return ";\n".join([*statements, counter_macros(), _BUCKET_MACRO])
 
 

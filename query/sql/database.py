@@ -1,7 +1,7 @@
 """DuckDB as promlake sets it up."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import duckdb
 
@@ -9,16 +9,13 @@ from promlake.common.errors import BadInputError, ExecutionError, IncompleteAnsw
 
 # Errors in a query's text, as against those met while it runs.
 _MISTAKES = (duckdb.ParserException, duckdb.SyntaxException, duckdb.BinderException, duckdb.CatalogException)
-# A confined query is also denied a folder that was made after it began.
-_MISSING_FILE = re.compile(
-    r"(IO Error|FileNotFoundError).*(No files found that match|No such file or directory)|PermissionError: "
-)
 
 # How DuckDB passes on an error from a callback.
 _TRACEBACK = re.compile(
     r"(?:Traceback \(most recent call last\):\n(?: .*\n)*|while executing the UDF: )[\w.]+(?:Error|Warning): "
 )
 _INCOMPLETE = re.compile(r"IncompleteAnswer(Error|Warning): ")
+_BAD_INPUT = re.compile(r"(BadInput|Parse)Error: ")
 _LACKS_SERIES_ID = re.compile(r'"series_id" (not found|in struct)|column name "series_id"|struct_extract\(')
 _SERIES_ID_HINT = (
     "\nincrease() and rate() tell series apart by series_id. In a subquery, select that column too. "
@@ -34,27 +31,23 @@ def open_database(**settings: str | int | bool) -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def nodes_of(tree: object) -> Iterator[dict]:
+def nodes_of(tree: object, may_enter: Callable[[dict], bool] = lambda node: True) -> Iterator[dict]:
     """Every object in a statement that `json_serialize_sql` has parsed."""
     pending = [tree]
     while pending:
         node = pending.pop()
         if isinstance(node, dict):
             yield node
-            pending += node.values()
+            pending += node.values() if may_enter(node) else ()
         elif isinstance(node, list):
             pending += node
-
-
-def is_about_a_missing_file(error: Exception) -> bool:
-    """Whether a query probably lost a race with a rewrite, and is worth running again."""
-    return _MISSING_FILE.search(str(error)) is not None
 
 
 def error_type_of(error: Exception) -> type[PromlakeError]:
     if isinstance(error, IncompleteAnswerError) or _INCOMPLETE.search(str(error)):
         return IncompleteAnswerError
-    return BadInputError if isinstance(error, (*_MISTAKES, BadInputError)) else ExecutionError
+    is_mistake = isinstance(error, (*_MISTAKES, BadInputError)) or _BAD_INPUT.search(str(error))
+    return BadInputError if is_mistake else ExecutionError
 
 
 def message_of(error: Exception) -> str:

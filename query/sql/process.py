@@ -4,7 +4,6 @@ import os
 import resource
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,10 +15,10 @@ from pathlib import Path
 from promlake.common import framing
 from promlake.common.errors import ExecutionError, QueryTimeoutError
 from promlake.common.framing import BadFrameError, Frame
-from promlake.common.units import format_duration
+from promlake.common.units import MIB, format_duration
 from promlake.query.meter import Meter
 
-from .messages import MAX_FRAME_BYTES, WorkerRequest
+from .messages import MAX_FRAME_BYTES
 
 # The server's environment may hold tokens, and a bucket's credentials.
 _INHERITED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "HOME")
@@ -31,6 +30,9 @@ _WORKER_VARIABLES = {
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
     "TZ": "UTC",
 }
+# The most that Linux allows by default. Blocks of rows pass through it.
+_PIPE_BYTES = MIB
+_LOOK_SECONDS = 0.005
 
 
 class Watch:
@@ -39,20 +41,29 @@ class Watch:
     def __init__(self, meter: Meter, timeout_ms: int) -> None:
         self._meter = meter
         self._timeout_ms = timeout_ms
-        self._reserved_bytes = 0
-        self.deadline: float | None = time.monotonic() + timeout_ms / 1000
-        self.pid: int | None = None
+        self._pid: int | None = None
+        self._uncounted_bytes = self._reserved_bytes = 0
+        self._next_look = 0.0
+        self.restart_clock()
+
+    def follow(self, pid: int, is_planned_for: bool) -> None:
+        """The server's memory plan has room for one idle worker, of which only the growth counts."""
+        self._pid = pid
+        self._uncounted_bytes = self._private_bytes() if is_planned_for else 0
+
+    def restart_clock(self) -> None:
+        self._deadline = time.monotonic() + self._timeout_ms / 1000
 
     def check(self) -> None:
         self._meter.checkpoint()
-        if self.deadline is not None and time.monotonic() > self.deadline:
+        if (now := time.monotonic()) > self._deadline:
             raise QueryTimeoutError(
                 f"the query ran for longer than sql_timeout, which is {format_duration(self._timeout_ms)}. "
-                "Narrow it with samples_between and a metric, or raise the setting."
+                "Narrow it with a metric and a time range, or raise the setting."
             )
-        with suppress(OSError):
-            _, resident, from_files = Path(f"/proc/{self.pid}/statm").read_text().split()[:3]
-            growth = (int(resident) - int(from_files)) * resource.getpagesize() - self._reserved_bytes
+        if now >= self._next_look:
+            self._next_look = now + _LOOK_SECONDS
+            growth = self._private_bytes() - self._uncounted_bytes - self._reserved_bytes
             if growth > 0:
                 self._meter.reserve(growth)
                 self._reserved_bytes += growth
@@ -60,36 +71,41 @@ class Watch:
     def release(self) -> None:
         self._meter.release(self._reserved_bytes)
 
+    def _private_bytes(self) -> int:
+        with suppress(OSError):
+            _, resident, from_files = Path(f"/proc/{self._pid}/statm").read_text().split()[:3]
+            return (int(resident) - int(from_files)) * resource.getpagesize()
+        return 0
+
 
 class Worker:
-    """A query node's has no `directory`."""
-
-    def __init__(self, directory: Path | None, has_bucket: bool) -> None:
+    def __init__(self) -> None:
         self._scratch = tempfile.mkdtemp(prefix="promlake-sql-")
         inherited = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
-        self.control, theirs = socket.socketpair()
-        arguments = [self._scratch, str(directory or ""), str(theirs.fileno()) if has_bucket else ""]
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", str(__package__), *arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                pass_fds=[theirs.fileno()] if has_bucket else [],
-                bufsize=0,
-                env=inherited | _WORKER_VARIABLES,
-                start_new_session=True,  # So that its child can be killed with it.
-            )
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", str(__package__), self._scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            pipesize=_PIPE_BYTES,
+            env=inherited | _WORKER_VARIABLES,
+            start_new_session=True,  # So that its child can be killed with it.
+        )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
+        os.set_blocking(self._requests.fileno(), False)  # A worker that does not read cannot hold a thread.
         self._lock = threading.Lock()  # Once it is reaped, its id may be another process's.
 
     def is_alive(self) -> bool:
         with self._lock:
             return self._process.poll() is None
 
-    def send(self, request: WorkerRequest) -> None:
+    def free_disk_bytes(self) -> int:
+        return shutil.disk_usage(Path(self._scratch).parent).free
+
+    def send(self, frame: Frame, watch: Watch) -> None:
         with suppress(BrokenPipeError):  # `receive` reports it.
-            framing.send(self._requests.fileno(), Frame("query", request))
+            framing.send(self._requests.fileno(), frame, watch.check)
 
     def receive(self, watch: Watch) -> Frame:
         try:
@@ -113,5 +129,4 @@ class Worker:
             self._process.wait()
         self._requests.close()
         self._replies.close()
-        self.control.close()
         shutil.rmtree(self._scratch, ignore_errors=True)

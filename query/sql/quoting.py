@@ -12,7 +12,3 @@ def literal(text: str) -> str:
 
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
-
-
-def timestamp(time_us: int) -> str:
-    return f"make_timestamptz({min(max(time_us, FIRST_TIME_US), LAST_TIME_US)})"

@@ -3,15 +3,12 @@
 This module imports no DuckDB, which never runs in the server's own process.
 """
 
-from __future__ import annotations
-
+import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+import pyarrow as pa
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from promlake.common.errors import (
@@ -20,6 +17,7 @@ from promlake.common.errors import (
     IncompleteAnswerError,
     OverLimitError,
     PromlakeError,
+    QueryCancelledError,
     QueryTimeoutError,
     RetryLaterError,
 )
@@ -27,25 +25,18 @@ from promlake.common.framing import Frame
 from promlake.common.units import MIB, milliseconds
 from promlake.query.meter import Meter
 
-from .bucket.broker import Broker
-from .bucket.leases import Leases
-from .bucket.tier_listing import TierListing
-from .files.listing import Listing
-from .messages import Format, Reply, Summary, WorkerRequest
+from .messages import Answer, Format, Parameters, Reply, Summary, WorkerRequest
 from .process import Watch, Worker
 from .settings import SqlSettings
+from .source.reader_source import ReaderSource
 
-if TYPE_CHECKING:
-    from promlake.storage.bucket.query_node.merged_store import MergedStore
-    from promlake.storage.bucket.writer.tier import Tier
+logger = logging.getLogger(__name__)
 
 MAX_QUERY_BYTES = MIB
 # What the guard sets aside for a query. The rest is counted as the process grows.
-STARTING_MEMORY_BYTES = 64 * MIB
+STARTING_MEMORY_BYTES = 32 * MIB
 
-_ATTEMPTS = 4
-# DuckDB can do next to nothing with less.
-_LEAST_MEMORY_BYTES = 256 * MIB
+_MAX_JSON_ROWS = 1_000_000
 _OUTCOMES: dict[type[PromlakeError], str] = {
     BadInputError: "bad_input",
     ExecutionError: "failed",
@@ -57,31 +48,20 @@ _OUTCOMES: dict[type[PromlakeError], str] = {
 _ERRORS_BY_NAME = {kind.__name__: kind for kind in _OUTCOMES}
 
 
+class SqlQuery(NamedTuple):
+    """What a client sent. A `limit` of 0 is none."""
+
+    text: str
+    parameters: Parameters
+    format: Format
+    limit: int
+    allow_partial: bool
+
+
 class SqlRunner:
-    """Thread-safe. The guard bounds how many queries run; one idle worker is kept for a while.
+    """Thread-safe. The guard bounds how many queries run; one idle worker is kept for a while."""
 
-    A query node has a `lake`. A writer with a bucket has a `tier`, and `leases` for the query nodes.
-    """
-
-    def __init__(
-        self,
-        directory: Path,
-        settings: SqlSettings,
-        registry: CollectorRegistry,
-        lake: MergedStore | None,
-        tier: Tier | None,
-    ) -> None:
-        directory = directory.resolve()
-        self._directory = directory if lake is None else None
-        self._new_listing: Callable[[], Listing] | None = None
-        self.leases: Leases | None = None
-        if lake is not None:
-            from .bucket.merged_listing import MergedListing
-
-            self._new_listing = partial(MergedListing, lake)
-        elif tier is not None:
-            self._new_listing = partial(TierListing, directory, tier.writer_id, lambda: tier.objects)
-            self.leases = Leases(directory, self._new_listing, registry)
+    def __init__(self, settings: SqlSettings, registry: CollectorRegistry) -> None:
         self._settings = settings
         self._lock = threading.Lock()  # Guards the next three.
         self._workers: set[Worker] = set()
@@ -106,67 +86,46 @@ class SqlRunner:
             worker.kill()  # Whoever is reading from it then cleans up.
         if idle:
             self._retire(idle[0])
-        if self.leases is not None:
-            self.leases.close()
+
+    def max_rows_of(self, query: SqlQuery) -> int | None:
+        """None if its result streams, whatever its size."""
+        most = self._settings.sql_max_rows or (_MAX_JSON_ROWS if query.format is Format.JSON else 0)
+        return min(filter(None, (query.limit, most)), default=None)
 
     def run(
-        self,
-        query: str,
-        wanted: Format,
-        limit: int,
-        allow_partial: bool,
-        meter: Meter,
-        on_result: Callable[[Summary], None],
+        self, query: SqlQuery, source: ReaderSource, meter: Meter, on_result: Callable[[Summary], None]
     ) -> Iterator[bytes]:
-        """The reply's body. `on_result` is called before its first piece. A `limit` of 0 is none."""
-        settings = self._settings
-        request = WorkerRequest(
-            query=query,
-            format=wanted,
-            max_rows=min(limit or settings.sql_max_rows, settings.sql_max_rows),
-            max_memory_bytes=min(settings.sql_max_memory, max(meter.memory_limit_bytes, _LEAST_MEMORY_BYTES)),
-            threads=settings.sql_threads,
-            allow_partial=allow_partial,
-        )
+        """The reply's body. `on_result` is called before its first piece."""
+        settings, outcome, summary = self._settings, "stopped", None
         watch = Watch(meter, milliseconds(settings.sql_timeout))
-        outcome = "stopped"
-        worker, is_reusable = self._take(), False
+        exchange = _Exchange(self._take(), source, watch)
         try:
-            for _ in range(_ATTEMPTS):  # A file may be replaced while the query runs.
-                frame = self._attempt(worker, request, watch)
-                if frame.kind != Reply.FAILED or frame.fields[0] != RetryLaterError.__name__:
-                    break
-            if frame.kind == Reply.RESULT:
-                summary = Summary(**frame.fields)
-                on_result(summary)
-                watch.deadline = None  # Sending takes as long as the client does, which the guard bounds.
-                while (frame := worker.receive(watch)).kind == Reply.DATA:
-                    yield frame.body
-                outcome = "truncated" if summary.truncation else "success"
-            is_reusable = True
-            if frame.kind == Reply.FAILED:
-                name, message = frame.fields
-                raise _ERRORS_BY_NAME[name](message)
+            request = WorkerRequest(
+                query=query.text,
+                parameters=query.parameters,
+                format=query.format,
+                max_rows=self.max_rows_of(query),
+                max_memory_bytes=min(settings.sql_max_memory, meter.memory_limit_bytes),
+                max_spill_bytes=min(settings.sql_max_spill, exchange.worker.free_disk_bytes() // 2),
+                threads=settings.sql_threads,
+                allow_partial=query.allow_partial,
+            )
+            exchange.worker.send(Frame("query", request), watch)
+            watch.follow(int(exchange.receive().fields), is_planned_for=len(self._workers) == 1)
+            on_result(summary := Summary(**exchange.receive().fields))
+            while (frame := exchange.receive()).kind == Reply.DATA:
+                yield frame.body
+                watch.restart_clock()  # Sending takes as long as the client does, which the guard bounds.
+            outcome = "truncated" if summary.truncation else "success"
         except PromlakeError as error:
             outcome = _OUTCOMES.get(type(error), "stopped")
+            if summary is not None and outcome != "stopped":
+                logger.warning("A SQL result was broken off, which its client cannot be told: %r", str(error))
             raise
         finally:
             self._queries.labels(outcome).inc()
             watch.release()
-            self._give_back(worker, is_reusable)
-
-    def _attempt(self, worker: Worker, request: WorkerRequest, watch: Watch) -> Frame:
-        """The result is whole before its first frame, so no file is read after that."""
-        with ExitStack() as stack:
-            broker = None
-            if self._new_listing is not None:
-                broker = stack.enter_context(closing(Broker(self._new_listing(), worker.control)))
-            worker.send(request)
-            watch.pid = int(worker.receive(watch).fields)
-            frame = worker.receive(watch)
-            if broker is not None and broker.error is not None:
-                raise broker.error
-            return frame
+            self._give_back(exchange.worker, exchange.has_ended)
 
     def _take(self) -> Worker:
         with self._lock:
@@ -179,7 +138,7 @@ class SqlRunner:
                 return idle[0]
             self._give_back(idle[0], is_reusable=False)
         try:
-            worker = Worker(self._directory, has_bucket=self._new_listing is not None)
+            worker = Worker()
         except OSError as error:
             raise RetryLaterError(
                 f"cannot start a SQL worker, which needs a writable TMPDIR: {error}"
@@ -207,3 +166,42 @@ class SqlRunner:
             self._idle[1].cancel()
             self._idle = None
         self._give_back(worker, is_reusable=False)
+
+
+class _Exchange:
+    """With a worker, about one query. The read's own thread answers it, so the guard meters that."""
+
+    def __init__(self, worker: Worker, source: ReaderSource, watch: Watch) -> None:
+        self.worker, self._source, self._watch = worker, source, watch
+        self.has_ended = False
+        # DuckDB keeps only the text of an error, so this has the first as it was raised.
+        self._error: PromlakeError | None = None
+
+    def receive(self) -> Frame:
+        """The next frame that is neither a question nor a failure."""
+        while (frame := self.worker.receive(self._watch)).kind == Reply.QUESTION:
+            answer = self._answer(frame.fields)
+            self.worker.send(answer, self._watch)
+            if answer.kind == Answer.BLOCK:
+                self._source.read_ahead(frame.fields[1])  # While DuckDB works on that one.
+        self.has_ended = frame.kind in (Reply.DONE, Reply.FAILED)
+        if self._error is not None:
+            raise self._error
+        if frame.kind == Reply.FAILED:
+            name, message = frame.fields
+            raise _ERRORS_BY_NAME[name](message)
+        return frame
+
+    def _answer(self, question: list) -> Frame:
+        try:
+            answer = self._source.ask(*question)
+        except (QueryCancelledError, QueryTimeoutError):
+            raise
+        except PromlakeError as error:
+            self._error = self._error or error
+            return Frame(Answer.FAILED)
+        if not isinstance(answer, pa.RecordBatch):
+            return Frame(Answer.VALUE, answer)
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), answer.schema) as stream:
+            stream.write_batch(answer)
+        return Frame(Answer.BLOCK, body=sink.getvalue())

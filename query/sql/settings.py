@@ -4,22 +4,27 @@ from datetime import timedelta
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from promlake.common.units import MIB, ByteSize, Duration
+from promlake.common.units import GIB, MIB, ByteSize, Duration
 
 
 class SqlSettings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     sql_timeout: Duration = Field(
-        default=timedelta(minutes=1), gt=timedelta(0), description="How long one SQL query may run."
+        default=timedelta(minutes=1),
+        gt=timedelta(0),
+        description="How long one SQL query may run without giving rows.",
     )
     sql_max_memory: ByteSize = Field(
         default=1024 * MIB, ge=256 * MIB, description="Memory for one SQL query's process."
     )
+    sql_max_spill: ByteSize = Field(
+        default=4 * GIB, description="Room in TMPDIR for one SQL query, but at most half of what is free."
+    )
     sql_max_rows: int = Field(
-        default=1_000_000,
-        ge=1,
-        description="Rows in one SQL reply. A longer result is cut, and the reply says so.",
+        default=0,
+        ge=0,
+        description="Rows at which a SQL reply is cut. Unset or 0, only JSON is cut, at 1,000,000.",
     )
     sql_threads: int = Field(default=2, ge=1, le=256, description="Threads for one SQL query.")
     sql_worker_idle_time: Duration = Field(

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from promlake.common.errors import BadInputError, IncompleteAnswerError, PromlakeError
+from promlake.query.client.files import write_file
 from promlake.query.sql.messages import Format, Summary
 
 if TYPE_CHECKING:
@@ -139,7 +140,7 @@ class ResultWriter:
 
     def write(self, pieces: Iterable[bytes]) -> None:
         if self._path is not None:
-            _write_file(self._path, pieces)
+            write_file(self._path, pieces)
             return
         for piece in pieces:
             sys.stdout.buffer.write(printable_lines(piece.decode()).encode() if self._is_terminal else piece)
@@ -180,26 +181,6 @@ def printable(text: str) -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
-
-
-def _write_file(path: Path, pieces: Iterable[bytes]) -> None:
-    """A query that fails halfway leaves no half of a file."""
-    is_stream = path.is_relative_to("/dev/fd") or path.parent == Path("/dev")
-    is_special = is_stream or (path.exists() and not path.is_file())
-    target = Path(os.path.realpath(path))
-    unfinished = path if is_special else target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        with unfinished.open("wb") as file:
-            file.writelines(pieces)
-        if not is_special:
-            unfinished.replace(target)
-    except OSError as error:
-        if error.errno is None:  # Arrow's wrapper around a query's own error.
-            raise
-        raise PromlakeError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if not is_special and unfinished.exists():
-            unfinished.unlink()
 
 
 def _table(renderer: duckdb.DuckDBPyConnection, rows: pa.RecordBatchReader) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ import orjson
 import typer
 
 from promlake.common.errors import BadInputError
-from promlake.common.units import SECOND_MS, now_ms, parse_duration_ms
+from promlake.common.units import SECOND_MS, now_ms, relative_time_ms
 from promlake.query.client.result_table import is_annotation, result_table, summary_of
 from promlake.server.http.parameters import parse_step_ms, parse_time_ms
 
@@ -97,10 +97,11 @@ def _times_ms(time: str | None, start: str | None, end: str | None, step: str | 
 
 
 def flag_time_ms(flag: str, text: str | None, present_ms: int) -> int:
-    if text is None or text == "now":
+    if text is None:
         return present_ms
     with suppress(ValueError):
-        return present_ms - parse_duration_ms(text[4:]) if text.startswith("now-") else parse_time_ms(text)
+        time_ms = relative_time_ms(text, present_ms)
+        return parse_time_ms(text) if time_ms is None else time_ms
     raise BadInputError(
         f"{flag}: {text[:100]!r} is not a time like now-1h, 2026-01-31T12:00:00Z or 1769860800"
     )

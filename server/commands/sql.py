@@ -6,9 +6,7 @@ import select
 import signal
 import sys
 import threading
-import warnings
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -16,12 +14,12 @@ import duckdb
 import pyarrow as pa
 import typer
 
-from promlake.common.errors import BadInputError, PromlakeError
-from promlake.query.sql.connection import TABLE_MACROS, VIEWS, connect
-from promlake.query.sql.counters import bind_query
-from promlake.query.sql.database import error_type_of, is_about_a_missing_file, message_of
+from promlake.common.errors import BadInputError, IncompleteAnswerError, PromlakeError
+from promlake.query.sql.connection import TABLE_MACROS, VIEWS, open_location
+from promlake.query.sql.database import error_type_of, message_of
 from promlake.query.sql.formats import BATCH_ROWS
-from promlake.query.sql.messages import IncompleteAnswerWarning, Summary
+from promlake.query.sql.messages import Summary
+from promlake.query.sql.running import Started, start_select
 
 from .bucket_settings import bucket_settings
 from .output import (
@@ -39,7 +37,7 @@ from .output import (
     printable_lines,
 )
 
-_ATTEMPTS = 4
+_NAMING_STATEMENTS = (duckdb.StatementType.CREATE, duckdb.StatementType.ALTER, duckdb.StatementType.ATTACH)
 _PROMPT_ROWS = 200
 _FUNCTIONS = (*TABLE_MACROS, "increase", "rate", "bucket")
 _WORDS = (*VIEWS, *(f"{name}(" for name in _FUNCTIONS), "metric", "labels[", "series_id")
@@ -49,6 +47,8 @@ _HELP = """End a statement with a semicolon. Ctrl-C stops it, and Ctrl-D or .qui
   samples_between(start, end)                         samples, reading only that range
   metric_table(metric [, start, end])                 one metric, with its labels as columns
   counter_steps(metric [, start, end])                each sample's increase and seconds since the last
+  rollups, metric_rollups(metric [, start, end])      each series' hours, summed up
+  promql(query, start, end, step)                     a range query's result
   increase(value, ts), rate(value, ts)                aggregates over one series, across resets
   bucket(ts, '5 minutes')                             the start of a time bucket
 """
@@ -87,7 +87,10 @@ def command(
 
 class LocalDatabase:
     def __init__(self, location: Path | str) -> None:
-        self._connection = connect(location, allow_partial=True, **bucket_settings(location))
+        self._gaps: list[str] = []
+        self._accepts_gaps = False
+        self._has_own_names = False
+        self._connection = open_location(location, bucket_settings(location), self._note_gap)
         # Python cannot raise Ctrl-C while Arrow waits for a batch, so another thread stops the query.
         self._signals, wake_up = os.pipe()
         os.set_blocking(self._signals, False)
@@ -111,31 +114,23 @@ class LocalDatabase:
             statements = self._connection.extract_statements(text)
             if not statements:
                 raise BadInputError("the query is empty")
-            with warnings.catch_warnings(record=True) as caught:
-                # Only a last SELECT can show its gaps. Any other statement would store part of an answer.
-                warnings.simplefilter("error", IncompleteAnswerWarning)
-                for statement in statements[:-1]:
-                    self._connection.execute(statement)
-                if statements[-1].type == duckdb.StatementType.SELECT:
-                    warnings.simplefilter("always", IncompleteAnswerWarning)
-                rows = self._start(statements[-1])
-            gaps = dict.fromkeys(
-                str(one.message) for one in caught if one.category is IncompleteAnswerWarning
-            )
-            summary = Summary(gaps="; ".join(gaps) or None)
-            if rows is None:
-                return summary
-            if statements[-1].type == duckdb.StatementType.EXPLAIN and output.format is OutputFormat.TABLE:
+            self._gaps, self._accepts_gaps = [], False
+            *earlier, last = statements
+            # Such a statement may give a view's name another meaning.
+            self._has_own_names |= any(statement.type in _NAMING_STATEMENTS for statement in statements)
+            for statement in earlier:
+                self._connection.execute(statement)
+            if last.type == duckdb.StatementType.SELECT:
+                return self._select(last.query, output, limit)
+            if (relation := self._connection.sql(last.query)) is None:
+                return Summary()
+            rows = relation.to_arrow_reader(BATCH_ROWS)
+            if last.type == duckdb.StatementType.EXPLAIN and output.format is OutputFormat.TABLE:
                 plans = rows.read_all().column(len(rows.schema) - 1).to_pylist()
                 output.write(f"{printable_lines(plan)}\n".encode() for plan in plans)
-                return summary
-            if limit:
-                first = pa.Table.from_batches(_first_batches(rows, limit + 1), rows.schema)
-                rows = first[:limit].to_reader()
-                if len(first) > limit:
-                    summary = Summary(f"the result was cut at {limit:,} rows", summary.gaps)
-            output.write_rows(rows, summary)
-            return summary
+            else:
+                output.write_rows(rows)
+            return Summary()
         except BrokenPipeError:
             raise
         except RuntimeError as error:
@@ -147,19 +142,24 @@ class LocalDatabase:
                 raise KeyboardInterrupt from None
             raise error_type_of(error)(message_of(error)) from None
 
-    def _start(self, statement: duckdb.Statement) -> pa.RecordBatchReader | None:
-        """None for a statement without a result."""
-        attempts_left = _ATTEMPTS if statement.type == duckdb.StatementType.SELECT else 1
-        while True:
-            try:
-                if (relation := bind_query(self._connection, statement.query)) is None:
-                    return None
-                rows = relation.to_arrow_reader(BATCH_ROWS)
-                return pa.RecordBatchReader.from_batches(rows.schema, chain(_first_batches(rows, 1), rows))
-            except (duckdb.Error, OSError) as error:
-                attempts_left -= 1
-                if not attempts_left or not is_about_a_missing_file(error):
-                    raise
+    def _select(self, text: str, output: ResultWriter, limit: int) -> Summary:
+        self._accepts_gaps = True
+        started = start_select(
+            lambda: self._connection, text, None, limit or BATCH_ROWS, sys.maxsize, not self._has_own_names
+        )
+        summary = Summary.of_gaps(self._gaps)
+        if limit and started.rest is not None:
+            started = Started(started.first[:limit], None)
+            summary = Summary(f"the result was cut at {limit:,} rows", summary.gaps)
+        output.write_rows(started.stream(lambda: self._gaps, summary), summary)
+        return summary
+
+    def _note_gap(self, gap: str) -> None:
+        """Only a last SELECT can show its gaps. Any other statement would store part of an answer."""
+        if not self._accepts_gaps:
+            raise IncompleteAnswerError(Summary(gaps=gap).refusal)
+        if gap not in self._gaps:
+            self._gaps.append(gap)
 
 
 class ServerDatabase:
@@ -169,18 +169,9 @@ class ServerDatabase:
         self._api = HttpApi(url, token)
 
     def run(self, text: str, output: ResultWriter, limit: int = 0) -> Summary:
-        rows, summary = self._api.sql(text, limit)
-        output.write_rows(rows.to_reader(), summary)
+        with self._api.sql(text, None, limit) as (rows, summary):
+            output.write_rows(rows, summary)
         return summary
-
-
-def _first_batches(rows: pa.RecordBatchReader, count: int) -> list[pa.RecordBatch]:
-    """Enough of them for `count` rows."""
-    batches = []
-    while count > 0 and (batch := next(rows, None)) is not None:
-        batches.append(batch)
-        count -= len(batch)
-    return batches
 
 
 def _prompt(database: LocalDatabase | ServerDatabase, output: ResultWriter) -> None:

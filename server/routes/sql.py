@@ -1,11 +1,14 @@
 """SQL over HTTP."""
 
+from contextlib import suppress
+
+import orjson
 from fastapi import APIRouter, Request, Response
 
 from promlake.common.units import format_bytes
 from promlake.query.api.sql import SqlStatement
-from promlake.query.sql.messages import INCOMPLETE_HEADER, TRUNCATED_HEADER, Format
-from promlake.query.sql.runner import MAX_QUERY_BYTES
+from promlake.query.sql.messages import INCOMPLETE_HEADER, TRUNCATED_HEADER, Format, Parameters
+from promlake.query.sql.runner import MAX_QUERY_BYTES, SqlQuery
 from promlake.server.http.parameters import invalid
 
 from .replies import ReplyResponse
@@ -28,10 +31,21 @@ async def sql(request: Request) -> Response:
     if (partial := params.text("allow_partial", "false")) not in ("true", "false"):
         raise invalid("allow_partial", "choose true or false")
 
-    read = SqlStatement(services.sql, query, wanted, limit, allow_partial=partial == "true")
+    sent = SqlQuery(query, _parameters(params.text("parameters")), wanted, limit, partial == "true")
+    read = SqlStatement(services.sql, services.reads.engine, services.usage.record, sent)
     reply = await services.reads.serve(client_of(request), read, params.duration_ms("timeout"))
     notes = {TRUNCATED_HEADER: read.summary.truncation, INCOMPLETE_HEADER: read.summary.gaps}
     headers = {name: text.encode("unicode_escape").decode() for name, text in notes.items() if text}
     if wanted is not Format.JSON:
         headers["Content-Disposition"] = f'attachment; filename="result.{wanted}"'
     return ReplyResponse(reply, wanted.media_type, headers)
+
+
+def _parameters(text: str) -> Parameters:
+    if len(text) > MAX_QUERY_BYTES:
+        raise invalid("parameters", f"it is longer than {format_bytes(MAX_QUERY_BYTES)}: shorten it")
+    with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+        if isinstance(values := orjson.loads(text or "[]"), list | dict):
+            orjson.dumps([[[values]]])  # It fails if they are nested too deeply to pass on.
+            return values
+    raise invalid("parameters", "send a JSON list for ?, or a JSON object for $name")

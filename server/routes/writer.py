@@ -1,13 +1,12 @@
 """A writer's calls for query nodes. Their reads were priced there, and here meet only the caps."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from fastapi import APIRouter, Depends, Request, Response
 
-from promlake.common.errors import BadInputError, IncompleteAnswerError
+from promlake.common.errors import BadInputError
 from promlake.common.units import MIN_TIME_MS
 from promlake.query.api.forwarded import ForwardedCall
 from promlake.query.meter import Meter
@@ -22,11 +21,8 @@ from .replies import ReplyResponse
 from .requests import client_of, services_of
 
 if TYPE_CHECKING:
-    from promlake.query.sql.bucket.leases import Leases
     from promlake.storage.bucket.query_node.merged_store import MergedStore
     from promlake.storage.store import Store
-
-_MAX_LEASE_NAME_CHARACTERS = 64
 
 
 async def _require_writer(request: Request) -> None:
@@ -113,47 +109,6 @@ async def clean(request: Request) -> Response:
     return _answer_with()
 
 
-@router.post("/sql/open")
-async def open_lease(request: Request) -> Response:
-    """For SQL, a query node leases a snapshot, asks about its files, and ends the lease."""
-    leases, name, _ = await _lease_call(request)
-
-    def work(reader: Reader, meter: Meter) -> Message:
-        # The log's records, and one hour of them as columns. The log's own bound covers any more.
-        with meter.holding(min(2 * leases.log_bytes(), meter.memory_limit_bytes // 2)):
-            leases.open(name)
-        return Message({})
-
-    return await _serve_call(request, "sql/open", work)
-
-
-@router.post("/sql/ask")
-async def ask_about_files(request: Request) -> Response:
-    leases, name, header = await _lease_call(request)
-
-    def work(reader: Reader, meter: Meter) -> Message:
-        try:
-            answer = leases.ask(name, *header["call"])
-        except FileNotFoundError as error:
-            return Message({"missing": str(error.filename)})
-        except IncompleteAnswerError as error:
-            return Message({"damage": str(error)})
-        except (LookupError, ValueError, TypeError, OverflowError) as error:
-            raise BadInputError(f"the message is not a question about files: {error!r:.200}") from None
-        if isinstance(answer, bytes):
-            return Message({}, {"content": np.frombuffer(answer, np.uint8)})
-        return Message({"answer": answer})
-
-    return await _serve_call(request, "sql/ask", work)
-
-
-@router.post("/sql/end")
-async def end_lease(request: Request) -> Response:
-    leases, name, _ = await _lease_call(request)
-    await asyncio.to_thread(leases.end, name)  # Not behind the guard, which could refuse it.
-    return _answer_with()
-
-
 @router.post("/{operation}")
 async def read(request: Request, operation: str) -> Response:
     body = await request.body()
@@ -167,15 +122,6 @@ async def read(request: Request, operation: str) -> Response:
         return ReadCall(operation, body).answer(reader, charge)
 
     return await _serve_call(request, operation[:100], work)
-
-
-async def _lease_call(request: Request) -> tuple["Leases", str, Mapping[str, Any]]:
-    leases, header = services_of(request).sql.leases, Message.decode(await request.body()).header
-    assert leases is not None
-    name = header.get("lease")
-    if not isinstance(name, str) or len(name) > _MAX_LEASE_NAME_CHARACTERS:
-        raise BadInputError("the message does not name a lease")
-    return leases, name, header
 
 
 async def _serve_call(request: Request, name: str, work: Callable[[Reader, Meter], Message]) -> Response:

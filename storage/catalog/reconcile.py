@@ -107,15 +107,19 @@ def read_if_sound(layout: Layout, day: int) -> Manifest | None:
 def peek_manifest(layout: Layout, day: int, damage: DamageLog) -> Manifest:
     """The day as it is on disk, for a process beside which a server may be changing it."""
     for _ in range(_ATTEMPTS):
-        before, interrupted = _content(layout.manifest(day)), is_being_changed(layout, day)
+        before, is_changing = _content(layout.manifest(day)), is_being_changed(layout, day)
+        interrupted = is_changing and not _has_displaced_folder(layout, day)
         attempt = DamageLog(layout, with_notes=False)
         with suppress(FileNotFoundError):
             manifest = reconcile(layout, day, attempt, interrupted=interrupted).manifest
             # A change shows in the staging folder from before its commit until the manifest is saved.
-            has_begun = not interrupted and is_being_changed(layout, day)
+            has_begun = not is_changing and is_being_changed(layout, day)
             if not has_begun and _content(layout.manifest(day)) == before:
                 for file, reason, start_ms, end_ms in attempt.findings.values():
                     damage.record(layout.root / file, reason, (start_ms, end_ms))
+                if manifest.parts and not manifest.series and not is_changing:  # Series are stored first.
+                    span_ms = (day * DAY_MS, (day + 1) * DAY_MS - 1)
+                    damage.record(layout.series(day) / f"*{PARQUET}", "is missing", span_ms)
                 return manifest
     raise RetryLaterError(f"The files of {date_of(day)} keep changing. Try again.")
 
@@ -124,6 +128,12 @@ def _content(path: Path) -> bytes | None:
     with suppress(FileNotFoundError):
         return path.read_bytes()
     return None
+
+
+def _has_displaced_folder(layout: Layout, day: int) -> bool:
+    """Between two renames, a folder is absent that has not been replaced. A crash can leave it so."""
+    names = durable.list_names(layout.staging)
+    return any(day_named(name) == day and name.endswith(durable.DISPLACED_SUFFIX) for name in names)
 
 
 def is_being_changed(layout: Layout, day: int) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from promlake.model.batch import MetricMetadata
 from promlake.model.matchers import Selector
@@ -14,6 +16,14 @@ from promlake.storage.head.changes import Changes
 from promlake.storage.index.cardinality import SeriesCounts
 
 from .selection import Selection
+
+
+class DaySeries(NamedTuple):
+    """`ids` has each series' id on that date. With `has_deletes`, some may have no rows left."""
+
+    selection: Selection
+    ids: NDArray[np.int64]
+    has_deletes: bool
 
 
 class Reader(ABC):
@@ -57,6 +67,14 @@ class Reader(ABC):
     def select(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
     ) -> Selection: ...
+
+    @abstractmethod
+    def days(self, start_ms: int, end_ms: int) -> list[int]:
+        """Those that the range touches and that may have series, in order. They count from the epoch."""
+
+    @abstractmethod
+    def select_in_day(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> DaySeries:
+        """For a range within one day."""
 
     @abstractmethod
     def count_series(

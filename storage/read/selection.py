@@ -75,6 +75,9 @@ class Selection(ABC):
     @abstractmethod
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float: ...
 
+    def estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> int:
+        return round(self._estimate_rows(table, start_ms, end_ms)) if len(self) else 0
+
     def estimate_samples(self, start_ms: int, end_ms: int) -> int:
         """Floats and histograms."""
         if len(self) and (start_ms, end_ms) not in self._estimates:
@@ -220,6 +223,9 @@ class StoredSelection(Selection):
     @property
     def fingerprints(self) -> NDArray[np.uint64]:
         return self._matched.fingerprints()[self._firsts]
+
+    def lowest_ids(self) -> NDArray[np.int64]:
+        return self._keys.lowest_ids(len(self))
 
     def ids_of(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
         return self._keys.of(np.flatnonzero(marked))[0].ids

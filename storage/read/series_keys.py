@@ -26,6 +26,14 @@ class SeriesKeys:
         positions = np.sort(order[expand_ranges(firsts, in_order.searchsorted(rows, "right") - firsts)])
         return self.keys.take(positions), rows.searchsorted(self.series[positions])
 
+    def lowest_ids(self, count: int) -> NDArray[np.int64]:
+        """Of each of so many series. One that has no key here gets a number above every id."""
+        if self.series is None:
+            return self.keys.ids
+        ids = np.full(count + 1, np.iinfo(np.int64).max)
+        np.minimum.at(ids, self.series, self.keys.ids)
+        return ids[:count]
+
     @lazy
     def has_repeats(self) -> bool:
         return self.series is not None and bool((np.bincount(self.series + 1)[1:] > 1).any())

@@ -30,7 +30,7 @@ from promlake.storage.index.segment import Segment
 
 from .lives import Lives
 from .matched_series import Match, MatchedSeries
-from .reader import Reader
+from .reader import DaySeries, Reader
 from .scanner import VALUE_TABLES, Scanner
 from .selection import StoredSelection
 
@@ -98,6 +98,14 @@ class StoredReader(Reader):
         """Of some of the keys that the selectors match."""
         heads = [head for view in self.scanner.generations for head in view.heads.values()]
         return Lives.of_keys(keys.ids, self._matches(selectors, start_ms, end_ms), heads)
+
+    def days(self, start_ms: int, end_ms: int) -> list[int]:
+        return list(filter(self.scanner.has_series, self.scanner.days(start_ms, end_ms)))
+
+    def select_in_day(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> DaySeries:
+        selection = self.select(selectors, start_ms, end_ms)
+        has_deletes = any(tombstone.overlaps(start_ms, end_ms) for tombstone in self._view.tombstones)
+        return DaySeries(selection, selection.lowest_ids(), has_deletes)
 
     def matched_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None

@@ -14,6 +14,7 @@ import pyarrow as pa
 from promlake.common.lazy import lazy
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, now_ms
 from promlake.model.batch import MetricMetadata
+from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.labels import ONLY_EMPTY, sorted_dictionary
 from promlake.model.matchers import Selector
 from promlake.storage.bucket.calls.messages import Message
@@ -23,7 +24,7 @@ from promlake.storage.catalog.metadata import decode_metadata
 from promlake.storage.head.changes import Changes
 from promlake.storage.index.cardinality import SeriesCounts
 from promlake.storage.read.caches import ReadCaches
-from promlake.storage.read.reader import Reader
+from promlake.storage.read.reader import DaySeries, Reader
 from promlake.storage.read.scanner import Scanner
 from promlake.storage.read.stored_reader import StoreView
 
@@ -89,15 +90,28 @@ class MergedReader(Reader):
     def select(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
     ) -> MergedSelection:
-        def share_of(writer: _Writer) -> WriterSeries:
-            found = [
-                (time_slice, time_slice.reader.find(selectors, *span_ms, limit))
-                for time_slice, span_ms in writer.within(start_ms, end_ms)
-            ]
-            return WriterSeries([pair for pair in found if len(pair[1].keys)], writer.view.tombstones)
+        return _selected(self._groups_for(start_ms, end_ms), selectors, start_ms, end_ms, limit)
 
-        groups = [[share_of(writer) for writer in group] for group in self._groups_for(start_ms, end_ms)]
-        return MergedSelection(groups, (start_ms, end_ms), limit)
+    def days(self, start_ms: int, end_ms: int) -> list[int]:
+        days = {day for view in self._views for day in (*view.days, *(h // 24 for h in view.open_hours))}
+        return sorted(day for day in days if start_ms // DAY_MS <= day <= end_ms // DAY_MS)
+
+    def select_in_day(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> DaySeries:
+        """A series takes the lowest id that any writer has for it on that date, in whichever hour."""
+        selection = whole_day = self.select(selectors, start_ms, end_ms)
+        if len(self._views) > 1 and len(selection):
+            day_ms = start_ms // DAY_MS * DAY_MS
+            if (start_ms, end_ms) != (day_ms, day_ms + DAY_MS - 1):
+                whole_day = _selected(self._groups, selectors, day_ms, day_ms + DAY_MS - 1).only(
+                    selection.fingerprints
+                )
+            if len(self._groups) < len(
+                self._views
+            ):  # A pair's samples may have twins just outside the range.
+                wide_ms = (start_ms - LONGEST_SPACING_MS, end_ms + LONGEST_SPACING_MS)
+                selection = _selected(self._groups, selectors, *wide_ms).only(selection.fingerprints)
+        has_deletes = any(each.overlaps(start_ms, end_ms) for view in self._views for each in view.tombstones)
+        return DaySeries(selection, whole_day.lowest_ids(), has_deletes)
 
     def count_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None
@@ -139,10 +153,9 @@ class MergedReader(Reader):
     def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts:
         """Like a store, of the day with the most series. A pair counts with its writer that has more."""
         groups = self._groups_for(start_ms, end_ms)
-        days = {day for view in self._views for day in (*view.days, *(h // 24 for h in view.open_hours))}
         candidates = [
             [fullest for group in groups if (fullest := _fullest(group, *span_ms))]
-            for day in sorted(days, reverse=True)
+            for day in reversed(self.days(start_ms, end_ms))
             for span_ms in shared([(day * DAY_MS, (day + 1) * DAY_MS - 1)], [(start_ms, end_ms)])
         ]
         chosen = max(candidates, key=lambda counted: sum(count for count, _ in counted), default=[])
@@ -184,6 +197,23 @@ class MergedReader(Reader):
             writer = WriterReader(view.client, self._checkpoint, self._warnings, view.gaps)
             time_slices += [TimeSlice(writer, first * HOUR_MS, end * HOUR_MS - 1) for first, end in opened]
         return time_slices
+
+
+def _selected(
+    groups: Sequence[Sequence[_Writer]],
+    selectors: Sequence[Selector],
+    start_ms: int,
+    end_ms: int,
+    limit: int | None = None,
+) -> MergedSelection:
+    def share_of(writer: _Writer) -> WriterSeries:
+        found = [
+            (time_slice, time_slice.reader.find(selectors, *span_ms, limit))
+            for time_slice, span_ms in writer.within(start_ms, end_ms)
+        ]
+        return WriterSeries([pair for pair in found if len(pair[1].keys)], writer.view.tombstones)
+
+    return MergedSelection([list(map(share_of, group)) for group in groups], (start_ms, end_ms), limit)
 
 
 def _fullest(group: Sequence[_Writer], start_ms: int, end_ms: int) -> tuple[int, TimeSlice] | None:

@@ -32,7 +32,7 @@ class _SliceSeries:
     def __init__(self, time_slice: TimeSlice, found: FoundSeries, series_of_key: NDArray[np.int64]) -> None:
         """A key that belongs to no selected series has -1."""
         self.time_slice, self.found = time_slice, found
-        self._series_of_key = series_of_key
+        self.series_of_key = series_of_key
         self._keys_by_series = np.argsort(series_of_key, kind="stable")
         self._sorted_series = series_of_key[self._keys_by_series]
         self.used_share = float(np.mean(series_of_key >= 0))
@@ -43,7 +43,7 @@ class _SliceSeries:
         if low == high or span_ms is None:
             return []
         positions = np.sort(self._keys_by_series[low:high])
-        keys, targets = self.found.keys.take(positions), self._series_of_key[positions] - first
+        keys, targets = self.found.keys.take(positions), self.series_of_key[positions] - first
         return self.found.rows.pieces(table, keys, targets, *span_ms)
 
 
@@ -102,6 +102,14 @@ class MergedSelection(Selection):
     @property
     def fingerprints(self) -> NDArray[np.uint64]:
         return self._fingerprints
+
+    def lowest_ids(self) -> NDArray[np.int64]:
+        """Of each series, at any writer."""
+        ids = np.full(len(self), np.iinfo(np.int64).max)
+        for each, _ in self._slices_within(*self._span_ms):
+            is_used = each.series_of_key >= 0
+            np.minimum.at(ids, each.series_of_key[is_used], each.found.keys.ids[is_used])
+        return ids
 
     def only(self, fingerprints: NDArray[np.uint64]) -> "MergedSelection":
         """Exactly these series, which must differ, in this order. One that is not here has no rows."""

@@ -21,8 +21,8 @@ def test_only_the_guard_opens_a_reader():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr == "reader" and "store" in ast.unparse(node.value)
     }
-    # The commands serve nobody. Ray's tasks and SQL's listing do part of a read that the guard has admitted.
-    assert openers - {"server/commands", "query/cluster", "query/sql/bucket"} == {"query/guard"}
+    # The commands serve nobody. Ray's tasks do part of a read that the guard has admitted.
+    assert openers - {"server/commands", "query/cluster"} == {"query/guard"}
 
 
 def test_with_every_read_blocked_no_route_reveals_stored_data(tmp_path):

@@ -27,14 +27,15 @@ def run(script, *arguments):
 
 
 @pytest.mark.skipif(landlock_version() < 4, reason="this kernel has no Landlock for files and TCP")
-def test_the_operating_system_allows_only_reading_the_tables(tmp_path):
+def test_the_operating_system_allows_only_the_paths_given(tmp_path):
     script = """
 from promlake.query.sql.confinement import confine
 root, port, is_confined = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "True"
 if is_confined:
-    confine([str(root / "tables")])
+    confine([str(root / "tables")], root / "spill")
 print(json.dumps([name for name, action in {
     "read table": lambda: (root / "tables/a").read_text(),
+    "spill": lambda: ((root / "spill/a").write_text("a"), (root / "spill/a").unlink()),
     "read other": lambda: (root / "other").read_text(),
     "list other": lambda: os.listdir(root),
     "create": lambda: (root / "tables/new").touch(),
@@ -43,11 +44,12 @@ print(json.dumps([name for name, action in {
     "connect": lambda: socket.socket().connect(("127.0.0.1", port)),
 }.items() if succeeds(action)]))"""
     (tmp_path / "tables").mkdir()
+    (tmp_path / "spill").mkdir()
     (tmp_path / "tables/a").write_text("a")
     (tmp_path / "other").write_text("other")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        assert run(script, tmp_path, listener.getsockname()[1], True) == ["read table"]
-        assert len(run(script, tmp_path, listener.getsockname()[1], False)) == 7
+        assert run(script, tmp_path, listener.getsockname()[1], True) == ["read table", "spill"]
+        assert len(run(script, tmp_path, listener.getsockname()[1], False)) == 8
 
 
 def test_duckdbs_own_locks_hold_without_the_operating_system(tmp_path):
@@ -57,7 +59,7 @@ from promlake.query.sql.worker import lock_down
 root = sys.argv[1]
 connection = open_database()
 if sys.argv[2] == "True":
-    lock_down(connection, [f"{root}/tables"])
+    lock_down(connection)
 print(json.dumps([query.split()[0] for query in [
     f"FROM read_text('{root}/tables/a')",
     f"SELECT * FROM read_text('{root}/tables/../other')",
@@ -67,5 +69,5 @@ print(json.dumps([query.split()[0] for query in [
     (tmp_path / "tables").mkdir()
     (tmp_path / "tables/a").write_text("a")
     (tmp_path / "other").write_text("other")
-    assert run(script, tmp_path, True) == ["FROM"]
+    assert run(script, tmp_path, True) == []
     assert run(script, tmp_path, False) == ["FROM", "SELECT", "COPY", "SET"]

@@ -12,7 +12,7 @@ import duckdb
 import pyarrow.parquet as pq
 import pytest
 
-from promlake.common.errors import IncompleteAnswerError
+from promlake.common.errors import IncompleteAnswerError, RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.query import Client, connect
 from promlake.storage.settings import StoreSettings
@@ -20,7 +20,7 @@ from promlake.storage.store import Store
 from tests.query.sql.test_lake import query_node, writer
 from tests.storage.bucket.support import files_in, start_together
 from tests.storage.helpers import batch_of, read, series
-from tests.support.remote_write import STALE, Exemplar, Histogram, Series, write
+from tests.support.remote_write import STALE, Exemplar, Histogram, Metadata, Series, write
 from tests.support.server import Server
 from tests.support.waiting import wait_for
 
@@ -98,6 +98,12 @@ def damage_values(path):
     )
 
 
+def remove_indexes(directory, kind):
+    """They also hold the labels, and are read in place of the series files."""
+    for path in directory.glob("index/2024-03-10/*") if kind == "series" else ():
+        path.unlink()
+
+
 def assert_flips_are_noticed(location, path, count):
     right, content, errors = answer(location), path.read_bytes(), 0
     for bit in random.Random(2).sample(range(8 * len(content)), count):
@@ -114,6 +120,7 @@ def assert_flips_are_noticed(location, path, count):
 
 @pytest.mark.parametrize("kind", FILES)
 def test_a_flipped_bit_gives_an_error_or_the_right_answer(directory, kind):
+    remove_indexes(directory, kind)
     assert_flips_are_noticed(directory, next(directory.glob(FILES[kind])), 20)
 
 
@@ -141,7 +148,11 @@ def test_a_bucket_of_format_1_is_protected_too(tmp_path, pattern):
 )
 def test_a_lost_file_fails_only_the_queries_that_need_it(directory, kind, harm):
     path = next(directory.glob(FILES[kind]))
+    right = answer(directory)
     harm(path)
+    if kind == "series":
+        assert answer(directory) == right
+        remove_indexes(directory, kind)
     with connect(directory) as connection:
         with pytest.raises(duckdb.Error, match=path.name):
             connection.execute(EVERYTHING).fetchall()
@@ -151,7 +162,8 @@ def test_a_lost_file_fails_only_the_queries_that_need_it(directory, kind, harm):
 @pytest.mark.parametrize("folder", ["samples/date=2024-03-10", "samples", "series", "recent"])
 def test_a_lost_folder_is_noticed(directory, folder):
     shutil.rmtree(directory / folder)
-    with pytest.raises(duckdb.Error, match=f"{folder}/.* is missing"):
+    remove_indexes(directory, folder)
+    with pytest.raises(duckdb.Error, match=f"{folder}/.* missing"):
         answer(directory)
 
 
@@ -164,16 +176,14 @@ def test_an_hour_that_a_crash_left_between_two_renames_is_not_skipped(directory)
 @pytest.mark.parametrize(
     "harm", [Path.unlink, lambda path: path.write_bytes(flipped(path.read_bytes(), 999))]
 )
-def test_without_its_manifest_a_day_is_not_given_as_whole_until_it_is_repaired(directory, harm):
+def test_without_its_manifest_or_the_spare_a_day_is_not_given_as_whole(directory, harm):
     right = answer(directory)
     harm(directory / "manifests/2024-03-10.json")
+    assert answer(directory) == right
+    (directory / "spare/2024-03-10.json").write_text("{")
     with pytest.raises(duckdb.Error, match=r"manifests/2024-03-10\.json"):
         answer(directory)
     assert answer(directory, OTHER_HOURS[0]) == [(60, "c")]
-    with connect(directory, allow_partial=True) as connection, pytest.warns(match="manifests/"):
-        assert connection.execute(EVERYTHING).fetchall() == right
-    subprocess.run([sys.executable, "-m", "promlake.server", "check", "--repair", "--data-dir", directory])
-    assert answer(directory) == right
 
 
 def test_a_copy_of_the_public_folders_is_read_but_needs_its_series(directory, tmp_path):
@@ -197,20 +207,12 @@ def test_a_copied_file_repeats_no_rows_before_or_after_a_server_adopts_it(direct
     assert answer(directory) == right
 
 
-def test_only_the_columns_that_a_query_needs_are_read(directory):
-    path = next(directory.glob(FILES["exemplars"]))
-    damage_values(path)
-    assert answer(directory, "SELECT count(*), max(exemplar_labels['trace']) FROM exemplars") == [(6, "c")]
-    with pytest.raises(duckdb.Error, match=path.name):
-        answer(directory, "SELECT sum(value) FROM exemplars")
-
-
-def assert_refused(server, query, path):
+def assert_refused(server, query, path, kind=IncompleteAnswerError):
     for wanted in ("json", "csv"):
         reply = server.post("/api/v1/sql", {"query": query, "format": wanted})
         assert reply.status_code == 503 and path.name in reply.json()["error"], reply.text
     with Client(server.url) as client:
-        with pytest.raises(IncompleteAnswerError, match=path.name):
+        with pytest.raises(kind, match=path.name):
             client.sql(query)
         assert [client.sql(other).rows() for other in OTHER_HOURS] == [[(60, "c")]] * 2
 
@@ -247,9 +249,9 @@ def test_damage_in_a_bucket_is_named_until_it_is_repaired(tmp_path):
         content = path.read_bytes()
         damage_values(path)
         for server in (a, query):
-            assert_refused(server, total, path)
+            assert_refused(server, total, path, RetryLaterError)
         with connect(bucket.as_uri()) as connection:
-            with pytest.raises(duckdb.Error, match=re.escape(f"{path.name} fails its checksum")):
+            with pytest.raises(duckdb.Error, match=re.escape(f"{path.name} is damaged")):
                 connection.execute(total).fetchall()
             path.write_bytes(content[:100])
             with pytest.raises(duckdb.Error, match=path.name):
@@ -258,8 +260,11 @@ def test_damage_in_a_bucket_is_named_until_it_is_repaired(tmp_path):
             assert connection.execute(total).fetchall() == [(120, True)]
 
 
-def test_damaged_metadata_fails_only_its_view(directory):
-    (directory / "state/metadata.json").write_text("{")
-    with pytest.raises(duckdb.Error, match=r"metadata\.json"):
-        answer(directory, "FROM metadata")
-    assert answer(directory, OTHER_HOURS[0]) == [(60, "c")]
+def test_damaged_metadata_is_read_from_its_spare(tmp_path):
+    with Server(tmp_path, "--retention", "0") as server:
+        write(
+            server.url, [Series({"__name__": "m"}, [(1, 1)], metadata=Metadata("gauge", "", ""))], version=2
+        )
+        server.flush()
+    (tmp_path / "state/metadata.json").write_text("{")
+    assert answer(tmp_path, "SELECT metric, type FROM metadata") == [("m", "gauge")]

@@ -30,7 +30,16 @@ SECRET = "made-up-secret"
 def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("http")
     (root / "secret.csv").write_text(f"token\n{SECRET}\n")
-    flags = ("--retention", "0", "--sql-max-rows", "50000", "--sql-max-memory", "300MiB")
+    flags = (
+        "--retention",
+        "0",
+        "--sql-max-rows",
+        "50000",
+        "--sql-max-memory",
+        "300MiB",
+        "--sql-max-spill",
+        "32MiB",
+    )
     with Server(root / "data", *flags, env={"SOME_TOKEN": SECRET}, python=sys.executable) as running:
         write(running.url, [({"__name__": "m", "text": text}, [(1000, 1)]) for text in TEXTS])
         running.flush()
@@ -166,7 +175,7 @@ def test_nothing_but_the_views_can_be_reached(server):
             "LOAD httpfs",
             "SET enable_external_access = true",
             "DROP VIEW samples",
-            "SELECT promlake_plan(0, '', 'samples', '', 0, 1)",
+            "SELECT promlake_plan(0, '', '[]')",
             "SELECT getenv('SOME_TOKEN')",
         ]:
             reply = ask(server, query)

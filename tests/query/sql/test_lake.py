@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,21 +16,15 @@ import duckdb
 import psutil
 import pytest
 
-from promlake.common.errors import BadInputError, DataDirectoryError, QueryCancelledError
+from promlake.common.errors import BadInputError, DataDirectoryError
 from promlake.common.units import DAY_MS, HOUR_MS, MINUTE_MS, format_time
 from promlake.query import connect
 from promlake.query.promql.parser import parse_selector
-from promlake.query.sql.bucket import merged_listing
-from promlake.query.sql.bucket.leases import MAX_LEASES, Lease
-from promlake.query.sql.bucket.tier_listing import TierListing
 from promlake.server.commands import check, info, sql
 from promlake.server.commands import query as promql
 from promlake.server.commands.output import OutputFormat, ResultWriter
 from promlake.storage.bucket.calls.messages import Message
-from promlake.storage.bucket.calls.writer_client import WriterClient
-from promlake.storage.bucket.query_node.merged_store import MergedStore
 from promlake.storage.bucket.settings import BucketSettings
-from promlake.storage.bucket.writer import claim
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.bucket.support import files_in, start_together
@@ -42,7 +36,8 @@ from tests.support.waiting import wait_for
 
 # 2024-03-10 00:00 UTC.
 MIDNIGHT = 19792 * DAY_MS
-KEEP = ("--retention", "0", "--enable-admin-api")
+# Nothing is cached, so that each query meets the files as they are.
+KEEP = ("--retention", "0", "--enable-admin-api", "--sample-cache-size", "0")
 RETIRED = ("--retired-writers", "r", "--retired-writers", "s")
 TOKEN = "made-up-cluster-token"
 CLIENTS = f"""
@@ -63,6 +58,8 @@ QUERIES = [
     "SELECT labels['k'], rate(value, ts) FROM samples WHERE metric = 'm' GROUP BY ALL",
     """SELECT count(*), count(DISTINCT (date, series_id)), count(DISTINCT fingerprint)
         FROM samples_between('2024-03-10', '2024-03-10 01:00') JOIN series USING (date, metric, series_id)""",
+    "SELECT k, date::VARCHAR, hour, count, sum, increase FROM metric_rollups('m')",
+    "SELECT k, epoch_ms(ts), value FROM promql('increase(m[1h])', '2024-03-10', '2024-03-10 03:00', '1h')",
 ]
 
 
@@ -199,66 +196,12 @@ def test_each_query_at_the_prompt_says_that_a_bucket_has_no_writers(tmp_path, mo
         )
 
 
-def test_a_query_that_is_busy_in_the_bucket_keeps_its_leases(lake, tmp_path, monkeypatch):
-    with (
-        MergedStore(BucketSettings(object_store=lake.bucket), tmp_path) as opened,
-        closing(merged_listing.MergedListing(opened)) as listing,
-    ):
-        (_, [path], _), *_ = listing.ask("hours", "a", "samples", 0, 2**30)
-        listing.ask("hours", "b", "samples", 0, 2**30)
-        asked = []
-        monkeypatch.setattr(merged_listing, "RENEW_SECONDS", 0)
-        monkeypatch.setattr(WriterClient, "start", lambda client, call, _: asked.append((client.name, call)))
-        assert listing.ask("read", path, 0, 4) == b"PAR1"
-        assert asked == [("a", "sql/ask"), ("b", "sql/ask")]
-
-
-def test_a_lease_outlasts_a_merge_of_series_files_and_takes_nothing_once_it_has_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "LISTING_SECONDS", 0)
-    joined, directory = BucketSettings(object_store=(tmp_path / "bucket").as_uri()), tmp_path / "data"
-    with Store(directory, StoreSettings(retention="0"), lake=joined, background=False) as store:
-        tier = TierListing(directory, "main", lambda: store.bucket_link.tier.objects)
-        for k in range(8):
-            store.append([batch_of([(series("m", k=k), MIDNIGHT, 1.0)])])
-            store.flush_head()
-        store.append([batch_of([(series("m", k=0), MIDNIGHT + 1, 1.0)])])
-        assert len(files_in(directory, "series/*/*.parquet")) < 8
-        with closing(Lease(directory, tier)) as lease:
-            lease.open()
-            assert lease.ask("series", MIDNIGHT // DAY_MS)[0]
-        with pytest.raises(QueryCancelledError):
-            lease.open()
-
-
 def test_unused_metrics_come_with_a_warning_where_other_servers_may_use_them(lake):
     for server in (lake.a, lake.query):
         assert (
             "Only the reads sent to this server" in server.get("/api/v1/status/usage").json()["warnings"][0]
         )
     assert "warnings" not in lake.single.get("/api/v1/status/usage").json()
-
-
-def test_leases_end_with_their_queries_and_are_bounded(lake):
-    def call(operation, **header):
-        return lake.b.post(f"/api/v1/writer/sql/{operation}", content=Message(header).encode())
-
-    assert ask(lake.query, "SELECT metric::INTEGER FROM samples").status_code == 422
-    assert len(ask(lake.query, "FROM samples LIMIT 1").json()["data"]["rows"]) == 1
-    wait_for(lambda: gauge(lake.b, "promlake_sql_leases") == 0)
-    statuses = [call("open", lease=str(name)).status_code for name in range(MAX_LEASES + 1)]
-    try:
-        assert statuses == [200] * MAX_LEASES + [503]
-        assert ask(lake.query, "FROM samples").status_code == 503
-        for unlisted in ("promlake.json", "../state/lake.json"):
-            assert (
-                "missing"
-                in Message.decode(call("ask", lease="0", call=["read", unlisted, 0, 1]).content).header
-            )
-        assert call("ask", lease="0", call=["close"]).status_code == 400
-    finally:
-        for name in range(MAX_LEASES):
-            call("end", lease=str(name))
-    assert ask(lake.query, "FROM samples").is_success
 
 
 def test_closed_hours_join_a_series_that_another_writer_has_not_uploaded(lake):
@@ -313,9 +256,8 @@ def test_queries_beside_flushing_writers_see_each_row_once(lake):
             is_done, at_least = writing.done(), acknowledged
             reply = ask(server, query)
             answered.set()
-            if reply.status_code != 503 or is_done:  # Rewrites this frequent can outlast its retries.
-                ((count, distinct, labelled),) = reply.json()["data"]["rows"]
-                assert count == distinct == labelled >= at_least
+            ((count, distinct, labelled),) = reply.json()["data"]["rows"]
+            assert count == distinct == labelled >= at_least
             if is_done:
                 break
         writing.result()
@@ -363,6 +305,10 @@ def test_promql_and_sql_follow_one_writer_of_a_pair_and_survive_its_disk(tmp_pat
         assert 0 < sum(value for _, _, value in expected) < len(expected) / 5
         select = "SELECT labels['k'], epoch_ms(ts), value FROM"
         assert rows(query, f"{select} samples") == expected
+        summed = "SELECT k, sum(count), sum(sum) FROM metric_rollups('m') GROUP BY k"
+        assert rows(query, summed) == rows(
+            query, "SELECT k, count(*), sum(value) FROM metric_table('m') GROUP BY k"
+        )
         for start, end in [(MIDNIGHT - HOUR_MS, MIDNIGHT), (MIDNIGHT, MIDNIGHT + 1_234_567)]:
             between = f"{select} samples_between('{format_time(start)}', '{format_time(end)}')"
             assert rows(query, between) == [row for row in expected if start <= row[1] < end]
@@ -390,7 +336,9 @@ def test_deletes_and_a_writer_that_is_down(tmp_path):
         write(a.url, [counter(k, (-120, 0)) for k in "xy"], version=2, extra_headers=ADA)
         a.flush()
         write(a.url, [counter(k, (0, 60)) for k in "xy"], extra_headers=ADA)
-        assert a.post("/api/v1/writer/sql/open", content=Message({"lease": "x"}).encode()).status_code == 403
+        assert (
+            a.post("/api/v1/writer/series", content=Message({"span_ms": [0, 1]}).encode()).status_code == 403
+        )
         assert rows(query, count) == [["x", 18], ["y", 18]]
         assert a.post("/api/v1/admin/tsdb/delete_series", {"match[]": 'm{k=~"y"}'}).is_success
         assert rows(query, count) == [["x", 18]]

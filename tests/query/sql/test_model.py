@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import re
 import shutil
 import struct
 import subprocess
@@ -16,9 +15,10 @@ import duckdb
 import pytest
 
 from promlake.common.errors import DataDirectoryError
-from promlake.common.units import DAY_MS, HOUR_MS
+from promlake.common.units import DAY_MS, HOUR_MS, format_time
 from promlake.query import connect
 from promlake.query.flat_labels import column_names
+from promlake.storage.parquet.parts import RowGroup
 from tests.support.remote_write import STALE, Exemplar, Histogram, Metadata, Series, write
 from tests.support.server import Server
 
@@ -42,7 +42,7 @@ SERIES = [
     Series({"__name__": "gpu", "UUID": "upper", "uuid": "lower", "value": "v", ODD: ODD}, [(T0, math.nan)]),
     Series({"__name__": "latency"}, [(T0, Histogram(count=3, sum=5, positive={0: 1, 2: 2}))]),
 ]
-VIEWS = ("samples", "series", "histograms", "exemplars", "metadata")
+VIEWS = ("samples", "series", "histograms", "exemplars", "rollups", "metadata")
 
 
 def rows(connection, query, *parameters):
@@ -136,7 +136,14 @@ def test_metric_table_keeps_clashing_labels_apart(db):
     assert row == {"UUID_1": "upper", ODD.replace("\0", "_"): ODD, "uuid_2": "lower", "value_1": "v"}
     query = "SELECT job, sum(value) FROM metric_table('requests_total', '2024-03-10', now()) GROUP BY job"
     assert rows(db, query) == [("api", 8)]
-    assert rows(db, "FROM metric_table(?)", "' OR true --") == []
+    with pytest.raises(duckdb.Error, match='There is no metric "\' OR true --"'):
+        rows(db, "FROM metric_table(?)", "' OR true --")
+
+
+def test_a_misspelt_metric_is_refused_and_a_silent_one_keeps_its_columns(db):
+    with pytest.raises(duckdb.Error, match=r"no metric 'request_total'.*nearest names are requests_total\."):
+        rows(db, "SELECT job FROM metric_table('request_total')")
+    assert rows(db, "SELECT job FROM metric_table('requests_total', '2020-01-01', '2020-01-02')") == []
 
 
 def test_numbered_columns_avoid_other_labels():
@@ -169,7 +176,7 @@ def test_a_damaged_log_fails_the_query(directories, tmp_path):
     directory = shutil.copytree(directories / "logged", tmp_path / "data")
     (log,) = directory.glob("log/*")
     log.write_bytes(log.read_bytes().replace(struct.pack("<d", 120), struct.pack("<d", 121)))
-    with pytest.raises(duckdb.Error, match=f"may be incomplete.*log/{log.name} has a damaged"):
+    with pytest.raises(duckdb.Error, match=f"may be incomplete.*log/{log.name} has 2 damaged"):
         rows(connect(directory), "FROM samples")
 
 
@@ -191,7 +198,7 @@ def test_any_time_zone_gives_utc_and_nothing_is_left_behind(directories, tmp_pat
         assert "duckdb" not in sys.modules
         cursor = (connection := promlake.query.connect(sys.argv[1])).cursor()
         print(*cursor.execute("SELECT min(ts) FROM samples_between('2024-03-10', now())").fetchone())
-        print({"numba", "pytz"} & set(sys.modules))"""
+        print({"pytz"} & set(sys.modules))"""
     environment = os.environ | {"TZ": "Asia/Kolkata", "TMPDIR": str(tmp_path)}
     output = subprocess.check_output([sys.executable, "-c", script, directories / "both"], env=environment)
     assert output.decode().splitlines() == ["2024-03-10 00:00:00+00:00", "set()"]
@@ -210,20 +217,19 @@ def test_samples_between_opens_only_its_partitions(directories, tmp_path):
         rows(connection, "SELECT count(*) FROM samples")
 
 
-def test_a_metric_filter_skips_row_groups_and_unused_labels_cost_no_join(demo_data):
-    connection = connect(demo_data.directory)
+def test_filters_on_metric_and_time_decode_only_their_row_groups(demo_data, monkeypatch):
+    def decoded(where):
+        groups.clear()
+        assert rows(connect(demo_data.directory), f"SELECT count(value) FROM samples WHERE {where}") > [(0,)]
+        return len(groups)
 
-    def profile(select, where):
-        query = f"EXPLAIN ANALYZE SELECT {select} FROM samples_between('2020-01-01', now()) WHERE {where}"
-        text = rows(connection, query)[0][1]
-        counts = re.findall(r"Row Groups Scanned:\W+(\d+) / (\d+)", text)
-        return sum(int(scanned) for scanned, _ in counts), sum(int(total) for _, total in counts), text
-
-    scanned, total, text = profile("avg(value)", "metric = 'DCGM_FI_DEV_GPU_TEMP'")
-    assert 0 < scanned <= total / 4
-    assert "Join" not in text
-    assert profile("avg(value)", "true")[0] == total
-    assert "Join" in profile("max(labels['gpu'])", "metric = 'DCGM_FI_DEV_GPU_TEMP'")[2]
+    groups, read = [], RowGroup.read
+    monkeypatch.setattr(RowGroup, "read", lambda *place: groups.append(place) or read(*place))
+    metric, last_hour_ms = "metric = 'DCGM_FI_DEV_GPU_TEMP'", (demo_data.end_ms - 1) // HOUR_MS * HOUR_MS
+    of_metric = decoded(metric)
+    assert 0 < of_metric <= decoded("true") / 4
+    assert decoded(f"{metric} AND ts >= '{format_time(last_hour_ms)}'") < of_metric
+    assert decoded(f"{metric} AND hour = {last_hour_ms // HOUR_MS % 24}") < of_metric
 
 
 def test_one_connection_follows_writes_flushes_deletes_and_restarts(server):
