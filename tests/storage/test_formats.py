@@ -23,6 +23,7 @@ from tests.storage.helpers import (
     write,
 )
 from tests.storage.make_fixture import FIXTURES, make_fixture
+from tests.storage.stored_rollups import public_rollups, summary
 
 STORED = sorted(path.name for path in FIXTURES.glob("format-*") if path.is_dir())
 
@@ -104,5 +105,5 @@ def test_a_fixture_opens_whole(tmp_path, name):
         (refusal,) = write(store, [(*key, -2.0) for key in [*samples, *deleted]]).refusals
         assert (refusal.reason, refusal.points) == ("being_deleted", len(deleted))
         store.flush()
-    assert read_glob(directory) == samples
+    assert read_glob(directory) == samples and public_rollups(directory) == summary(samples)
     assert_whole()
