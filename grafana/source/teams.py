@@ -59,4 +59,5 @@ def teams() -> Json:
         network("receive"),
         network("transmit"),
     ]
-    return dashboard("teams", "Teams", [CLUSTER, TEAM], panels)
+    # Its joins cost seconds on a large fleet, and nobody watches it by the second.
+    return dashboard("teams", "Teams", [CLUSTER, TEAM], panels) | {"refresh": "5m"}

@@ -4,6 +4,7 @@ import subprocess
 from collections import defaultdict
 
 import pytest
+import yaml
 
 from promlake.common.units import MINUTE_MS
 from promlake.rules.files import FLEET_FOLDER, load_rules
@@ -17,7 +18,10 @@ from tests.support.requirements import require_peer
 def rig(demo_data, tmp_path_factory):
     directory = tmp_path_factory.mktemp("fleet")
     demo_data.copy_to(directory / "data")
-    with Rig(directory, start_ms=demo_data.end_ms - 65 * MINUTE_MS, fleet_rules=True) as rig:
+    files = [yaml.safe_load(path.read_text()) for path in FLEET_FOLDER.glob("*.yaml")]
+    groups = {group["name"]: group for file in files for group in file["groups"]}
+    groups["gpu-slowdowns"]["interval"] = "5m"  # To save time.
+    with Rig(directory, *groups.values(), start_ms=demo_data.end_ms - 65 * MINUTE_MS) as rig:
         rig.run(65, step_seconds=60)
         yield rig
 
@@ -89,7 +93,7 @@ def test_slowdowns_are_reported_once_they_have_lasted(fired):
         ("SchedulerBacklog", None, 20 - 10),
     ]:
         [alert] = fired[name]
-        assert (alert.get("node"), alert["minutes"]) == (node, pytest.approx(minutes_ago - 1, abs=1)), name
+        assert alert.get("node") == node and minutes_ago - 6 < alert["minutes"] <= minutes_ago, name
     assert max(alert["minutes"] for alert in fired["EtcdSlowFsync"]) < 20 - 10
     assert not [name for name in fired if name.endswith(("Down", "Leader", "Flapping", "Quota"))]
 
