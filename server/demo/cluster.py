@@ -231,7 +231,8 @@ class SimulatedCluster:
                 variables[f"{daemon}-cgroup"] = _cgroup(_uuid(daemon, node), _digest(node, daemon))
             for gpu in range(GPUS_PER_NODE):
                 variables[f"uuid{gpu}"] = f"GPU-{_uuid(node, gpu)}"
-                variables |= {f"xid_code{gpu}": "0", f"xid_text{gpu}": _XID_TEXTS[0]}
+                variables.setdefault(f"xid_code{gpu}", "0")
+                variables.setdefault(f"xid_text{gpu}", _XID_TEXTS[0])
         for replica, machine in enumerate(self.control_plane):
             ip = f"10.0.0.{replica + 1}"
             state.variables[machine] |= {"api_server_address": f"{ip}:6443", "etcd_address": f"{ip}:2381"}

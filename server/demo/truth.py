@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .cluster import Pod, SimulatedCluster, node_name
@@ -21,7 +22,8 @@ class Holder(NamedTuple):
         return self.percent == 0 and not self.is_placeholder
 
 
-class Gpu(NamedTuple):
+@dataclass(frozen=True)
+class Gpu:
     node: str
     index: int
     holders: list[Holder]

@@ -142,3 +142,11 @@ def test_a_straggler_lags_for_50_minutes_while_its_links_have_errors():
     assert len(slow_ms) == 50 * 4
     assert slow_ms == [time_ms for time_ms, _ in percent if fleet.truth(time_ms)[8 + 4].percent < 60]
     assert (dict(errors)[slow_ms[0] - 15_000], errors[-1][1]) == (0, pytest.approx(40 * 3000, abs=1))
+
+
+def test_an_xid_has_its_code_from_the_first_scrape():
+    series = samples_by_series(bodies(Fleet(6, START_MS, metrics=".*XID.*"), 1))
+    assert {dict(labels)["err_code"]: value for labels, [(_, value)] in series.items()} == {
+        "79": 79,
+        "48": 48,
+    }
