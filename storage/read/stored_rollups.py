@@ -1,7 +1,9 @@
 """Which of one store's rollups stand for the samples of some series, and their rows."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,12 +12,13 @@ from numpy.typing import NDArray
 
 from promlake.common.errors import ExecutionError
 from promlake.common.lazy import lazy
-from promlake.common.units import DAY_MS, HOUR_MS, date_of
+from promlake.common.units import DAY_MS, HOUR_MS, MIB, date_of
 from promlake.model.keys import Keys
 from promlake.model.labels import METRIC_NAME, LabelTable
 from promlake.model.tables import Table
 from promlake.storage.catalog.rollup_listing import ExpiryRule, RollupRun, hours_in, mask_of
 from promlake.storage.catalog.tombstones import Tombstone
+from promlake.storage.index.hours import hour_bits
 from promlake.storage.parquet.parts import Footer, Part
 from promlake.storage.rollups.reading import RollupGroup, RollupPiece
 
@@ -23,10 +26,15 @@ from .lives import Lives
 from .scanner import Scanner
 from .series_keys import SeriesKeys
 
+# Past this, a read frees each row group that it has finished. Fresh memory costs more than decoding does.
+_CACHED_BYTES = 16 * MIB
+
 NO_HOURS = np.empty(0, np.int64)
 Marks = NDArray[np.bool_]
 # The key positions that fall into each row group of a file. None if the file is damaged.
 _Found = list[tuple[RollupGroup, int, int]] | None
+# A file's name, a row group and its columns.
+_GroupKey = tuple[str, int, tuple[str, ...]]
 
 
 class Span(NamedTuple):
@@ -85,6 +93,7 @@ class StoredRollups:
         self._rule_marks: dict[ExpiryRule, Marks] = {}
         self._days: dict[tuple[int, str | None, int], list[_Stretch]] = {}
         self._reads = itertools.count()
+        self._lock, self._keys_read, self._finished_bytes = threading.Lock(), Counter[_GroupKey](), 0
 
     @lazy
     def lives(self) -> Lives:
@@ -177,10 +186,24 @@ class StoredRollups:
             found[file.name] = None if footer is None else []
             if footer is not None:
                 places += ((file, footer, *place) for place in footer.groups_holding(keys))
-        for (file, _, _, first, end), decoded in self._scanner.rollup_groups(places, names):
+        for (file, footer, group, first, end), decoded in self._scanner.rollup_groups(places, names):
+            if decoded is not None:
+                self._note_read((file.name, group, names), footer, end - first, decoded.size_bytes)
             groups = found[file.name]
             found[file.name] = None if groups is None or decoded is None else [*groups, (decoded, first, end)]
         return found
+
+    def _note_read(self, place: _GroupKey, footer: Footer, key_count: int, size_bytes: int) -> None:
+        """A large read takes a row group out of the cache once it has read all its selected keys."""
+        keys, group = self._keys.keys, place[1]
+        selected = keys.count_through(footer.last_keys[group]) - keys.count_before(footer.first_keys[group])
+        with self._lock:
+            self._keys_read[place] += key_count
+            if self._keys_read[place] >= selected:
+                del self._keys_read[place]
+                self._finished_bytes += size_bytes
+                if self._finished_bytes > _CACHED_BYTES:
+                    self._scanner.caches.rollup_groups.discard(place)
 
     def _pieces_of(
         self,
@@ -245,29 +268,27 @@ class StoredRollups:
 
     def _find_stretches(self, width_ms: int, metric: str | None, day: int) -> Iterator[_Stretch]:
         manifest = self._scanner.manifest(day)
-        runs = {hour: run for run in manifest.rollups.of(width_ms, metric) for hour in hours_in(run.hours)}
-        if not runs:
+        if not (runs := manifest.rollups.of(width_ms, metric)):
             return
         valid = sum(hours for _, hours in manifest.valid_rollups(width_ms, metric))
         valid &= ~self._unflushed_hours(day)
-        expiries = manifest.rollups.expiries
-
-        def state_of(hour: int) -> tuple[RollupRun | None, bool, list[ExpiryRule], list[int]]:
-            span_ms = day * DAY_MS + hour * HOUR_MS, day * DAY_MS + (hour + 1) * HOUR_MS - 1
-            rules = [rule for rule, hours, _ in expiries if hours >> hour & 1]
-            tombstones = [i for i, (each, _) in enumerate(self._erased) if each.overlaps(*span_ms)]
-            return runs.get(hour), bool(valid >> hour & 1), rules, tombstones
-
-        for (run, is_valid, rules, tombstones), alike in itertools.groupby(range(24), state_of):
-            expired = self._any_of([self._marks(rule) for rule in rules])
-            if run is None or not (is_valid or rules) or (width_ms != HOUR_MS and expired.any()):
+        expiries = [(hours, self._marks(rule)) for rule, hours, _ in manifest.rollups.expiries]
+        erasures = [(hour_bits(day, each.start_ms, each.end_ms), marks) for each, marks in self._erased]
+        masks = [valid, *(run.hours for run in runs), *(hours for hours, _ in (*expiries, *erasures))]
+        for first, end in _alike_hours(masks):
+            run = next((run for run in runs if run.hours >> first & 1), None)
+            expired, erased = (
+                self._any_of([marks for hours, marks in each if hours >> first & 1])
+                for each in (expiries, erasures)
+            )
+            is_valid = valid >> first & 1
+            if run is None or (not is_valid and expired is self._nobody) or (metric and expired.any()):
                 continue
-            erased = self._any_of([self._erased[i][1] for i in tombstones])
             trusted = (
                 expired if not is_valid else self._everybody if erased is self._nobody else expired | ~erased
             )
-            hours = [day * 24 + hour for hour in alike]
-            yield _Stretch(run, hours[0] * HOUR_MS, (hours[-1] + 1) * HOUR_MS - 1, trusted, expired, erased)
+            start_ms, end_ms = day * DAY_MS + first * HOUR_MS, day * DAY_MS + end * HOUR_MS - 1
+            yield _Stretch(run, start_ms, end_ms, trusted, expired, erased)
 
     def _marks(self, rule: ExpiryRule) -> Marks:
         if rule not in self._rule_marks:
@@ -285,3 +306,11 @@ class StoredRollups:
     @lazy
     def _everybody(self) -> Marks:
         return ~self._nobody
+
+
+def _alike_hours(masks: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """The first and end hour of each part of a day in which no mask changes."""
+    edges = 1
+    for mask in masks:
+        edges |= mask ^ mask << 1
+    return itertools.pairwise([*hours_in(edges), 24])

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from promlake.common.arrays import numpy_of
 from promlake.common.jit import I64, MutI64, kernel
+from promlake.common.units import KIB
 from promlake.model.rollups import FLOAT_COLUMNS, ROLLUP_SCHEMA, Rollups
 from promlake.storage.parquet.columns import reporting_damage, value_cells
 from promlake.storage.parquet.footers import chunk_span
@@ -25,6 +26,7 @@ from promlake.storage.parquet.parts import (
 )
 from promlake.storage.parquet.sample_pages import decode_cells, decode_integers
 
+_BYTES_WORTH_A_READ = 64 * KIB
 _NUMBERS = {name: number for number, name in enumerate(ROLLUP_SCHEMA.names)}
 
 
@@ -104,19 +106,30 @@ def _decode_pages(
     with reporting_damage(path):
         metadata = footer.metadata.row_group(group)
         spans = [chunk_span(metadata.column(_NUMBERS[name])) for name in names]
-    first, last = min(spans)[0], max(spans)[1]
-    if not 0 < first < last < file.size_bytes:
+    if not 0 < min(spans)[0] < max(spans)[1] < file.size_bytes:
         return None
-    # From a bucket, one request with the columns between costs less than several.
-    whole = None if isinstance(path, Path) else memoryview(read_range(path, first, last))
     columns = []
-    for name, (start, end) in zip(names, spans, strict=True):
-        page = read_range(path, start, end) if whole is None else whole[start - first : end - first]
+    for name, page in zip(names, _read_spans(path, spans), strict=True):
         decode = decode_cells if name in FLOAT_COLUMNS else decode_integers
         if (column := decode(page, footer.row_counts[group])) is None:
             return None
         columns.append(column)
     return columns
+
+
+def _read_spans(path: PartFile, spans: Sequence[tuple[int, int]]) -> list[memoryview]:
+    """A read costs more than a few columns between, and from a bucket more than all of them."""
+    reads: list[list[tuple[int, int]]] = []
+    for span in sorted(spans):
+        if not reads or (isinstance(path, Path) and span[0] - reads[-1][-1][1] > _BYTES_WORTH_A_READ):
+            reads.append([])
+        reads[-1].append(span)
+    pages = {}
+    for near in reads:
+        first = near[0][0]
+        content = memoryview(read_range(path, first, near[-1][1]))
+        pages |= {(start, end): content[start - first : end - first] for start, end in near}
+    return [pages[span] for span in spans]
 
 
 def _decode_with_arrow(
