@@ -21,9 +21,13 @@ class Cost:
     five_minute_rows: int = 0
 
     @property
-    def rows_by_resolution(self) -> dict[str, int]:
+    def rows_by_width(self) -> dict[int, int]:
         raw = self.samples - self.hourly_rows - self.five_minute_rows
-        return {"raw": raw, "5m": self.five_minute_rows, "1h": self.hourly_rows}
+        return {0: raw, FIVE_MINUTES_MS: self.five_minute_rows, HOUR_MS: self.hourly_rows}
+
+    @property
+    def rows_by_resolution(self) -> dict[str, int]:
+        return dict(zip(("raw", "5m", "1h"), self.rows_by_width.values(), strict=True))
 
 
 @dataclass(frozen=True, slots=True)

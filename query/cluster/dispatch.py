@@ -5,7 +5,7 @@ import pickle
 import time
 import uuid
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -156,7 +156,7 @@ class Dispatcher:
             self._metrics.queries.inc()
         self._meter.add_remote_task(outcome.seconds, outcome.peak_memory_bytes)
         # If a limit stopped the task, one of these two raises the guard's own refusal.
-        self._meter.add_samples(outcome.samples)
+        self._meter.add_rows(outcome.rows)
         if outcome.peak_memory_bytes > self._meter.memory_limit_bytes:
             self._meter.reserve(outcome.peak_memory_bytes)
         if outcome.partial is None:
@@ -186,6 +186,10 @@ class _ShardMeter(Meter):
     def add_samples(self, count: int) -> None:
         if self._counts_samples:
             self._meter.add_samples(count)
+
+    def add_rows(self, counts: Mapping[int, int]) -> None:
+        if self._counts_samples:
+            self._meter.add_rows(counts)
 
     def reserve(self, size_bytes: int) -> None:
         self._meter.reserve(size_bytes)

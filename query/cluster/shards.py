@@ -1,11 +1,12 @@
 """A shard of a query: some series at some steps. It gives the same result wherever it is evaluated."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common.lazy import lazy
 from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.rows import Assembled
 from promlake.model.tables import Table
@@ -20,8 +21,11 @@ from promlake.query.engine.scheduler import Scheduler
 from promlake.query.engine.timing import SelectorRange, Timing
 from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Expr
+from promlake.storage.read.lives import Lives
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
+from promlake.storage.read.stored_rollups import Span, Unproved
+from promlake.storage.rollups.reading import RollupPiece
 
 from .states import might_overflow
 
@@ -93,6 +97,25 @@ class SeriesRange(Selection):
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
         return self._whole.assembled(table, self._first + first, self._first + end, start_ms, end_ms)
+
+    def assembled_of(self, table: Table, rows: Rows, start_ms: int, end_ms: int) -> Assembled:
+        return self._whole.assembled_of(table, self._first + rows, start_ms, end_ms)
+
+    @lazy
+    def lives(self) -> Lives:
+        return self._whole.lives.take(slice(self._first, self._first + len(self)))
+
+    def rollup_hours(self, width_ms: int, start_ms: int, end_ms: int) -> NDArray[np.int64]:
+        return self._whole.rollup_hours(width_ms, start_ms, end_ms)
+
+    def rollup_pieces(
+        self, rows: Rows, span: Span, names: tuple[str, ...]
+    ) -> Sequence[RollupPiece | Unproved]:
+        return self._whole.rollup_pieces(self._first + rows, span, names)
+
+    def expired_hours(self, start_ms: int, end_ms: int, rows: Rows | None = None) -> NDArray[np.int64]:
+        rows = np.arange(len(self)) if rows is None else rows
+        return self._whole.expired_hours(start_ms, end_ms, self._first + rows)
 
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
         if table is not Table.SAMPLES:

@@ -1,5 +1,6 @@
 """What a Ray task is given, and what it returns."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -55,12 +56,15 @@ class MissingData(NamedTuple):
 
 
 class TaskResult(NamedTuple):
-    """Without a `partial`, either the query is at fault, or the cost shows which limit stopped the task."""
+    """Without a `partial`, either the query is at fault, or the cost shows which limit stopped the task.
+
+    `rows` are for `Meter.add_rows`.
+    """
 
     partial: ShardResult | None
     error: ExecutionError | None
     notes: dict[str, tuple[int, int]]
     missing: MissingData
-    samples: int
+    rows: Mapping[int, int]
     peak_memory_bytes: int
     seconds: float

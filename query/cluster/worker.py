@@ -113,7 +113,7 @@ def _outcome_of(task: ShardTask, store: WorkerStore, meter: _TaskMeter) -> TaskR
         raise  # A writer's limit, not this query's.
     except ExecutionError as raised:
         error = raised
-    cost = meter.samples, meter.peak_memory_bytes, time.monotonic() - started
+    cost = meter.cost.rows_by_width, meter.peak_memory_bytes, time.monotonic() - started
     return TaskResult(partial, error, context.notes.positions, store.missing(), *cost)
 
 

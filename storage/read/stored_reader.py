@@ -64,7 +64,7 @@ class StoredReader(Reader):
     def __init__(self, view: StoreView, changes: Changes, change_count: int) -> None:
         self._changes = changes
         self.change_count = change_count
-        self.scanner = view.scanner
+        self.scanner, self.note_demand = view.scanner, view.note_demand
         self._view = view
         self._spans_ms: set[tuple[int, int]] = set()
         self._remembered: dict[Any, dict[tuple[weakref.ref[Segment], int], NDArray[np.int64]]] = {}
@@ -89,9 +89,9 @@ class StoredReader(Reader):
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
     ) -> StoredSelection:
         matched = self.matched_series(selectors, start_ms, end_ms, limit)
-        lives, view = functools.partial(self.lives, selectors, start_ms, end_ms), self._view
+        lives, tombstones = functools.partial(self.lives, selectors, start_ms, end_ms), self._view.tombstones
         return StoredSelection(
-            self.scanner, matched, (start_ms, end_ms), view.tombstones, limit, lives, view.note_demand
+            self.scanner, matched, (start_ms, end_ms), tombstones, limit, lives, self.note_demand
         )
 
     def lives(self, selectors: Sequence[Selector], start_ms: int, end_ms: int, keys: Keys) -> Lives:

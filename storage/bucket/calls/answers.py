@@ -7,6 +7,7 @@ import numpy as np
 from promlake.common.errors import BadInputError
 from promlake.model.rows import assemble
 from promlake.model.tables import Table
+from promlake.storage.index.hours import hour_bits
 from promlake.storage.read.stored_reader import StoredReader
 
 from .messages import MALFORMED, Message, key_arrays
@@ -15,7 +16,16 @@ from .messages import MALFORMED, Message, key_arrays
 Charge = Callable[[int, int], None]
 _BYTES_A_SERIES = 256
 _BYTES_A_ROW = 48
-_OPERATIONS = ("series", "rows", "count", "label_names", "label_values", "cardinality", "metadata")
+_OPERATIONS = (
+    "series",
+    "rows",
+    "count",
+    "label_names",
+    "label_values",
+    "cardinality",
+    "metadata",
+    "want_rollups",
+)
 
 
 class ReadCall:
@@ -30,6 +40,7 @@ class ReadCall:
             self._span_ms = message.span_ms()
             self._limit = None if header.get("limit") is None else min(max(int(header["limit"]), 0), 2**53)
             self._name = str(header.get("name", ""))
+            self._metrics = [str(name) for name in header.get("metrics", ())]
             self._table = Table(header.get("table", Table.SAMPLES))
             self._keys = message.series_keys() if operation == "rows" else None
         except MALFORMED as error:
@@ -56,6 +67,9 @@ class ReadCall:
                 found = reader.cardinality(*span_ms)
                 pairs = {name: found.pairs[name].combine_chunks() for name in found.pairs.column_names}
                 return Message({"series": found.series}, pairs)
+            case "want_rollups":
+                reader.note_demand(self._metrics, span_ms[0])
+                return Message({})
             case _:
                 return Message({"metadata": {name: [*entry] for name, entry in reader.metadata().items()}})
 
@@ -77,7 +91,12 @@ class ReadCall:
             "label_names": labels.names,
             "label_values": labels.values,
         }
-        return Message({"rows": estimates}, key_arrays(keys) | arrays)
+        days = reader.scanner.days(*self._span_ms)
+        has_expired = any(
+            reader.scanner.manifest(day).rollups.expired_hours & hour_bits(day, *self._span_ms)
+            for day in days
+        )
+        return Message({"rows": estimates, "expired": has_expired}, key_arrays(keys) | arrays)
 
     def _rows(self, reader: StoredReader, charge: Charge) -> Message:
         keys, table = self._keys, self._table

@@ -5,7 +5,7 @@ them, which is read from the bucket. Writers are grouped, an HA pair being one g
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -90,7 +90,8 @@ class MergedReader(Reader):
     def select(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
     ) -> MergedSelection:
-        return _selected(self._groups_for(start_ms, end_ms), selectors, start_ms, end_ms, limit)
+        self._note_warnings(start_ms, end_ms)
+        return self._selected(selectors, start_ms, end_ms, limit)
 
     def days(self, start_ms: int, end_ms: int) -> list[int]:
         days = {day for view in self._views for day in (*view.days, *(h // 24 for h in view.open_hours))}
@@ -102,14 +103,13 @@ class MergedReader(Reader):
         if len(self._views) > 1 and len(selection):
             day_ms = start_ms // DAY_MS * DAY_MS
             if (start_ms, end_ms) != (day_ms, day_ms + DAY_MS - 1):
-                whole_day = _selected(self._groups, selectors, day_ms, day_ms + DAY_MS - 1).only(
+                whole_day = self._selected(selectors, day_ms, day_ms + DAY_MS - 1).only(
                     selection.fingerprints
                 )
-            if len(self._groups) < len(
-                self._views
-            ):  # A pair's samples may have twins just outside the range.
+            if len(self._groups) < len(self._views):
+                # A pair's samples may have twins just outside the range.
                 wide_ms = (start_ms - LONGEST_SPACING_MS, end_ms + LONGEST_SPACING_MS)
-                selection = _selected(self._groups, selectors, *wide_ms).only(selection.fingerprints)
+                selection = self._selected(selectors, *wide_ms).only(selection.fingerprints)
         has_deletes = any(each.overlaps(start_ms, end_ms) for view in self._views for each in view.tombstones)
         return DaySeries(selection, whole_day.lowest_ids(), has_deletes)
 
@@ -161,15 +161,44 @@ class MergedReader(Reader):
         chosen = max(candidates, key=lambda counted: sum(count for count, _ in counted), default=[])
         return merged_cardinality([time_slice for _, time_slice in chosen], self._warnings.add)
 
+    def _selected(
+        self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
+    ) -> MergedSelection:
+        """It notes no warnings."""
+
+        def share_of(writer: _Writer) -> WriterSeries:
+            found = [
+                (time_slice, time_slice.reader.find(selectors, *span_ms, limit))
+                for time_slice, span_ms in writer.within(start_ms, end_ms)
+            ]
+            view, found = writer.view, [pair for pair in found if len(pair[1].keys)]
+            # A read of open hours must work while the bucket is away.
+            files = view.files if any(each.may_use_rollups for _, each in found) else view.files.emptied()
+            scanner = Scanner(files, self._caches, (), self._checkpoint)
+            return WriterSeries(found, view.tombstones, scanner, view.open_hours if view.client else ())
+
+        groups = [list(map(share_of, group)) for group in self._groups]
+        return MergedSelection(groups, (start_ms, end_ms), self._note_demand, limit)
+
+    def _note_demand(self, metrics: Iterable[str], start_ms: int) -> None:
+        """Nobody waits for the answers: the next such query asks again."""
+        message = Message({"metrics": list(metrics), "span_ms": [start_ms, start_ms]})
+        for view in self._views:
+            if view.client is not None:
+                view.client.start("want_rollups", message)
+
     def _time_slices(self, start_ms: int, end_ms: int) -> list[tuple[TimeSlice, tuple[int, int]]]:
         writers = (writer for group in self._groups_for(start_ms, end_ms) for writer in group)
         return [pair for writer in writers for pair in writer.within(start_ms, end_ms)]
 
     def _groups_for(self, start_ms: int, end_ms: int) -> list[list[_Writer]]:
+        self._note_warnings(start_ms, end_ms)
+        return self._groups
+
+    def _note_warnings(self, start_ms: int, end_ms: int) -> None:
         self._warnings.update(
             self._writers.warnings_for(self._views, start_ms, end_ms, accepts_partial=self._accepts_partial)
         )
-        return self._groups
 
     @lazy
     def _views(self) -> list[WriterView]:
@@ -197,23 +226,6 @@ class MergedReader(Reader):
             writer = WriterReader(view.client, self._checkpoint, self._warnings, view.gaps)
             time_slices += [TimeSlice(writer, first * HOUR_MS, end * HOUR_MS - 1) for first, end in opened]
         return time_slices
-
-
-def _selected(
-    groups: Sequence[Sequence[_Writer]],
-    selectors: Sequence[Selector],
-    start_ms: int,
-    end_ms: int,
-    limit: int | None = None,
-) -> MergedSelection:
-    def share_of(writer: _Writer) -> WriterSeries:
-        found = [
-            (time_slice, time_slice.reader.find(selectors, *span_ms, limit))
-            for time_slice, span_ms in writer.within(start_ms, end_ms)
-        ]
-        return WriterSeries([pair for pair in found if len(pair[1].keys)], writer.view.tombstones)
-
-    return MergedSelection([list(map(share_of, group)) for group in groups], (start_ms, end_ms), limit)
 
 
 def _fullest(group: Sequence[_Writer], start_ms: int, end_ms: int) -> tuple[int, TimeSlice] | None:

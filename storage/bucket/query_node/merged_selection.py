@@ -1,6 +1,6 @@
 """Series from several writers, each once, with their rows merged."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,23 +9,31 @@ from numpy.typing import NDArray
 
 from promlake.common.lazy import lazy
 from promlake.model.ha_rule import LONGEST_SPACING_MS
-from promlake.model.keys import group_fingerprints
+from promlake.model.keys import group_fingerprints, unite
 from promlake.model.labels import LabelColumn, LabelTable
 from promlake.model.rows import Assembled, Piece, assemble, erase
 from promlake.model.tables import Table
 from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
+from promlake.storage.read.lives import Lives
+from promlake.storage.read.scanner import Scanner
 from promlake.storage.read.selection import Selection
+from promlake.storage.read.series_keys import SeriesKeys
+from promlake.storage.read.stored_rollups import NO_HOURS, Span, StoredRollups, Unproved
+from promlake.storage.rollups.reading import RollupPiece
 
 from .following import filling_gaps
+from .merged_rollups import MergedRollups, WriterRollups
 from .time_slices import FoundSeries, TimeSlice
 
 
 class WriterSeries(NamedTuple):
-    """What one writer has for a selection."""
+    """What one writer has for a selection. `scanner` reads its rollups, which lack the `open_hours`."""
 
     found: Sequence[tuple[TimeSlice, FoundSeries]]
     tombstones: Sequence[Tombstone]
+    scanner: Scanner
+    open_hours: Sequence[int]
 
 
 class _SliceSeries:
@@ -33,18 +41,14 @@ class _SliceSeries:
         """A key that belongs to no selected series has -1."""
         self.time_slice, self.found = time_slice, found
         self.series_of_key = series_of_key
-        self._keys_by_series = np.argsort(series_of_key, kind="stable")
-        self._sorted_series = series_of_key[self._keys_by_series]
+        self.keys = SeriesKeys(found.keys, series_of_key)
         self.used_share = float(np.mean(series_of_key >= 0))
 
-    def pieces(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> list[Piece]:
-        low, high = self._sorted_series.searchsorted([first, end])
-        span_ms = self.time_slice.clip(start_ms, end_ms)
-        if low == high or span_ms is None:
+    def pieces(self, table: Table, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> list[Piece]:
+        if (span_ms := self.time_slice.clip(start_ms, end_ms)) is None:
             return []
-        positions = np.sort(self._keys_by_series[low:high])
-        keys, targets = self.found.keys.take(positions), self.series_of_key[positions] - first
-        return self.found.rows.pieces(table, keys, targets, *span_ms)
+        keys, targets = self.keys.of(rows)
+        return self.found.rows.pieces(table, keys, targets, *span_ms) if len(keys) else []
 
 
 @dataclass(eq=False)
@@ -52,20 +56,36 @@ class _WriterSource:
     """One writer's rows for the series that have these `labels`."""
 
     slices: list[_SliceSeries]
-    tombstones: Sequence[Tombstone]
+    share: WriterSeries
     labels: LabelTable
 
-    def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
-        pieces = [piece for each in self.slices for piece in each.pieces(table, first, end, start_ms, end_ms)]
-        rows, _ = assemble(pieces, end - first)
+    def assembled(self, table: Table, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> Assembled:
+        pieces = [piece for each in self.slices for piece in each.pieces(table, rows, start_ms, end_ms)]
+        found, _ = assemble(pieces, len(rows))
         for tombstone, erased in self._deleted:
-            if erased[first:end].any():
-                rows = erase(rows, erased[first:end], tombstone.start_ms, tombstone.end_ms)
-        return rows
+            if erased[rows].any():
+                found = erase(found, erased[rows], tombstone.start_ms, tombstone.end_ms)
+        return found
+
+    def rollups(self, group: int) -> WriterRollups:
+        keys, places = unite([each.found.keys for each in self.slices])
+        series, has = np.empty(len(keys), np.int64), np.zeros(self.labels.size + 1, np.bool_)
+        for each, positions in zip(self.slices, places, strict=True):
+            series[positions] = each.series_of_key
+        has[series] = True
+        scanner, opened = self.share.scanner, self.share.open_hours
+        stored = StoredRollups(
+            scanner, self.labels, SeriesKeys(keys, series), self._deleted, self._lives, opened
+        )
+        return WriterRollups(stored, has[:-1], group)
+
+    def _lives(self) -> Lives:
+        shares = ((each.found.lives(), each.series_of_key) for each in self.slices)
+        return Lives.of_series(self.labels.size, shares)
 
     @lazy
     def _deleted(self) -> list[tuple[Tombstone, NDArray[np.bool_]]]:
-        return [(tombstone, deleted_series(tombstone, self.labels)) for tombstone in self.tombstones]
+        return [(tombstone, deleted_series(tombstone, self.labels)) for tombstone in self.share.tombstones]
 
 
 class MergedSelection(Selection):
@@ -75,11 +95,12 @@ class MergedSelection(Selection):
         self,
         groups: Sequence[Sequence[WriterSeries]],
         span_ms: tuple[int, int],
+        note_demand: Callable[[Iterable[str], int], None],
         limit: int | None = None,
         wanted: NDArray[np.uint64] | None = None,
     ) -> None:
         super().__init__()
-        self._groups, self._span_ms = groups, span_ms
+        self._groups, self._span_ms, self._note_demand = groups, span_ms, note_demand
         found = [found for group in groups for share in group for _, found in share.found]
         everyone = np.concatenate([np.empty((0, 2), np.uint64), *(each.fingerprints for each in found)])
         if wanted is None:
@@ -95,7 +116,7 @@ class MergedSelection(Selection):
 
         def source_of(share: WriterSeries) -> _WriterSource:
             slices = [_SliceSeries(*pair, next(numbers)) for pair in share.found]
-            return _WriterSource(slices, share.tombstones, self.labels)
+            return _WriterSource(slices, share, self.labels)
 
         self._sources = [[source_of(share) for share in group] for group in groups]
 
@@ -107,13 +128,12 @@ class MergedSelection(Selection):
         """Of each series, at any writer."""
         ids = np.full(len(self), np.iinfo(np.int64).max)
         for each, _ in self._slices_within(*self._span_ms):
-            is_used = each.series_of_key >= 0
-            np.minimum.at(ids, each.series_of_key[is_used], each.found.keys.ids[is_used])
+            np.minimum(ids, each.keys.lowest_ids(len(self)), out=ids)
         return ids
 
     def only(self, fingerprints: NDArray[np.uint64]) -> "MergedSelection":
         """Exactly these series, which must differ, in this order. One that is not here has no rows."""
-        return MergedSelection(self._groups, self._span_ms, wanted=fingerprints)
+        return MergedSelection(self._groups, self._span_ms, self._note_demand, wanted=fingerprints)
 
     def has_rows(self, table: Table) -> bool:
         return any(
@@ -122,19 +142,50 @@ class MergedSelection(Selection):
         )
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
-        everyone = np.arange(end - first)
+        return self.assembled_of(table, np.arange(first, end), start_ms, end_ms)
+
+    def assembled_of(self, table: Table, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> Assembled:
+        everyone = np.arange(len(rows))
         parts: list[Assembled] = []
-        for group in self._sources if first < end and start_ms <= end_ms else ():
+        for group in self._sources if len(rows) and start_ms <= end_ms else ():
             # A pair is read beyond the range, so that its edges are judged like its middle.
             margin_ms = LONGEST_SPACING_MS * (len(group) > 1)
             wide_ms = (start_ms - margin_ms, end_ms + margin_ms)
-            rows, *others = (writer.assembled(table, first, end, *wide_ms) for writer in group)
+            kept, *others = (writer.assembled(table, rows, *wide_ms) for writer in group)
             for other in others:
                 # Exemplars are events, so one that is near the first writer's is no copy of it.
-                added = other if table is Table.EXEMPLARS else filling_gaps(rows, other)
-                rows = _merge([rows, added], everyone)
-            parts.append(assemble([rows.between(start_ms, end_ms)], end - first)[0] if margin_ms else rows)
+                added = other if table is Table.EXEMPLARS else filling_gaps(kept, other)
+                kept = _merge([kept, added], everyone)
+            parts.append(assemble([kept.between(start_ms, end_ms)], len(rows))[0] if margin_ms else kept)
         return _merge(parts, everyone)
+
+    @lazy
+    def lives(self) -> Lives:
+        everyone = np.arange(len(self))
+        return Lives.of_series(len(self), ((each.stored.lives, everyone) for each in self._rollups.writers))
+
+    def rollup_hours(self, width_ms: int, start_ms: int, end_ms: int) -> NDArray[np.int64]:
+        return self._rollups.hours(width_ms, start_ms, end_ms)
+
+    def rollup_pieces(
+        self, rows: NDArray[np.int64], span: Span, names: tuple[str, ...]
+    ) -> Sequence[RollupPiece | Unproved]:
+        return self._rollups.pieces(rows, span, names)
+
+    def expired_hours(
+        self, start_ms: int, end_ms: int, rows: NDArray[np.int64] | None = None
+    ) -> NDArray[np.int64]:
+        may_have = any(each.found.may_use_rollups for each, _ in self._slices_within(start_ms, end_ms))
+        return self._rollups.expired_hours(start_ms, end_ms, rows) if may_have else NO_HOURS
+
+    def want_five_minute_rollups(self, start_ms: int) -> None:
+        metrics = {name for writer in self._rollups.writers for name in writer.stored.metrics}
+        self._note_demand(sorted(metrics), start_ms)
+
+    @lazy
+    def _rollups(self) -> MergedRollups:
+        sources = [(number, writer) for number, group in enumerate(self._sources) for writer in group]
+        return MergedRollups([writer.rollups(number) for number, writer in sources if writer.slices])
 
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
         """Both writers of a pair are read, so both count."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from promlake.common.cache import Cache, CacheBudget
@@ -42,6 +42,9 @@ class PublishedFiles:
         # Noted as manifests are handed out, since a read on the pool must not wait there for one.
         self._replaceable: set[str] = set()
         self.fetchers: Executor | None = self._objects.pool
+
+    def emptied(self) -> "PublishedFiles":
+        return replace(self, _manifests={})
 
     def published(self, day: int) -> PublishedDay:
         if day not in self._manifests:

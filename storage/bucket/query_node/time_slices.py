@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from promlake.storage.bucket.calls.messages import Message, key_arrays
 from promlake.storage.bucket.calls.writer_client import WriterClient
 from promlake.storage.catalog.tombstones import selector_entries
 from promlake.storage.index.cardinality import SeriesCounts, cardinality_of_pairs
+from promlake.storage.read.lives import Lives
 from promlake.storage.read.scanner import Scanner
 from promlake.storage.read.stored_reader import StoredReader
 
@@ -27,12 +29,17 @@ _KEYS_A_CALL = 64 * 1024
 
 
 class FoundSeries(NamedTuple):
-    """The series that a time slice has for some selectors. `fingerprints` and `labels` go with the keys."""
+    """The series that a time slice has for some selectors. The next three fields go with the keys.
+
+    `may_use_rollups` is false for a writer's open hours, unless some of their samples have expired.
+    """
 
     keys: Keys
     fingerprints: NDArray[np.uint64]
     labels: LabelTable
+    lives: Callable[[], Lives]
     rows: Scanner | _WriterRows
+    may_use_rollups: bool = True
 
 
 class BucketReader(StoredReader):
@@ -40,7 +47,10 @@ class BucketReader(StoredReader):
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None
     ) -> FoundSeries:
         series = self.matched_series(selectors, start_ms, end_ms, limit)
-        return FoundSeries(series.keys, series.fingerprints(), series.labels(slice(None)), self.scanner)
+        lives = functools.cache(lambda: self.lives(selectors, start_ms, end_ms, series.keys))
+        return FoundSeries(
+            series.keys, series.fingerprints(), series.labels(slice(None)), lives, self.scanner
+        )
 
 
 @dataclass(eq=False)
@@ -64,7 +74,15 @@ class WriterReader:
         )
         rows = _WriterRows(self, answer.header["rows"], max(end_ms - start_ms + 1, 1))
         fingerprints = answer.numbers("fingerprints", np.uint64).reshape(-1, 2)
-        return FoundSeries(answer.series_keys(), fingerprints, LabelTable.from_rows(labels), rows)
+        lives = functools.partial(Lives.within, len(fingerprints), start_ms, end_ms)
+        return FoundSeries(
+            answer.series_keys(),
+            fingerprints,
+            LabelTable.from_rows(labels),
+            lives,
+            rows,
+            answer.header["expired"],
+        )
 
     def count_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, stop_after: int | None = None

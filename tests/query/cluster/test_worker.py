@@ -48,8 +48,10 @@ def counts(store, grid, *planners):
         return result.to_series()
 
 
-def in_tasks(settings, registry):
-    ray = RaySettings(ray_min_samples=0, ray_task_samples=1).model_copy(update={"ray_address": "auto"})
+def in_tasks(settings, registry, task_samples=1):
+    ray = RaySettings(ray_min_samples=0, ray_task_samples=task_samples).model_copy(
+        update={"ray_address": "auto"}
+    )
     return offload.Offload(ray, settings, registry).new_planner
 
 
