@@ -1,40 +1,121 @@
-"""One node's dashboard within a large fleet, under live ingest."""
+"""Small requests: one node's dashboard within a small fleet and a large one, under live ingest."""
 
+import functools
+import http.client
 import itertools
+import shutil
 import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+from urllib.parse import urlencode
 
 from promlake.common.units import MINUTE_MS
 from promlake.server.demo.fleet import Fleet
 
 from .bench import Bench
-from .clients import check_reads, median_of, node_dashboard, seconds_for
+from .clients import PANELS_AT_A_TIME, Read, check_reads, median_of, node_dashboard
 from .contenders import Contender
 from .feeding import live_ingest, preload, start_before_now
 from .results import figure
+from .usage import cpu_seconds
 
-FIRST = figure("A node not read before", "s", (1, "Prometheus"))
-AGAIN = figure("The same node again", "s", (1, "Prometheus"))
+_TWICE_PROMETHEUS = (2, "Prometheus")
+
+
+class Grafana:
+    """It keeps its connections open, and posts its queries."""
+
+    def __init__(self, server: Contender) -> None:
+        self._connections = [http.client.HTTPConnection(server.address) for _ in range(PANELS_AT_A_TIME)]
+        self._threads = ThreadPoolExecutor(PANELS_AT_A_TIME)
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        for connection in self._connections:
+            connection.close()
+
+    def seconds_for(self, reads: Sequence[Read], connections: int, encoding: str = "identity") -> float:
+        ask, started = functools.partial(_ask, iter(reads), encoding), time.perf_counter()
+        list(self._threads.map(ask, self._connections[:connections]))
+        return time.perf_counter() - started
+
+
+def _ask(reads: Iterator[Read], encoding: str, connection: http.client.HTTPConnection) -> None:
+    headers = {"Content-Type": "application/x-www-form-urlencoded", "Accept-Encoding": encoding}
+    for read in reads:
+        path, form = f"/api/v1/{read.endpoint}", urlencode(read.parameters)
+        if read.endpoint.startswith("query"):
+            connection.request("POST", path, form.encode(), headers)
+        else:
+            connection.request("GET", f"{path}?{form}", headers=headers)
+        reply = connection.getresponse()
+        body = reply.read()
+        if reply.status != 200:
+            raise RuntimeError(f"{read.name} got status {reply.status}: {body[:300]!r}")
 
 
 def run(bench: Bench) -> None:
-    nodes, minutes = bench.sized("nodes", 8, 100, 1000), bench.sized("minutes", 5, 15, 15)
+    sizes = [bench.sized("nodes", 8, 48, 48), bench.sized("large_nodes", 0, 0, 1000)]
+    minutes = bench.sized("minutes", 5, 60, 60)
     start_ms = start_before_now(minutes * MINUTE_MS)
-    end_ms = start_ms + minutes * MINUTE_MS
 
     def measure(server: Contender) -> None:
-        def load(node: int) -> float:
-            time.sleep(0.2)  # Spreads the loads over a scrape's writes.
-            return seconds_for(server, node_dashboard(node, start_ms + MINUTE_MS, end_ms, 15))
-
-        fleet = Fleet(nodes, start_ms)
-        server.flags += server.without_result_cache
-        server.start()
-        preload(bench, server, fleet, end_ms)
-        check_reads(bench, server, node_dashboard(0, start_ms + MINUTE_MS, end_ms, 15), start_ms)
-        server.finish_background_work()
-        others = itertools.cycle(range(1, nodes, max(nodes // 16, 1)))
-        with live_ingest(server, fleet):
-            bench.record(FIRST, median_of(lambda: load(next(others)), min(nodes - 1, 15), budget_seconds=5))
-            bench.record(AGAIN, median_of(lambda: load(0), budget_seconds=5))
+        for nodes in filter(None, sizes):
+            server.start()
+            _measure(bench, server, Fleet(nodes, start_ms), nodes, start_ms + minutes * MINUTE_MS)
+            server.kill()
+            shutil.rmtree(server.data_directory)
 
     bench.measure(measure)
+
+
+def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: int) -> None:
+    def dashboard(node: int) -> list[Read]:
+        return node_dashboard(node, fleet.start_ms + MINUTE_MS, end_ms, 15)
+
+    def record(name: str, value: float, unit: str, *targets: float | tuple[float, str]) -> None:
+        bench.record(figure(f"{nodes:,} nodes, {name}", unit, *targets), value)
+
+    preload(bench, server, fleet, end_ms)
+    check_reads(bench, server, dashboard(0), fleet.start_ms, f"of {nodes}")
+    server.finish_background_work()
+    # Each node is read once, so that no result is cached. The steps spread each kind of load over the fleet.
+    loads = (min(nodes, 48) - 1) // 4
+    unread = [dashboard(1 + step * (nodes - 1) // (4 * loads)) for step in range(4 * loads)]
+    for_cpu, for_six, for_one, for_gzip = (unread[kind::4] for kind in range(4))
+
+    with closing(Grafana(server)) as grafana:
+
+        def median_seconds(dashboards: list[list[Read]], part: slice, *how: Any) -> float:
+            left = itertools.cycle(dashboards)
+
+            def load() -> float:
+                time.sleep(0.2)  # Spreads the loads over a scrape's writes.
+                return grafana.seconds_for(next(left)[part], *how)
+
+            return median_of(load, len(dashboards), budget_seconds=5)
+
+        def cpu_seconds_of_one(reads: Sequence[Read]) -> float:
+            before = cpu_seconds(server)
+            grafana.seconds_for(reads, PANELS_AT_A_TIME)
+            return (cpu_seconds(server) - before) / len(reads)
+
+        panels = [read for reads in for_cpu for read in reads[2:]]
+        constants = [
+            read._replace(parameters={**read.parameters, "query": f"vector({number})"})
+            for number, read in enumerate(panels)
+        ]
+        record("CPU for a panel", cpu_seconds_of_one(panels), "s")
+        record("CPU for `vector(n)`", cpu_seconds_of_one(constants), "s")
+        with live_ingest(server, fleet):
+            six = median_seconds(for_six, slice(2, None), PANELS_AT_A_TIME)
+            one = median_seconds(for_one, slice(2, None), 1)
+            gzipped = median_seconds(for_gzip, slice(2, None), PANELS_AT_A_TIME, "gzip")
+            variables = median_seconds(for_six, slice(2), 1)
+    record("30 panels on six connections", six, "s", _TWICE_PROMETHEUS)
+    record("30 panels on one", one, "s")
+    record("six over one", six / one, "times", 1)
+    record("30 panels on six, with gzip as Grafana asks", gzipped, "s", _TWICE_PROMETHEUS)
+    record("label values for two variables", variables, "s", _TWICE_PROMETHEUS)
