@@ -68,7 +68,7 @@ class RollupRun:
     """Files that were written together, in key order: of all metrics, or else of `metric`.
 
     `sources` has, for each of its hours, the digest of the parts that were summarised. A run without files
-    says that the metric's samples are too few to be worth it.
+    says that the metric's samples are too few to be worth it, or that there was no room for it.
     """
 
     width_ms: int
@@ -84,6 +84,10 @@ class RollupRun:
     @property
     def rows(self) -> int:
         return sum(file.rows for file in self.files)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.files)
 
     def made_stale(self, hours: int = -1) -> RollupRun:
         return replace(self, sources={**self.sources, **dict.fromkeys(hours_in(self.hours & hours), STALE)})

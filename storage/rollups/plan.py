@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from promlake.common.units import HOUR_MS
+from promlake.common.units import HOUR_MS, MIB
 from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.catalog.rollup_listing import STALE, RollupRun, digest_of, hours_in, mask_of
@@ -13,13 +14,16 @@ from promlake.storage.parquet.parts import Part
 
 # A run rests for about fifty times as long as it would take to write again, so late rows cost little.
 ROLLUPS_A_SECOND_OF_REST, _SAMPLES_A_SECOND_OF_REST = 20_000, 2_000_000
+# What an hour's five-minute rollups may take: this share of its samples' bytes, or more where that is little.
+# Those of all that the shipped dashboards read would add 24%, and the hourly ones add 5 to 7%.
+_FIVE_MINUTE_SHARE, LEAST_FIVE_MINUTE_BYTES = 0.07, 2 * MIB
 
 
 @dataclass(frozen=True)
 class Job:
     """One new run in place of others. It copies some hours of each, and summarises the parts of others.
 
-    An hour is in both if some of its series have only rollups.
+    An hour is in both if some of its series have only rollups. Past `most_bytes`, the run gets no files.
     """
 
     day: int
@@ -27,6 +31,7 @@ class Job:
     metric: str | None
     replaced: Sequence[tuple[RollupRun, int]]
     summarised: Mapping[int, Sequence[Part]]
+    most_bytes: float = math.inf
 
     @property
     def runs(self) -> list[RollupRun]:
@@ -120,4 +125,19 @@ class DayPlan:
         summarised = {
             hour: parts for hour, parts in self._sealed.items() if (hours & ~sum(current)) >> hour & 1
         }
-        return Job(self._manifest.day, width_ms, metric, replaced, summarised)
+        job = Job(self._manifest.day, width_ms, metric, replaced, summarised)
+        return replace(job, most_bytes=self._room_bytes(job)) if metric is not None and summarised else job
+
+    def _room_bytes(self, job: Job) -> float:
+        """What the other metrics leave. One that has room keeps it, and one without waits for the packing."""
+        runs, hours = self._manifest.rollups.runs, mask_of(job.sources)
+        if not job.replaced and any(run.metric == job.metric and not run.files for run in runs):
+            return 0
+        sample_bytes = sum(part.size_bytes for hour in job.sources for part in self._sealed.get(hour, ()))
+        others = (run for run in runs if run.metric not in (None, job.metric) and run.hours & hours)
+        taken = sum(run.size_bytes * (run.hours & hours).bit_count() / len(run.sources) for run in others)
+        return max(
+            LEAST_FIVE_MINUTE_BYTES * len(job.sources) - taken,
+            (_FIVE_MINUTE_SHARE * sample_bytes - taken) / 2,  # A large metric leaves some to small ones.
+            1.1 * sum(run.size_bytes for run in job.runs),
+        )

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common import durable
 from promlake.common.arrays import offsets_of
 from promlake.common.units import HOUR_MS, now_ms
 from promlake.model.key_streams import Block, Share, side_by_side
@@ -17,7 +18,7 @@ from promlake.model.keys import Keys
 from promlake.model.rollups import cuts_of, summarise
 from promlake.model.rows import Assembled, Samples, assemble
 from promlake.storage.catalog.catalog import Catalog
-from promlake.storage.catalog.rollup_listing import RollupRun, mask_of
+from promlake.storage.catalog.rollup_listing import RollupFile, RollupRun, mask_of
 from promlake.storage.parquet.parts import Footer, Part, PartFile, read_keyed, runs_of
 
 from .files import COLUMNS, RollupWriter, as_rows, read_group
@@ -56,12 +57,24 @@ class RunWriter:
 
     def write(self, staged: Path) -> RollupRun:
         job = self.job
+        is_wanted = job.sources and job.most_bytes and not self._is_too_sparse()
+        files = self._write_files(staged) if is_wanted else ()
+        if not files or durable.folder_bytes(staged) > job.most_bytes:
+            files = ()
+            for name in durable.list_names(staged):
+                durable.remove(staged / name)
+        return RollupRun(job.width_ms, job.metric, job.sources, files, now_ms())
+
+    def _write_files(self, staged: Path) -> tuple[RollupFile, ...]:
+        """It gives up as soon as they are too large."""
+        job = self.job
         writer = RollupWriter(job.day, job.width_ms, job.metric, mask_of(job.sources), staged)
         try:
-            if job.sources and not self._is_too_sparse():
-                for keys, rows in self._blocks():
-                    writer.add(keys, rows)
-            return RollupRun(job.width_ms, job.metric, job.sources, writer.finish_run(), now_ms())
+            for keys, rows in self._blocks():
+                writer.add(keys, rows)
+                if job.metric is not None and durable.folder_bytes(staged) > job.most_bytes:
+                    return ()
+            return writer.finish_run()
         finally:
             writer.abandon()
 

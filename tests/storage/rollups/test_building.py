@@ -174,6 +174,23 @@ def test_five_minute_rollups_follow_demand(tmp_path, store, clock):
         assert not rollup_files(tmp_path, "rollups-5m")
 
 
+def test_five_minute_rollups_stay_within_their_room(tmp_path, store, monkeypatch):
+    store.components.rollups.demand.note(["m0"], MIDNIGHT_MS)
+    store.build_rollups()
+    (first,) = rollup_files(tmp_path, "rollups-5m")
+    monkeypatch.setattr(plan, "LEAST_FIVE_MINUTE_BYTES", first.stat().st_size * 3 // 4)  # Of two hours.
+    store.components.rollups.demand.note(["m1"], MIDNIGHT_MS)
+    store.build_rollups()
+    assert rollup_files(tmp_path, "rollups-5m") == [first] and not store.components.rollups.step()
+    monkeypatch.setattr(plan, "LEAST_FIVE_MINUTE_BYTES", 0)
+    write(store, LATE[:1])
+    store.flush()
+    assert assert_valid_rollups_agree(tmp_path, keyed(SAMPLES + LATE[:1]), FIVE_MINUTES_MS, "m0") == {
+        HOUR,
+        HOUR + 1,
+    }
+
+
 def test_demand_is_bounded(store, clock):
     noted = store.components.rollups.demand
     noted.note([f"survey{number}" for number in range(100)], 0)
