@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from promlake.common.allocator import return_free_memory
 from promlake.common.errors import BadInputError
 from promlake.common.units import format_time, now_ms
 from promlake.model.matchers import Selector
@@ -71,6 +72,7 @@ class DirectoryImporter:
         if windows and not progress.sent:
             progress.start_ms = windows[0].start_ms
         for number, window in enumerate(windows):
+            return_free_memory()
             if window.start_ms != progress.next_ms:
                 progress.next_ms, progress.key = window.start_ms, ""
             for write in _one_ahead(self._writes(directory, window, bytes.fromhex(progress.key))):

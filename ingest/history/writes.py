@@ -74,7 +74,7 @@ def _enlarged(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     for table in tables:
         waiting.append(table)
         size_bytes += table.nbytes
-        if size_bytes >= 2 * _WRITE_BYTES:
+        if size_bytes >= _WRITE_BYTES:
             yield pa.concat_tables(waiting)
             waiting, size_bytes = [], 0
     if waiting:

@@ -161,6 +161,8 @@ def _showing(progress: "Progress", file: Path) -> Iterator[Callable[[str, float]
     def show(stage: str, done: float) -> None:
         nonlocal logged_at
         description = f"{stage}, {progress.samples:,} samples stored"
+        if done < bar.tasks[0].completed:  # The last stage's pace says nothing of this one's.
+            bar.reset(task)
         bar.update(task, completed=done, description=description)
         if not console.is_terminal and time.monotonic() - logged_at >= _LOG_INTERVAL_SECONDS:
             note("info", f"{done:.0%}: {description}")

@@ -47,7 +47,7 @@ from .points import (
 )
 
 # What is decoded at once. A chunk has about 120 samples.
-CHUNKS_PER_BATCH = 2048
+CHUNKS_PER_BATCH = 512
 SAMPLES_PER_CHUNK = 120
 
 _XOR, _HISTOGRAM, _FLOAT_HISTOGRAM, _XOR2, _HISTOGRAM_ST, _FLOAT_HISTOGRAM_ST = range(1, 7)
