@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 
 from promlake.common.errors import BadInputError
 from promlake.common.regex import Regex
+from promlake.query.sql.source.fleet import report, usage
 
 VIEWS = ("samples", "series", "histograms", "exemplars", "rollups")
 RANGE_MACROS = ("samples_between", "histograms_between", "exemplars_between", "rollups_between")
 METRIC_MACROS = ("metric_table", "metric_rollups", "counter_steps")
+FLEET_MACROS = {"gpu_usage": usage.METRICS, "job_report": report.METRICS}
 
 _MAX_TOKENS = 5000
 _MAX_DEPTH = 20
@@ -52,6 +54,8 @@ def metrics_read_by(query: str) -> list[MetricFilter] | None:
             return None
         if name in METRIC_MACROS:
             found = _first_argument(tokens[at + 1 : at + 4])
+        elif name in FLEET_MACROS:
+            found = [MetricFilter("name", metric) for metric in FLEET_MACROS[name]]
         elif name in (*VIEWS, *RANGE_MACROS) and not (at and tokens[at - 1].word in _BEFORE_COLUMN):
             found = _filters_after(tokens[at + 1 :], has_arguments=name in RANGE_MACROS)
         else:

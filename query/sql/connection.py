@@ -27,7 +27,7 @@ PLAN_FUNCTION = "promlake_plan"
 VIEWS = ("samples", "series", "histograms", "exemplars", "rollups", "metadata")
 RANGE_MACROS = ("samples_between", "histograms_between", "exemplars_between", "rollups_between")
 METRIC_MACROS = ("metric_table", "metric_rollups", "counter_steps")
-TABLE_MACROS = (*RANGE_MACROS, *METRIC_MACROS, "promql")
+TABLE_MACROS = (*RANGE_MACROS, *METRIC_MACROS, "promql", "gpu_usage", "job_report")
 
 _BUCKET_MACRO = """
     CREATE MACRO bucket(ts, width) AS time_bucket(width::INTERVAL, ts::TIMESTAMP) AT TIME ZONE 'UTC'"""
@@ -117,6 +117,7 @@ def _definitions() -> str:
     )
     metric = _required("metric::VARCHAR", "metric must be a metric's name")
     query = _required("expression::VARCHAR", "expression must be a PromQL query")
+    job = ", ".join(_required(f"{name}::VARCHAR", f"{name} must be a name") for name in ("team", "job"))
     seconds = "coalesce(TRY_CAST(step::VARCHAR AS DOUBLE), epoch(TRY_CAST(step::VARCHAR AS INTERVAL)))"
     step_ms = _required(f"round(1000 * {seconds})::BIGINT", "step must be a duration, such as '5m'")
 
@@ -139,6 +140,10 @@ def _definitions() -> str:
     statements += [
         "CREATE MACRO promql(expression, start_time, end_time, step) AS TABLE"
         f" {source(literal('promql'), query, between, step_ms)}",
+        "CREATE MACRO gpu_usage(start_time, end_time) AS TABLE"
+        f" {source(literal('gpu_usage'), 'NULL', between)}",
+        "CREATE MACRO job_report(team, job, start_time, end_time) AS TABLE"
+        f" {source(literal('job_report'), f'[{job}]', between)}",
         "CREATE MACRO promlake_scan(relation, metric, start_time, end_time, label_names,"
         " metric_like := NULL, with_positions := false) AS TABLE"
         f" {source('relation', 'metric::VARCHAR', between, '0, label_names, metric_like, with_positions')}",

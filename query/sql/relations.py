@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -21,12 +21,12 @@ _scan_numbers = itertools.count()
 class Call(NamedTuple):
     """What a view or a macro asks for. The end is not included, except by PromQL.
 
-    `subject` is a metric's name, or a PromQL query. The last three are for other macros and for `shortcuts`:
+    `subject` is a metric's name, a PromQL query, or a team and a job. The last three are for `shortcuts`:
     labels to add as LABEL_COLUMNS, a LIKE pattern for the metric, and whether to add POSITION_COLUMNS.
     """
 
     name: str
-    subject: str | None
+    subject: Any
     start_us: int
     end_us: int
     step_ms: int = 0
@@ -48,6 +48,9 @@ class Scans:
         if call.name == Relation.PROMQL:
             return self._promql(call)
         span_ms = (-(-call.start_us // 1000), (call.end_us - 1) // 1000)
+        if call.name in (Relation.GPU_USAGE, Relation.JOB_REPORT):
+            relation, scan = Relation(call.name), Scan(self.ask, span_ms, job=call.subject or ())
+            return self._select(relation, list(map(identifier, COLUMNS[relation])), scan)
         tests = [] if call.subject is None else [("__name__", Test.ONE_OF, [call.subject])]
         tests += [] if call.like is None else [("__name__", Test.LIKE, [call.like])]
         if call.name in FLAT_RELATIONS:

@@ -29,6 +29,12 @@ class Relation(StrEnum):
     COUNTER_STEPS = "counter_steps"
     ROLLUPS = "rollups"
     PROMQL = "promql"
+    GPU_USAGE = "gpu_usage"
+    JOB_REPORT = "job_report"
+
+
+# These are worked out whole, so DuckDB applies all of a query's filters.
+COMPUTED = (Relation.PROMQL, Relation.GPU_USAGE, Relation.JOB_REPORT)
 
 
 class Test(StrEnum):
@@ -57,3 +63,5 @@ class ScanRequest:
     labels: dict[str, str]
     # Of PromQL: the number that the source gave to the result.
     result: int = 0
+    # Of a job's report: the team and the job.
+    job: Sequence[str] = ()

@@ -22,7 +22,7 @@ from promlake.common.arrays import arrow_of, numpy_of
 from promlake.model.tables import LABEL_MAP, PAYLOADS, TIMESTAMP, Table
 
 from .filters import Filters
-from .scan_request import BLOCK_SIZES, Ask, Relation, ScanRequest, Test
+from .scan_request import BLOCK_SIZES, COMPUTED, Ask, Relation, ScanRequest, Test
 
 SOURCES_SCHEMA = "promlake"
 # These hold whichever labels a scan names, and cost far less than looking in `labels` for each row.
@@ -43,6 +43,11 @@ _NAMES = {"metric": _TEXT, "labels": pa.dictionary(pa.int32(), LABEL_MAP)}
 _PLACE = {"date": pa.date32(), "hour": pa.int32(), "series_id": pa.int64()}
 _STEPS = {"increase": pa.float64(), "seconds": pa.float64()}
 _POSITIONS = {"promlake_series": pa.int64(), "promlake_position": pa.int64(), "promlake_lost": pa.float64()}
+_GPU = ("cluster", "node", "gpu", "uuid")
+
+
+def _floats(*names: str) -> dict[str, pa.DataType]:
+    return dict.fromkeys(names, pa.float64())
 
 
 def _stored(payload: dict[str, pa.DataType]) -> dict[str, pa.DataType]:
@@ -60,9 +65,29 @@ COLUMNS: dict[Relation, dict[str, pa.DataType]] = {
         dict.fromkeys(ROLLUP_INTEGERS, pa.int64()) | dict.fromkeys(ROLLUP_FLOATS, pa.float64()) | _STEPS
     ),
     Relation.PROMQL: {**_NAMES, "ts": TIMESTAMP, "value": pa.float64()},
+    Relation.GPU_USAGE: {
+        **dict.fromkeys((*_GPU, "model", "team", "job", "pod"), _TEXT),
+        **{"is_placeholder": pa.bool_(), "ts": TIMESTAMP, "date": pa.date32()},
+        **_floats("held_seconds", "used_seconds", "idle_seconds", "free_seconds", "utilisation", "kwh"),
+    },
+    Relation.JOB_REPORT: {
+        "rank": pa.int64(),
+        **dict.fromkeys((*_GPU, "pod"), pa.string()),
+        **{"is_straggler": pa.bool_(), "cause": pa.string(), "onset": TIMESTAMP, "until": TIMESTAMP},
+        **_floats("lag_seconds", "lost_seconds", "utilisation", "peer_utilisation"),
+        **_floats("clock_mhz", "peer_clock_mhz", "celsius", "peer_celsius"),
+        "xids": pa.list_(pa.int32()),
+        **_floats("nvlink_errors", "infiniband_errors"),
+    },
 }
 # Only for DuckDB to choose which side of a join it holds in memory.
-_USUAL_ROWS = {Relation.SERIES: 10**6, Relation.PROMQL: 10**5, Relation.ROLLUPS: 10**7}
+_USUAL_ROWS = {
+    Relation.SERIES: 10**6,
+    Relation.PROMQL: 10**5,
+    Relation.ROLLUPS: 10**7,
+    Relation.GPU_USAGE: 10**7,
+    Relation.JOB_REPORT: 10**3,
+}
 _USUAL_SAMPLES = 10**9
 
 
@@ -75,6 +100,7 @@ class Scan:
     tests: Sequence[tuple[str, Test, Sequence[str]]] = ()
     labels: Sequence[str] = field(default=())
     result: int = 0
+    job: Sequence[str] = ()
 
 
 def add_sources(connection: duckdb.DuckDBPyConnection, scan_numbered: Callable[[int], Scan]) -> None:
@@ -105,7 +131,7 @@ class _Source(ArrowScanSource, pyarrow.dataset.Dataset):
 
     def accepts(self, predicate: Node) -> bool:
         filters = Filters()
-        return filters.add(predicate) and (self._relation is not Relation.PROMQL or filters.scan is not None)
+        return filters.add(predicate) and (self._relation not in COMPUTED or filters.scan is not None)
 
     def stream(self, columns: Sequence[int] | None, predicates: Sequence[Node]) -> tuple[object, bool]:
         schema = self._schema if columns is None else pa.schema(map(self._schema.field, columns))
@@ -131,6 +157,7 @@ class _Source(ArrowScanSource, pyarrow.dataset.Dataset):
             schema.names,
             labels,
             scan.result,
+            scan.job,
         )
         number = scan.ask("open", asdict(request))
         while (block := scan.ask("next", number)) is not None:

@@ -49,6 +49,8 @@ _HELP = """End a statement with a semicolon. Ctrl-C stops it, and Ctrl-D or .qui
   counter_steps(metric [, start, end])                each sample's increase and seconds since the last
   rollups, metric_rollups(metric [, start, end])      each series' hours, summed up
   promql(query, start, end, step)                     a range query's result
+  gpu_usage(start, end)                               each GPU, holder and hour
+  job_report(team, job, start, end)                   a job's GPUs, stragglers first
   increase(value, ts), rate(value, ts)                aggregates over one series, across resets
   bucket(ts, '5 minutes')                             the start of a time bucket
 """

@@ -16,6 +16,9 @@ const REFERENCE = {
   "samples_between(start, end)": "The same, reading only that range",
   "metric_table(metric, start, end)": "One metric, with its labels as columns",
   "counter_steps(metric, start, end)": "Each sample's increase, across resets, and the seconds since the last",
+  "promql(query, start, end, step)": "A range query's result",
+  "gpu_usage(start, end)": "Each GPU, holder and hour: time held, used and idle, and energy",
+  "job_report(team, job, start, end)": "A job's GPUs, stragglers first, with the likely cause",
   "increase(value, ts), rate(value, ts)": "Aggregates over one series of a counter; several are an error",
   "bucket(ts, '5 minutes')": "The start of a time bucket",
 };

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from promlake.common.arrays import arrow_of, offsets_of
-from promlake.model.labels import METRIC_NAME, LabelTable
+from promlake.model.labels import METRIC_NAME, LabelColumn, LabelTable
 from promlake.model.tables import LABEL_MAP
 from promlake.query.sql.scan_request import BLOCK_SIZES, ScanRequest
 
@@ -43,12 +43,15 @@ def label_columns(labels: LabelTable, first: int, end: int, request: ScanRequest
         if column == "labels":
             columns[column] = _label_maps(labels, first, end)
         elif column in request.labels:
-            found = labels.column(request.labels[column]).take(slice(first, end)).compact()
-            values = found.values
-            if column != "metric":
-                values = pa.concat_arrays([pa.nulls(1, pa.string()), values[1:]])
-            columns[column] = pa.DictionaryArray.from_arrays(arrow_of(found.codes), values, safe=False)
+            found = labels.column(request.labels[column]).take(slice(first, end))
+            columns[column] = text_column(found, has_nulls=column != "metric")
     return columns
+
+
+def text_column(column: LabelColumn, has_nulls: bool = True) -> pa.DictionaryArray:
+    column = column.compact()
+    values = pa.concat_arrays([pa.nulls(1, pa.string()), column.values[1:]]) if has_nulls else column.values
+    return pa.DictionaryArray.from_arrays(arrow_of(column.codes), values, safe=False)
 
 
 def _label_maps(labels: LabelTable, first: int, end: int) -> pa.MapArray:

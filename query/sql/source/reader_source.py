@@ -27,12 +27,15 @@ from promlake.query.sql.scan_request import Relation, ScanRequest
 from promlake.storage.read.reader import Reader
 
 from .blocks import MOST_SERIES, block_of, label_columns
+from .fleet.report import JobReport
+from .fleet.usage import GpuUsage
 from .holdings import Holdings
 from .stored_scan import StoredScan
 
 # Runs a range query, given its text, start, end and step.
 Evaluate = Callable[[str, int, int, int], QueryResult]
 
+_FLEET_SCANS: dict[str, Any] = {Relation.GPU_USAGE: GpuUsage, Relation.JOB_REPORT: JobReport}
 _QUESTIONS = ("label_names", "metadata", "promql", "open", "next", "gaps")
 # A warning that names a file. What a writer lost with its disk is noted under a name in `log/` that no file
 # ever had, and is a gap, like a writer that is down.
@@ -126,7 +129,7 @@ class ReaderSource:
 
     def _stored_blocks(self, request: ScanRequest) -> Iterator[pa.RecordBatch]:
         holdings = Holdings(self._meter)
-        blocks = StoredScan(self._reader, request, holdings).blocks()
+        blocks = _FLEET_SCANS.get(request.relation, StoredScan)(self._reader, request, holdings).blocks()
         while True:
             with work.working_for(holdings):
                 block = next(blocks, None)

@@ -6,7 +6,7 @@ import pytest
 from promlake.common.durable import write_document
 from promlake.common.units import DAY_MS, now_ms
 from promlake.query import connect
-from promlake.query.api.sql_metrics import METRIC_MACROS, RANGE_MACROS, VIEWS, metrics_read_by
+from promlake.query.api.sql_metrics import FLEET_MACROS, METRIC_MACROS, RANGE_MACROS, VIEWS, metrics_read_by
 from promlake.query.api.usage import MetricUsage
 from promlake.query.guard.read import Kind
 from promlake.query.meter import Meter
@@ -153,7 +153,15 @@ def test_every_view_and_macro_is_known(store, tmp_path):
     )
     with connect(tmp_path) as connection:
         names = {name for (name,) in connection.sql(f"{views} UNION {macros}").fetchall()}
-    assert names == {*VIEWS, *RANGE_MACROS, *METRIC_MACROS, "metadata"}
+    assert names == {
+        *VIEWS,
+        *RANGE_MACROS,
+        *METRIC_MACROS,
+        *FLEET_MACROS,
+        "metadata",
+        "promql",
+        "promlake_scan",
+    }
 
 
 def test_a_flood_of_names_is_bounded_and_shortens_the_time_watched(store, tmp_path):
@@ -185,3 +193,11 @@ def test_a_damaged_record_starts_afresh(tmp_path, caplog):
     MetricUsage(tmp_path).close()
     MetricUsage(tmp_path).close()
     assert caplog.text.count("fails its checksum") == 1
+
+
+def test_the_gpu_reports_use_their_metrics():
+    def read(query):
+        return {each.text for each in metrics_read_by(query)}
+
+    assert {"DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", "kube_pod_info"} < read("FROM gpu_usage(now(), now())")
+    assert {"DCGM_FI_DEV_SM_CLOCK", "kube_pod_owner"} < read("FROM job_report('t', 'j', now(), now())")
