@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from statistics import mean
 
+import polars as pl
 import pytest
 import yaml
 from pytest import approx
@@ -264,16 +265,35 @@ def test_the_consoles_promql_examples(server, truth, cluster):
         assert teams == close(by_team(whole, lambda _, holder: holder.percent, mean))
 
 
-def test_the_consoles_sql_examples_in_all_forms_at_once(server, truth):
+def test_gpu_usage_agrees_with_the_teams_dashboard(server, truth, gpu_hours, cluster):
+    _, panels = load(server, "teams", START_MS, END_MS, cluster=cluster)
+    query = "FROM gpu_usage(epoch_ms(?), epoch_ms(?)) WHERE cluster = ?"
+    usage = Client(server.url).sql(query, [START_MS, END_MS, cluster])
+    for state, column in {"held": "held", "used": "used", "held and idle": "idle"}.items():
+        seconds = (
+            usage.filter(pl.col(f"{column}_seconds") > 0).group_by("team").agg(pl.sum(f"{column}_seconds"))
+        )
+        hours = {team: total / 3600 for team, total in seconds.rows()}
+        charted = shown(panels[f"table: GPU-hours {state}"], "team")
+        assert hours == approx({team: total for team, total in charted.items() if total}), state
+
+    holders, kwh, simulated = set(), 0, fleet()
+    for gpu in (gpu for time_ms in range(START_MS, END_MS, PERIOD_MS) for gpu in simulated.truth(time_ms)):
+        holders |= {(gpu.node, str(gpu.index), *holder[:4]) for holder in gpu.holders}
+        kwh += gpu.watts * PERIOD_MS / 3.6e9
+    names = usage.drop_nulls("pod").select("node", "gpu", "team", "job", "pod", "is_placeholder")
+    assert set(names.rows()) == holders
+    assert usage["kwh"].sum() == close(kwh)
+    assert (usage["held_seconds"] + usage["free_seconds"]).sum() == approx(112 * 25 * 60 + 16 * 20 * 60)
+
+
+def test_the_consoles_sql_examples_in_all_forms_at_once(server, truth, gpu_hours):
     def run(title):
         return Client(server.url).sql(console_examples("sql_examples.js")[title]).rows()
 
-    hours = {team: hours for team, *hours in run("Idle GPU-hours by team, without MIG")}
-    node_hours = len(CLUSTERS) * 8 * 25 / 60
-    assert hours["foundation"] == [close(4 * node_hours), 0]
-    assert hours["research"] == close([node_hours, node_hours])
-    assert hours["capacity"] == [close(node_hours), 0]
-    kwh = dict(run("Energy by team, without MIG"))
-    assert set(hours) == set(kwh) == set(shares(truth[END_MS]))
-    assert kwh["research"] == approx(node_hours * 0.072, abs=0.1)
+    for team, *hours in run("GPU-hours by team"):
+        expected = [len(CLUSTERS) * teams[team] for teams in gpu_hours.values()]
+        assert hours == approx(expected, rel=0.025, abs=0.05), team
+    kwh = {job.rsplit("-", 1)[0]: total for _, job, total in run("Energy by job")}
+    assert kwh["notebook"] == approx(len(CLUSTERS) * 8 * 25 / 60 * 0.072, abs=0.1)
     assert run("The hottest GPUs of the last hour")[0][:3] == ("gpu-0002", "6", 87)

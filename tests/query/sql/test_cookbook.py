@@ -1,19 +1,24 @@
 """Every example in the docs, against the demo's fleet, whose incidents are known."""
 
 import re
+from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 
+import polars as pl
 import pytest
+from pytest import approx
 
 from promlake.common.units import HOUR_MS, MINUTE_MS, now_ms
 from promlake.query import Client, connect
+from promlake.server.demo.fleet import PERIOD_MS, Fleet
 from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.bucket.writer import claim
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.helpers import batch_of, series
 from tests.support.console_examples import console_examples
+from tests.support.demo import NODES
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -32,10 +37,10 @@ RECIPES = examples("cookbook.md", "sql")
 
 @pytest.fixture(scope="module")
 def answers(demo, tmp_path_factory):
-    owners = tmp_path_factory.mktemp("cookbook") / "owners.csv"
-    owners.write_text(examples("cookbook.md", "csv")["Joining your own file"])
+    prices = tmp_path_factory.mktemp("cookbook") / "prices.csv"
+    prices.write_text(examples("cookbook.md", "csv")["Joining your own file"])
     connection, client = connect(demo.directory), Client(demo.server.url)
-    connection.execute("SET file_search_path = ?", [str(owners.parent)])
+    connection.execute("SET file_search_path = ?", [str(prices.parent)])
     frames = {}
     for title, recipe in RECIPES.items():
         query = recipe.replace("now()", f"to_timestamp({demo.end_ms // 1000})")
@@ -43,8 +48,29 @@ def answers(demo, tmp_path_factory):
     return frames
 
 
-def promql(demo, query):
-    return float(demo.server.query(query, demo.end_ms / 1000)["result"][0]["value"][1])
+@pytest.fixture(scope="module")
+def truth(demo):
+    """A row for each period and share of a GPU."""
+    fleet = Fleet(NODES, demo.start_ms, incidents_ms=demo.end_ms, metrics="up")
+    rows = []
+    for time_ms in range(demo.start_ms, demo.end_ms, PERIOD_MS):
+        for gpu in fleet.truth(time_ms):
+            hours = PERIOD_MS / HOUR_MS / gpu.shares
+            share = {
+                "date": datetime.fromtimestamp(time_ms / 1000, UTC).date(),
+                "kwh": gpu.watts * hours / 1000,
+            }
+            rows += [share] * (gpu.shares - len(gpu.holders))
+            for holder in gpu.holders:
+                used = hours * gpu.is_readable * holder.percent / 100
+                rows.append(
+                    share | holder._asdict() | {"held": hours, "used": used, "idle": hours * holder.is_idle}
+                )
+    return pl.DataFrame(rows)
+
+
+def by(frame, *keys, total):
+    return {row[:-1]: row[-1] for row in frame.group_by(keys).agg(total.sum()).rows()}
 
 
 def test_every_recipe_has_an_answer(answers):
@@ -52,76 +78,67 @@ def test_every_recipe_has_an_answer(answers):
     assert all(len(frame) for frame in answers.values())
 
 
-def test_idle_and_wasted_hours(answers):
-    teams = {team: hours for team, *hours in answers["Idle GPU-hours by team"].rows()}
-    assert teams["research"] == [pytest.approx(16, abs=0.1)] * 2
-    assert teams["foundation"][0] == pytest.approx(64, abs=0.3)
-    assert teams["foundation"][1] < 5
-    assert teams["capacity"] == [pytest.approx(16, abs=0.1), 0]  # Placeholders, as on the Teams dashboard.
-    worst = answers["Jobs that wasted the most GPU-hours"].head(2)
-    assert set(worst["team"]) == {"research", "capacity"}
-    assert worst["wasted_gpu_hours"].to_list() == [pytest.approx(16, abs=0.1)] * 2
+@pytest.mark.parametrize(("state", "noise"), [("held", 1e-9), ("used", 0.03), ("idle", 1e-9)])
+def test_gpu_hours(answers, truth, state, noise):
+    found = by(answers["GPU-hours by team and day"], "team", "date", total=pl.col(f"{state}_hours"))
+    assert found == approx(by(truth.drop_nulls("team"), "team", "date", total=pl.col(state)), rel=noise)
 
 
-def test_energy_agrees_with_promql(answers, demo):
-    job, kwh = answers["Energy by job"].row(0)
-    assert job.startswith("llm-pretrain")
-    expected = promql(
-        demo, 'sum(increase(DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{exported_namespace="foundation"}[2h]))'
+def test_wasted_hours(answers, truth):
+    found = by(answers["Jobs that wasted the most GPU-hours"], "team", "job", total=pl.col("wasted_hours"))
+    expected = by(
+        truth.filter(~pl.col("is_placeholder")), "team", "job", total=pl.col("held") - pl.col("used")
     )
-    assert kwh == pytest.approx(expected / 3.6e9, rel=0.01)
+    assert found == approx(expected, rel=0.02, abs=0.2)
 
 
-def test_the_faulty_gpus_are_found(answers):
-    assert answers["Nodes with repeated XID errors"].select("host", "codes").rows() == [
-        ("gpu-0006", [13, 31, 43])
+def test_energy(answers, truth, demo):
+    found = by(answers["Energy by team"], "team", total=pl.col("total_kwh"))
+    # The simulation gives each GPU's counter a spread of 2%.
+    assert found == approx(by(truth, "team", total=pl.col("kwh")), rel=0.03)
+    query = 'sum(increase(DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{exported_namespace="foundation"}[2h])) / 3.6e9'
+    (result,) = demo.server.query(query, demo.end_ms / 1000)["result"]
+    assert found["foundation",] == approx(float(result["value"][1]), rel=0.005)
+
+
+def test_the_faulty_gpus_are_found(answers, demo):
+    ((uuid, codes, first_seen),) = answers["GPUs that showed several XID errors"].rows()
+    (result,) = demo.server.query('DCGM_FI_DEV_GPU_TEMP{Hostname="gpu-0006", gpu="5"}', demo.end_ms / 1000)[
+        "result"
     ]
-    assert answers["Stragglers"].select("host", "gpu").rows() == [("gpu-0002", "6")]
+    assert (uuid, codes) == (result["metric"]["UUID"], [13, 31, 43])
+    assert first_seen.timestamp() == demo.end_ms / 1000 - 89 * 60
+    ((*names, onset, until, percent, usual),) = answers["Why a job was slow"].rows()
+    assert names == ["gpu-0002", "6", "overheating"]
+    assert (onset.timestamp(), until.timestamp()) == (demo.end_ms / 1000 - 40 * 60, demo.end_ms / 1000)
+    assert (percent, usual) == approx((45, 95), rel=0.05)
 
 
-def run_recipe(directory, title, points, now_seconds):
-    with Store(directory, StoreSettings(retention="0"), background=False) as store:
-        store.append([batch_of(points)])
-    return connect(directory).sql(RECIPES[title].replace("now()", f"to_timestamp({now_seconds})")).pl()
-
-
-def gpu(number, pod, busy_at, minutes):
-    labels = series("DCGM_FI_DEV_GPU_UTIL", Hostname="n", gpu=number, namespace="t", pod=pod, job="dcgm")
-    return [(labels, minute * MINUTE_MS, float(busy_at(minute))) for minute in range(minutes + 1)]
-
-
-def test_idle_is_no_use_at_all_outside_placeholder_pods(tmp_path):
-    points = (
-        gpu(0, "idle", lambda _: 0, 60) + gpu(1, "slow", lambda _: 3, 60) + gpu(2, "warm", lambda _: 0, 60)
-    )
-    points += [(series("kube_pod_info", namespace="t", pod="warm", priority_class="gpu-placeholder"), 0, 1.0)]
-    assert run_recipe(tmp_path, "Idle GPU-hours by team", points, 3601).rows() == [("t", 3, 1)]
-
-
-def test_a_short_straggle_in_a_long_range_is_found_with_its_time(tmp_path):
-    points = gpu(0, "llm-worker-0", lambda minute: 44 if 200 <= minute < 250 else 95, 719)
-    for number in (1, 2, 3):
-        points += gpu(number, f"llm-worker-{number}", lambda _: 95, 719)
-    (found,) = run_recipe(tmp_path, "Stragglers", points, 12 * 3600).rows(named=True)
-    assert (found["training_job"], found["gpu"], found["minutes"], found["percent"]) == ("llm", "0", 50, 44)
-    assert found["since"].timestamp() == 200 * 60
-
-
-def test_no_recipe_names_a_column_as_a_common_label_is_named():
-    assert not re.findall(r"\bAS (?:job|instance|namespace|pod|container|node)\b", "".join(RECIPES.values()))
-
-
-def test_a_steady_rate_is_the_same_in_every_bucket(tmp_path):
+def test_a_steady_rate_is_the_same_in_every_row(tmp_path):
     def counter(code, pod, minutes, offset_ms=0):
         times_ms = range(minutes[0] * MINUTE_MS + offset_ms, minutes[1] * MINUTE_MS + 1, 15_000)
         return [(series("apiserver_request_total", code=code, pod=pod), ms, ms / 1000) for ms in times_ms]
 
-    one = counter("200", "a", (2, 42))
-    two = counter("201", "a", (2, 42)) + counter("201", "b", (2, 42), offset_ms=7000)
-    replaced = counter("500", "a", (2, 25)) + counter("500", "b", (25, 42))
-    frame = run_recipe(tmp_path, "A counter's rate over time", one + two + replaced, 3600)
-    rates = frame.select("code", "per_second").rows()
-    assert rates == [("200", 1), ("201", 2), ("500", pytest.approx(1, abs=0.03))] * 5
+    one = counter("200", "a", (0, 80))
+    two = counter("201", "a", (0, 80)) + counter("201", "b", (0, 80), offset_ms=7000)
+    replaced = counter("500", "a", (0, 45)) + counter("500", "b", (45, 80))
+    with Store(tmp_path, StoreSettings(retention="0"), background=False) as store:
+        store.append([batch_of(one + two + replaced)])
+    query = RECIPES["A counter's rate over time"].replace("now()", f"to_timestamp({77 * 60})")
+    rates = connect(tmp_path).sql(query).pl().select("code", "per_second").rows()
+    assert rates == [("200", approx(1)), ("201", approx(2)), ("500", approx(1, abs=0.03))] * 7
+
+
+def test_own_file(answers, truth):
+    found = by(answers["Joining your own file"], "team", total=pl.col("cost"))
+    assert found == approx(by(truth.drop_nulls("team"), "team", total=2.5 * pl.col("held")))
+
+
+def test_no_alias_can_be_shadowed_by_a_label():
+    """Labels are columns only in these tables, and `by` says which."""
+    for recipe in (*RECIPES.values(), *console_examples("sql_examples.js").values()):
+        assert "metric_table" not in recipe
+        assert "promql(" not in recipe or re.search(r"promql\('\w+ by \(", recipe)
 
 
 def test_the_consoles_examples_have_answers(demo):
@@ -129,12 +146,6 @@ def test_the_consoles_examples_have_answers(demo):
     assert len(queries) == 5
     with connect(demo.directory) as connection:
         assert all(connection.sql(query).fetchall() for query in queries)
-
-
-def test_own_file(answers):
-    (ada, busy_watts), (grace, idle_watts) = answers["Joining your own file"].rows()
-    assert (ada, grace) == ("ada", "grace")
-    assert busy_watts > 2 * idle_watts
 
 
 def run_python(source, demo):
