@@ -200,4 +200,6 @@ def test_an_ha_pairs_gpus_count_once(tmp_path, monkeypatch):
             store.maintain()
     db = connect(url)
     assert rows_of(db, "sum(held_seconds), sum(used_seconds)") == [(4 * 3600, 2 * 3600)]
-    assert db.sql("SELECT utilisation FROM job_report('t', 'p', '2026-01-01', now())").fetchall() == [(50,)]
+    assert db.sql("SELECT utilisation FROM job_report('t', 'p', '2026-03-01', '2026-03-03')").fetchall() == [
+        (50,)
+    ]
