@@ -30,7 +30,7 @@ class Demand:
         self.wanted: Mapping[str, Wanted] = {}
         self.changes = 0
         self.adopt(stored or {})
-        self._saved = self.wanted
+        self._saved: Mapping[str, Wanted] = self.wanted
 
     def note(self, metrics: Iterable[str], start_ms: int) -> None:
         """Touches no file. When there is no room, a metric takes that of one unused for a day."""

@@ -178,7 +178,7 @@ class BucketLink:
                 self._note_losses()
         self.publisher.heartbeat()
 
-    def _unless_refused(self, work: Callable[[], None]) -> Callable[[], None]:
+    def _unless_refused(self, work: Callable[[], object]) -> Callable[[], object]:
         return lambda: None if self.claim.refusal else work()
 
 

@@ -8,6 +8,8 @@ import pytest
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS
 from promlake.model.labels import LabelTable
 from promlake.query.promql.parser import parse_selector
+from promlake.storage.catalog.forecast import days_until_full
+from promlake.storage.catalog.remembered_retention import RetentionRules
 from promlake.storage.maintenance.check import check
 from promlake.storage.maintenance.rollup_builder import RollupBuilder
 from promlake.storage.settings import StoreSettings
@@ -172,3 +174,12 @@ def test_retention_size_takes_samples_first_and_then_the_oldest_rollups(tmp_path
         assert read_glob(tmp_path) == keyed(days[3])
         assert public_rollups(tmp_path) == summary(keyed(s for day in days[first_day:] for s in day))
     assert check(tmp_path).problems == check(tmp_path).quarantined == []
+
+
+@pytest.mark.parametrize(("rollup_days", "fills"), [(None, False), (3, False), (400, True), (0, True)])
+def test_the_forecast_counts_rollups_that_stay(tmp_path, later, rollup_days, fills):
+    with later(3 * HOUR_MS) as store:
+        catalog = store.components.catalog
+        rules = RetentionRules(DAY_MS, rollups_kept_ms=rollup_days and rollup_days * DAY_MS)
+        room_bytes = 20 * catalog.day_bytes(HOUR // 24)
+        assert (days_until_full(catalog, rules, room_bytes, np.inf) < np.inf) == fills
