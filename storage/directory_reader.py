@@ -55,13 +55,16 @@ def read_directory(directory: Path, **bucket_settings: Any) -> StoredReader:
     layout = Layout(Path(directory).absolute())
     layout.require_readable()
     try:
-        return _FollowingReader(_view_of(layout, StoreSettings(), bucket_settings), Changes(), 0)
+        for _ in range(_ATTEMPTS):
+            with suppress(RetryLaterError):  # The log may need series from a file that was just replaced.
+                return _reader_of(layout, bucket_settings)
+        return _reader_of(layout, bucket_settings)
     except OSError as error:
         raise DataDirectoryError(f"Cannot open the data in {layout.root}: {error}") from error
 
 
-def _view_of(layout: Layout, settings: StoreSettings, bucket_settings: Mapping[str, Any]) -> StoreView:
-    files = FileSource()
+def _reader_of(layout: Layout, bucket_settings: Mapping[str, Any]) -> StoredReader:
+    settings, files = StoreSettings(), FileSource()
     if layout.attachment.exists():
         from .bucket.writer.link import attached_tier  # Slow to import.
 
@@ -79,7 +82,7 @@ def _view_of(layout: Layout, settings: StoreSettings, bucket_settings: Mapping[s
     scanner = _FollowingScanner(
         catalog, ReadCaches(settings.sample_cache_size), [generation.view()], lambda: None
     )
-    return StoreView(
+    view = StoreView(
         scanner,
         index.segments,
         tombstones,
@@ -87,6 +90,7 @@ def _view_of(layout: Layout, settings: StoreSettings, bucket_settings: Mapping[s
         damage.warnings,
         one_id_a_day=not files.has_bucket,
     )
+    return _FollowingReader(view, Changes(), 0)
 
 
 class _FollowingScanner(Scanner):

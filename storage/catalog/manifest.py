@@ -14,9 +14,10 @@ from promlake.storage import spares
 from promlake.storage.layout import Layout, PartLocation
 from promlake.storage.parquet.parts import Part
 
-from .manifest_outline import MANIFEST_KIND, MANIFEST_VERSION
 from .rollup_listing import Expiry, ExpiryRule, RollupFile, RollupListing, RollupRun, digest_of, mask_of
 from .tombstones import selector_entries, selectors_of
+
+MANIFEST_KIND, MANIFEST_VERSION = "manifest", 1
 
 
 class SeriesFile(NamedTuple):

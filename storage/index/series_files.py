@@ -29,7 +29,6 @@ from promlake.common.packing import pack, unpack
 from promlake.common.units import KIB
 from promlake.model.labels import METRIC_NAME, sorted_dictionary
 from promlake.storage.parquet.columns import reporting_damage
-from promlake.storage.parquet.footers import OWN_CHECKSUM, fill_own_checksum
 
 from .segment import Segment
 from .series_table import fingerprint_column, record_of_series
@@ -149,8 +148,7 @@ def write_series_parquet(path: Path, segment: Segment) -> None:
         store_schema=False,
     ) as writer:
         writer.write_table(pa.table(list(columns.values()), schema=schema), row_group_size=len(segment))
-        writer.add_key_value_metadata({"promlake": f'{{"version":{_VERSION}}}', **OWN_CHECKSUM})
-    fill_own_checksum(path)
+        writer.add_key_value_metadata({"promlake": f'{{"version":{_VERSION}}}'})
     durable.sync(path)
 
 

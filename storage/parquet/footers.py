@@ -1,7 +1,6 @@
 """The end of a Parquet file: its footer, the footer's length in four bytes, and the magic bytes."""
 
 import os
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,12 +14,6 @@ ReadRange = Callable[[int, int], bytes]
 
 MAGIC = b"PAR1"
 _TRAILER_BYTES = 8
-
-# A footer that vouches for itself has this key. The value is the footer's CRC-32 while it held the zeros.
-_CHECKSUM_KEY, _ZEROS = "promlake.footer_crc32", "00000000"
-OWN_CHECKSUM = {_CHECKSUM_KEY: _ZEROS}
-# In a stored footer, two bytes that give the value's type and length come between the key and the value.
-_BEFORE_CHECKSUM = _CHECKSUM_KEY.encode() + b"\x18\x08"
 
 
 def fetch_footer(read: ReadRange, size_bytes: int, name: object, guess_bytes: int = _TRAILER_BYTES) -> bytes:
@@ -52,18 +45,3 @@ def chunk_span(column: pq.ColumnChunkMetaData) -> tuple[int, int]:
     """Where its pages start and end in the file."""
     start = column.dictionary_page_offset or column.data_page_offset
     return start, start + column.total_compressed_size
-
-
-def fill_own_checksum(path: Path) -> None:
-    """For a file that was just written with OWN_CHECKSUM."""
-    footer, size_bytes = read_footer(path)
-    with path.open("r+b") as file:
-        file.seek(size_bytes - len(footer) + footer.rindex(_BEFORE_CHECKSUM) + len(_BEFORE_CHECKSUM))
-        file.write(b"%08x" % zlib.crc32(footer))
-
-
-def has_own_checksum(footer: bytes) -> bool:
-    """False also if the footer fails it."""
-    before, key, rest = footer.rpartition(_BEFORE_CHECKSUM)
-    stored, after = rest[: len(_ZEROS)], rest[len(_ZEROS) :]
-    return stored == b"%08x" % zlib.crc32(before + key + _ZEROS.encode() + after)

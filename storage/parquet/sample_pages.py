@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from promlake.common.jit import U8, U64, Int, MutI64, helper, kernel
 from promlake.model.tables import STALE_BITS
 
-from .page_headers import DataHeader, Encoding, PageReader, passes_checksum
+from .page_headers import Encoding, PageReader, passes_checksum
 
 
 class _Page(NamedTuple):
@@ -61,7 +61,7 @@ def _open(chunk: bytes | memoryview, rows: int) -> _Page | None:
         header = PageReader(memoryview(chunk)).header()
     except (ValueError, IndexError):
         return None
-    if not isinstance(header, DataHeader) or header.values != rows or header.repetition_bytes:
+    if header.values != rows or header.repetition_bytes:
         return None
     stored, level_bytes = memoryview(chunk)[-header.stored_bytes :], header.definition_bytes
     is_plausible = 0 <= header.nulls <= rows and 0 <= level_bytes <= header.size_bytes <= 9 * rows + 4096

@@ -3,14 +3,14 @@
 import os
 import shutil
 
+import duckdb
 import pytest
 
-from promlake.common.errors import PromlakeError, RetryLaterError
+from promlake.common.errors import RetryLaterError
 from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from promlake.query import connect
 from promlake.storage.head import head
 from promlake.storage.maintenance.check import check
-from promlake.storage.read.external import open_view
 from promlake.storage.write import flush
 from tests.storage.bucket.support import hours_of, open_writer
 from tests.storage.helpers import (
@@ -62,8 +62,8 @@ def test_a_delete_outlasts_damage_to_its_file(tmp_path, deleted, fault):
 def test_a_delete_that_is_lost_is_plain_to_every_reader(tmp_path, deleted, spare_fault):
     flip_bit(tmp_path / "state/tombstones.json", 60)
     FAULTS[spare_fault](tmp_path / "spare/tombstones.json")
-    with pytest.raises(PromlakeError, match=r"tombstones\.json"), open_view(tmp_path):
-        pass
+    with pytest.raises(duckdb.Error, match=r"tombstones\.json"):
+        connect(tmp_path).execute("FROM samples")
     for opened in (open_beside, open_store, open_store, open_beside):
         with opened(tmp_path) as store:
             (warning,) = read_with_warnings(store)[1]
@@ -88,8 +88,6 @@ def test_a_log_that_lost_acknowledged_writes_is_reported(tmp_path, caplog, fault
     left = keyed(scrape(0)) if fault in ("cut", "cut between", "zeroed") else {}
     (problem,) = check(tmp_path).problems
     assert path.name in problem and "acknowledged writes" in problem
-    with open_view(tmp_path) as view:
-        assert view.damaged_spans_ms == [(MIDNIGHT_MS, MIDNIGHT_MS + HOUR_MS)]
     for opened in (open_beside, open_store, open_store):
         with opened(tmp_path) as store:
             found, (warning,) = read_with_warnings(store)

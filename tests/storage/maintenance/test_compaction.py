@@ -1,11 +1,9 @@
-import pyarrow.parquet as pq
 import pytest
 from prometheus_client import CollectorRegistry
 
 from promlake.common.units import DAY_MS, HOUR_MS, MINUTE_MS
-from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
-from promlake.storage.read.external import open_view
+from promlake.storage.directory_reader import read_directory
 from tests.storage.helpers import (
     MIDNIGHT_MS,
     keyed,
@@ -124,16 +122,15 @@ def test_files_outlive_their_readers(tmp_path, tiny_files, clock):
         store.flush()
         write(store, recent)
         store.flush_head()
-        with store.reader() as reader, open_view(tmp_path) as view:
+        with store.reader() as reader, read_directory(tmp_path) as beside:
+            assert len(beside.select([], MIDNIGHT_MS, MIDNIGHT_MS + 1)) == 80
             assert read_from(reader) == keyed(sealed + recent)
             write(store, scrape(MIDNIGHT_MS + 2, range(90)))
             store.flush()
             clock.let_pass(MINUTE_MS)
             store.maintain()
             assert read_from(reader) == keyed(sealed + recent) and not reader.warnings
-            assert (
-                sum(pq.read_metadata(file.path).num_rows for file in view.unsealed_files(Table.SAMPLES)) == 80
-            )
+            assert keyed(sealed + recent).items() <= read_from(beside).items() and not beside.warnings
         store.maintain()
         assert count(tmp_path, "staging/*") == 0
 

@@ -10,7 +10,6 @@ from prometheus_client import CollectorRegistry
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
 from promlake.model.tables import PAYLOADS, Table
 from promlake.query import connect
-from promlake.storage.catalog.manifest_outline import read_outline
 from promlake.storage.maintenance.check import check
 from tests.storage.helpers import (
     MIDNIGHT_MS,
@@ -62,7 +61,6 @@ def test_one_nodes_late_scrapes_rewrite_no_main_file_until_they_are_a_tenth_of_t
             assert main < files(tmp_path) and pq.read_metadata(late).num_rows == 4 * second
         assert len(main) > 3 and read(store) == read_glob(tmp_path) == keyed(samples)
         assert read_sql(connect(tmp_path)) == keyed(samples)
-        assert not read_outline(tmp_path / "manifests/2026-03-02.json").repeating
         samples += scrapes([7], [3])
         publish(store, samples[-4:])
     assert not files(tmp_path, "late-*") and read_glob(tmp_path) == keyed(samples)

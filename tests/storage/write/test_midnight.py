@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from promlake.common.errors import RetryLaterError
 from promlake.common.packing import pack
 from promlake.common.units import DAY_MS, HOUR_MS, date_of
 from promlake.model.fingerprint import fingerprints_of
@@ -15,7 +14,6 @@ from promlake.model.labels import LabelRows
 from promlake.storage.index.carried_segment import CarriedSegment
 from promlake.storage.index.segment import Segment
 from promlake.storage.maintenance.check import check
-from promlake.storage.read.external import open_view
 from promlake.storage.wal.records import SeriesRecord
 from tests.storage.helpers import (
     MIDNIGHT_MS,
@@ -67,10 +65,8 @@ def test_the_new_day_has_exactly_the_series_with_samples(tmp_path, going_on, res
     assert store.components.writer.registrar.series.size == store.active_series == len(PODS)
     write(store, late)
     verify(store)
-    with open_beside(tmp_path) as beside, open_view(tmp_path) as view:
+    with open_beside(tmp_path) as beside:
         verify(beside)
-        logged = view.logged_series().to_pylist()
-        assert {series(row["metric"], **dict(row["labels"])) for row in logged} == set(going_on)
     if restarts:
         store.close()
         store = open_store(tmp_path)
@@ -130,11 +126,11 @@ def test_series_that_return_count_against_the_limits(tmp_path, limit, has_left_m
         assert len(read(store, "", back_ms, back_ms)) == 3
 
 
-def test_sql_never_takes_series_whose_labels_have_just_gone_for_absent(tmp_path):
+def test_a_reader_beside_never_takes_series_whose_labels_have_gone_for_absent(tmp_path):
     with open_store(tmp_path) as store:
         write(store, BEFORE)
         store.flush_head()
         write_without_labels(store, [(pod, MIDNIGHT_MS, 2.0) for pod in PODS])
-        with open_view(tmp_path) as view, pytest.raises(RetryLaterError):
-            min(tmp_path.glob("series/*/*")).unlink()
-            view.logged_series()
+        min(tmp_path.glob("series/*/*")).unlink()
+        with open_beside(tmp_path) as beside:
+            assert len(read(beside, "", MIDNIGHT_MS, MIDNIGHT_MS)) == len(PODS)

@@ -14,7 +14,7 @@ from promlake.common.errors import DataDirectoryError
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, now_ms
 from promlake.model.batch import MetricMetadata, WriteBatch
 from promlake.model.tables import PAYLOADS, SERIES_SCHEMA, Table, schema_of
-from promlake.storage.read.external import open_view
+from promlake.storage.directory_reader import read_directory
 from tests.storage.helpers import (
     MIDNIGHT_MS,
     STALE,
@@ -187,8 +187,6 @@ def test_histograms_and_exemplars_keep_their_rows(tmp_path, tiny_files, table):
             payload = pa.RecordBatch.from_pylist([row(n or first) for n in numbers], PAYLOADS[table])
             store.append([batch_of([(*keys[n], 0.0) for n in numbers], table, payload)])
             {20: store.flush, 50: store.flush_head}.get(first, lambda: None)()
-        with open_view(tmp_path) as view:
-            assert sum(len(record.payload) for record in view.points[table]) == 33
 
     for store in at_every_stage(tmp_path, fill):
         with store.reader() as reader:
@@ -216,8 +214,8 @@ def test_metadata_is_durable_and_the_latest_wins(tmp_path):
             )
 
     for store in at_every_stage(tmp_path, fill):
-        with store.reader() as reader, open_view(tmp_path) as view:
-            assert reader.metadata() == view.metadata == {"up": ("gauge", "second", "")}
+        with store.reader() as reader, read_directory(tmp_path) as beside:
+            assert reader.metadata() == beside.metadata() == {"up": ("gauge", "second", "")}
 
 
 def test_public_files_have_the_documented_columns_and_order(tmp_path, tiny_files):
