@@ -145,8 +145,8 @@ def _definitions() -> str:
         "CREATE MACRO job_report(team, job, start_time, end_time) AS TABLE"
         f" {source(literal('job_report'), f'[{job}]', between)}",
         "CREATE MACRO promlake_scan(relation, metric, start_time, end_time, label_names,"
-        " metric_like := NULL, with_positions := false) AS TABLE"
-        f" {source('relation', 'metric::VARCHAR', between, '0, label_names, metric_like, with_positions')}",
+        " metric_like := NULL, hidden_columns := []) AS TABLE"
+        f" {source('relation', 'metric::VARCHAR', between, '0, label_names, metric_like, hidden_columns')}",
     ]
     return ";\n".join([*statements, counter_macros(), _BUCKET_MACRO])
 

@@ -9,7 +9,7 @@ import orjson
 from promlake.query.flat_labels import column_names
 
 from .quoting import identifier, literal
-from .scan_request import POSITION_COLUMNS, Ask, Relation, Test
+from .scan_request import Ask, Relation, Test
 from .scans import COLUMNS, LABEL_COLUMNS, SOURCES_SCHEMA, Scan
 
 # These have a column for each label.
@@ -22,7 +22,7 @@ class Call(NamedTuple):
     """What a view or a macro asks for. The end is not included, except by PromQL.
 
     `subject` is a metric's name, a PromQL query, or a team and a job. The last three are for `shortcuts`:
-    labels to add as LABEL_COLUMNS, a LIKE pattern for the metric, and whether to add POSITION_COLUMNS.
+    labels to add as LABEL_COLUMNS, a LIKE pattern for the metric, and more hidden columns.
     """
 
     name: str
@@ -32,7 +32,7 @@ class Call(NamedTuple):
     step_ms: int = 0
     labels: Sequence[str] = ()
     like: str | None = None
-    with_positions: bool = False
+    hidden: Sequence[str] = ()
 
 
 class Scans:
@@ -59,7 +59,7 @@ class Scans:
         else:
             relation, labels = Relation(call.name), call.labels
             columns = [*map(identifier, COLUMNS[relation]), *LABEL_COLUMNS[: len(labels)]]
-        columns += POSITION_COLUMNS if call.with_positions else ()
+        columns += map(identifier, call.hidden)
         return self._select(relation, columns, Scan(self.ask, span_ms, tests, labels))
 
     def _promql(self, call: Call) -> str:

@@ -19,6 +19,8 @@ ALL_HOURS = tuple(range(24))
 STEP_COLUMNS = ("increase", "seconds")
 # A number for the series, the sample's place in it, and what it has lost to resets. See `counters`.
 POSITION_COLUMNS = ("promlake_series", "promlake_position", "promlake_lost")
+# With these, a row stands for a run of a series' samples within an hour: their number, and their sum.
+TOTAL_COLUMNS = ("promlake_count", "promlake_sum")
 
 
 class Relation(StrEnum):

@@ -9,7 +9,7 @@ table. And a dataset must apply every filter to every row itself, which was meas
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 import duckdb
 import numpy as np
@@ -22,7 +22,16 @@ from promlake.common.arrays import arrow_of, numpy_of
 from promlake.model.tables import LABEL_MAP, PAYLOADS, TIMESTAMP, Table
 
 from .filters import Filters
-from .scan_request import BLOCK_SIZES, COMPUTED, Ask, Relation, ScanRequest, Test
+from .scan_request import (
+    BLOCK_SIZES,
+    COMPUTED,
+    POSITION_COLUMNS,
+    TOTAL_COLUMNS,
+    Ask,
+    Relation,
+    ScanRequest,
+    Test,
+)
 
 SOURCES_SCHEMA = "promlake"
 # These hold whichever labels a scan names, and cost far less than looking in `labels` for each row.
@@ -42,7 +51,10 @@ _TEXT = pa.dictionary(pa.int32(), pa.string())
 _NAMES = {"metric": _TEXT, "labels": pa.dictionary(pa.int32(), LABEL_MAP)}
 _PLACE = {"date": pa.date32(), "hour": pa.int32(), "series_id": pa.int64()}
 _STEPS = {"increase": pa.float64(), "seconds": pa.float64()}
-_POSITIONS = {"promlake_series": pa.int64(), "promlake_position": pa.int64(), "promlake_lost": pa.float64()}
+_FOR_SHORTCUTS = {
+    **dict(zip(POSITION_COLUMNS, (pa.int64(), pa.int64(), pa.float64()), strict=True)),
+    **dict(zip(TOTAL_COLUMNS, (pa.int64(), pa.float64()), strict=True)),
+}
 _GPU = ("cluster", "node", "gpu", "uuid")
 
 
@@ -98,7 +110,7 @@ class Scan:
     ask: Ask
     span_ms: tuple[int, int]
     tests: Sequence[tuple[str, Test, Sequence[str]]] = ()
-    labels: Sequence[str] = field(default=())
+    labels: Sequence[str] = ()
     result: int = 0
     job: Sequence[str] = ()
 
@@ -120,7 +132,7 @@ class _Source(ArrowScanSource, pyarrow.dataset.Dataset):
         self._relation, self._scan_numbered = relation, scan_numbered
         hidden = {"scan": pa.int64()} | dict.fromkeys(LABEL_COLUMNS, _TEXT)
         self._schema = pa.schema(
-            hidden | COLUMNS[relation] | (_POSITIONS if relation is Relation.SAMPLES else {})
+            hidden | COLUMNS[relation] | (_FOR_SHORTCUTS if relation is Relation.SAMPLES else {})
         )
 
     def __arrow_c_schema__(self) -> object:

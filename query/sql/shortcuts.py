@@ -3,10 +3,11 @@
 In a SELECT from a single view or macro:
 - `labels['x']` becomes a column, which is looked up once for each series, and whose filters reach the index.
 - `increase(value, ts)` and `rate` no longer keep and sort every sample. See `counters`.
+- `count`, `sum` and `avg` of `value` add up hourly totals, if nothing else looks at `value` or `ts`.
 - `metric LIKE '…'` reaches the index too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import duckdb
@@ -15,6 +16,7 @@ import orjson
 from .counters import POSITIONED_ARGUMENTS
 from .database import nodes_of
 from .quoting import FIRST_TIME_US, LAST_TIME_US, literal
+from .scan_request import POSITION_COLUMNS, TOTAL_COLUMNS
 from .scans import LABEL_COLUMNS
 
 Node = dict[str, Any]
@@ -28,11 +30,21 @@ _ARGUMENT_COUNTS = {
 _CLAUSES = ("select_list", "where_clause", "group_expressions", "having", "qualify", "modifiers")
 _TABLE_OPTIONS = ("sample", "column_name_alias", "at_clause")
 _CALL_OPTIONS = ("filter", "distinct", "export_state", "schema")
+_SAMPLE_TABLES = ("samples", "samples_between", "metric_table")
+_COUNT = "coalesce(sum(promlake_count), 0)::BIGINT"
+_FROM_TOTALS = {
+    "count_star": _COUNT,
+    "count": _COUNT,
+    "sum": "sum(promlake_sum)",
+    "avg": "sum(promlake_sum) / sum(promlake_count)",
+}
+# Any other function may be an aggregate, or a macro of one, which would notice that there are fewer rows.
+_SCALAR_FUNCTIONS = ("round", "lower", "upper", "date_trunc", "strftime", "regexp_extract", "regexp_replace")
 
 
 def with_shortcuts(connection: duckdb.DuckDBPyConnection, text: str) -> str | None:
     """None if it has none of those forms. The views' names must mean what they did on a new connection."""
-    if not any(word in text.lower() for word in ("labels", "increase", "rate", "like")):
+    if not any(word in text.lower() for word in ("labels", "increase", "rate", "like", *_FROM_TOTALS)):
         return None
     syntax = _Syntax(connection)
     tree = syntax.tree_of(text)
@@ -96,9 +108,10 @@ class _Select:
     def rewrite(self) -> bool:
         """False if there is nothing to gain."""
         lookups, calls, like = self._label_lookups(), self._counter_calls(), self._metric_pattern()
-        if not (lookups or calls or like):
+        totals = self._total_calls()
+        if not (lookups or calls or like or totals):
             return False
-        changed = {id(node) for node in (*(node for node, _ in lookups), *calls)}
+        changed = {id(node) for node in (*(node for node, _ in lookups), *calls, *totals)}
         for item in self._node["select_list"]:
             if not item["alias"] and any(id(node) in changed for node in nodes_of(item)):
                 item["alias"] = self._syntax.name_of(item)
@@ -109,14 +122,17 @@ class _Select:
             self._replace(
                 node, f"promlake_{node['function_name'].lower()}({', '.join(POSITIONED_ARGUMENTS)})"
             )
-        self._node["from_table"] = self._scan(labels, like, with_positions=bool(calls))
+        for node in totals:
+            self._replace(node, _FROM_TOTALS[node["function_name"].lower()])
+        hidden = POSITION_COLUMNS if calls else TOTAL_COLUMNS if totals else ()
+        self._node["from_table"] = self._scan(labels, like, hidden)
         return True
 
-    def _scan(self, labels: list[str], like: str | None, with_positions: bool) -> Node:
+    def _scan(self, labels: list[str], like: str | None, hidden: Sequence[str]) -> Node:
         scan = self._syntax.select_of(
             f"FROM promlake_scan({literal(self.table.removesuffix('_between'))}, NULL,"
             f" make_timestamptz({FIRST_TIME_US}), make_timestamptz({LAST_TIME_US}),"
-            f" [{', '.join(map(literal, labels))}], {literal(like) if like else 'NULL'}, {with_positions})"
+            f" [{', '.join(map(literal, labels))}], {literal(like) if like else 'NULL'}, {list(hidden)})"
         )["from_table"]
         first = 2 if self.table.endswith("_between") else 1
         scan["function"]["arguments"][first : first + len(self._arguments)] = self._arguments
@@ -149,18 +165,31 @@ class _Select:
                     [],
                     [[self._alias.lower()]],
                 ):
-                    is_bare = (
-                        not any(call[option] for option in _CALL_OPTIONS) and not call["order_bys"]["orders"]
-                    )
-                    return is_bare and self._is_column(value, "value") and self._is_column(ts, "ts")
+                    return _is_bare(call) and self._is_column(value, "value") and self._is_column(ts, "ts")
             return False
 
-        if self.table not in ("samples", "samples_between", "metric_table"):
+        if self.table not in _SAMPLE_TABLES:
             return []
         calls = (node for node in self._expressions() if node.get("class") == "FUNCTION")
         return [
             call for call in calls if call["function_name"].lower() in ("increase", "rate") and is_usual(call)
         ]
+
+    def _total_calls(self) -> list[Node]:
+        nodes = list(self._expressions())
+        functions = [node for node in nodes if node.get("class") == "FUNCTION" and not node["is_operator"]]
+        calls = [node for node in functions if node["function_name"].lower() not in _SCALAR_FUNCTIONS]
+        arguments = [argument["expression"] for call in calls for argument in call["arguments"]]
+        is_possible = (
+            self.table in _SAMPLE_TABLES
+            and not self._node["sample"]
+            and not any(node.get("class") in ("SUBQUERY", "LAMBDA", "WINDOW") for node in nodes)
+            and all(call["function_name"].lower() in _FROM_TOTALS and _is_bare(call) for call in calls)
+            and all(len(call["arguments"]) == (call["function_name"] != "count_star") for call in calls)
+            and all(self._is_column(argument, "value") for argument in arguments)
+            and sum(not {"value", "ts"}.isdisjoint(_names_of(node)) for node in nodes) == len(arguments)
+        )
+        return calls if is_possible else []
 
     def _metric_pattern(self) -> str | None:
         where = self._node["where_clause"] or {}
@@ -178,6 +207,10 @@ class _Select:
 
     def _is_column(self, node: Node, name: str) -> bool:
         return _names_of(node) in ([name], [self._alias.lower(), name])
+
+
+def _is_bare(call: Node) -> bool:
+    return not any(call[option] for option in _CALL_OPTIONS) and not call["order_bys"]["orders"]
 
 
 def _names_of(node: Node) -> list[str]:

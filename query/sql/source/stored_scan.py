@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from promlake.common.arrays import arrow_of, offsets_of
 from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.tables import STALE_BITS, TIMESTAMP, Table
-from promlake.query.sql.scan_request import ALL_HOURS, POSITION_COLUMNS, STEP_COLUMNS, Relation, ScanRequest
+from promlake.query.sql.scan_request import (
+    ALL_HOURS,
+    POSITION_COLUMNS,
+    STEP_COLUMNS,
+    TOTAL_COLUMNS,
+    Relation,
+    ScanRequest,
+)
 from promlake.storage.read.reader import DaySeries, Reader
 from promlake.storage.read.selection import Selection
 
@@ -100,6 +107,7 @@ class StoredScan:
             numbers = self._counters.numbers_of(selection.fingerprints)
             self._holdings.reserve(len(self._counters) * BYTES_A_SERIES)
         read = self._rollups if self._relation is Relation.ROLLUPS else self._stored_rows
+        read = self._totals if self._wants(*TOTAL_COLUMNS) else read
         described, of_series = (0, 0), {}
         for first, end, rows, payload in read(selection, span_ms, numbers):
             rows = self._only_wanted(rows, span_ms)
@@ -111,8 +119,22 @@ class StoredScan:
                         of_series["promlake_series"] = arrow_of(numbers[first:end])
                 yield block_of(rows.offsets, of_series, self._row_columns(rows, payload))
 
+    def _totals(self, selection: Selection, span_ms: Span, numbers: NDArray[np.int64]) -> Iterator[_Read]:
+        """Of the samples, which unlike rollups do not include those that have expired."""
+        if len(selection.expired_hours(*span_ms)):
+            for read in self._stored_rows(selection, span_ms, numbers):
+                values = read.rows.columns["value"]
+                read.rows.columns.update(promlake_count=np.ones(len(values), np.int64), promlake_sum=values)
+                yield read
+            return
+        for read in self._rollups(selection, span_ms, numbers):
+            columns = read.rows.columns
+            columns.update(promlake_count=columns["count"], promlake_sum=columns["sum"])
+            yield read
+
     def _rollups(self, selection: Selection, span_ms: Span, numbers: NDArray[np.int64]) -> Iterator[_Read]:
-        rollups = RollupRows(selection, span_ms, self._request.columns, self._counters)
+        columns = ["sum"] if self._wants(*TOTAL_COLUMNS) else self._request.columns
+        rollups = RollupRows(selection, span_ms, columns, self._counters)
         # About as many samples take the same memory.
         size = len(selection) * len(rollups.hours) * (len(rollups.names) + 3) // 4
         with self._holdings.holding(min(size, self._block_rows) * _BYTES_A_ROW):

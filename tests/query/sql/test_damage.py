@@ -218,7 +218,7 @@ def assert_refused(server, query, path, kind=IncompleteAnswerError):
 
 
 def test_every_form_fails_before_and_after_the_file_is_set_aside(directory, tmp_path):
-    path, total = next(directory.glob(FILES["samples"])), "SELECT sum(value) FROM samples"
+    path, total = next(directory.glob(FILES["samples"])), "SELECT max(value) FROM samples"
     damage_values(path)
     with Server(directory, "--retention", "0") as server:
         assert_refused(server, total, path)
@@ -237,7 +237,7 @@ def test_every_form_fails_before_and_after_the_file_is_set_aside(directory, tmp_
 
 
 def test_damage_in_a_bucket_is_named_until_it_is_repaired(tmp_path):
-    bucket, total = tmp_path / "bucket", "SELECT count(value), sum(value) > 0 FROM samples"
+    bucket, total = tmp_path / "bucket", "SELECT count(value), max(value) > 0 FROM samples"
     with ExitStack() as stack:
         a, query = start_together(
             stack, writer(tmp_path, bucket.as_uri(), "a"), query_node(tmp_path, bucket.as_uri())

@@ -372,7 +372,7 @@ def test_deletes_and_a_writer_that_is_down(tmp_path):
 
 
 def test_on_s3_only_ranges_are_fetched_and_an_outage_fails_the_query(demo_data, tmp_path):
-    gpu = "SELECT count(*), round(avg(value), 6) FROM {} WHERE metric = 'DCGM_FI_DEV_GPU_TEMP'"
+    gpu = "SELECT count(*), max(value) FROM {} WHERE metric = 'DCGM_FI_DEV_GPU_TEMP'"
     with ExitStack() as stack:
         s3 = stack.enter_context(Minio(tmp_path / "s3"))
         bucket = s3.bucket_url()

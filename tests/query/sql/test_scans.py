@@ -8,7 +8,7 @@ import duckdb
 import pyarrow as pa
 import pytest
 
-from promlake.common.units import DAY_MS, HOUR_MS, MINUTE_MS
+from promlake.common.units import DAY_MS, HOUR_MS, MINUTE_MS, now_ms
 from promlake.model.matchers import Matcher, MatchOp
 from promlake.model.rollups import FLOAT_COLUMNS, INTEGER_COLUMNS
 from promlake.query import connect
@@ -21,6 +21,7 @@ from promlake.query.sql.shortcuts import with_shortcuts
 from promlake.query.sql.source import stored_scan
 from promlake.query.sql.source.reader_source import ReaderSource
 from promlake.storage.directory_reader import read_directory
+from promlake.storage.read import selection
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.helpers import STALE, batch_of, series
@@ -158,6 +159,16 @@ def test_rollups_sum_up_the_samples_and_their_steps(db, between):
         ("SELECT k_2, rate(value, ts) FROM metric_table('b_total') WHERE value % 2 = 0 GROUP BY ALL", True),
         ("SELECT k_2, increase(value, ts) FROM metric_table('b_total') WHERE hour != 0 GROUP BY ALL", True),
         ("SELECT k_2, increase(value * 2, ts) FROM metric_table('b_total') GROUP BY ALL", False),
+        ("SELECT metric, date, hour, count(*), count(value), sum(value), round(avg(value), 6)"
+         " FROM samples WHERE hour != 1 GROUP BY ALL HAVING count(*) > 1", True),
+        ("SELECT k_2 AS sum, count(*) AS count FROM metric_table('a_total', '2024-03-09 22:20', now())"
+         " GROUP BY sum HAVING count > 1", True),
+        ("SELECT count(*), sum(value), avg(value) FROM samples WHERE metric = 'none'", True),
+        ("SELECT count(*), sum(hour) FROM samples", False),
+        ("SELECT count(*), max(value) FROM samples", False),
+        ("SELECT count(*) FROM samples WHERE ts > '2024-03-10 00:10'", False),
+        ("SELECT count(DISTINCT value) FROM samples", False),
+        ("SELECT count(*) OVER () FROM samples", False),
         ("SELECT *, labels['k'] FROM series", False),
         ("SELECT s::VARCHAR, labels['k'] FROM series s", False),
         ("SELECT list_transform([MAP {'k': 1}], lambda labels: labels['k']) FROM series", False),
@@ -241,3 +252,39 @@ def test_a_statement_reaches_only_what_its_reader_selects(directory):
         assert db.sql("FROM metric_table('a_total')").columns[:2] == ["k", "ts"]
         with pytest.raises(duckdb.Error, match=r"no metric 'wide' in that range\. The view"):
             db.execute("FROM metric_table('wide')")
+
+
+def test_stored_rollups_are_used_only_while_they_are_right_and_outlive_their_samples(tmp_path, monkeypatch):
+    def totals(start_ms=0):
+        between = f"make_timestamptz({start_ms * 1000}), now()"
+        with connect(tmp_path) as db:
+            rolled_up = as_the_server(
+                db, f"SELECT sum(count)::BIGINT, sum(sum) FROM rollups_between({between})"
+            )
+            samples = f"SELECT count(*), sum(value) FROM samples_between({between})"
+            assert as_the_server(db, samples) == plain(db, samples)
+            return [tuple(table.to_pylist()[0].values()) for table in (rolled_up, plain(db, samples))]
+
+    summarised, summarise = [], selection.summarise
+    monkeypatch.setattr(selection, "summarise", lambda *given: summarised.append(1) or summarise(*given))
+    first_ms = (now_ms() // DAY_MS - 5) * DAY_MS
+    points = [(series("m", k=k), first_ms + minute * MINUTE_MS, 1.0) for k in "ab" for minute in range(120)]
+    with Store(tmp_path, StoreSettings(retention="0"), background=False) as store:
+        store.append([batch_of(points)])
+        store.flush()
+        store.maintain()
+        assert totals() == [(240, 240)] * 2 and not summarised
+        store.append([batch_of([(series("m", k="a"), first_ms + 1, 5.0)])])
+        assert totals() == [(241, 245)] * 2
+        store.delete_series([[Matcher("k", MatchOp.EQUAL, "b")]], first_ms + HOUR_MS, first_ms + DAY_MS)
+        assert totals() == [(181, 185)] * 2
+        store.clean_tombstones()
+        store.flush()
+        store.maintain()
+    with Store(tmp_path, StoreSettings(retention="1d", rollup_retention="30d"), background=False) as store:
+        store.append([batch_of([(series("m", k="a"), now_ms() - 1000, 2.0)])])
+        store.flush()
+        store.maintain()
+        assert totals() == [(182, 187), (1, 2)]
+        with pytest.raises((duckdb.Error, OSError), match="on whole hours"):
+            totals(first_ms + MINUTE_MS)
