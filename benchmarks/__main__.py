@@ -21,7 +21,7 @@ PUBLISHED = CHECKOUT / "benchmarks" / "results"
 # Each is a module here with a function `run(bench)`.
 SCENARIOS = (
     *("ingest", "storm", "crashes", "history", "churn", "disk", "disk-real", "queries", "node-dashboard"),
-    *("small-rules", "long-range", "long-range-churn", "fleet-month", "midnight", "rollups"),
+    *("small-rules", "long-range", "long-range-churn", "fleet-month", "midnight", "rollups", "sql-fleet"),
     *("sql", "otlp", "first-start", "scaling", "full-fleet", "memory-limit", "bucket", "ray", "import"),
 )
 

@@ -101,16 +101,15 @@ class Bench:
         self._result.save(self.options.results)
 
     def start_with_history(
-        self, server: Contender, start_ms: int, send: Callable[[int], None]
+        self, server: Contender, start_ms: int, send: Callable[[int], None], kept_as: str | None = None
     ) -> tuple[int, bool]:
         """Start it on the flushed history that `send` sends from `start_ms`.
 
         With `--keep-history` the data outlives the run, and a later run takes it in place of sending.
-        Returns when the history begins, and whether it had been kept.
+        Returns when the history begins, and whether it had been kept. `kept_as` names another scenario's.
         """
-        kept = (
-            self.options.results.absolute() / "history" / f"{self._result.scenario}-{self._key(server.name)}"
-        )
+        name = f"{kept_as or self._result.scenario}-{self._key(server.name)}"
+        kept = self.options.results.absolute() / "history" / name
         done = kept.with_suffix(".start_ms")
         if self.options.keeps_history:
             if not done.exists():

@@ -41,19 +41,35 @@ def _steady_gpus(nodes: int, start_ms: int) -> Callable[[Sender, int], None]:
     return GpuHistory(nodes, [UTILISATION, ENERGY], start_ms, SCRAPE_INTERVAL_MS).send
 
 
+def history_size(bench: Bench) -> tuple[int, int]:
+    """Nodes and days."""
+    return bench.sized("nodes", 2, 16, 100), bench.sized("days", 2, 7, 14)
+
+
+def start_with_long_history(
+    bench: Bench, server: Contender, nodes: int, days: int, source: GpuSource = _steady_gpus
+) -> tuple[int, bool]:
+    """As `Bench.start_with_history`. Scenarios with steady GPUs share what `long-range` keeps."""
+
+    def send(start_ms: int) -> None:
+        sender, send_gpus = Sender(server.write_url), source(nodes, start_ms)
+        for day_ms in range(start_ms, start_ms + days * DAY_MS, DAY_MS):
+            others = Fleet(nodes, day_ms, incidents_ms=start_ms, metrics=f"(?!(?:{QUERIED})$).*")
+            sender.send_history(others, day_ms + others.interval_ms)
+            send_gpus(sender, day_ms + DAY_MS)
+            bench.say(f"{(day_ms - start_ms) // DAY_MS + 1} of {days} days sent")
+
+    if isinstance(server, Promlake):
+        server.flags.append(f"--retention={days + 2}d")
+    kept_as = "long-range" if source is _steady_gpus else None
+    return bench.start_with_history(server, start_of_history(days * DAY_MS), send, kept_as)
+
+
 def measure_long_ranges(bench: Bench, source: GpuSource) -> None:
-    nodes, days = bench.sized("nodes", 2, 16, 100), bench.sized("days", 2, 7, 14)
+    nodes, days = history_size(bench)
     restarts = 1 if bench.options.size == "tiny" else 3
 
     def measure(server: Contender) -> None:
-        def send(start_ms: int) -> None:
-            sender, send_gpus = Sender(server.write_url), source(nodes, start_ms)
-            for day_ms in range(start_ms, start_ms + days * DAY_MS, DAY_MS):
-                others = Fleet(nodes, day_ms, incidents_ms=start_ms, metrics=f"(?!(?:{QUERIED})$).*")
-                sender.send_history(others, day_ms + others.interval_ms)
-                send_gpus(sender, day_ms + DAY_MS)
-                bench.say(f"{(day_ms - start_ms) // DAY_MS + 1} of {days} days sent")
-
         def panel(query: str, step_seconds: int) -> Read:
             return range_read(query, start_ms + HOUR_MS, start_ms + days * DAY_MS, step_seconds)
 
@@ -73,9 +89,7 @@ def measure_long_ranges(bench: Bench, source: GpuSource) -> None:
             return [statistics.median(seconds) for seconds in zip(*runs, strict=True)]
 
         server.flags += server.without_result_cache
-        if isinstance(server, Promlake):
-            server.flags.append(f"--retention={days + 2}d")
-        start_ms, was_kept = bench.start_with_history(server, start_of_history(days * DAY_MS), send)
+        start_ms, was_kept = start_with_long_history(bench, server, nodes, days, source)
         fleet_wide = {name: panel(*arguments) for name, arguments in _FLEET_WIDE.items()}
         if type(server) is Promlake:
             server.wait_for_rollups()

@@ -8,10 +8,11 @@ import time
 import duckdb
 
 from promlake.common.units import HOUR_MS, format_time
+from promlake.model.tables import Table
 from promlake.query import connect
-from promlake.query.sql.files.snapshot import hour_folder
 from promlake.query.sql.quoting import literal
 from promlake.server.demo.fleet import Fleet
+from promlake.storage.layout import Layout
 
 from .bench import Bench, WrongAnswerError
 from .contenders import Contender, Promlake
@@ -42,7 +43,7 @@ def run(bench: Bench) -> None:
             if not short.exists():
                 shutil.copytree(long, short)
 
-        files = literal(f"{long}/samples/{hour_folder(start_ms // HOUR_MS)}/*.parquet")
+        files = literal(f"{Layout(long).sealed(Table.SAMPLES, start_ms // HOUR_MS)}/*.parquet")
         short_seconds, long_seconds, raw_seconds = _median_seconds(
             (connect(short), _AGGREGATE.format(between)),
             (connect(long), _AGGREGATE.format(between)),
