@@ -97,11 +97,13 @@ class _Select:
             return False
         clauses = list(nodes_of([self._node[clause] for clause in _CLAUSES]))
         whole_rows = sum(_names_of(node) == [self._alias.lower()] for node in clauses)
+        orders = (order for modifier in self._node["modifiers"] for order in modifier.get("orders", ()))
+        stars = sum(node.get("class") in ("STAR", "POSITIONAL_REFERENCE") for node in clauses)
         return not (
             any(self._from.get(option) for option in _TABLE_OPTIONS)
             or self._from.get("with_ordinality") == "WITH_ORDINALITY"
             or any(argument["name"] for argument in self._arguments)
-            or any(node.get("class") in ("STAR", "POSITIONAL_REFERENCE") for node in clauses)
+            or stars > sum(_is_all(order["expression"]) for order in orders)
             or whole_rows > sum(len(call["arguments"]) == 3 for call in self._counter_calls())
         )
 
@@ -207,6 +209,11 @@ class _Select:
 
     def _is_column(self, node: Node, name: str) -> bool:
         return _names_of(node) in ([name], [self._alias.lower(), name])
+
+
+def _is_all(order: Node) -> bool:
+    """ORDER BY ALL is parsed as a star, though it means the columns of the result."""
+    return order.get("class") == "STAR" and not order["expr"]
 
 
 def _is_bare(call: Node) -> bool:

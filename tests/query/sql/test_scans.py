@@ -160,7 +160,7 @@ def test_rollups_sum_up_the_samples_and_their_steps(db, between):
         ("SELECT k_2, increase(value, ts) FROM metric_table('b_total') WHERE hour != 0 GROUP BY ALL", True),
         ("SELECT k_2, increase(value * 2, ts) FROM metric_table('b_total') GROUP BY ALL", False),
         ("SELECT metric, date, hour, count(*), count(value), sum(value), round(avg(value), 6)"
-         " FROM samples WHERE hour != 1 GROUP BY ALL HAVING count(*) > 1", True),
+         " FROM samples WHERE hour != 1 GROUP BY ALL HAVING count(*) > 1 ORDER BY ALL", True),
         ("SELECT k_2 AS sum, count(*) AS count FROM metric_table('a_total', '2024-03-09 22:20', now())"
          " GROUP BY sum HAVING count > 1", True),
         ("SELECT count(*), sum(value), avg(value) FROM samples WHERE metric = 'none'", True),
