@@ -70,8 +70,9 @@ class _AssumedSelection(Selection):
     def rollup_pieces(
         self, rows: NDArray[np.int64], span: Span, names: tuple[str, ...]
     ) -> Sequence[RollupPiece | Unproved]:
-        source = super() if self._shifts_ms[rows].any() else self._stored
-        return source.rollup_pieces(rows, span, names)
+        if self._shifts_ms[rows].any():
+            return super().rollup_pieces(rows, span, names)
+        return self._stored.rollup_pieces(rows, span, names)
 
     def expired_hours(
         self, start_ms: int, end_ms: int, rows: NDArray[np.int64] | None = None

@@ -109,7 +109,7 @@ class _Choice:
         self.has_tails = False
 
     def spans(self) -> list[Span]:
-        """None, unless the rollups take over most of the work."""
+        """Empty, unless the rollups take over most of the work."""
         hourly, fine = (hours[self._answers(hours, width_ms)] for width_ms, hours in self._stored.items())
         # A day's rollups are read whole, so one width is enough for it.
         fine = fine[np.isin(fine // 24, np.setdiff1d(fine, hourly) // 24)]

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.model.rollups import FLOAT_COLUMNS, Rollups
+from promlake.model.rows import Samples
 
-from .blocks import Rows, SampleBlock, stored_floats
 from .cells import Cells
 from .kernels import rollups as kernels
 from .timing import INSTANT_SELECTOR
@@ -27,7 +27,7 @@ class RollupFunction(NamedTuple):
 
     columns: tuple[str, ...]
     tail_columns: tuple[str, ...] = ()
-    samples: Callable[[Rows, Rollups], SampleBlock] | None = None
+    samples: Callable[[Rollups], Samples] | None = None
     cells: Callable[[Rollups, NDArray[np.int64], int], Cells] | None = None
 
 
@@ -36,7 +36,10 @@ def find_unproved(rollups: Rollups, starts_ms: NDArray[np.int64]) -> NDArray[np.
     offsets, ts_ms, columns = rollups
     unproved = np.zeros((len(offsets) - 1, len(starts_ms)), np.bool_)
     if "shortest_gap_ms" in columns:
-        kernels.mark_long_tails(offsets, ts_ms, *_take(rollups, *_TAIL_TIMES), starts_ms, unproved)
+        counts, spans_ms, last_gaps_ms, shortest_ms = _take(rollups, *_TAIL_TIMES)
+        kernels.mark_long_tails(
+            offsets, ts_ms, counts, spans_ms, last_gaps_ms, shortest_ms, starts_ms, unproved
+        )
     if "sum_error" in columns:
         unproved[offsets.searchsorted(np.flatnonzero(np.isnan(columns["sum_error"])), "right") - 1] = True
     return unproved
@@ -50,19 +53,11 @@ def _take(rollups: Rollups, *names: str) -> list[NDArray[Any]]:
     ]
 
 
-def _last_samples(rows: Rows, rollups: Rollups) -> SampleBlock:
-    return stored_floats(
-        rows, rollups.offsets, rollups.ts_ms, rollups.columns["last_value"], keeps_stale=True
-    )
+def _last(rollups: Rollups) -> Samples:
+    return Samples(rollups.offsets, rollups.ts_ms, rollups.columns["last_value"])
 
 
-def _last_values(rows: Rows, rollups: Rollups) -> SampleBlock:
-    return stored_floats(
-        rows, rollups.offsets, rollups.ts_ms, rollups.columns["last_value"], keeps_stale=False
-    )
-
-
-def _last_two(rows: Rows, rollups: Rollups, *before: tuple[NDArray[np.int64], Cells]) -> SampleBlock:
+def _last_two(rollups: Rollups, *before: tuple[NDArray[np.int64], Cells]) -> Samples:
     """Of each run. Any others go before them."""
     offsets, ts_ms, columns = rollups
     each = [
@@ -71,42 +66,44 @@ def _last_two(rows: Rows, rollups: Rollups, *before: tuple[NDArray[np.int64], Ce
         (ts_ms, columns["last_value"]),
     ]
     times_ms, values = (np.stack(arrays, axis=1).ravel() for arrays in zip(*each, strict=True))
-    return stored_floats(rows, offsets * len(each), times_ms, values, keeps_stale=False)
+    return Samples(offsets * len(each), times_ms, values)
 
 
-def _extremes(name: str, rows: Rows, rollups: Rollups) -> SampleBlock:
+def _extremes(name: str, rollups: Rollups) -> Samples:
     """With tails, an extreme is placed at the start of its run, where only windows with all of it see it."""
     offsets, ts_ms, columns = rollups
     if "span_ms" in columns:
-        return _last_two(rows, rollups, (ts_ms - columns["span_ms"], columns[name]))
-    return stored_floats(rows, offsets, ts_ms, columns[name], keeps_stale=False)
+        return _last_two(rollups, (ts_ms - columns["span_ms"], columns[name]))
+    return Samples(offsets, ts_ms, columns[name])
 
 
 def _add_up(function: int, rollups: Rollups, ends_ms: NDArray[np.int64], length_ms: int) -> Cells:
     offsets, ts_ms, _ = rollups
-    columns = _take(
-        rollups, "count", "sum", "sum_error", "span_ms", "last_gap_ms", "previous_value", "last_value"
-    )
+    counts, sums, errors, spans_ms = _take(rollups, *_SUMS, "span_ms")
+    gaps_ms, previous, last = _take(rollups, *_LAST_TWO.columns)
     out, suffixes = np.empty((len(offsets) - 1, len(ends_ms))), np.empty((np.diff(offsets).max(), 3))
-    kernels.add_up(function, offsets, ts_ms, *columns, ends_ms, length_ms, suffixes, out)
+    runs = offsets, ts_ms, counts, sums, errors, spans_ms, gaps_ms, previous, last
+    kernels.add_up(function, *runs, ends_ms, length_ms, suffixes, out)
     return out
 
 
 def _extrapolate(per_second: bool, rollups: Rollups, ends_ms: NDArray[np.int64], length_ms: int) -> Cells:
     offsets, ts_ms, _ = rollups
-    columns = _take(rollups, *_CHANGE, "reset_sum", "last_gap_ms", "previous_value")
+    counts, spans_ms, first, last = _take(rollups, *_CHANGE)
+    reset_sums, gaps_ms, previous = _take(rollups, "reset_sum", "last_gap_ms", "previous_value")
     out, lists = np.empty((len(offsets) - 1, len(ends_ms))), np.empty((4, np.diff(offsets).max()), np.int64)
     divisor = length_ms / 1000 if per_second else 1.0
-    kernels.extrapolate(offsets, ts_ms, *columns, ends_ms, length_ms, divisor, lists, out)
+    runs = offsets, ts_ms, counts, spans_ms, first, last, reset_sums, gaps_ms, previous
+    kernels.extrapolate(*runs, ends_ms, length_ms, divisor, lists, out)
     return out
 
 
-_LAST = RollupFunction(("last_value",), samples=_last_values)
+_LAST = RollupFunction(("last_value",), samples=_last)
 _LAST_TWO = RollupFunction(("last_gap_ms", "previous_value", "last_value"), samples=_last_two)
 _SUMS = ("count", "sum", "sum_error")
 
 ROLLUP_FUNCTIONS = {
-    INSTANT_SELECTOR: RollupFunction(("last_value",), samples=_last_samples),
+    INSTANT_SELECTOR: _LAST,
     "last_over_time": _LAST,
     "ts_of_last_over_time": _LAST,
     "present_over_time": _LAST,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.common.jit import I64, U32, MutI64, kernel
+from promlake.common.jit import I64, U32, Int, MutI64, kernel
 from promlake.common.lazy import lazy
 from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from promlake.model.rows import first_at_least
@@ -37,7 +37,7 @@ class Lives:
         for segment, rows in matches:
             hours = segment.hours_of(rows)
             for head in heads:
-                hours = hours | head.hours_in(segment.day)
+                hours = hours | np.uint32(head.hours_in(segment.day))
             found_ids = segment.ids_of(rows)
             _extend(found_ids, hours, segment.day * 24, ids, order, lives.first_hours, lives.last_hours)
         return lives
@@ -87,7 +87,7 @@ def _extend(
     found_ids: I64, hours: U32, day_hour: int, ids: I64, series: I64, firsts: MutI64, lasts: MutI64
 ) -> None:
     """`ids` rise, and `found_ids` mostly do."""
-    at = np.int64(0)
+    at: Int = 0
     for i in range(len(found_ids)):
         if at == len(ids) or ids[at] != found_ids[i]:
             at = first_at_least(ids, np.int64(0), len(ids), found_ids[i])

@@ -156,7 +156,7 @@ class Selection(ABC):
 
         Wherever no stored row serves, samples are summarised into runs that end at `cuts_ms`.
         """
-        pieces, counts = [], Counter[int]()
+        pieces, counts = list[RollupPiece](), Counter[int]()
         for span in spans:
             everyone = [Unproved(np.arange(len(rows)), span.start_ms, span.end_ms)]
             for piece in everyone if span.width_ms == SAMPLES else self.rollup_pieces(rows, span, names):

@@ -72,7 +72,7 @@ class _Stretch(NamedTuple):
 
     @property
     def is_of_use(self) -> bool:
-        return 2 * np.count_nonzero(self.trusted) > len(self.trusted) or bool(self.expired.any())
+        return bool(2 * np.count_nonzero(self.trusted) > len(self.trusted) or self.expired.any())
 
 
 @dataclass(eq=False)

@@ -124,7 +124,7 @@ def _read_spans(path: PartFile, spans: Sequence[tuple[int, int]]) -> list[memory
         if not reads or (isinstance(path, Path) and span[0] - reads[-1][-1][1] > _BYTES_WORTH_A_READ):
             reads.append([])
         reads[-1].append(span)
-    pages = {}
+    pages: dict[tuple[int, int], memoryview] = {}
     for near in reads:
         first = near[0][0]
         content = memoryview(read_range(path, first, near[-1][1]))

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from promlake.common.arrays import consecutive_ranges
 from promlake.common.units import DAY_MS, HOUR_MS
-from promlake.query.engine.blocks import POINT_BYTES, Block, Rows
+from promlake.query.engine.blocks import POINT_BYTES, Block, Rows, stored_floats
 from promlake.query.engine.context import BYTES_PER_BLOCK_CELL, Context
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.resolution import remedy_for
 from promlake.query.engine.rollup_functions import ROLLUP_FUNCTIONS, find_unproved
-from promlake.query.engine.timing import SelectorRange, Window
+from promlake.query.engine.timing import INSTANT_SELECTOR, SelectorRange, Window
 from promlake.storage.read.selection import SAMPLES
 from promlake.storage.read.stored_rollups import Span
 
@@ -99,7 +99,8 @@ class RolledUp(Windows):
             rollups, counts = self._selection.read_rollups(rows, spans, cuts_ms, self._names)
             meter.add_rows(counts)
             if function.samples is not None:
-                block = of_samples(function.samples(rows, rollups), grid)
+                keeps_stale = self._wanted.function == INSTANT_SELECTOR
+                block = of_samples(stored_floats(rows, *function.samples(rollups), keeps_stale), grid)
             else:
                 assert function.cells is not None
                 block = Block(rows, function.cells(rollups, ends_ms, self.window.length_ms))

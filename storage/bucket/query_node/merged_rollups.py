@@ -106,7 +106,7 @@ class MergedRollups:
         rows = np.ascontiguousarray(alive[:: -(-len(alive) // _SERIES_PROBED)])
         writers, extents, _ = self._extents(rows, day * 24, 24)
         kept, unproved = shared_hours.prove(_grouped(writers, extents))
-        return 2 * np.count_nonzero(unproved) > np.count_nonzero(np.logical_or.reduce(kept))
+        return bool(2 * np.count_nonzero(unproved) > np.count_nonzero(np.logical_or.reduce(kept)))
 
     def _shared_pieces(
         self, rows: Numbers, span: Span, names: tuple[str, ...]
@@ -116,7 +116,7 @@ class MergedRollups:
         found = []
         for writer, is_kept in zip(writers, kept, strict=True):
             if is_kept.any():
-                pieces = writer.pieces(rows, is_kept.any(axis=1), span, names)
+                pieces = writer.pieces(rows, np.logical_or.reduce(is_kept, axis=1), span, names)
                 found.append((_joined(pieces, names, first_hour, unproved), is_kept))
         for rollups, is_kept in found:
             yield _in_hours(rollups, first_hour, is_kept & ~unproved)

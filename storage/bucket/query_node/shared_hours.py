@@ -38,7 +38,8 @@ class Extents(NamedTuple):
         offsets, ts_ms, columns = rollups
         empty = np.array([0, _NEVER_MS, -_NEVER_MS, _NEVER_MS, 0])
         out = empty.repeat((len(offsets) - 1) * hours).reshape(len(empty), -1)
-        _gather(offsets, ts_ms, *(columns[name] for name in COLUMNS), first_hour, hours, out)
+        counts, spans_ms, shortest_ms, longest_ms = (columns[name] for name in COLUMNS)
+        _gather(offsets, ts_ms, counts, spans_ms, shortest_ms, longest_ms, first_hour, hours, out)
         return cls(*out.reshape(len(empty), -1, hours))
 
     @property
