@@ -9,6 +9,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
+from . import work
+
 _Value = TypeVar("_Value")
 _PROTECTED_SHARE = 0.25
 
@@ -87,6 +89,7 @@ class Cache(Generic[_Value]):
 
         The wait is short, so that threads do not queue up behind a read that hangs.
         """
+        work.before_waiting()
         own = threading.Event()
         first = self._loading.setdefault(key, own)
         try:

@@ -23,6 +23,8 @@ import numba.extending
 import numpy as np
 from numpy.typing import NDArray
 
+from . import work
+
 
 def _array(dtype: str, dimensions: int = 1, *, writable: bool = False) -> Any:
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C", readonly=not writable)
@@ -77,6 +79,7 @@ class Kernel:
         return (self._compiled or self.load())(*arguments)
 
     def load(self) -> Callable[..., Any]:
+        work.before_waiting()
         with _compile_lock:
             if self._compiled is None:
                 signature, dispatcher = self._signature, self._dispatcher

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import TypeVar
 
+from . import work
+
 _AHEAD = 8
 _CHECK_EVERY_SECONDS = 0.05
 _Item = TypeVar("_Item")
@@ -29,7 +31,8 @@ def read_ahead(
     try:
         for item in items:
             checkpoint()
-            result = cached(item)
+            if (result := cached(item)) is None:
+                work.before_waiting()
             if pool is None:
                 yield item, load(item) if result is None else result
                 continue
@@ -47,6 +50,7 @@ def read_ahead(
 def awaited(future: Future[_Result], checkpoint: Callable[[], None]) -> _Result:
     """The wait ends as soon as `checkpoint` raises."""
     while not future.done():
+        work.before_waiting()
         try:
             future.exception(_CHECK_EVERY_SECONDS)
         except TimeoutError:

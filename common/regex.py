@@ -33,6 +33,7 @@ from .units import KIB, MIB
 
 # About 0.1 s at worst, and under a millisecond for most patterns.
 STEPS_PER_CALL = 20_000_000
+_BRIEF_STEPS = STEPS_PER_CALL // 10
 # Compiling holds the GIL. Within these it takes milliseconds.
 _SMALL_CHARACTERS = 16 * KIB
 _SMALL_UNICODE_CLASSES = 16
@@ -77,6 +78,7 @@ class Regex:
         regex = _compiled.get(patterns)
         if regex is None:
             work.checkpoint()
+            work.before_waiting()
             pattern = patterns[-1]
             program: Program | str = TOO_LARGE
             unicode_classes = pattern.count(r"\p") + pattern.count(r"\P")
@@ -129,6 +131,8 @@ class Regex:
         offsets = string_buffers(values)[0]
         # An empty value takes steps too.
         size = int(offsets[-1] - offsets[0]) + len(values)
+        if size * steps_per_byte > _BRIEF_STEPS:
+            work.before_waiting()
         if size <= room:
             return iter([(0, values)])
         if np.diff(offsets).max() >= room or (
@@ -185,6 +189,7 @@ def _usage(pid: int, started: float) -> tuple[float, int]:
 
 def _in_process(request: Frame) -> Frame | None:
     """The request's first field is the memory that its data may take. None if the process ran out of it."""
+    work.before_waiting()
     command, pipe = [sys.executable, "-P", "-m", regex_process.__name__], subprocess.PIPE
     started, counted_seconds, counted_bytes, answer = time.monotonic(), 0.0, 0, None
 

@@ -5,8 +5,7 @@ Outside a request these do nothing. Call none of them under a lock that other re
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Protocol, Self, TypeVar
 
 from .errors import OverLimitError, QueryCancelledError
@@ -22,21 +21,40 @@ class Work(Protocol):
     def release(self, size_bytes: int) -> None: ...
 
 
+class TooSlowHere(Exception):
+    """Work that must be brief would not be. It starts again on a thread that has the time."""
+
+
 class _Thread(threading.local):
     work: Work | None = None
+    may_wait = True
     child_seconds = 0.0
 
 
 _thread = _Thread()
 
 
-@contextmanager
-def working_for(work: Work | None) -> Iterator[None]:
-    earlier, _thread.work = _thread.work, work
-    try:
-        yield
-    finally:
-        _thread.work = earlier
+# This and `holding` are classes since a request enters dozens, and a generator costs three times as much.
+class working_for:
+    """Without `may_wait`, `before_waiting` raises until the block ends."""
+
+    __slots__ = ("_earlier", "_may_wait", "_work")
+
+    def __init__(self, work: Work | None, may_wait: bool = True) -> None:
+        self._work, self._may_wait = work, may_wait
+
+    def __enter__(self) -> None:
+        self._earlier = _thread.work, _thread.may_wait
+        _thread.work, _thread.may_wait = self._work, self._may_wait and _thread.may_wait
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.work, _thread.may_wait = self._earlier
+
+
+def before_waiting() -> None:
+    """A read calls this before it waits for a file, a process or a long-held lock, or takes a long step."""
+    if not _thread.may_wait:
+        raise TooSlowHere
 
 
 def checkpoint() -> None:
@@ -51,15 +69,21 @@ def reserve(size_bytes: int) -> None:
         work.reserve(size_bytes)
 
 
-@contextmanager
-def holding(size_bytes: int) -> Iterator[None]:
-    work = _thread.work
-    reserve(size_bytes)
-    try:
-        yield
-    finally:
-        if work is not None:
-            work.release(size_bytes)
+class holding:
+    """Reserves until the block ends, for `work` or else for this thread's."""
+
+    __slots__ = ("_size_bytes", "_work")
+
+    def __init__(self, size_bytes: int, work: Work | None = None) -> None:
+        self._size_bytes, self._work = size_bytes, work or _thread.work
+
+    def __enter__(self) -> None:
+        if self._work is not None:
+            self._work.reserve(self._size_bytes)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._work is not None:
+            self._work.release(self._size_bytes)
 
 
 def cpu_seconds() -> float:

@@ -1,10 +1,10 @@
 """What one read costs, and the hook through which it is stopped."""
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from promlake.common import work
 from promlake.common.units import HOUR_MS
 from promlake.model.rollups import FIVE_MINUTES_MS
 
@@ -103,10 +103,5 @@ class Meter:
         with self._lock:
             self.memory_bytes -= size_bytes
 
-    @contextmanager
-    def holding(self, size_bytes: int) -> Iterator[None]:
-        self.reserve(size_bytes)
-        try:
-            yield
-        finally:
-            self.release(size_bytes)
+    def holding(self, size_bytes: int) -> work.holding:
+        return work.holding(size_bytes, self)

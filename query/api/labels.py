@@ -17,6 +17,8 @@ _CHUNK_BYTES = 128 * KIB
 
 
 class LabelNamesLookup(Lookup):
+    may_be_tiny = True
+
     def __init__(self, matches: Sequence[str], start_ms: int, end_ms: int, limit: int = 0) -> None:
         super().__init__(Kind.LABEL_NAMES, matches, start_ms, end_ms, limit)
 
@@ -27,6 +29,8 @@ class LabelNamesLookup(Lookup):
 
 
 class LabelValuesLookup(Lookup):
+    may_be_tiny = True
+
     def __init__(self, name: str, matches: Sequence[str], start_ms: int, end_ms: int, limit: int = 0) -> None:
         super().__init__(Kind.LABEL_VALUES, matches, start_ms, end_ms, limit, label=name)
 

@@ -22,6 +22,8 @@ from .expressions import ExpressionRead, ranges_of
 class Query(ExpressionRead):
     """Limit 0 means none."""
 
+    may_be_tiny = True
+
     def __init__(
         self,
         cache: ResultCache,

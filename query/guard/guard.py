@@ -19,13 +19,13 @@ from promlake.common.errors import PromlakeError, QueryCancelledError
 from promlake.storage.read.reader import Readable
 
 from .budgets import Budgets
-from .lanes import Lanes
+from .lanes import Lanes, Size, lane_of
 from .ledger import Ledger
 from .loops import Loops
 from .memory import MemoryPool
 from .metrics import GuardMetrics
 from .pacing import Pacer
-from .prices import Price, is_cheap_lookup
+from .prices import Price, is_cheap_lookup, reply_seconds
 from .read import Kind, Read
 from .refusals import REFUSALS, SERVED, outcome_of
 from .reply import LongReply, Reply
@@ -34,6 +34,7 @@ from .requester import Requester
 from .run import Observer, Run, RunContext, RunState
 from .settings import GuardSettings
 from .sharing import SharedRun
+from .tiny import TinyReads
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Guard:
         self._metrics = GuardMetrics(registry, lanes, pacer, pool, self.ledger)
         self._context = RunContext(store, is_remote, settings, pool, lanes, pacer, self._metrics.restarts)
         self._budgets, self._loops = Budgets(), Loops()
+        self._tiny_reads = TinyReads(self._context)
         self._latest_runs: dict[Hashable, SharedRun] = {}
         self._is_closed = False
 
@@ -71,7 +73,7 @@ class Guard:
         context.lanes.reconfigure(settings)
 
     def observe(self, observer: Observer) -> None:
-        """Call `observer(kind, text, ranges)` for every read that is parsed, off the event loop."""
+        """Call `observer(kind, text, ranges)` for every read that is parsed. It must not wait."""
         self._context.observers.append(observer)
 
     def close(self) -> None:
@@ -135,6 +137,9 @@ class Guard:
             # A lookup may turn out to be cheap, and so pass on an empty budget.
             if not read.kind.is_lookup:
                 self._check_budget(request, Price(0))
+            if (reply := self._answer_at_once(request, read)) is not None:
+                self._record(request, None)
+                return reply
             shared = self._join(request, read, is_flood)
             run, state = shared.run, None
             while state is not RunState.ANSWERED:
@@ -156,6 +161,29 @@ class Guard:
         request.reply_bytes = run.pieces.plain_bytes
         self._close(request, shared, None)
         return Reply(run.pieces.current, run.pieces.is_gzip)
+
+    def _answer_at_once(self, request: ReadRequest, read: Read) -> Reply | None:
+        """It is charged afterwards."""
+        client, kind, context = request.client, read.kind, self._context
+        if not read.may_be_tiny or (kind.is_lookup and not self._loops.is_calm(client, read)):
+            return None
+        queue = context.lanes.queues[lane_of(kind, Size.SMALL, client.is_alert, False), Size.SMALL]
+        if (tiny := self._tiny_reads.attempt(read, client, queue)) is None:
+            return None
+        context.pacer.note_demand()
+        request.first_lane, request.tiny_seconds = queue.lane.value, tiny.seconds
+        if tiny.pieces is None:
+            return None
+        price = Price(tiny.seconds + reply_seconds(tiny.pieces.plain_bytes))
+        if is_cheap_lookup(kind, price, self.settings):
+            self._loops.count_cheap_lookup(client, read, price.seconds)
+        else:
+            if kind.is_lookup:
+                self._check_budget(request, price)
+            self._charge(request, price)
+        request.reply_bytes = tiny.pieces.plain_bytes
+        self._metrics.count_tiny(tiny.cost)
+        return Reply(tiny.pieces.current, tiny.pieces.is_gzip)
 
     def _open(self, client: Requester, read: Read, timeout_ms: int | None) -> ReadRequest:
         if self._is_closed:
@@ -231,19 +259,19 @@ class Guard:
         del self.ledger.running[request.id]
         metrics, outcome, seconds = self._metrics, outcome_of(error), request.seconds
         message = shown(str(error)) if isinstance(error, PromlakeError) else ""
-        metrics.reads.labels(request.kind, outcome).inc()
+        metrics.reads(request.kind, outcome).inc()
         if outcome == SERVED:
-            metrics.by_lane.labels(request.lane).inc()
+            metrics.by_lane(request.lane).inc()
         if seconds:
             self.ledger.expensive.add(request, seconds, outcome, message)
-            metrics.cost.labels(request.kind).inc(seconds)
+            metrics.cost(request.kind).inc(seconds)
             metrics.reply_bytes.inc(request.reply_bytes)
 
         elapsed_seconds = time.monotonic() - request.started
         if outcome in REFUSALS:
             self.ledger.refused.add(request, 1, outcome, message)
         else:
-            metrics.duration.labels(request.kind).observe(elapsed_seconds)
+            metrics.duration(request.kind).observe(elapsed_seconds)
         if 0 < self.settings.slow_query_threshold.total_seconds() < elapsed_seconds:
             metrics.slow.inc()
             logger.warning("slow query: %s", _json(request, outcome=outcome))

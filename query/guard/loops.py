@@ -62,6 +62,14 @@ class Loops:
                 if not self._in_progress[key]:
                     del self._in_progress[key]
 
+    def is_calm(self, client: Requester, read: Read) -> bool:
+        """Whether no flood can be starting. One shows only among lookups that wait for threads, side by side."""
+        keys, now = _flood_keys(client, read), time.monotonic()
+        return keys[0][-1] is not _CATCH_ALL_SHAPE and all(
+            self._buckets.spend(key, allowance, 0, now) >= 0
+            for key, (allowance, _) in zip(keys, _FLOOD_LIMITS, strict=True)
+        )
+
     def count_cheap_lookup(self, client: Requester, read: Read, seconds: float) -> None:
         """A flood of one shape counts against that alone, which spares the client's other lookups."""
         now = time.monotonic()

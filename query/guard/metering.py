@@ -24,7 +24,7 @@ from .settings import GuardSettings
 
 _TICK_SECONDS = 0.002
 # Samples that are not cached take about this many times their price. The client should not pay for that.
-_CLOCK_TOLERANCE = 5
+CLOCK_TOLERANCE = 5
 _STREAMING_MEMORY_WAIT_SECONDS = 5.0
 
 
@@ -72,7 +72,7 @@ class GuardedMeter(Meter):
     @property
     def seconds(self) -> float:
         """The clock catches what the counts miss, such as a costly regular expression."""
-        tolerance = 1 if self._kind is Kind.SQL else _CLOCK_TOLERANCE
+        tolerance = 1 if self._kind is Kind.SQL else CLOCK_TOLERANCE
         return max(work_seconds(self._kind, self.cost), self._busy_seconds / tolerance)
 
     @property

@@ -1,5 +1,6 @@
 """A metric for each of the guard's decisions."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -36,12 +37,13 @@ class GuardMetrics(Collector):
             return metric
 
         endings = ", ".join(OUTCOMES)
-        self.reads = counter("reads", f"Reads, by how they ended: {endings}.", kind=Kind, outcome=OUTCOMES)
-        self.cost = counter("read_cost_seconds", "Seconds of work that reads cost.", kind=Kind)
+        reads = counter("reads", f"Reads, by how they ended: {endings}.", kind=Kind, outcome=OUTCOMES)
+        cost = counter("read_cost_seconds", "Seconds of work that reads cost.", kind=Kind)
         self._series = counter("read_series", "Series that reads touched.")
         self._samples = counter("read_samples", "Samples that reads scanned.")
         self.reply_bytes = counter("read_reply_bytes", "Bytes of replies, before compression.")
-        self.by_lane = counter("reads_by_lane", "Served reads, by the lane that ran them.", lane=Lane)
+        by_lane = counter("reads_by_lane", "Served reads, by the lane that ran them.", lane=Lane)
+        self._tiny = counter("reads_at_once", "Tiny reads that were served without a thread or a queue.")
         self.shared = counter("reads_shared", "Requests that joined an identical one in flight.")
         self.restarts = counter(
             "read_restarts", "Slow or memory-starved reads that began again.", reason=("slow", "memory")
@@ -53,7 +55,7 @@ class GuardMetrics(Collector):
             "reads_over_budget", "Reads past a budget.", budget=Budget, action=("refused", "observed")
         )
         self.slow = counter("slow_reads", "Reads that took longer than slow_query_threshold.")
-        self.duration = Histogram(
+        duration = Histogram(
             "promlake_read_duration_seconds",
             "From the arrival of a read that was not refused to its last byte.",
             ["kind"],
@@ -61,13 +63,20 @@ class GuardMetrics(Collector):
             registry=registry,
         )
         for kind in Kind:
-            self.duration.labels(kind)
+            duration.labels(kind)
+        # Every read needs these, and `labels` checks its arguments anew each time.
+        self.reads, self.cost, self.by_lane = (functools.cache(one.labels) for one in (reads, cost, by_lane))
+        self.duration = functools.cache(duration.labels)
         if registry is not None:
             registry.register(self)
 
     def count_scanned(self, cost: Cost) -> None:
         self._series.inc(cost.series)
         self._samples.inc(cost.samples)
+
+    def count_tiny(self, cost: Cost) -> None:
+        self._tiny.inc()
+        self.count_scanned(cost)
 
     def collect(self) -> Iterator[Metric]:
         labels = ["lane", "size"]

@@ -106,11 +106,13 @@ class Attempt:
 class Read(ABC):
     """Subclass this for each kind of read. Only `answer` is required.
 
-    The guard calls `parse`, `count`, `estimate` and `answer` in that order, never on the event loop. Until
-    the reply's first byte it may give up an attempt and repeat steps, so keep large things on the attempt.
+    The guard calls `parse`, `count`, `estimate` and `answer` in that order, on a thread. Until the reply's
+    first byte it may give up an attempt and repeat steps, so keep large things on the attempt.
     """
 
     may_compress = True
+    # Whether to try it on the event loop first. It must then call `work.before_waiting` wherever it may wait.
+    may_be_tiny = False
     # What `parse` returned.
     ranges: Sequence[SelectorRange] = ()
 

@@ -44,6 +44,9 @@ class ReadRequest:
         self.started_ms, self.started = now_ms(), time.monotonic()
         self.run: Run | None = None
         self.is_follower = False
+        # Where it would first wait, and what was spent on trying it at once instead.
+        self.first_lane = ""
+        self.tiny_seconds = 0.0
         self.budget = Budget.LOOKUP if kind.is_lookup else Budget.ALERT if client.is_alert else Budget.QUERY
         # What that budget has been charged, once admitted.
         self.charged: Price | None = None
@@ -62,11 +65,11 @@ class ReadRequest:
     def seconds(self) -> float:
         """What it has cost so far, in seconds of work."""
         work_seconds = 0 if self.run is None else max(self.run.seconds - self.prepaid_seconds, 0)
-        return work_seconds + reply_seconds(self.reply_bytes)
+        return self.tiny_seconds + work_seconds + reply_seconds(self.reply_bytes)
 
     @property
     def lane(self) -> str:
-        return self.run.queue.lane.value if self.run else ""
+        return self.run.queue.lane.value if self.run else self.first_lane
 
     @property
     def is_being_worked_on(self) -> bool:

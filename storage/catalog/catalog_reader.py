@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from promlake.common import durable
+from promlake.common import durable, work
 from promlake.common.errors import DamagedFileError, RetryLaterError
 from promlake.storage.layout import Layout
 from promlake.storage.parquet.parts import Part, PartFile
@@ -47,6 +47,7 @@ class CatalogReader:
             return manifest
         if day not in self.days:  # Writes ask for a new day until its first flush.
             return Manifest(day)
+        work.before_waiting()
         with self.lock:
             if day not in self._manifests:
                 if day not in self.days:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.units import MIB
 from promlake.model.tables import Table
 from promlake.storage.index.carried_segment import CarriedSegment
@@ -59,10 +60,15 @@ class NewSeries:
 
     def segments(self) -> list[Segment]:
         """For reads."""
-        with self._build_lock:
+        if not self._build_lock.acquire(blocking=False):
+            work.before_waiting()
+            self._build_lock.acquire()
+        try:
             if self._is_final:
                 return self._segments
             return [*self._build(_SMALL_SEGMENTS_IN_MEMORY), *self.carried.values()]
+        finally:
+            self._build_lock.release()
 
     def final_segments(self) -> list[Segment]:
         """To be published, once no more series can come."""
@@ -77,6 +83,7 @@ class NewSeries:
 
     def _build(self, allowed_small: int) -> list[Segment]:
         if records := self._records[:]:
+            work.before_waiting()
             segment = Segment.build(records)
             self._segments = [*self._segments, segment]
             with self._records_lock:

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.cache import Cache
 from promlake.common.errors import DamagedFileError
 from promlake.common.units import DAY_MS
@@ -142,6 +143,7 @@ class IndexReader:
         return self._catalog.files.segment(day, name)
 
     def _load_for_query(self, day: int, file: SeriesFile) -> Segment | None:
+        work.before_waiting()
         name, files = file.name, self._catalog.files
         if file.series and name not in self._loaded and (day, name, INDEX) not in self.to_verify:
             if files.is_evicted(day) and (uploaded := files.segment(day, name)) is not None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.jit import I64, Bools, MutBools, kernel
 
 # Where an array starts, the bytes of one of its rows, and the first and end row of each range.
@@ -43,6 +44,7 @@ class SparseFile(ABC):
             return
         wanted = np.zeros(len(self._is_absent) + 2, np.bool_)
         if sum(_mark_chunks(*one, self._chunk_bytes, self._is_absent, wanted[1:-1]) for one in ranges):
+            work.before_waiting()
             edges = (wanted[1:] != wanted[:-1]).nonzero()[0]
             self._load(edges[::2], edges[1::2])
 

@@ -36,7 +36,7 @@ from .selection import StoredSelection
 
 # A request is usually priced and then run, which matches its selectors twice.
 _REMEMBERED_ROWS = 1_000_000
-_UNITED_AT_ONCE = 64 * 1024
+_UNITED_AT_ONCE, _BRIEFLY_UNITED = 64 * 1024, 4096
 # Across days, up to this many distinct series are counted exactly; more, to within about 1%.
 COUNTED_EXACTLY = 256 * 1024
 _COUNTED_AT_ONCE = 4096
@@ -121,6 +121,8 @@ class StoredReader(Reader):
                 waiting, waiting_rows = [], 0
             waiting.append((segment, rows[:limit]))
             waiting_rows += len(waiting[-1][1])
+            if waiting_rows > _BRIEFLY_UNITED:
+                work.before_waiting()
             if limit is not None and len(matched.keys) + waiting_rows >= limit:
                 matched.add(waiting)
                 waiting, waiting_rows = [], 0
