@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -43,6 +44,8 @@ class Api:
             telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         )
         self._app.state.services = services
+        busiest = (route for module in (queries, lookups) for route in module.router.routes)
+        self._busiest = {route.path: route for route in busiest if isinstance(route, APIRoute)}
 
     async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
@@ -51,6 +54,7 @@ class Api:
         try:
             exchange.body = await self._budget.read_body(headers, receive)
             held_bytes = len(exchange.body)
+            scope["state"]["body"], scope["state"]["headers"] = exchange.body, headers
             self._budget.take(len(scope["query_string"]))
             held_bytes += len(scope["query_string"])
             await self._run(exchange, scope)
@@ -71,9 +75,22 @@ class Api:
             )
         self._in_progress += 1
         try:
-            await exchange.run(self._app, scope)
+            await exchange.run(self._route, scope)
         finally:
             self._in_progress -= 1
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The routes that dashboards use are called directly: FastAPI would add a tenth to a tiny read."""
+        path = scope["path"]
+        route = self._busiest.get(path)
+        if route is None and (found := self._busiest[lookups.LABEL_VALUES_PATH].path_regex.match(path)):
+            route, scope["path_params"] = self._busiest[lookups.LABEL_VALUES_PATH], found.groupdict()
+        if route is None or scope["method"] not in (route.methods or ()):
+            await self._app(scope, receive, send)
+            return
+        scope["app"], scope["route"] = self._app, route
+        response = await route.endpoint(Request(scope, receive))
+        await response(scope, receive, send)
 
     def _check_body_size(self, size_bytes: int) -> None:
         if size_bytes > (limit_bytes := self._services.settings.max_request_size):
@@ -98,15 +115,17 @@ class _Exchange:
         self.status = 0
         self._receive = receive
         self._send = send
+        self._watcher: asyncio.Handle | asyncio.Task[None]
 
-    async def run(self, app: FastAPI, scope: Scope) -> None:
+    async def run(self, app: ASGIApp, scope: Scope) -> None:
         try:
             async with asyncio.timeout(None) as deadline:
-                watcher = asyncio.create_task(self._expire_on_hang_up(deadline))
+                # A request that never waits is over before the watch begins.
+                self._watcher = asyncio.get_running_loop().call_soon(self._watch, deadline)
                 try:
                     await app(scope, self._replay_body, self._forward)
                 finally:
-                    watcher.cancel()
+                    self._watcher.cancel()
         except TimeoutError:
             if deadline.expired():
                 raise ClientLeftError from None
@@ -124,6 +143,9 @@ class _Exchange:
         else:
             await send_reply(self._send, reply)
         self.status = reply.status
+
+    def _watch(self, deadline: asyncio.Timeout) -> None:
+        self._watcher = asyncio.create_task(self._expire_on_hang_up(deadline))
 
     async def _expire_on_hang_up(self, deadline: asyncio.Timeout) -> None:
         await self._receive()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
+from promlake.common import work
 from promlake.query.engine.context import Context
 from promlake.query.engine.planner import Planner
 from promlake.query.engine.provisional import AmendedReader
@@ -44,6 +45,7 @@ class Offload:
             return Planner(context)
         if sum(map(context.estimate_samples, context.timing.selector_ranges(root, grid))) < threshold:
             return Planner(context)
+        work.before_waiting()
         dispatcher = Dispatcher(self._cluster, self._metrics, self._settings, self._access, context)
         return RayPlanner(context, dispatcher, int(threshold * _LEAST_SELECTOR_SHARE))
 

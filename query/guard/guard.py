@@ -181,6 +181,7 @@ class Guard:
             if kind.is_lookup:
                 self._check_budget(request, price)
             self._charge(request, price)
+        request.check_wanted()
         request.reply_bytes = tiny.pieces.plain_bytes
         self._metrics.count_tiny(tiny.cost)
         return Reply(tiny.pieces.current, tiny.pieces.is_gzip)

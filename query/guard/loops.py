@@ -63,7 +63,7 @@ class Loops:
                     del self._in_progress[key]
 
     def is_calm(self, client: Requester, read: Read) -> bool:
-        """Whether no flood can be starting. One shows only among lookups that wait for threads, side by side."""
+        """Whether no flood can be starting. One shows only among lookups that wait side by side."""
         keys, now = _flood_keys(client, read), time.monotonic()
         return keys[0][-1] is not _CATCH_ALL_SHAPE and all(
             self._buckets.spend(key, allowance, 0, now) >= 0

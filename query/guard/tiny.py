@@ -26,7 +26,7 @@ _MOST_PRICE_SECONDS = 0.003
 _MOST_CPU_SECONDS = 0.01
 _MOST_MEMORY_BYTES = 8 * MIB
 _MOST_POINTS = PIECE_BYTES // 24
-# For all the tiny reads between two looks at the sockets. Any more wait in the queues, where clients take turns.
+# For all tiny reads between two looks at the sockets. Any more go to the queues, where clients take turns.
 _ROUND_SECONDS = 0.015
 
 

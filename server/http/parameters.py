@@ -45,7 +45,7 @@ class Parameters:
         return self._values.get(name, [])
 
     def text(self, name: str, default: str = "") -> str:
-        return next(iter(self.texts(name)), "") or default
+        return self._values[name][0] or default if name in self._values else default
 
     def time_ms(self, name: str, default: int | None = None) -> int:
         """Without a default, it is required."""
@@ -140,9 +140,12 @@ def _quoted(text: str) -> str:
 
 def _unquote(field: bytes) -> str:
     """urllib lets a stray % pass, which Prometheus refuses."""
-    if _STRAY_PERCENT.search(field):
-        raise BadInputError("error parsing form values: invalid URL escape; write % as %25")
+    field = field.replace(b"+", b" ")
+    if b"%" in field:
+        if _STRAY_PERCENT.search(field):
+            raise BadInputError("error parsing form values: invalid URL escape; write % as %25")
+        field = b"".join(map(unquote_to_bytes, _SLICE.findall(field)))
     try:
-        return b"".join(map(unquote_to_bytes, _SLICE.findall(field.replace(b"+", b" ")))).decode()
+        return field.decode()
     except UnicodeDecodeError:
         raise BadInputError("error parsing form values: invalid UTF-8") from None

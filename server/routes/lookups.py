@@ -12,6 +12,7 @@ from .replies import serve
 from .requests import GET_AND_POST, read_params
 
 router = APIRouter(prefix="/api/v1")
+LABEL_VALUES_PATH = "/api/v1/label/{name:path}/values"
 
 
 @router.api_route("/series", methods=GET_AND_POST)
@@ -28,7 +29,7 @@ async def label_names(request: Request) -> Response:
     return await serve(request, read)
 
 
-@router.api_route("/label/{name:path}/values", methods=GET_AND_POST)
+@router.api_route(LABEL_VALUES_PATH.removeprefix(router.prefix), methods=GET_AND_POST)
 async def label_values(request: Request) -> Response:
     name = unescape_label_name(request.path_params["name"])
     if not name:

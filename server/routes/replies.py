@@ -32,7 +32,7 @@ async def serve(request: Request, read: Read, timeout_ms: int | None = None) -> 
 
 class CompressibleResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if len(self.body) >= _MIN_GZIP_BYTES and accepts_gzip(Request(scope)):
+        if len(self.body) >= _MIN_GZIP_BYTES and accepts_gzip(scope):
             self.body = await asyncio.to_thread(gzip.compress, self.body, 1)
             self.headers.update({"content-encoding": "gzip", "content-length": str(len(self.body))})
         await super().__call__(scope, receive, send)
@@ -47,7 +47,7 @@ class ReplyResponse(Response):
         super().__init__(reply.body, headers=headers, media_type=media_type)
         self._reply = reply
         if reply.is_gzip:
-            self.headers["content-encoding"] = "gzip"
+            self.raw_headers.append((b"content-encoding", b"gzip"))
         if reply.body is None:
             del self.headers["content-length"]
 

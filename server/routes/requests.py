@@ -4,6 +4,7 @@ import asyncio
 import re
 
 from fastapi import Request
+from starlette.types import Scope
 
 from promlake.common.errors import UnsupportedMediaError
 from promlake.common.units import KIB
@@ -15,7 +16,7 @@ from promlake.server.services import Services
 GET_AND_POST = ["GET", "POST"]
 
 _MAX_INLINE_FORM_BYTES = 16 * KIB
-_GZIP = re.compile(r"(?:^|,)\s*gzip\s*(?:,|$|;\s*q=(?:1|0\.0*[1-9]))", re.IGNORECASE)
+_GZIP = re.compile(rb"(?:^|,)\s*gzip\s*(?:,|$|;\s*q=(?:1|0\.0*[1-9]))", re.IGNORECASE)
 
 
 def services_of(request: Request) -> Services:
@@ -23,18 +24,21 @@ def services_of(request: Request) -> Services:
 
 
 def client_of(request: Request) -> Requester:
-    address = request.client.host.removeprefix("::ffff:") if request.client else ""
-    return Requester.from_headers(address, request.state.identity, request.headers, accepts_gzip(request))
+    peer, state = request.scope.get("client"), request.scope["state"]
+    address = peer[0].removeprefix("::ffff:") if peer else ""
+    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in state["headers"].items()}
+    return Requester.from_headers(address, state["identity"], headers, accepts_gzip(request.scope))
 
 
-def accepts_gzip(request: Request) -> bool:
-    return _GZIP.search(request.headers.get("accept-encoding", "")[:200]) is not None
+def accepts_gzip(scope: Scope) -> bool:
+    return _GZIP.search(scope["state"]["headers"].get(b"accept-encoding", b"")[:200]) is not None
 
 
 async def read_params(request: Request) -> Parameters:
     """Those of the form body, followed by those of the URL."""
-    body, query = await request.body(), request.scope["query_string"]
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    state, query = request.scope["state"], request.scope["query_string"]
+    body, content_type = state["body"], state["headers"].get(b"content-type", b"")
+    media_type = content_type.decode("latin-1").partition(";")[0].strip().lower()
     if body and media_type == "multipart/form-data":
         raise UnsupportedMediaError("send parameters as application/x-www-form-urlencoded, or in the URL")
     form = body if media_type == "application/x-www-form-urlencoded" else b""

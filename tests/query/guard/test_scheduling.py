@@ -342,11 +342,11 @@ def test_sql_and_wide_reads_hold_up_nothing_else(make_reads, registry):
     asyncio.run(scenario())
 
 
-def test_observers_see_every_selector_with_its_range_off_the_event_loop(make_reads):
+def test_observers_see_every_selector_with_its_range_and_only_tiny_reads_on_the_event_loop(make_reads):
     reads, seen = make_reads(), []
 
     def observer(kind, text, scans):
-        assert threading.current_thread() is not threading.main_thread()
+        assert threading.current_thread() is not threading.main_thread() or kind is Kind.QUERY
         seen.append((kind, [(scan.selector[0].value, scan.end_ms) for scan in scans]))
 
     def rule():
