@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from promlake.common.lazy import lazy
 from promlake.common.units import milliseconds
 from promlake.query.cache.results import CachedQuery, Refresh, ResultCache
 from promlake.query.engine.encoding import result_chunks
@@ -39,17 +40,20 @@ class Query(ExpressionRead):
         self._cache, self._provisional = cache, provisional
         self._limit, self._with_stats = limit, with_stats
         self._layers: list[Layer] = []
-        self._cached: CachedQuery | None = None
         self._arrived = time.monotonic()
         self._planning_seconds = 0.0
 
     def parse(self) -> Sequence[SelectorRange]:
         ranges = super().parse()
         self._layers = self._provisional.layers_for(ranges)
-        # Stats describe the whole query, and provisional results change without a write.
-        if not self._with_stats and not self._layers:
-            self._cached = self._cache.query(self.text, self._expr, self._grid, self._lookback_ms)
         return ranges
+
+    @lazy
+    def _cached(self) -> CachedQuery | None:
+        # Stats describe the whole query, and provisional results change without a write.
+        if self._with_stats or self._layers:
+            return None
+        return self._cache.query(self.text, self._expr, self._grid, self._lookback_ms)
 
     def count(self, attempt: Attempt) -> SeriesCount:
         ranges = self.ranges
@@ -64,7 +68,8 @@ class Query(ExpressionRead):
 
     def estimate(self, attempt: Attempt) -> Cost:
         start, meter = time.monotonic(), attempt.meter
-        if self._cached is None:
+        # Keeping a tiny result, and splicing it later, costs more than computing it again.
+        if attempt.is_tiny or self._cached is None:
             reader = with_layers(attempt.reader, self._layers)
             attempt.prepared = self._engine.prepare(reader, self._expr, self._grid, meter, self._lookback_ms)
         else:

@@ -197,6 +197,8 @@ def _uses_of_scan(scan: SelectorRange, kind: Kind, text: str) -> list[_Use]:
     """What is too long to remember is left out of a selector, which then only matches more."""
     for matcher in scan.selector:
         if matcher.name == METRIC_NAME and not matcher.is_negated:
+            if matcher.op is MatchOp.EQUAL:
+                return [("names", matcher.value[:_MAX_CHARACTERS])]
             if matcher.literals is not None and len(matcher.literals) <= _MAX_NAMES_IN_A_READ:
                 return [("names", name[:_MAX_CHARACTERS]) for name in matcher.literals.to_pylist()]
             if len(matcher.value) <= _MAX_CHARACTERS and not SelectorRange([matcher], 0, 0).is_catch_all:

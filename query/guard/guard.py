@@ -137,7 +137,7 @@ class Guard:
             # A lookup may turn out to be cheap, and so pass on an empty budget.
             if not read.kind.is_lookup:
                 self._check_budget(request, Price(0))
-            if (reply := self._answer_at_once(request, read)) is not None:
+            if read.may_be_tiny and not is_flood and (reply := self._answer_at_once(request, read)):
                 self._record(request, None)
                 return reply
             shared = self._join(request, read, is_flood)
@@ -165,7 +165,7 @@ class Guard:
     def _answer_at_once(self, request: ReadRequest, read: Read) -> Reply | None:
         """It is charged afterwards."""
         client, kind, context = request.client, read.kind, self._context
-        if not read.may_be_tiny or (kind.is_lookup and not self._loops.is_calm(client, read)):
+        if kind.is_lookup and self._tiny_reads.are_busy and not self._loops.is_calm(client, read):
             return None
         queue = context.lanes.queues[lane_of(kind, Size.SMALL, client.is_alert, False), Size.SMALL]
         if (tiny := self._tiny_reads.attempt(read, client, queue)) is None:

@@ -89,6 +89,7 @@ class Attempt:
     """One try at answering a read, on one view of the store. `series` is what `Read.count` found."""
 
     reader: Reader
+    is_tiny = False
 
     def __init__(self, meter: Meter, settings: GuardSettings, series: int, change_count: int) -> None:
         self.meter, self.settings, self.series = meter, settings, series

@@ -96,6 +96,7 @@ class TinyRun:
         check_blocked(read, settings)
         _require(not any(map(read.is_catch_all, read.ranges)))
         attempt = Attempt(meter, settings, 0, 0)
+        attempt.is_tiny = True
         with context.store.reader(checkpoint=meter.checkpoint) as attempt.reader:
             if read.kind.is_lookup:  # That is all its estimate. A query's selects its series anyway.
                 attempt.series = read.count(attempt).series
@@ -120,6 +121,11 @@ class TinyReads:
         self._context = context
         self._round_seconds = 0.0
 
+    @property
+    def are_busy(self) -> bool:
+        """Whether another has arrived at the same moment."""
+        return self._round_seconds > 0
+
     def attempt(self, read: Read, client: Requester, queue: FairQueue) -> TinyRun | None:
         """`queue` is where it would wait, and it overtakes nobody there."""
         context = self._context
@@ -131,7 +137,7 @@ class TinyReads:
             or context.pacer.must_give_way(queue.priority)
         ):
             return None
-        if not self._round_seconds:
+        if not self.are_busy:
             asyncio.get_running_loop().call_soon(self._end_round)
         tiny, started = TinyRun(read, client, context), time.monotonic()
         tiny.run()

@@ -83,7 +83,7 @@ class HeadView:
         return self.min_ts_ms <= end_ms and start_ms <= self.max_ts_ms
 
     def hours_in(self, day: int) -> int:
-        return sum(1 << hour for hour in range(24) if day * 24 + hour in self.hours)
+        return sum(1 << hour % 24 for hour in self.hours if hour // 24 == day)
 
     def activity(
         self, ids: NDArray[np.int64], day: int, wanted_hours: int, *, first_only: bool

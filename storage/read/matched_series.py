@@ -10,6 +10,7 @@ from promlake.model.labels import LabelTable
 from promlake.storage.index.segment import Segment
 
 Match = tuple[Segment, NDArray[np.int64]]
+_NO_KEYS = Keys.none()
 
 
 class MatchedSeries:
@@ -17,12 +18,16 @@ class MatchedSeries:
 
     def __init__(self, *, one_id_a_day: bool = True) -> None:
         self._one_id_a_day = one_id_a_day
-        self.keys = Keys.none()
+        self.keys = _NO_KEYS
         self._sources: list[Match] = []
         # Each key's position among the rows of `_sources`, end to end.
         self._origins = np.empty(0, np.int64)
 
     def add(self, matches: Sequence[Match]) -> None:
+        if len(matches) == 1 and not self._sources:
+            self._sources, (segment, rows) = [*matches], matches[0]
+            self.keys, self._origins = segment.keys(rows), np.arange(len(rows))
+            return
         earlier = [self.keys] if len(self.keys) else []
         count = len(self.keys)
         self.keys, targets = unite([*earlier, *(segment.keys(rows) for segment, rows in matches)])
@@ -51,5 +56,7 @@ class MatchedSeries:
 
     def labels(self, positions: NDArray[np.int64] | slice) -> LabelTable:
         origins = self._origins[positions]
+        if len(self._sources) == 1 and len(origins) == len(self._sources[0][1]):
+            return self._sources[0][0].labels(self._sources[0][1])
         whole = LabelTable.concatenate([segment.labels(rows) for segment, rows in self._sources])
         return whole.view(origins)

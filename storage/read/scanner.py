@@ -113,12 +113,27 @@ class Scanner:
             pieces.append(head.read(keys.ids, targets, start_ms, end_ms))
         return pieces
 
+    def pieces_at_hand(self, keys: Keys, start_ms: int, end_ms: int) -> list[Piece] | None:
+        """The `pieces` of all these keys' samples, if they lie in a few row groups that are decoded."""
+        if len(parts := self.parts(Table.SAMPLES, start_ms, end_ms)) > _PIECES_KEPT_WHOLE:
+            return None
+        pieces, targets = [], np.arange(len(keys))
+        for part, _, group, first, end in self._groups(parts, keys):
+            decoded = self.caches.row_groups.get((part.name, group))
+            if decoded is None or len(pieces) == _PIECES_KEPT_WHOLE:
+                return None
+            pieces.append(decoded.pick(keys.ids[first:end], targets[first:end], start_ms, end_ms)[0])
+        heads = self.heads(Table.SAMPLES, start_ms, end_ms)
+        return pieces + [head.read(keys.ids, targets, start_ms, end_ms) for head in heads]
+
     def might_hold(self, table: Table, keys: Keys, start_ms: int, end_ms: int) -> bool:
         for head in self.heads(table, start_ms, end_ms):
             for day in {hour // 24 for hour in head.hours}:
                 if head.activity(keys.ids, day, -1, first_only=True).any():
                     return True
-        places = self._groups(self.parts(table, start_ms, end_ms), keys)
+        if not (parts := self.parts(table, start_ms, end_ms)):
+            return False
+        places = self._groups(parts, keys)
         if table is not Table.HISTOGRAMS:
             return any(places)
         # Or every metric whose name sorts between those of two histograms would have to do without rollups.
@@ -130,10 +145,10 @@ class Scanner:
             self.checkpoint()
             return self.caches.row_groups.get((part.name, group)) or self._row_group(part, footer, group)
 
-        estimate = RowEstimate(keys, start_ms, end_ms, self._groups, decode)
-        rows = estimate.rows_in(self.parts(table, start_ms, end_ms))
-        ids = np.ascontiguousarray(keys.ids[:: len(keys) // _HEAD_SERIES_PRICED | 1])
+        parts = self.parts(table, start_ms, end_ms)
+        rows = RowEstimate(keys, start_ms, end_ms, self._groups, decode).rows_in(parts) if parts else 0.0
         for head in self.heads(table, start_ms, end_ms):
+            ids = np.ascontiguousarray(keys.ids[:: len(keys) // _HEAD_SERIES_PRICED | 1])
             rows += len(head.read(ids, ids, start_ms, end_ms).ts_ms) * len(keys) / len(ids)
         return rows
 

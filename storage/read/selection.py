@@ -32,6 +32,7 @@ from .stored_rollups import NO_HOURS, Span, StoredRollups, Unproved
 # The width of a span that is read from the samples.
 SAMPLES = 0
 
+_FEW_SERIES = 512
 _SUMMARISED_AT_ONCE, _SUMMARISED_SAMPLE_BYTES = 1 << 19, 32
 
 
@@ -207,10 +208,12 @@ class StoredSelection(Selection):
         self._scanner = scanner
         self._span_ms = span_ms
         self._matched = matched
+        # A few series are priced by finding their rows, which are kept for the read that follows.
+        self._found: dict[tuple[Table, int, int], list[Piece]] = {}
         series = matched.series()
         if series is None:
             self._firsts: NDArray[np.int64] | slice = slice(limit)
-            self._keys = SeriesKeys(matched.keys.take(self._firsts), None)
+            self._keys = SeriesKeys(matched.keys if limit is None else matched.keys.take(self._firsts), None)
         else:
             self._firsts = series[1][:limit]
             self._keys = SeriesKeys(matched.keys, np.where(series[0] < len(self._firsts), series[0], -1))
@@ -234,6 +237,10 @@ class StoredSelection(Selection):
         return len(self) > 0 and self._scanner.might_hold(table, self.keys, *self._span_ms)
 
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
+        is_few = table is Table.SAMPLES and len(self) <= _FEW_SERIES and self._keys.series is None
+        if is_few and (pieces := self._scanner.pieces_at_hand(self.keys, start_ms, end_ms)) is not None:
+            self._found = {(table, start_ms, end_ms): pieces}
+            return sum(sum((piece.ends - piece.starts).tolist()) for piece in pieces)
         return self._scanner.estimate_rows(table, self.keys, start_ms, end_ms)
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
@@ -242,7 +249,10 @@ class StoredSelection(Selection):
     def assembled_of(self, table: Table, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> Assembled:
         if not len(rows) or start_ms > end_ms:
             return assemble([], len(rows))[0]
-        found, _ = assemble(self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms), len(rows))
+        pieces = self._found.pop((table, start_ms, end_ms), None)
+        if pieces is None or len(rows) < len(self):
+            pieces = self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms)
+        found, _ = assemble(pieces, len(rows))
         for tombstone, erased in self._erased:
             if erased[rows].any():
                 found = erase(found, erased[rows], tombstone.start_ms, tombstone.end_ms)

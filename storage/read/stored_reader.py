@@ -200,6 +200,8 @@ class StoredReader(Reader):
                 if len(found) > 2 and found_bytes > 2 * max(distinct_bytes, MIB):
                     found = [pc.unique(pa.concat_arrays(found))]
                     found_bytes = distinct_bytes = found[0].nbytes
+        if len(found) <= 2 and not distinct_bytes:  # One dictionary is in order already.
+            return found[-1][1:]
         with work.holding(4 * found_bytes):
             return sorted_dictionary(pa.concat_arrays(found))[1][1:]
 

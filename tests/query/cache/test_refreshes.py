@@ -58,13 +58,17 @@ def server(tmp_path_factory):
         yield server
 
 
+# The results of tiny reads are not kept, and no long text is tiny.
+NOT_TINY = " " * 5000
+
+
 def ask(server, query, start, end, **params):
     params = {"query": query, "start": start, "end": end, "step": STEP, **params}
     return server.post("/api/v1/query_range", params).json()
 
 
 def checked(server, query, start, end, **params):
-    cached = ask(server, query, start, end, **params)
+    cached = ask(server, query + NOT_TINY, start, end, **params)
     whole = ask(server, query, start, end, stats="all", **params)
     whole.get("data", {}).pop("stats", None)
     assert cached == whole, (query, start, end, params)
@@ -156,7 +160,7 @@ def test_a_refresh_reads_only_what_is_new_or_changed(server):
 
     def scanned_samples(**params):
         before = metric(server, "promlake_read_samples_total")
-        ask(server, "sum(quiet)", start + 30, end + 30, **params)
+        ask(server, "sum(quiet)" + NOT_TINY, start + 30, end + 30, **params)
         return metric(server, "promlake_read_samples_total") - before
 
     assert 0 < 10 * scanned_samples() < scanned_samples(stats="all")
