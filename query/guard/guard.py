@@ -172,6 +172,7 @@ class Guard:
             return None
         context.pacer.note_demand()
         request.first_lane, request.tiny_seconds = queue.lane.value, tiny.seconds
+        request.check_wanted()
         if tiny.pieces is None:
             return None
         price = Price(tiny.seconds + reply_seconds(tiny.pieces.plain_bytes))
@@ -181,7 +182,6 @@ class Guard:
             if kind.is_lookup:
                 self._check_budget(request, price)
             self._charge(request, price)
-        request.check_wanted()
         request.reply_bytes = tiny.pieces.plain_bytes
         self._metrics.count_tiny(tiny.cost)
         return Reply(tiny.pieces.current, tiny.pieces.is_gzip)
