@@ -96,6 +96,7 @@ class Claim:
                 raise self._in_use(found)
             if self._may_be_alive(found):
                 version = self._wait_for_silence(found, version)
+            _mark_format(self._bucket)
             self._write(self._as_ours(found), version)
             self.has_joined = True
         given = self._settings.object_store_options.items()
@@ -251,6 +252,12 @@ class Claim:
             f"Another server, at {other.url}, is running as the writer {other.writer_id!r} of "
             f"{self._bucket.url}. Stop one of the two, or give each its own --writer-id."
         )
+
+
+def _mark_format(bucket: Bucket) -> None:
+    """From here on older releases refuse the bucket. They would drop the rollups from its manifests."""
+    if (marker := orjson.loads(bucket.get(keys.MARKER)))["format"] < FORMAT_VERSION:
+        bucket.put(keys.MARKER, orjson.dumps(marker | {"format": FORMAT_VERSION}))
 
 
 def read_attachment(layout: Layout) -> Attachment | None:

@@ -1,5 +1,6 @@
 """Every release opens the buckets of all earlier ones."""
 
+import json
 import shutil
 
 import pytest
@@ -16,8 +17,11 @@ def test_a_stored_bucket_opens_whole(tmp_path, version):
     bucket, uploaded = tmp_path / "bucket", UPLOADED["a"] + UPLOADED["b"]
     with open_lake(tmp_path / "query", bucket, "a", "b") as lake:
         assert read(lake) == keyed(uploaded)
+    marker = json.loads((bucket / "promlake.json").read_text())
+    assert marker["format"] == version
     with open_writer(tmp_path / "a", bucket, "a") as kept, open_writer(tmp_path / "b", bucket, "b") as empty:
         assert read(kept) == keyed(UPLOADED["a"] + ONLY_ON_DISK) and read(empty) == keyed(UPLOADED["b"])
         kept.flush()
         empty.flush()
     assert read_glob(bucket) == keyed(uploaded + ONLY_ON_DISK)
+    assert json.loads((bucket / "promlake.json").read_text()) == marker | {"format": FORMAT_VERSION}
