@@ -117,6 +117,11 @@ class Policy:
         kept_ms = self.retention.rollups_kept_ms
         return None if kept_ms is None else _cutoff_ms(self._clocks.retention_now_ms(), kept_ms)
 
+    def oldest_kept_ms(self) -> int:
+        """Of any series, in samples or in rollups."""
+        oldest_ms, rollups_ms = min(self.cutoffs_ms()), self.rollup_cutoff_ms()
+        return oldest_ms if rollups_ms is None else min(oldest_ms, rollups_ms)
+
     def expiry_rules(self) -> list[ExpiryRule]:
         """In the order of `cutoffs_ms`."""
         selectors = [*(override.selector for override in self.retention.overrides), ()]

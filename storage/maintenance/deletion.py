@@ -174,7 +174,7 @@ class Deleter(Remover):
 
     def _settle(self, applied: set[Tombstone]) -> None:
         """Mark these as applied. Only a bucket needs them then, since an older disk may come back to it."""
-        oldest_ms = min(self.policy.cutoffs_ms()) if self.catalog.files.has_bucket else MAX_TIME_MS
+        oldest_ms = self.policy.oldest_kept_ms() if self.catalog.files.has_bucket else MAX_TIME_MS
         with self.writer.lock:
             settled = [replace(t, applied=True) if t in applied else t for t in self.policy.tombstones]
             settled = [t for t in settled if not t.applied or t.end_ms >= oldest_ms]

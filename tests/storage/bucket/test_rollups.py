@@ -114,6 +114,17 @@ def test_they_outlive_samples_and_disks_until_their_own_retention(tmp_path, buck
     assert not [*bucket.glob("*/date=*/**/*.parquet"), *bucket.glob("writers/main/index/*/*")]
 
 
+def test_a_delete_of_expired_hours_outlives_a_disk_that_had_yet_to_upload_it(tmp_path, bucket, expired):
+    expired.delete_series(selectors("secret"), MIDNIGHT_MS, MIDNIGHT_MS + DAY_MS // 2)
+    expired.components.deleter.apply()
+    expired.bucket_link.publisher.heartbeat()
+    shutil.copytree(bucket, left := tmp_path / "left")
+    with open_writer(tmp_path / "empty", left) as store:
+        store.maintain()
+        assert listed(store) == {labels for labels, _, _ in UP}
+    assert public_rollups(left) == summary(keyed(UP))
+
+
 def test_a_delete_reaches_the_rollups_of_a_retired_writer(tmp_path, bucket, expired):
     expired.close()
     with open_lake(tmp_path / "query", bucket) as lake:
