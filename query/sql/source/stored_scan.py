@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from promlake.common.arrays import arrow_of, offsets_of
 from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.tables import STALE_BITS, TIMESTAMP, Table
+from promlake.query.sql.quoting import FIRST_TIME_US
 from promlake.query.sql.scan_request import (
     ALL_HOURS,
     POSITION_COLUMNS,
@@ -75,11 +76,20 @@ class StoredScan:
                 holdings.release_all()
                 series = reader.select_in_day(selectors, *span_ms)
                 if len(series.selection):
+                    self._require_samples(series.selection, span_ms)
                     holdings.reserve(len(series.selection) * _SELECTED_SERIES_BYTES)
                     yield from blocks_of(series, span_ms)
 
     def _wants(self, *columns: str) -> bool:
         return any(column in self._request.columns for column in columns)
+
+    def _require_samples(self, selection: Selection, span_ms: Span) -> None:
+        """Expired hours must not look idle. Only a read with no start means whatever is left."""
+        first_ms = max(self._request.span_ms[0], self._request.wanted_ms[0])
+        if self._relation not in (Relation.SERIES, Relation.ROLLUPS) and first_ms * 1000 > FIRST_TIME_US:
+            selection.require_samples(
+                max(first_ms, span_ms[0]), span_ms[1], remedy=lambda: "Use rollups or metric_rollups"
+            )
 
     def _span_to_read(self) -> Span:
         """A filter on the time must not change the rows that pass it."""

@@ -1,5 +1,6 @@
 """Filters, steps, rollups and shortcuts, against DuckDB alone on a copy of the rows."""
 
+import itertools
 import math
 import random
 from functools import partial
@@ -285,6 +286,26 @@ def test_stored_rollups_are_used_only_while_they_are_right_and_outlive_their_sam
         store.append([batch_of([(series("m", k="a"), now_ms() - 1000, 2.0)])])
         store.flush()
         store.maintain()
-        assert totals() == [(182, 187), (1, 2)]
+        with connect(tmp_path) as db:
+            for rest, expected in [
+                ("sum(count)::BIGINT, sum(sum) FROM rollups", (182, 187)),
+                ("count(*), sum(value) FROM samples", (1, 2)),
+                ("count(*), sum(value) FROM samples JOIN series USING (date, series_id)", (1, 2)),
+                ("count(*), sum(value) FROM samples WHERE date IN (SELECT date FROM series)", (1, 2)),
+                ("count(*), sum(value) FROM samples_between(now() - INTERVAL 2 DAYS, now())", (1, 2)),
+            ]:
+                for run in (plain, as_the_server):
+                    assert tuple(run(db, f"SELECT {rest}").to_pylist()[0].values()) == expected
+            for source, run in itertools.product(
+                [
+                    "samples_between(now() - INTERVAL 9 DAYS, now())",
+                    "metric_table('m', now() - INTERVAL 9 DAYS, now())",
+                    "counter_steps('m', now() - INTERVAL 9 DAYS, now())",
+                    "samples WHERE ts > now() - INTERVAL 9 DAYS",
+                ],
+                (plain, as_the_server),
+            ):
+                with pytest.raises((duckdb.Error, OSError), match="Use rollups or metric_rollups"):
+                    run(db, f"SELECT count(*) FROM {source}")
         with pytest.raises((duckdb.Error, OSError), match="on whole hours"):
             totals(first_ms + MINUTE_MS)
