@@ -50,7 +50,7 @@ class Periods:
         self.starts_ms = np.maximum(starts_ms, span_ms[0])
         self.ends_ms = np.minimum(np.append(starts_ms[1:], span_ms[1] + 1), span_ms[1] + 1)
 
-    def sums(self, rows: NDArray[Any], size: int, values: NDArray[Any]) -> Matrix:
+    def sums(self, rows: NDArray[Any], size: int, values: NDArray[Any]) -> NDArray[Any]:
         """`rows` has the row of each series, in a matrix with `size` of them."""
         width = len(self.starts_ms)
         cells = rows[self.runs.series] * width + self.of_runs

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.arrays import arrow_of, consecutive_ranges
 from promlake.common.units import HOUR_MS, SECOND_MS
 from promlake.model.fleet import definition
@@ -49,13 +50,21 @@ _MOST_RUNS = 2**17
 
 class JobReport:
     def __init__(self, reader: Reader, request: ScanRequest, holdings: Holdings) -> None:
-        self._reader, self._request, self._holdings = reader, request, holdings
+        self._reader, self._request = reader, request
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
-        team, name = self._request.job
-        self._job = job = Job(self._reader, team, name, (self._request.span_ms[0], self._request.span_ms[1]))
+        (team, name), (start_ms, end_ms) = self._request.job, self._request.span_ms
+        yield _Report(self._reader, Job(self._reader, team, name, (start_ms, end_ms))).block()
+
+
+class _Report:
+    def __init__(self, reader: Reader, job: Job) -> None:
+        self._reader, self._job = reader, job
         self._size, self._clusters = len(job.gpus), job.gpus.column("cluster").codes
-        self._lags = lags = Lags(self._size)
+        self._lags = Lags(self._size)
+
+    def block(self) -> pa.RecordBatch:
+        job, lags = self._job, self._lags
         self._find_lags()
         numbers = {"lag_seconds": lags.seconds, "lost_seconds": lags.lost_seconds, **self._evidence()}
         xids = self._xids()
@@ -70,12 +79,11 @@ class JobReport:
         }
         has_errors = (numbers["nvlink_errors"] > 0) | np.array(list(map(bool, xids)))
         places = [job.gpus.column(name).codes for name in reversed(GPU)]
-        order = np.lexsort(
-            (*places, -lags.lost_seconds, ~(has_errors | lags.is_straggler), ~lags.is_straggler)
-        )
+        urgency = np.where(lags.is_straggler, 2, has_errors)
+        order = np.lexsort(np.array([*places, -lags.lost_seconds, -urgency]))
         columns = {name: column.take(arrow_of(order)) for name, column in columns.items()}
         columns["rank"] = arrow_of(np.arange(1, self._size + 1))
-        yield block_of(np.array([0, self._size]), {}, columns)
+        return block_of(np.array([0, self._size]), {}, columns)
 
     def _periods(self, series: JobSeries, names: Sequence[str], is_fine: bool = False) -> Iterator[Periods]:
         """Unless `is_fine`, they are hours wherever no straggler's spell begins or ends."""
@@ -90,8 +98,8 @@ class JobReport:
                 continue
             hours = hour_numbers(window_ms)
             for span_ms, width_ms in _spans_of(window_ms, hours if is_fine else edges_ms // HOUR_MS):
-                self._holdings.checkpoint()
-                with self._holdings.holding(runs_an_hour * len(hours) * BYTES_A_RUN):
+                work.checkpoint()
+                with work.holding(max(len(alive), self._size) * PERIODS_AN_HOUR * len(hours) * BYTES_A_RUN):
                     periods = Periods(series.selection, alive, span_ms, width_ms, names)
                     if len(periods.runs.series):
                         yield periods
@@ -136,10 +144,8 @@ class JobReport:
                 periods.sums(series.rows, self._size, values)
                 for values in (count, total * factors[periods.runs.series])
             )
-            usual, is_evidence = (
-                medians_of_peers(ratio(total, count), self._clusters),
-                self._is_evidence(periods),
-            )
+            usual = medians_of_peers(ratio(total, count), self._clusters)
+            is_evidence = self._is_evidence(periods)
             counts += count.sum(axis=1, where=is_evidence)
             own += total.sum(axis=1, where=is_evidence)
             peers += np.nansum(usual * count * is_evidence, axis=1)
@@ -156,12 +162,10 @@ class JobReport:
         numbers = counters.numbers_of(series.selection.fingerprints)
         for periods in self._periods(series, COUNTER_COLUMNS):
             runs = periods.runs
-            first, last = (
-                Ends(runs.first_ms, runs.columns["first_value"]),
-                Ends(runs.last_ms, runs.columns["last_value"]),
-            )
+            first = Ends(runs.first_ms, runs.columns["first_value"])
+            last = Ends(runs.last_ms, runs.columns["last_value"])
             steps = counters.follow(numbers[runs.series], np.arange(len(runs.series) + 1), first, last)
-            rises = np.nan_to_num((runs.rises() + steps.rise), posinf=0, neginf=0)
+            rises = np.nan_to_num(runs.rises() + steps.rise, posinf=0, neginf=0)
             if shares is not None:
                 rises *= shares.parts(runs, runs.intervals_ms()).of_gpu
             matrix = periods.sums(series.rows, self._size, rises)[of_gpus]
@@ -174,7 +178,7 @@ class JobReport:
         for periods in self._periods(series, _XID_COLUMNS):
             gpus = series.rows[periods.runs.series]
             is_evidence = self._is_evidence(periods)[gpus, periods.of_runs]
-            for codes in map(periods.runs.columns.get, _XID_COLUMNS):
+            for codes in (periods.runs.columns[name] for name in _XID_COLUMNS):
                 is_code = is_evidence & (codes >= 1) & (codes < _LARGEST_XID)
                 found = np.union1d(found, gpus[is_code] * _LARGEST_XID + codes[is_code].astype(np.int64))
         xids: list[list[int]] = [[] for _ in range(self._size)]

@@ -4,7 +4,7 @@ They may be its MIG slices, pods that take turns on it, or the same share as two
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from promlake.common import work
 from promlake.common.arrays import expand_ranges
 from promlake.common.units import HOUR_MS
 from promlake.model.labels import LabelTable
-from promlake.model.rollups import summarise
+from promlake.model.rollups import Rollups, summarise
 from promlake.model.tables import Table
 from promlake.query.engine.labelsets import group, group_keys
 from promlake.query.sql.source.selecting import Span
@@ -27,8 +27,9 @@ _BYTES_A_SAMPLE = 48
 
 
 class Parts(NamedTuple):
-    """`is_disputed` marks runs of a free share during which a pod held it. During one that `is_uneven`, that
-    or the GPU's number of shares changed, so `of_gpu` is only a mean.
+    """For each run. One of a free share `is_disputed` if a pod held that share meanwhile.
+
+    During one that `is_uneven`, its part of the GPU changed, so `of_gpu` is only a mean.
     """
 
     of_gpu: NDArray[np.float64]
@@ -69,11 +70,8 @@ class Shares:
         for hour in np.unique(runs.hours[parts.is_uneven]):
             work.checkpoint()
             is_cut = (runs.hours == hour) & np.isin(gpus, gpus[parts.is_uneven & (runs.hours == hour)])
-            rows, first_ms, last_ms = (
-                np.unique(runs.series[is_cut]),
-                runs.first_ms[is_cut],
-                runs.last_ms[is_cut],
-            )
+            rows = np.unique(runs.series[is_cut])
+            first_ms, last_ms = runs.first_ms[is_cut], runs.last_ms[is_cut]
             span_ms, margin_ms = (int(first_ms.min()), int(last_ms.max())), intervals_ms[is_cut] // 2 + 1
             if not len(selection.expired_hours(*span_ms, rows)):
                 edges = np.array([first_ms - margin_ms, last_ms + margin_ms]) + (gpus[is_cut] << GPU_SHIFT)
@@ -93,16 +91,13 @@ class Shares:
         """Each GPU has its own cuts, which are told apart by GPU_SHIFT."""
         samples = as_samples(selection.assembled_of(Table.SAMPLES, rows, *span_ms))
         shifts = self._gpus[rows] << GPU_SHIFT
-        found = summarise(
-            samples._replace(ts_ms=samples.ts_ms + shifts.repeat(np.diff(samples.offsets))), cuts
-        )
-        return runs_of_rollups(
-            found._replace(ts_ms=found.ts_ms - shifts.repeat(np.diff(found.offsets))), rows
-        )
+        shifted_ms = samples.ts_ms + shifts.repeat(np.diff(samples.offsets))
+        offsets, ts_ms, columns = summarise(samples._replace(ts_ms=shifted_ms), cuts)
+        return runs_of_rollups(Rollups(offsets, ts_ms - shifts.repeat(np.diff(offsets)), columns), rows)
 
     def _divide(
         self, series: NDArray[np.int64], firsts: NDArray[np.int64], ends: NDArray[np.int64]
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
+    ) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.bool_]]:
         """Each run's part of its scrapes, how many it has any part of, and whether the shares change."""
         # Within a stretch, from one edge to the next, no run begins or ends.
         edges = np.sort(np.concatenate([firsts, ends]))

@@ -77,8 +77,8 @@ class GpuUsage:
 
     def _days_to_name_together(self, selectors: Sequence[Selector]) -> Iterator[list[Span]]:
         days_ms: list[Span] = []
-        total = 0
-        for day_ms in spans_to_read(self._reader, selectors[0], self._request.span_ms, ALL_HOURS):
+        total, (start_ms, end_ms) = 0, self._request.span_ms
+        for day_ms in spans_to_read(self._reader, selectors[0], (start_ms, end_ms), ALL_HOURS):
             if count := self._reader.count_series(selectors, *day_ms, stop_after=_NAMED_AT_ONCE):
                 if days_ms and total + count > _NAMED_AT_ONCE:
                     yield days_ms
@@ -222,6 +222,6 @@ class _Table:
     def spread(self, of_all_holders: NDArray[Any]) -> NDArray[Any]:
         return of_all_holders[self.holders].repeat(self._sizes)
 
-    def sums(self, of_runs: NDArray[Any], cells: NDArray[np.int64] | None = None) -> NDArray[np.float64]:
+    def sums(self, of_runs: NDArray[Any], cells: NDArray[np.int64] | None = None) -> NDArray[Any]:
         cells = self._cells if cells is None else cells
         return np.bincount(cells, of_runs, len(self.holders) * 24)[self._rows]
