@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from promlake.server.demo.dcgm_metrics import GPUS_PER_NODE
 from promlake.server.demo.fleet import SCRAPE_INTERVAL_MS
 from promlake.server.demo.sender import Sender
 
+from . import gpu_reports
 from .bench import Bench, WrongAnswerError
 from .clients import Read, fetch
 from .contenders import Contender, Promlake
@@ -26,6 +28,9 @@ from .usage import Usage, cpu_seconds, wait_until_idle
 MEAN = figure("Mean by team and day", "s")
 AGAINST_RAW = figure("That, relative to a hand-written query on the raw files", "times", 1.5)
 FILTERED_AGAINST_RAW = figure("The same where rollups cannot answer", "times")
+GPU_HOURS = figure("GPU-hours by team and day", "s")
+HOURS_AGAINST_RAW = figure("Those, relative to a hand-written query on the raw files", "times", 0.1)
+SLOWEST_RECIPE = figure("The cookbook's slowest query", "s")
 WIDER_TIME = figure("Ten times the GPUs: time", "times", 10)
 WIDER_MEMORY = figure("Ten times the GPUs: peak memory, with the server's", "bytes")
 FULL_LOG = figure("`SELECT 1`: CPU with a full log, relative to an empty one", "times", 2)
@@ -60,13 +65,32 @@ def run(bench: Bench) -> None:
     nodes, days = history_size(bench)
 
     def measure(server: Contender) -> None:
-        start_with_long_history(bench, server, nodes, days)
+        start_ms, _ = start_with_long_history(bench, server, nodes, days)
+        _measure_reports(bench, server, start_ms, start_ms + days * DAY_MS)
         _measure_history(bench, server)
         server.stop()
         _measure_width(bench, server, nodes)
         _measure_log(bench, server, nodes)
 
     bench.measure(measure, only=[Promlake])
+
+
+def _measure_reports(bench: Bench, server: Contender, start_ms: int, end_ms: int) -> None:
+    def one_number_each(rows: Rows) -> Rows:
+        return [(*row[:2], column, hours) for row in rows for column, hours in enumerate(row[2:])]
+
+    assert isinstance(server, Promlake)
+    server.wait_for_rollups()
+    recipes = [_asking(server, query) for query in gpu_reports.cookbook(end_ms)]
+    bench.record(SLOWEST_RECIPE, max(timeit.timeit(recipe, number=1) for recipe in recipes))
+    raw = duckdb.connect(config={"threads": 2})
+    by_hand = gpu_reports.raw_gpu_hours(server.data_directory, SCRAPE_INTERVAL_MS)
+    ask = _asking(server, gpu_reports.gpu_hours(start_ms, end_ms))
+    seconds, raw_seconds = _median_seconds(
+        lambda: one_number_each(ask()), lambda: one_number_each(raw.execute(by_hand).fetchall())
+    )
+    bench.record(GPU_HOURS, seconds)
+    bench.record(HOURS_AGAINST_RAW, seconds / raw_seconds)
 
 
 def _measure_history(bench: Bench, server: Contender) -> None:
