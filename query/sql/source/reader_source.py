@@ -23,6 +23,8 @@ from promlake.model.matchers import Matcher, MatchOp
 from promlake.model.tables import TIMESTAMP
 from promlake.query.engine.result import QueryResult
 from promlake.query.meter import Meter
+from promlake.query.promql.nodes import Aggregate, Expr, children
+from promlake.query.promql.parser import parse
 from promlake.query.sql.scan_request import Relation, ScanRequest
 from promlake.storage.read.reader import Reader
 
@@ -97,7 +99,8 @@ class ReaderSource:
             self._result_numbers[key] = len(self._results)
             self._results.append(result)
         labels = self._results[self._result_numbers[key]].labels
-        return self._result_numbers[key], [name for name in labels.names if labels.peek(name).codes.any()]
+        names = {name for name in labels.names if labels.peek(name).codes.any()}
+        return self._result_numbers[key], sorted(names | _grouping_labels(parse(query)))
 
     def open(self, fields: dict[str, Any]) -> int:
         """The number of a new scan."""
@@ -150,6 +153,17 @@ class ReaderSource:
         )
         message = " ".join([f"There is no metric {shown!r} in that range. {advice}.", *self.gaps()])
         return IncompleteAnswerError(message) if self.gaps() else BadInputError(message)
+
+
+def _grouping_labels(expression: Expr) -> set[str]:
+    """Those in the outermost `by` clauses. A query that selects them must bind even without a result."""
+    names, pending = set[str](), [expression]
+    while pending:
+        if not isinstance(node := pending.pop(), Aggregate):
+            pending += children(node)
+        elif not node.without:
+            names.update(node.grouping)
+    return names
 
 
 def _result_blocks(result: QueryResult, request: ScanRequest) -> Iterator[pa.RecordBatch]:

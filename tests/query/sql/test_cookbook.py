@@ -129,6 +129,13 @@ def test_a_steady_rate_is_the_same_in_every_row(tmp_path):
     assert rates == [("200", approx(1)), ("201", approx(2)), ("500", approx(1, abs=0.03))] * 7
 
 
+def test_a_range_without_data_gives_no_rows_and_no_error(demo):
+    client = Client(demo.server.url)
+    for title, recipe in RECIPES.items():
+        if "read_csv" not in recipe and "job_report" not in recipe:
+            assert client.sql(recipe.replace("now()", "TIMESTAMPTZ '2020-01-01'")).is_empty(), title
+
+
 def test_own_file(answers, truth):
     found = by(answers["Joining your own file"], "team", total=pl.col("cost"))
     assert found == approx(by(truth.drop_nulls("team"), "team", total=2.5 * pl.col("held")))
