@@ -31,6 +31,8 @@ BAD_EXEMPLAR_LABELS = 17
 EXEMPLAR_TOO_LONG = 18
 NAME_RELABELLED_AWAY = 19
 COLLISION = 20
+OUTSIDE_SELECTOR = 21
+OVER_CLIENT_LIMIT = 22
 
 # OpenMetrics' limit on an exemplar's names and values together, which Prometheus enforces too.
 MAX_EXEMPLAR_CHARACTERS = 128
@@ -62,6 +64,15 @@ _POINT_PROBLEMS = {
         "setting",
     ),
     COLLISION: ("collision", "another value is stored for the same series and time, and that one stays"),
+    OUTSIDE_SELECTOR: (
+        "outside_selector",
+        "this client may write only series that match {selector}; add those labels at the sender",
+    ),
+    OVER_CLIENT_LIMIT: (
+        "max_active_series_of_client",
+        "the series is new or returning, and this client has reached its max_active_series ({limit}); drop "
+        "some series at the sender or raise that in auth_file",
+    ),
     BAD_SCHEMA: ("invalid_histogram", "a histogram's schema must be from -4 to 52, or -53"),
     BAD_SPANS: ("invalid_histogram", "a histogram's spans must rise and cover exactly its buckets"),
     NEGATIVE_COUNT: ("invalid_histogram", "a histogram's counts must not be negative"),
@@ -84,11 +95,13 @@ def request_error(problem: int, settings: IngestSettings) -> BadInputError:
     return BadInputError(_REQUEST_PROBLEMS[problem].format_map(_limits(settings)))
 
 
-def refusal(problem: int, points: int, example: LabelRows, settings: IngestSettings) -> Refusal:
+def refusal(
+    problem: int, points: int, example: LabelRows, settings: IngestSettings, details: Mapping[str, str] = {}
+) -> Refusal:
     """`example` holds one label set that has the problem."""
     reason, explanation = _POINT_PROBLEMS[problem]
     name, metric = name_and_metric(example)
-    return Refusal(reason, points, f"{explanation.format_map(_limits(settings))}: {name}", metric)
+    return Refusal(reason, points, f"{explanation.format(**_limits(settings), **details)}: {name}", metric)
 
 
 def _limits(settings: IngestSettings) -> Mapping[str, object]:

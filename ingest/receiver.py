@@ -40,6 +40,7 @@ from .metrics import IngestMetrics
 from .relabel_cache import Relabeller
 from .request import WriteRequest
 from .settings import IngestSettings
+from .teams.gate import Team, TeamGate
 
 if TYPE_CHECKING:
     from promlake.storage.bucket.writer.admission import Admission
@@ -70,6 +71,7 @@ class _Submission:
     is_v2: bool
     is_from_rule: bool
     gaps_ms: tuple[int, int] | None
+    team: Team | None
     arrived_at: float = field(default_factory=time.monotonic)
     future: Future[WriteOutcome] = field(default_factory=Future)
     answer: Answer | None = None
@@ -88,6 +90,7 @@ class Receiver:
         self._decoder = Decoder()
         self._deduplicator = Deduplicator(store, self._metrics)
         self._relabeller = Relabeller(self._settings)
+        self.teams = TeamGate(store)
         # Guards the queue, its size and the closed flag.
         self._changed = threading.Condition(threading.Lock())
         self._queue: deque[_Submission] = deque()
@@ -110,6 +113,7 @@ class Receiver:
         content_encoding: str,
         from_rule: bool = False,
         gaps_ms: tuple[int, int] | None = None,
+        team: Team | None = None,
     ) -> Future[WriteOutcome]:
         """Never blocks. Errors are raised here or through the future.
 
@@ -119,7 +123,7 @@ class Receiver:
         self.check_body_size(len(body))
         try:
             submission = _Submission(
-                body, _encoding_of(content_encoding), _is_v2(content_type), from_rule, gaps_ms
+                body, _encoding_of(content_encoding), _is_v2(content_type), from_rule, gaps_ms, team
             )
             self._enqueue(submission)
         except PromlakeError as error:
@@ -174,6 +178,7 @@ class Receiver:
             pass
         self._bucket_waits.shutdown()
         self._lookups.shutdown()
+        self.teams.close()
         self._group.close()
 
     def _keep_storing(self) -> None:
@@ -207,11 +212,16 @@ class Receiver:
             return True
         try:
             request, link = self._decode(submission), self._store.bucket_link
+            judging = self.teams.screen(submission.team, request) if submission.team else None
+            waits = [judging] if judging else []
             if link is not None and (
                 link.admission.must_wait_for(request.to_batch()) or _overlaps_bucket(request, link.admission)
             ):
                 wait = functools.partial(self._wait_for_bucket, submission, request, link.admission)
-                self._bucket_waits.submit(self._add_after, wait, submission, request)
+                self._bucket_waits.submit(self._add_after, [*waits, wait], submission, request)
+                return True
+            if waits:
+                self.teams.thread.submit(self._add_after, waits, submission, request)
                 return True
         except Exception as error:
             self._fail([submission], error)
@@ -226,14 +236,17 @@ class Receiver:
         if _overlaps_bucket(request, admission):  # The storing thread then finds the rows in the caches.
             self._deduplicator.look_up(request, Question(np.ones(len(request.fingerprints), np.bool_)))
 
-    def _add_after(self, wait: Callable[[], None], submission: _Submission, request: WriteRequest) -> None:
+    def _add_after(
+        self, waits: list[Callable[[], None]], submission: _Submission, request: WriteRequest
+    ) -> None:
         try:
             # Waiting writes keep their room in the queue, so they give way when it fills.
             if self.queued_bytes - len(submission.body) > self._settings.max_write_queue_size // 2:
                 raise RetryLaterError(
                     "too many late writes are waiting for the bucket or the disk. Send the request again"
                 )
-            wait()
+            for wait in waits:
+                wait()
         except Exception as error:
             self._fail([submission], error)
         else:
@@ -283,7 +296,7 @@ class Receiver:
             with self._changed:
                 if not self._is_closed:
                     thread = self._bucket_waits if is_in_bucket else self._lookups
-                    thread.submit(self._add_after, look_up, submission, request)
+                    thread.submit(self._add_after, [look_up], submission, request)
                     return
             look_up()
         except Exception as error:

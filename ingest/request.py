@@ -1,7 +1,7 @@
 """A decoded request on its way to the store, losing the points that are refused or discarded."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -61,12 +61,14 @@ class WriteRequest:
             present[points.series] = True
         return present
 
-    def refuse_series(self, problems: NDArray[np.uint8]) -> None:
-        """`problems` has a code for each series; 0 for those to keep."""
+    def refuse_series(self, problems: NDArray[np.uint8], details: Mapping[str, str] = {}) -> None:
+        """`problems` has a code for each series; 0 for those to keep. `details` fill in its message."""
         for table, points in self.points.items():
-            self.points[table] = self.without_refused(points, problems[points.series])
+            self.points[table] = self.without_refused(points, problems[points.series], details)
 
-    def without_refused(self, points: Points, problems: NDArray[np.uint8]) -> Points:
+    def without_refused(
+        self, points: Points, problems: NDArray[np.uint8], details: Mapping[str, str] = {}
+    ) -> Points:
         """`problems` has a code for each point."""
         counts = np.bincount(problems)
         if len(counts) <= 1:
@@ -74,7 +76,7 @@ class WriteRequest:
         for problem in (np.flatnonzero(counts[1:]) + 1).tolist():
             if problem not in self._refusals:
                 example = self.labels_of(np.array([points.series[np.argmax(problems == problem)]], np.int64))
-                self._refusals[problem] = refusal(problem, 0, example, self.settings)
+                self._refusals[problem] = refusal(problem, 0, example, self.settings, details)
             so_far = self._refusals[problem]
             self._refusals[problem] = so_far._replace(points=so_far.points + int(counts[problem]))
         return take_points(points, np.flatnonzero(problems == 0))

@@ -11,11 +11,23 @@ from numpy.typing import NDArray
 from .labels import LabelRows
 from .tables import Table
 
+_SUFFIXES = {
+    "counter": ("_total", "_created"),
+    "histogram": ("_bucket", "_count", "_sum", "_created"),
+    "gaugehistogram": ("_bucket", "_gcount", "_gsum"),
+    "summary": ("_count", "_sum", "_created"),
+    "info": ("_info",),
+}
+
 
 class MetricMetadata(NamedTuple):
     type: str
     help: str
     unit: str
+
+    def metrics(self, family: str) -> list[str]:
+        """The names that the series of a family of this type can have."""
+        return [family, *(family + suffix for suffix in _SUFFIXES.get(self.type, ()))]
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from promlake.common import work
 from promlake.common.arrays import StringBuffers, string_buffers
+from promlake.common.errors import OverLimitError
 from promlake.common.jit import I32, U8, MutBools, kernel
 from promlake.common.lazy import lazy
 from promlake.common.regex import Regex
@@ -24,6 +25,7 @@ from .labels import ONLY_EMPTY, LabelTable
 # Grafana spells a multi-value variable as (a|b|...), with punctuation escaped. That is a set, not a pattern.
 _LITERALS = re.compile(r"(?:[^\\.+*?()\[\]{}^$]++|\\[!-/:-@\[-`{}~])*+")
 _ESCAPE = re.compile(r"\\(.)")
+_MOST_COMBINED_MATCHERS = 1_000_000
 
 
 class MatchOp(StrEnum):
@@ -103,6 +105,28 @@ class Matcher:
 
 
 Selector = Sequence[Matcher]
+
+
+def intersect(these: Sequence[Selector], those: Sequence[Selector]) -> Sequence[Selector]:
+    """What is in both unions. As for a reader, a union of no selectors has every series."""
+    if not these or not those:
+        return these or those
+    if len(these) == len(those) == 1:
+        return [(*these[0], *those[0])]
+    matchers = len(those) * sum(map(len, these)) + len(these) * sum(map(len, those))
+    if max(matchers, len(these) * len(those)) > _MOST_COMBINED_MATCHERS:
+        raise OverLimitError(
+            f"The selectors and their filters combine into more than {_MOST_COMBINED_MATCHERS:,} matchers. "
+            "Join some with a regular expression."
+        )
+    return [(*this, *that) for this in these for that in those]
+
+
+def matching_any(labels: LabelTable, selectors: Sequence[Selector]) -> NDArray[np.bool_]:
+    matched = np.full(labels.size, not selectors)
+    for selector in selectors:
+        matched |= matching_rows(labels, selector)
+    return matched
 
 
 def matching_rows(labels: LabelTable, selector: Selector) -> NDArray[np.bool_]:

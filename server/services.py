@@ -113,9 +113,17 @@ class Services:
             self.rules.start()
             self._parts = stack.pop_all()
 
-    def limit_uses(self, count: int) -> list[LimitUse]:
+    def limit_uses(self, count: int, only_client: str | None = None) -> list[LimitUse]:
         """A query node takes no writes, and so has no limits on them."""
-        return self._writer.limit_uses(count) if self._writer else []
+        if self._writer is None:
+            return []
+        active = self.receiver.teams.active
+        of_clients = [
+            LimitUse("max_active_series", limit, "client", account.name, active.count(account.name, now_ms()))
+            for account in self._front.access.accounts
+            if (limit := account.max_active_series) and only_client in (None, account.name)
+        ]
+        return self._writer.limit_uses(count) + of_clients if only_client is None else of_clients
 
     @property
     def receiver(self) -> Receiver:

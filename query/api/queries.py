@@ -8,6 +8,7 @@ import orjson
 
 from promlake.common.lazy import lazy
 from promlake.common.units import milliseconds
+from promlake.model.matchers import intersect
 from promlake.query.cache.results import CachedQuery, Refresh, ResultCache
 from promlake.query.engine.encoding import result_chunks
 from promlake.query.engine.engine import Grid, QueryResult
@@ -46,6 +47,9 @@ class Query(ExpressionRead):
     def parse(self) -> Sequence[SelectorRange]:
         ranges = super().parse()
         self._layers = self._provisional.layers_for(ranges)
+        if self._layers and self.view:
+            seen = intersect([each.selector for each in ranges], self.view.selectors)
+            self._layers = [layer for layer in self._layers if layer.has_any(seen)]
         return ranges
 
     @lazy
@@ -53,7 +57,7 @@ class Query(ExpressionRead):
         # Stats describe the whole query, and provisional results change without a write.
         if self._with_stats or self._layers:
             return None
-        return self._cache.query(self.text, self._expr, self._grid, self._lookback_ms)
+        return self._cache.query(self.text, self._expr, self._grid, self._lookback_ms, self.view)
 
     def count(self, attempt: Attempt) -> SeriesCount:
         ranges = self.ranges

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class _Key(NamedTuple):
     step_ms: int
     phase_ms: int
     lookback_ms: int | None
+    view: Hashable
 
 
 class _Entry(NamedTuple):
@@ -70,8 +72,10 @@ class ResultCache:
             "promlake_result_cache_bytes", "Memory that kept results hold.", registry=registry
         ).set_function(lambda: self.entries.size_bytes)
 
-    def query(self, text: str, expr: Expr, grid: Grid, lookback_ms: int | None) -> CachedQuery | None:
-        """None if the cache has no part to play."""
+    def query(
+        self, text: str, expr: Expr, grid: Grid, lookback_ms: int | None, view: Hashable = None
+    ) -> CachedQuery | None:
+        """None if the cache has no part to play. Only queries with the same `view` share results."""
         settings = self.engine.settings
         if grid.is_instant or not settings.result_cache_size:
             return None
@@ -84,7 +88,7 @@ class ResultCache:
         ):
             self.count("uncacheable", 0, grid.size)
             return None
-        key = _Key(text, grid.step_ms, grid.start_ms % grid.step_ms, lookback_ms)
+        key = _Key(text, grid.step_ms, grid.start_ms % grid.step_ms, lookback_ms, view)
         return CachedQuery(self, key, expr, grid, lead)
 
     def count(self, outcome: str, reused_steps: int, evaluated_steps: int) -> None:
@@ -172,7 +176,9 @@ class Refresh:
     def _keep(self, result: QueryResult) -> bool:
         key, room_bytes = self._query.key, self._entries.budget_bytes * _LARGEST_SHARE
         notes = (*result.warnings, *result.infos)
-        size_bytes = _ENTRY_BYTES + points_bytes(result) + sum(map(sys.getsizeof, (key.text, *notes)))
+        size_bytes = (
+            _ENTRY_BYTES + points_bytes(result) + sum(map(sys.getsizeof, (key.text, repr(key.view), *notes)))
+        )
         is_complete = len(notes) <= MOST_SHOWN and not self._reader.warnings
         if is_complete and self._overwritten is not None and size_bytes <= room_bytes:
             old = self._entry

@@ -114,6 +114,7 @@ class Dispatcher:
             selection.fingerprints[shard.first : shard.end],
             self._meter.max_samples - self._meter.samples,
             self._meter.memory_limit_bytes,
+            self._context.reader.within,
         )
         return self._cluster.submit(pickle.dumps(task, pickle.HIGHEST_PROTOCOL))
 

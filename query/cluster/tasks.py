@@ -1,6 +1,6 @@
 """What a Ray task is given, and what it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from promlake.common.errors import ExecutionError
 from promlake.common.units import MAX_TIME_MS, MIN_TIME_MS
+from promlake.model.matchers import Selector
 from promlake.storage.bucket.settings import BucketSettings
 from promlake.storage.read.reader import Reader
 from promlake.storage.settings import StoreSettings
@@ -35,6 +36,7 @@ class ShardTask(NamedTuple):
     fingerprints: NDArray[np.uint64]
     max_samples: int
     max_memory_bytes: int
+    within: Sequence[Selector] = ()
 
 
 class MissingData(NamedTuple):

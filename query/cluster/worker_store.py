@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from promlake.model.keys import group_fingerprints
+from promlake.model.matchers import intersect
 from promlake.query.engine.timing import SelectorRange
 from promlake.query.meter import Meter
 from promlake.storage.bucket.query_node.merged_reader import MergedReader
@@ -49,7 +50,8 @@ class WorkerStore:
             self._query, self._reader = task.query, self._store.reader(lambda: self._meter.checkpoint())
         if self._selected is None or self._selected[0] != wanted:
             self._selected = None
-            self._selected = wanted, self._reader.select([wanted.selector.matchers], *shard.selected_ms)
+            selectors = intersect([wanted.selector.matchers], task.within)
+            self._selected = wanted, self._reader.select(selectors, *shard.selected_ms)
         selection = self._selected[1]
         numbers, _ = group_fingerprints(np.concatenate([selection.fingerprints, task.fingerprints]))
         is_here = numbers[len(selection) :] < len(selection)

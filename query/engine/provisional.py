@@ -14,7 +14,7 @@ from promlake.common.units import HOUR_MS
 from promlake.model.batch import WriteBatch
 from promlake.model.keys import group_fingerprints
 from promlake.model.labels import METRIC_NAME, LabelRows, LabelTable
-from promlake.model.matchers import Selector, matching_rows
+from promlake.model.matchers import Selector, intersect, matching_any, matching_rows
 from promlake.model.rows import Assembled, Piece, assemble
 from promlake.model.tables import Table
 from promlake.storage.read.reader import Reader
@@ -32,6 +32,10 @@ class Layer(NamedTuple):
 
     time_ms: int
     batches: Sequence[WriteBatch]
+
+    def has_any(self, selectors: Sequence[Selector]) -> bool:
+        labels = (batch.labels_of(np.arange(len(batch.fingerprints))) for batch in self.batches)
+        return any(matching_any(LabelTable.from_rows(rows), selectors).any() for rows in labels)
 
 
 def may_select(selector: Selector, metric: str) -> bool:
@@ -87,7 +91,7 @@ def with_layers(reader: Reader, layers: Sequence[Layer]) -> Reader:
     def select(selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Selection:
         stored = reader.select(selectors, start_ms, end_ms)
         batches = [batch for at_ms, written in layers if start_ms <= at_ms <= end_ms for batch in written]
-        return _LayeredSelection(stored, selectors, batches) if batches else stored
+        return _LayeredSelection(stored, intersect(selectors, reader.within), batches) if batches else stored
 
     return amended(reader, select) if layers else reader
 
@@ -110,7 +114,7 @@ class _LayeredSelection(Selection):
             for batch, rows, at in zip(distinct, new_rows, bounds[1:], strict=False)
         ]
         new_labels = LabelTable.from_rows(LabelRows.concatenate(found))
-        is_wanted = np.logical_or.reduce([matching_rows(new_labels, selector) for selector in selectors])
+        is_wanted = matching_any(new_labels, selectors)
         is_kept = np.concatenate([np.ones(len(stored), np.bool_), is_wanted])
         numbers = np.split(np.where(is_kept, np.cumsum(is_kept) - 1, -1)[groups], bounds[1:-1])[1:]
         numbers_of = {id(batch.fingerprints): each for batch, each in zip(distinct, numbers, strict=True)}

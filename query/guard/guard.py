@@ -189,6 +189,7 @@ class Guard:
     def _open(self, client: Requester, read: Read, timeout_ms: int | None) -> ReadRequest:
         if self._is_closed:
             raise QueryCancelledError("the server is shutting down")
+        read.view = client.view
         request = ReadRequest(client, read.kind, read.text, self.settings, timeout_ms)
         self.ledger.running[request.id] = request
         return request
@@ -196,7 +197,7 @@ class Guard:
     def _join(self, request: ReadRequest, read: Read, is_flood: bool) -> SharedRun:
         """The run of an identical request if that is still current, or else a new one."""
         client = request.client
-        key = (read.key or object(), client.is_alert, client.accepts_gzip)
+        key = (read.key or object(), client.view, client.is_alert, client.accepts_gzip)
         shared = self._latest_runs.get(key)
         if shared is None or not shared.run.is_current:
             shared = self._latest_runs[key] = SharedRun(

@@ -16,6 +16,8 @@ from .settings import GuardSettings
 if TYPE_CHECKING:
     from promlake.storage.read.reader import Reader
 
+    from .view import View
+
 # A value that no real filter asks for: a matcher that accepts it accepts nearly anything.
 _ARBITRARY_VALUE = "zq7_arbitrary"
 
@@ -116,6 +118,8 @@ class Read(ABC):
     may_be_tiny = False
     # What `parse` returned.
     ranges: Sequence[SelectorRange] = ()
+    # Its client's. `Attempt.reader` keeps to it already, but a cache must have it in its key.
+    view: View | None = None
 
     def __init__(self, kind: Kind, text: str, key: Hashable | None = None) -> None:
         """Reads with equal kind, text and `key` have the same answer, and may share a run."""

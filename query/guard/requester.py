@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .view import View
+
 # Headers are kept in tables and logs, so their size must not be the client's choice.
 _MAX_HEADER_CHARACTERS = 200
 
@@ -13,7 +15,7 @@ ClientKey = tuple[str, str, str]
 
 @dataclass(frozen=True, slots=True)
 class Requester:
-    """`identity` is an authenticated name. Everything after it comes from headers, and can be forged."""
+    """`identity` is an authenticated name, and `view` what it may see. The rest of it can be forged."""
 
     address: str = ""
     identity: str = ""
@@ -25,10 +27,16 @@ class Requester:
     rule: str = ""
     is_alert: bool = False
     accepts_gzip: bool = False
+    view: View | None = None
 
     @classmethod
     def from_headers(
-        cls, address: str, identity: str, headers: Mapping[str, str], accepts_gzip: bool = False
+        cls,
+        address: str,
+        identity: str,
+        headers: Mapping[str, str],
+        accepts_gzip: bool = False,
+        view: View | None = None,
     ) -> Requester:
         """`headers` must answer to lower-case names."""
 
@@ -46,6 +54,7 @@ class Requester:
             rule=header("x-rule-name"),
             is_alert=header("fromalert").lower() == "true",
             accepts_gzip=accepts_gzip,
+            view=view,
         )
 
     @property

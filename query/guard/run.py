@@ -16,8 +16,9 @@ from prometheus_client import Counter
 
 from promlake.common.errors import PromlakeError, QueryCancelledError
 from promlake.common.units import MIB
-from promlake.query.meter import Cost
-from promlake.storage.read.reader import Readable
+from promlake.query.meter import Cost, Meter
+from promlake.storage.read.reader import Readable, Reader
+from promlake.storage.read.restricted_reader import RestrictedReader
 
 from .lanes import SMALL_LOOKUP_SECONDS, FairQueue, Lane, Lanes, Size, lane_of, size_of
 from .memory import MemoryPool
@@ -53,7 +54,7 @@ class RunState(IntEnum):
 class RunContext:
     """What all runs share. `is_remote`: the store's readers wait for other machines."""
 
-    store: Readable
+    _store: Readable
     is_remote: bool
     settings: GuardSettings
     pool: MemoryPool
@@ -61,6 +62,16 @@ class RunContext:
     pacer: Pacer
     restarts: Counter
     observers: list[Observer] = field(default_factory=list)
+
+    @property
+    def change_count(self) -> int:
+        return self._store.change_count
+
+    def reader(self, client: Requester, meter: Meter) -> Reader:
+        """The only way to the store, so that no read can forget its client's view."""
+        within = client.view.selectors if client.view else ()
+        reader = self._store.reader(checkpoint=meter.checkpoint)
+        return RestrictedReader(reader, within) if within else reader
 
 
 class Run:
@@ -106,7 +117,7 @@ class Run:
     def is_current(self) -> bool:
         """Whether its answer is still to come, and will include every write acknowledged until now."""
         attempt = self._attempt
-        is_fresh = attempt is None or attempt.change_count == self.context.store.change_count
+        is_fresh = attempt is None or attempt.change_count == self.context.change_count
         return is_fresh and self.state is not RunState.ANSWERED and not self._stopped.is_set()
 
     @property
@@ -250,9 +261,8 @@ class Run:
         if self._attempt is None:
             if self._memory_hint_bytes:
                 meter.wait_for_memory(self._memory_hint_bytes)
-            store = self.context.store
-            attempt = self._attempt = Attempt(meter, self._settings, self._series, store.change_count)
-            attempt.reader = attempt.resources.enter_context(store.reader(checkpoint=meter.checkpoint))
+            attempt = self._attempt = Attempt(meter, self._settings, self._series, self.context.change_count)
+            attempt.reader = attempt.resources.enter_context(self.context.reader(self.client, meter))
         return self._attempt
 
     def _reprice(self, estimate: Cost) -> None:

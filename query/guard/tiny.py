@@ -97,7 +97,7 @@ class TinyRun:
         _require(not any(map(read.is_catch_all, read.ranges)))
         attempt = Attempt(meter, settings, 0, 0)
         attempt.is_tiny = True
-        with context.store.reader(checkpoint=meter.checkpoint) as attempt.reader:
+        with context.reader(self._client, meter) as attempt.reader:
             if read.kind.is_lookup:  # That is all its estimate. A query's selects its series anyway.
                 attempt.series = read.count(attempt).series
             estimate = attempt.estimate = read.estimate(attempt)

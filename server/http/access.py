@@ -9,9 +9,10 @@ from urllib.parse import unquote, urlsplit
 
 from promlake.server.settings import Settings, split_address
 
-from .credentials import Account, Credentials, Permission
+from .credentials import ANYONE, Account, Credentials, Permission
 from .listener import tls_context
 from .statuses import ForbiddenError, UnauthenticatedError
+from .team_routes import keeps_to_view
 
 WRITE_PATH = "/api/v1/write"
 OTLP_PATH = "/api/v1/otlp/v1/metrics"
@@ -50,24 +51,26 @@ class Access:
         if self._checks_host and not self._is_own_host(headers):
             raise _foreign_host(headers)
 
-    def admit(self, path: str, headers: Mapping[bytes, bytes]) -> str:
-        """The client's name, or "" where there is no authentication."""
+    def admit(self, path: str, headers: Mapping[bytes, bytes]) -> Account:
         needed = permission_for(path)
         if needed in (Permission.ADMIN, Permission.WRITE, Permission.CLUSTER):
             self._refuse_other_origins(headers)
         if self._credentials is None:
-            return ""
+            return ANYONE
         account = _authenticate(self._credentials, headers.get(b"authorization", b""))
         if needed not in account.permissions:
             raise ForbiddenError(f"{account.name} lacks the {needed} scope: add it in auth_file, and reload")
-        return account.name
+        if account.view is not None and not keeps_to_view(path):
+            raise ForbiddenError(
+                f"{account.name} has a selector, and {path[:200]} cannot be limited to its series: "
+                "use a client without one"
+            )
+        return account
 
-    def is_admin(self, headers: Mapping[bytes, bytes]) -> bool:
-        """Of a client that was admitted. Without authentication, everyone is."""
-        if self._credentials is None:
-            return True
-        account = _authenticate(self._credentials, headers.get(b"authorization", b""))
-        return Permission.ADMIN in account.permissions
+    @property
+    def accounts(self) -> list[Account]:
+        """One for each name."""
+        return list(self._credentials.by_name.values()) if self._credentials else []
 
     def _refuse_other_origins(self, headers: Mapping[bytes, bytes]) -> None:
         """Browsers set these two headers, and a page cannot change them. Other clients send neither."""

@@ -1,16 +1,23 @@
 """The file of clients, with their secrets and scopes. No message here repeats a secret."""
 
+from __future__ import annotations
+
 import hashlib
 import re
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from promlake.common.errors import BadInputError
 from promlake.common.secret_file import is_token, read_secret
 from promlake.common.yaml_source import ConfigError, Node, load_yaml, suggestion
 
+if TYPE_CHECKING:
+    from promlake.query.guard.view import View
+
 _SECRET_KEYS = ("token", "token_file", "password", "password_file")
-_CLIENT_KEYS = ("name", *_SECRET_KEYS, "scopes")
+_CLIENT_KEYS = ("name", *_SECRET_KEYS, "scopes", "selector", "max_active_series")
 _NAME = re.compile(r"[\w.@-]{1,100}")
 
 
@@ -26,8 +33,16 @@ class Permission(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Account:
+    """Without a `view` it has every series. A limit of 0 is none."""
+
     name: str
     permissions: frozenset[Permission]
+    view: View | None = None
+    max_active_series: int = 0
+
+
+# Where there is no authentication.
+ANYONE = Account("", frozenset(Permission))
 
 
 class Credentials:
@@ -35,6 +50,7 @@ class Credentials:
 
     def __init__(self, path: Path) -> None:
         self._accounts: dict[bytes, Account] = {}
+        self.by_name: dict[str, Account] = {}
         root = _load(path)
         clients = _entries(root, "the file", ("clients",)).get("clients", root)
         if clients is root or not clients.sequence("clients"):
@@ -53,7 +69,13 @@ class Credentials:
         name = entries["name"].text("name") if "name" in entries else ""
         if not _NAME.fullmatch(name):
             raise client.error("each client needs a `name` of letters, digits and . _ - @")
-        account = Account(name, _permissions(entries.get("scopes"), client))
+        # An empty selector must not pass for none, which admits everything.
+        view = _view(selector) if (selector := client.mapping("a client").get("selector")) else None
+        limit = _limit(entries["max_active_series"]) if "max_active_series" in entries else 0
+        account = Account(name, _permissions(entries.get("scopes"), client), view, limit)
+        namesake = self.by_name.setdefault(name, account)
+        if (namesake.view, namesake.max_active_series) != (view, limit):
+            raise client.error(f"every entry for {name} needs the same selector and max_active_series")
         if not any(key in entries for key in _SECRET_KEYS):
             raise client.error(f"{name} needs one of: {', '.join(_SECRET_KEYS)}")
         for key in filter(entries.__contains__, _SECRET_KEYS):
@@ -101,6 +123,30 @@ def _permissions(scopes: Node | None, client: Node) -> frozenset[Permission]:
                 raise item.error(f"unknown scope{suggestion(word, known)}")
             permissions.add(Permission(word))
     return frozenset(permissions)
+
+
+def _view(node: Node) -> View:
+    # They are slow to import, and the probes should not wait for that on servers without teams.
+    from promlake.query.guard.view import View
+    from promlake.query.promql.parser import parse_selector
+
+    items = node.sequence("selector") if isinstance(node.value, list) else [node]
+    for item in items or [node]:
+        try:
+            matchers = parse_selector(item.text("selector")) if item.value else ()
+        except ConfigError:
+            raise
+        except BadInputError as error:
+            raise item.error(f"selector is not valid: {error}") from None
+        if not matchers:
+            raise item.error("selector is empty: write one such as '{namespace=\"vision\"}', or leave it out")
+    return View(tuple(item.text("selector") for item in items))
+
+
+def _limit(node: Node) -> int:
+    if not re.fullmatch(r"[0-9][0-9_]{0,17}", text := node.text("max_active_series")):
+        raise node.error("max_active_series must be a whole number, or 0 for no limit")
+    return int(text.replace("_", ""))
 
 
 def _secret(key: str, node: Node) -> str:

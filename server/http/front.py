@@ -49,8 +49,8 @@ class Front:
             if path in (HEALTHY_PATH, READY_PATH):
                 await send_reply(send, self._probe(path))
                 return
-            scope["state"]["identity"] = self.access.admit(path, headers)
-            scope["state"]["access"] = self.access
+            account = self.access.admit(path, headers)
+            scope["state"].update(account=account, identity=account.name, view=account.view)
             writes, others = self._handlers_if_ready()
         except PromlakeError as error:
             reply = error_reply(error, as_text=path == WRITE_PATH)

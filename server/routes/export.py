@@ -10,7 +10,9 @@ from fastapi import APIRouter, Request, Response
 from promlake.common.units import HOUR_MS, milliseconds, now_ms
 from promlake.query.api.federate.federation import Federation
 from promlake.query.api.remote_read import RemoteRead
+from promlake.server.http.parameters import Parameters
 
+from .narrowing import narrow_view
 from .replies import ReplyResponse
 from .requests import GET_AND_POST, client_of, read_params, services_of
 
@@ -43,6 +45,7 @@ async def federate(request: Request) -> Response:
 @router.post("/api/v1/read")
 async def remote_read(request: Request) -> Response:
     services = services_of(request)
+    narrow_view(request.scope, Parameters(request.scope["query_string"]))
     read = await asyncio.to_thread(RemoteRead, await request.body(), services.settings.external_labels)
     reply = await services.reads.serve(client_of(request), read)
     return ReplyResponse(reply, "application/x-protobuf", {"content-encoding": "snappy"})

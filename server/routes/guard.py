@@ -4,6 +4,7 @@ These do not pass the guard: they read no stored data, and must answer when it i
 """
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -11,6 +12,7 @@ from fastapi import APIRouter, Request, Response
 from promlake.common.units import now_ms
 from promlake.query.guard.ledger import MAX_ENTRIES
 from promlake.query.guard.read import Kind
+from promlake.server.http.credentials import Account, Permission
 from promlake.server.http.statuses import NotFoundError
 
 from .replies import success
@@ -26,19 +28,17 @@ _HIDDEN = "(another account's: it needs the admin scope)"
 
 @router.api_route("/status/running_queries", methods=GET_AND_POST)
 async def running_queries(request: Request) -> Response:
-    return _listing(request, services_of(request).reads.ledger.list_running())
+    return success(_shown(request.state.account, services_of(request).reads.ledger.list_running()))
 
 
 @router.api_route("/status/expensive_queries", methods=GET_AND_POST)
 async def expensive_queries(request: Request) -> Response:
-    return _listing(
-        request, services_of(request).reads.ledger.list_expensive(await _limit(request), now_ms())
-    )
+    return await _ranking(request, services_of(request).reads.ledger.list_expensive)
 
 
 @router.api_route("/status/refused_queries", methods=GET_AND_POST)
 async def refused_queries(request: Request) -> Response:
-    return _listing(request, services_of(request).reads.ledger.list_refused(await _limit(request), now_ms()))
+    return await _ranking(request, services_of(request).reads.ledger.list_refused)
 
 
 @router.api_route("/admin/cancel_query", methods=["POST", "PUT"])
@@ -51,14 +51,19 @@ async def cancel_query(request: Request) -> Response:
     return success({})
 
 
-async def _limit(request: Request) -> int:
-    return (await read_params(request)).count("limit", _DEFAULT_LIMIT) or MAX_ENTRIES
+async def _ranking(request: Request, top: Callable[[int, int], list[dict[str, Any]]]) -> Response:
+    account, limit = request.state.account, (await read_params(request)).count("limit", _DEFAULT_LIMIT)
+    entries = top(limit if limit and account.view is None else MAX_ENTRIES, now_ms())
+    return success(_shown(account, entries)[: limit or None])
 
 
-def _listing(request: Request, entries: list[dict[str, Any]]) -> Response:
-    """What another account asked is for admins. Rules are no secret: /api/v1/rules lists them."""
-    if not request.state.access.is_admin(dict(request.scope["headers"])):
+def _shown(account: Account, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What another account asked is for admins. Rules are secret only from a team, which sees just itself."""
+    own = account.name
+    if account.view is not None:
+        return [each for each in entries if each["kind"] != Kind.RULE and each["client"]["identity"] == own]
+    if Permission.ADMIN not in account.permissions:
         for entry in entries:
-            if entry["kind"] != Kind.RULE and entry["client"]["identity"] != request.state.identity:
+            if entry["kind"] != Kind.RULE and entry["client"]["identity"] != own:
                 entry |= {name: _HIDDEN for name in ("query", "lastError") if entry.get(name)}
-    return success(entries)
+    return entries

@@ -17,6 +17,7 @@ from promlake.common.errors import (
 from promlake.common.units import KIB
 from promlake.ingest.otlp import wire
 from promlake.ingest.otlp.translator import Translated
+from promlake.ingest.teams.gate import Team
 from promlake.model.tables import Table
 from promlake.server.http.access import OTLP_PATH
 from promlake.server.http.asgi import BufferBudget, ClientLeftError, send_reply
@@ -24,6 +25,8 @@ from promlake.server.http.front import Headers
 from promlake.server.http.metrics import HttpMetrics
 from promlake.server.http.statuses import JSON, SmallReply, WrongMethodError, error_reply
 from promlake.server.services import Services
+
+from .write import team_of
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +80,8 @@ class OtlpRoute:
             raise RetryLaterError("OTLP requests arrive faster than they are stored. Send the request again")
         self._queued_bytes += size_bytes
         try:
-            return await self._store(await self._translate(body, media_type == JSON, encoding == "gzip"))
+            translated = await self._translate(body, media_type == JSON, encoding == "gzip")
+            return await self._store(translated, team_of(scope))
         finally:
             self._queued_bytes -= size_bytes
 
@@ -91,7 +95,7 @@ class OtlpRoute:
             services.receiver.note_failure(error)
             raise
 
-    async def _store(self, translated: Translated) -> tuple[int, str]:
+    async def _store(self, translated: Translated, team: Team | None) -> tuple[int, str]:
         receiver = self._services.receiver
         lines, written = [refusal.line for refusal in translated.refusals], 0
         for refusal in translated.refusals:
@@ -100,7 +104,7 @@ class OtlpRoute:
         self._queued_bytes += held_bytes
         try:
             for body in translated.bodies:  # In turn, so that remote write comes in between.
-                outcome = await asyncio.wrap_future(receiver.submit(body, "", "snappy"))
+                outcome = await asyncio.wrap_future(receiver.submit(body, "", "snappy", team=team))
                 written += outcome.written[Table.SAMPLES] + outcome.written[Table.HISTOGRAMS]
                 lines += [outcome.error] if outcome.error else []
         finally:

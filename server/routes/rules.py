@@ -1,9 +1,11 @@
 """Rules, their alerts, and where the alerts are sent."""
 
 import asyncio
+from collections.abc import Sequence
 
 from fastapi import APIRouter, Request, Response
 
+from promlake.model.matchers import Selector
 from promlake.query.api.lookups import matching_work, parse_matches
 from promlake.rules.listing import RuleFilter, list_alerts, list_rules
 from promlake.server.http.parameters import Parameters, invalid
@@ -30,7 +32,7 @@ async def rules(request: Request) -> Response:
     groups = services_of(request).rules.groups
 
     def reply() -> Response:
-        wanted = _filter_of(params)
+        wanted = _filter_of(params, _selectors_of_view(request))
         return success(
             list_rules(groups, wanted, with_alerts=not exclude_alerts, group_limit=limit, first_token=token)
         )
@@ -42,9 +44,13 @@ async def rules(request: Request) -> Response:
 
 @router.api_route("/api/v1/alerts", methods=GET_AND_POST)
 async def alerts(request: Request) -> Response:
+    await read_params(request)
     groups = services_of(request).rules.groups
     async with _listing:
-        return await asyncio.to_thread(lambda: success(list_alerts(groups)))
+        with matching_work() as work:
+            return await asyncio.to_thread(
+                work.run, lambda: success(list_alerts(groups, _selectors_of_view(request)))
+            )
 
 
 @router.api_route("/api/v1/alertmanagers", methods=GET_AND_POST)
@@ -53,7 +59,11 @@ async def alertmanagers(request: Request) -> Response:
     return success({"activeAlertmanagers": active, "droppedAlertmanagers": []})
 
 
-def _filter_of(params: Parameters) -> RuleFilter:
+def _selectors_of_view(request: Request) -> Sequence[Selector]:
+    return view.selectors if (view := request.state.view) else ()
+
+
+def _filter_of(params: Parameters, within: Sequence[Selector]) -> RuleFilter:
     kind = params.text("type").lower()
     if kind not in ("", "alert", "record"):
         raise invalid("type", f"not supported value {kind[:100]!r}; use alert or record")
@@ -62,4 +72,4 @@ def _filter_of(params: Parameters) -> RuleFilter:
         set(filter(None, params.texts(f"{name}[]") or params.texts(name)))
         for name in ("file", "rule_group", "rule_name")
     )
-    return RuleFilter(kind, files, groups, names, parse_matches(params.texts("match[]")))
+    return RuleFilter(kind, files, groups, names, parse_matches(params.texts("match[]")), within)

@@ -17,7 +17,7 @@ from promlake.server.services import VERSION
 from promlake.server.setting_forms import shown_settings, value_text
 
 from .replies import CompressibleResponse, serve, success
-from .requests import GET_AND_POST, read_params, services_of
+from .requests import GET_AND_POST, client_of, read_params, services_of
 
 router = APIRouter()
 
@@ -86,7 +86,11 @@ async def cardinality(request: Request) -> Response:
 
 @router.api_route("/api/v1/status/limits", methods=GET_AND_POST)
 async def limits(request: Request) -> Response:
-    return await serve(request, LimitsReport(lambda: services_of(request).limit_uses(_NEAREST_TO_A_LIMIT)))
+    await read_params(request)
+    client, services = client_of(request), services_of(request)
+    # The server's limits count everyone's series.
+    only_client = client.identity if client.view else None
+    return await serve(request, LimitsReport(lambda: services.limit_uses(_NEAREST_TO_A_LIMIT, only_client)))
 
 
 @router.api_route("/api/v1/targets", methods=GET_AND_POST)

@@ -8,6 +8,7 @@ from urllib.parse import parse_qs
 from starlette.types import Receive, Scope, Send
 
 from promlake.common.errors import BadInputError, PromlakeError
+from promlake.ingest.teams.gate import Team
 from promlake.model.tables import Table
 from promlake.server.http.access import WRITE_PATH
 from promlake.server.http.asgi import BufferBudget, ClientLeftError, send_reply
@@ -19,6 +20,7 @@ from promlake.server.services import Services
 logger = logging.getLogger(__name__)
 
 _WRITTEN_HEADERS = {table: f"x-prometheus-remote-write-{table}-written" for table in Table}
+_SHOWN_SELECTOR_CHARACTERS = 300
 _VMAGENT_HEADER = b"x-victoriametrics-remote-write-version"
 
 
@@ -67,6 +69,7 @@ class WriteRoute:
             headers.get(b"content-type", b"").decode("latin-1"),
             headers.get(b"content-encoding", b"").decode("latin-1"),
             gaps_ms=gaps_ms,
+            team=team_of(scope),
         )
         outcome = await asyncio.wrap_future(stored)
         reply = SmallReply(204, {}, b"") if outcome.error is None else text_reply(400, outcome.error)
@@ -74,6 +77,14 @@ class WriteRoute:
             reply.headers["x-promlake-stored"] = str(outcome.stored)
             reply.headers["x-promlake-overlapping"] = str(outcome.overlapping)
         return reply, outcome.written
+
+
+def team_of(scope: Scope) -> Team | None:
+    account = scope["state"]["account"]
+    if account.view is None:
+        return Team(account.name, (), "", account.max_active_series) if account.max_active_series else None
+    text = " or ".join(account.view.filters)[:_SHOWN_SELECTOR_CHARACTERS]
+    return Team(account.name, account.view.selectors, text, account.max_active_series)
 
 
 def _range_to_fill(query: bytes) -> tuple[int, int] | None:

@@ -34,6 +34,8 @@ class Reader(ABC):
     """
 
     change_count: int
+    # The only series that it has. Whoever adds series to its selections must keep to them too.
+    within: Sequence[Selector] = ()
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +97,7 @@ class Reader(ABC):
     ) -> pa.StringArray: ...
 
     @abstractmethod
-    def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts: ...
+    def cardinality(self, start_ms: int, end_ms: int, selectors: Sequence[Selector] = ()) -> SeriesCounts: ...
 
 
 class Readable(Protocol):

@@ -205,13 +205,13 @@ class StoredReader(Reader):
         with work.holding(4 * found_bytes):
             return sorted_dictionary(pa.concat_arrays(found))[1][1:]
 
-    def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts:
+    def cardinality(self, start_ms: int, end_ms: int, selectors: Sequence[Selector] = ()) -> SeriesCounts:
         """Of a range over several days, that of the day with the most series in it."""
         days = self.scanner.days(start_ms, end_ms)
         spans_ms = [(max(start_ms, day * DAY_MS), min(end_ms, (day + 1) * DAY_MS - 1)) for day in days]
         if len(spans_ms) > 1:
-            start_ms, end_ms = max(reversed(spans_ms), key=lambda span_ms: self.count_series([], *span_ms))
-        return count_cardinality(self._matches([], start_ms, end_ms), self.scanner.checkpoint)
+            start_ms, end_ms = max(reversed(spans_ms), key=lambda span: self.count_series(selectors, *span))
+        return count_cardinality(self._matches(selectors, start_ms, end_ms), self.scanner.checkpoint)
 
     def _matches(
         self,

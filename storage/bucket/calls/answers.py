@@ -64,7 +64,7 @@ class ReadCall:
             case "label_values":
                 return Message({}, {"values": reader.label_values(self._name, selectors, *span_ms)})
             case "cardinality":
-                found = reader.cardinality(*span_ms)
+                found = reader.cardinality(*span_ms, selectors)
                 pairs = {name: found.pairs[name].combine_chunks() for name in found.pairs.column_names}
                 return Message({"series": found.series}, pairs)
             case "want_rollups":

@@ -16,7 +16,7 @@ from promlake.common.arrays import arrow_of, numpy_of
 from promlake.common.errors import OverLimitError
 from promlake.model.keys import group_fingerprints
 from promlake.model.labels import LabelColumn, LabelTable
-from promlake.model.matchers import Matcher, MatchOp
+from promlake.model.matchers import Matcher, MatchOp, Selector, intersect
 from promlake.storage.index.cardinality import SeriesCounts, cardinality_of_pairs
 
 from .time_slices import TimeSlice
@@ -26,9 +26,11 @@ _COMPARED_SERIES_BYTES = 512
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 
 
-def merged_cardinality(time_slices: Sequence[TimeSlice], warn: Callable[[str], None]) -> SeriesCounts:
+def merged_cardinality(
+    time_slices: Sequence[TimeSlice], selectors: Sequence[Selector], warn: Callable[[str], None]
+) -> SeriesCounts:
     """Of one time slice for each writer or HA pair."""
-    counted = [each.reader.cardinality(each.start_ms, each.end_ms) for each in time_slices]
+    counted = [each.reader.cardinality(each.start_ms, each.end_ms, selectors) for each in time_slices]
     series, pairs = sum(each.series for each in counted), [each.pairs for each in counted]
     if sum(each.series > 0 for each in counted) < 2:
         return cardinality_of_pairs(series, pairs)
@@ -38,7 +40,7 @@ def merged_cardinality(time_slices: Sequence[TimeSlice], warn: Callable[[str], N
         return cardinality_of_pairs(series, pairs)
     if matcher is not None:
         with suppress(OverLimitError), work.holding(suspects * _COMPARED_SERIES_BYTES):
-            repeats = _repeats(time_slices, matcher)
+            repeats = _repeats(time_slices, intersect([(matcher,)], selectors))
             return cardinality_of_pairs(series - repeats.size, [*pairs, _negative_counts(repeats)])
     warn(
         f"The counts of series are upper bounds: up to {suspects:,} of them may be of series that went to "
@@ -77,9 +79,9 @@ def _suspects(counted: Sequence[SeriesCounts]) -> tuple[int, Matcher | None]:
     return int(suspects[name]), Matcher(names.values[name].as_py(), MatchOp.REGEX, pattern)
 
 
-def _repeats(time_slices: Sequence[TimeSlice], matcher: Matcher) -> LabelTable:
+def _repeats(time_slices: Sequence[TimeSlice], selectors: Sequence[Selector]) -> LabelTable:
     """A series' labels for each time that it is found after the first."""
-    found = [each.reader.find([(matcher,)], each.start_ms, each.end_ms, None) for each in time_slices]
+    found = [each.reader.find(selectors, each.start_ms, each.end_ms, None) for each in time_slices]
     fingerprints = np.concatenate([each.fingerprints for each in found])
     later = np.delete(np.arange(len(fingerprints)), group_fingerprints(fingerprints)[1])
     return LabelTable.concatenate([each.labels for each in found]).take(later)

@@ -150,16 +150,16 @@ class MergedReader(Reader):
         values = [each.reader.label_values(name, selectors, *span_ms) for each, span_ms in found]
         return sorted_dictionary(pa.concat_arrays([ONLY_EMPTY, *values]))[1][1:]
 
-    def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts:
+    def cardinality(self, start_ms: int, end_ms: int, selectors: Sequence[Selector] = ()) -> SeriesCounts:
         """Like a store, of the day with the most series. A pair counts with its writer that has more."""
         groups = self._groups_for(start_ms, end_ms)
         candidates = [
-            [fullest for group in groups if (fullest := _fullest(group, *span_ms))]
+            [fullest for group in groups if (fullest := _fullest(group, selectors, *span_ms))]
             for day in reversed(self.days(start_ms, end_ms))
             for span_ms in shared([(day * DAY_MS, (day + 1) * DAY_MS - 1)], [(start_ms, end_ms)])
         ]
         chosen = max(candidates, key=lambda counted: sum(count for count, _ in counted), default=[])
-        return merged_cardinality([time_slice for _, time_slice in chosen], self._warnings.add)
+        return merged_cardinality([time_slice for _, time_slice in chosen], selectors, self._warnings.add)
 
     def _selected(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
@@ -228,14 +228,17 @@ class MergedReader(Reader):
         return time_slices
 
 
-def _fullest(group: Sequence[_Writer], start_ms: int, end_ms: int) -> tuple[int, TimeSlice] | None:
+def _fullest(
+    group: Sequence[_Writer], selectors: Sequence[Selector], start_ms: int, end_ms: int
+) -> tuple[int, TimeSlice] | None:
     """The most series that one writer of the group has in the range, and that range as a single slice."""
     counted = []
     for writer in group:
         if found := list(writer.within(start_ms, end_ms)):
             # If any hour is open this is the writer itself, which can answer for its uploaded hours too.
             reader = found[-1][0].reader
-            counted.append((reader.count_series([], start_ms, end_ms), TimeSlice(reader, start_ms, end_ms)))
+            count = reader.count_series(selectors, start_ms, end_ms)
+            counted.append((count, TimeSlice(reader, start_ms, end_ms)))
     return max(counted, key=lambda pair: pair[0], default=None)
 
 

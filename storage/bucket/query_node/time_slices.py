@@ -97,8 +97,8 @@ class WriterReader:
     ) -> pa.StringArray:
         return self._about("label_values", selectors, start_ms, end_ms, name=name).arrays["values"]
 
-    def cardinality(self, start_ms: int, end_ms: int) -> SeriesCounts:
-        answer = self._about("cardinality", [], start_ms, end_ms)
+    def cardinality(self, start_ms: int, end_ms: int, selectors: Sequence[Selector] = ()) -> SeriesCounts:
+        answer = self._about("cardinality", selectors, start_ms, end_ms)
         return cardinality_of_pairs(answer.header["series"], [pa.table(answer.arrays)])
 
     def ask(self, operation: str, message: Message) -> Message:

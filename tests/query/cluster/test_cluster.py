@@ -177,6 +177,13 @@ def test_stats_show_what_the_tasks_cost(lake):
     assert local["samplesScanned"] <= remote["samplesScanned"] < 1.25 * local["samplesScanned"]
 
 
+def test_tasks_keep_to_a_view(lake):
+    with all_on_ray(lake.node):
+        remote = ask(lake.node, extra_filters=['{zone="a"}', '{zone="b"}']).json()
+    by_hand = ask(lake.local, QUERY.replace("jobs_total", 'jobs_total{zone!="c"}')).json()
+    assert difference(QUERY, remote, by_hand) is None and len(remote["data"]["result"]) == 2
+
+
 def test_tasks_see_a_write_at_once(lake):
     with all_on_ray(lake.node, 3):
         for count in (1, 2, 3):

@@ -214,7 +214,9 @@ def test_the_servers_own_pages_may(server):
 
 def test_behind_a_proxy_the_external_url_is_the_origin():
     headers = {b"origin": b"https://metrics.example", b"host": b"127.0.0.1:9201"}
-    assert Access(Settings(external_url="https://metrics.example/lake")).admit("/-/reload", headers) == ""
+    assert (
+        Access(Settings(external_url="https://metrics.example/lake")).admit("/-/reload", headers).name == ""
+    )
     with pytest.raises(ForbiddenError):
         Access(Settings()).admit("/-/reload", headers)
 

@@ -1,0 +1,32 @@
+"""Which series a request may see."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from promlake.common.errors import BadInputError
+from promlake.common.lazy import lazy
+from promlake.model.matchers import Matcher, MatchOp, Selector, intersect
+from promlake.query.promql.parser import parse_selector
+
+
+@dataclass(frozen=True)
+class View:
+    """The series of `wider` that match any of the `filters`, if there are some, and have all the `labels`.
+
+    It is known by its texts, so it can be part of a key before anything is parsed.
+    """
+
+    filters: tuple[str, ...] = ()
+    labels: tuple[tuple[str, str], ...] = ()
+    wider: View | None = None
+
+    @lazy
+    def selectors(self) -> tuple[Selector, ...]:
+        """A union. Parsing is work, so this is not for the event loop."""
+        try:
+            filters = list(map(parse_selector, self.filters))
+        except BadInputError as error:
+            raise BadInputError(f'invalid parameter "extra_filters[]": {error}') from None
+        labels = tuple(Matcher(name, MatchOp.EQUAL, value) for name, value in self.labels)
+        return tuple(intersect(intersect(filters, [labels]), self.wider.selectors if self.wider else ()))

@@ -1,0 +1,16 @@
+"""The routes that keep to a view. Every other one is closed to a client with a selector."""
+
+import re
+
+_FILTERED = """
+    query query_range query_cost query_range_cost query_exemplars sql read
+    series labels label/.*/values metadata rules alerts write otlp/v1/metrics
+    status/tsdb status/limits status/running_queries status/expensive_queries status/refused_queries
+"""
+_WITHOUT_SERIES = "format_query parse_query status/buildinfo status/runtimeinfo targets alertmanagers"
+_UNDER_API = "|".join((_FILTERED + _WITHOUT_SERIES).split())
+_PATHS = re.compile(rf"/api/v1/(?:{_UNDER_API})|/federate|/|/graph|/console/[^/]+", re.DOTALL)
+
+
+def keeps_to_view(path: str) -> bool:
+    return _PATHS.fullmatch(path) is not None
