@@ -158,7 +158,7 @@ class Selection(ABC):
         Wherever no stored row serves, samples are summarised into runs that end at `cuts_ms`.
         """
         pieces, counts = list[RollupPiece](), Counter[int]()
-        for span in spans:
+        for span in spans if len(rows) else ():
             everyone = [Unproved(np.arange(len(rows)), span.start_ms, span.end_ms)]
             for piece in everyone if span.width_ms == SAMPLES else self.rollup_pieces(rows, span, names):
                 if isinstance(piece, Unproved):
