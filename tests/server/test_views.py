@@ -229,7 +229,8 @@ def test_the_statements_cover_every_macro_and_the_reads_use_rollups_and_the_cach
             re.search(r'cache_queries_total{outcome="hit"} (.+)', pair.shared.get("/metrics").text)[1]
         )
 
-    before, form = hits(), {"query": "count(busy) + 0", "start": START, "end": START + 3000, "step": 60}
+    query = 'count(busy) + 0 * count({pod=~".+"})'  # A catch-all is never tiny, and so is cached.
+    before, form = hits(), {"query": query, "start": START, "end": START + 3000, "step": 60}
     for client, count in [("vision", "2"), ("secret", "4"), ("root", "6")] * 2:
         reply = pair.shared.post("/api/v1/query_range", form, headers=as_client(client))
         assert {value for _, value in reply.json()["data"]["result"][0]["values"]} == {count}
