@@ -23,6 +23,7 @@ SCENARIOS = (
     *("ingest", "storm", "crashes", "history", "churn", "disk", "disk-real", "queries", "node-dashboard"),
     *("small-rules", "long-range", "long-range-churn", "fleet-month", "midnight", "rollups", "sql-fleet"),
     *("sql", "otlp", "first-start", "scaling", "full-fleet", "memory-limit", "bucket", "ray", "import"),
+    "team-view",
 )
 
 
