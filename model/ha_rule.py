@@ -7,10 +7,10 @@ replica, and at most LONGEST_SPACING_MS.
 So where both replicas are up, one is followed; where it has a gap, the other fills it; and samples of
 different replicas are always about a scrape apart, so they cannot look like a counter reset.
 
-Readers of a pair of writers (storage/bucket, query/sql) see all samples at once, and follow the first
+Readers of a pair of writers (storage/bucket) see all samples at once, and follow the first
 writer. Ingest (ingest/ha) follows whichever replica's sample comes first, and cannot see a sample's next
 neighbour. It therefore uses a share of the latest gaps as the spacing, and when in doubt keeps the sample.
-All three pass the table of cases in tests/support/ha_cases.py.
+Both pass the table of cases in tests/support/ha_cases.py.
 """
 
 from promlake.common.units import MINUTE_MS

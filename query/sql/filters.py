@@ -39,7 +39,7 @@ class Filters:
                 return self.add(left) and self.add(right)
             case Binary(op="=", left=Col(parts=("scan",)), right=Lit(value=int(number))):
                 self.scan = number
-            case Binary(op=op, left=Col(parts=("hour",)), right=Lit(value=value)) if op in _COMPARISONS:
+            case Binary(op=op, left=Col(parts=("hour",)), right=Lit(value=int(value))) if op in _COMPARISONS:
                 self.hours = [hour for hour in self.hours if _COMPARISONS[op](hour, value)]
             case Binary(op=op, left=Col(parts=("ts",)), right=Lit(value=int(time_us))):
                 return self._compare_time(op, -(-time_us // 1000), time_us // 1000)

@@ -45,7 +45,8 @@ def start_select(
     def start(sql: str) -> Started:
         relation = cursor_for_attempt().sql(sql, params=parameters)  # `execute` would hold the whole result.
         reader = relation.to_arrow_reader(min(BATCH_ROWS, most_rows + 1))
-        batches, rows, size_bytes = [], 0, 0
+        batches: list[pa.RecordBatch] = []
+        rows = size_bytes = 0
         for batch in reader:
             if size_bytes > most_bytes:
                 return Started(pa.Table.from_batches(batches), chain([batch], reader))

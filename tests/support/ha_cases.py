@@ -1,4 +1,4 @@
-"""What the HA rule keeps, wherever it is applied: at ingest, in NumPy and in SQL. Times are in seconds."""
+"""What the HA rule keeps, wherever it is applied: at ingest and by readers. Times are in seconds."""
 
 # The followed replica's times, the other's, and those of the other's that are kept.
 CASES = {
