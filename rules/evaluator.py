@@ -33,6 +33,7 @@ from .templates.values import AlertData, Sample, TemplateError
 
 MAX_TEMPLATE_QUERY_SERIES = 20_000
 _CACHED_TEMPLATE_QUERIES = 16
+_CLOCKS = ("time", "start", "end")
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -108,7 +109,7 @@ class _Evaluation:
             elif self._rule.bound is Bound.UNKNOWN:
                 refused = refused | late
             # The age of a value that is merely old says nothing.
-            reads_clock = any(isinstance(node, Call) and node.name == "time" for node in walk(spec.expr))
+            reads_clock = any(isinstance(node, Call) and node.name in _CLOCKS for node in walk(spec.expr))
             if (spec.for_ms or reads_clock) and (agreed := (late & at_hand.keys()) - refused):
                 unproven = agreed - (supposing(Assumption.DROPPED) or NO_ALERTS).keys()
                 refused |= unproven if reads_clock else set()

@@ -35,7 +35,7 @@ _PICKING = frozenset({"topk", "bottomk", "limitk", "limit_ratio"})
 _READS_ALL_SERIES = frozenset({"absent", "absent_over_time", "scalar", "info"})
 _READS_BUCKETS = frozenset({"histogram_quantile", "histogram_fraction"})
 _KEEPS_ORDER = frozenset(
-    {f"{name}_over_time" for name in ("avg", "max", "min", "last")}
+    {f"{name}_over_time" for name in ("avg", "max", "min", "first", "last")}
     | {"label_replace", "label_join", "ceil", "floor", "round", "clamp", "clamp_max", "clamp_min"}
 )
 
@@ -90,6 +90,8 @@ def _shared_with_children(expr: Expr) -> list[SharedLabels]:
         case Binary(matching=matching) if matching is not None:
             matched = (SharedLabels.only if matching.on else SharedLabels.all_but)(matching.labels)
             many = SharedLabels.all_but(matching.include)
+            if matching.fills:  # Without its series, a side's stand-in gives a result with fewer labels.
+                return [matched & many] * 2
             if expr.op in ("and", "unless") or matching.cardinality is Cardinality.MANY_TO_ONE:
                 return [many, matched & many]
             if expr.op == "or" or matching.cardinality is Cardinality.ONE_TO_MANY:
@@ -99,10 +101,10 @@ def _shared_with_children(expr: Expr) -> list[SharedLabels]:
             shared = _grouping_of(expr)
             if expr.param is not None and isinstance(label := unwrap(expr.param), StringLiteral):
                 shared &= SharedLabels.all_but([label.value])
-        case Call(name="label_replace" | "label_join"):
+        case Call(name="label_replace" | "label_join" | "histogram_quantiles"):
             label = unwrap(expr.args[1])
             assert isinstance(label, StringLiteral)
-            shared = SharedLabels.all_but([label.value])
+            shared = SharedLabels.all_but([label.value, *["le"] * expr.name.startswith("histogram")])
         case Call() if expr.name in _READS_BUCKETS:
             shared = SharedLabels.all_but(["le"])
         case Call() if expr.name in _READS_ALL_SERIES:
@@ -156,7 +158,7 @@ def _aggregate_bound(expr: Aggregate, inner: Bound) -> Bound:
 
 
 def _binary_bound(expr: Binary, left: Bound, right: Bound) -> Bound:
-    if expr.op == "unless":
+    if expr.op == "unless" or (expr.matching is not None and expr.matching.fills):
         return Bound.UNKNOWN
     if expr.op == "and":
         return left

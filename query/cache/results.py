@@ -79,10 +79,13 @@ class ResultCache:
         settings = self.engine.settings
         if grid.is_instant or not settings.result_cache_size:
             return None
-        lead = lead_ms(expr)
-        # Names that are dropped at the very end can clash anywhere in the range.
+        # The step is part of the key, but the range is not.
+        knows_its_range, expr = expr.query_functions - {"step"}, grid.bind(expr)
+        lead = lead_ms(expr, lookback_ms or milliseconds(settings.lookback_delta))
+        # Under delayed removal, whether a name is dropped can depend on series anywhere in the range.
         if (
             lead is None
+            or knows_its_range
             or settings.delayed_name_removal
             or not is_stepwise(expr, grid.step_ms, milliseconds(settings.default_subquery_step))
         ):

@@ -61,11 +61,12 @@ def _keeps_storage_order(expr: Expr) -> bool:
     )
 
 
-def lead_ms(expr: Expr) -> int | None:
+def lead_ms(expr: Expr, lookback_ms: int) -> int | None:
     """How far past a step its newest sample can lie; an offset makes it negative. None if it reads none."""
     if isinstance(expr, VectorSelector):
-        return -expr.offset_ms
-    lead = max((lead for child in children(expr) if (lead := lead_ms(child)) is not None), default=None)
+        return lookback_ms * (expr.edges == "smoothed") - expr.offset_ms
+    leads = (lead_ms(child, lookback_ms) for child in children(expr))
+    lead = max((lead for lead in leads if lead is not None), default=None)
     return lead - expr.offset_ms if lead is not None and isinstance(expr, Subquery) else lead
 
 

@@ -47,7 +47,7 @@ class Engine:
 
     def selector_ranges(self, expr: Expr, grid: Grid, lookback_ms: int | None = None) -> list[SelectorRange]:
         """Every selector that the expression reads, in source order. It needs no index."""
-        return list(self._timing(grid, lookback_ms).selector_ranges(expr, grid))
+        return list(self._timing(grid, lookback_ms).selector_ranges(grid.bind(expr), grid))
 
     def prepare(
         self, reader: Reader, expr: Expr, grid: Grid, meter: Meter, lookback_ms: int | None = None
@@ -57,7 +57,7 @@ class Engine:
         timing = self._timing(grid, lookback_ms)
         context = Context(reader, meter, scheduler, timing, self.settings.delayed_name_removal)
         with work.working_for(meter):
-            return PreparedQuery(context, expr, grid, self._new_planner)
+            return PreparedQuery(context, grid.bind(expr), grid, self._new_planner)
 
     def close(self) -> None:
         self._pool.shutdown()

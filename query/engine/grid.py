@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.errors import BadInputError
+from promlake.query.promql.binding import bind
+from promlake.query.promql.nodes import Expr
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,15 @@ class Grid:
     @property
     def requested_end_ms(self) -> int:
         return self.end_ms + self.overhang_ms
+
+    def bind(self, expr: Expr) -> Expr:
+        """The expression with this grid's `start()`, `end()`, `step()` and `range()` put in."""
+        if not expr.query_functions:
+            return expr
+        try:
+            return bind(expr, self.start_ms, self.requested_end_ms, 0 if self.is_instant else self.step_ms)
+        except BadInputError as error:
+            raise BadInputError(f'invalid parameter "query": {error}') from None
 
     def times_ms(self) -> NDArray[np.int64]:
         return np.arange(self.size, dtype=np.int64) * self.step_ms + self.start_ms

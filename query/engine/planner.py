@@ -8,7 +8,7 @@ from promlake.model.matchers import MatchOp
 from promlake.query.promql import nodes
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.literals import valid_utf8
-from promlake.query.promql.nodes import Expr, children, unwrap, walk
+from promlake.query.promql.nodes import TRIM_OPERATORS, Expr, children, unwrap, walk
 
 from .context import Context, Overwrite
 from .grid import Grid
@@ -16,23 +16,37 @@ from .labelsets import METADATA
 from .operators import subqueries
 from .operators.aggregations import Folded, Quantiles
 from .operators.base import Operator, RangeVector, Scalar, Windows
-from .operators.buckets import Estimated
+from .operators.buckets import Estimated, Question
 from .operators.counting import count_values
+from .operators.edges import Smoothed, WithEdges, check_function
 from .operators.elementwise import DATE_FUNCTIONS, ELEMENTWISE_FUNCTIONS, Mapped, step_time
+from .operators.fills import filled
 from .operators.info import add_info
 from .operators.joins import join
 from .operators.operations import negate, with_scalar
+from .operators.quantile_labels import label_quantiles
 from .operators.ranking import Best, First, Sampled
 from .operators.relabelling import label_join, label_replace
 from .operators.renaming import drop_metadata, spare_metadata
 from .operators.rolled_up import RolledUp
-from .operators.scalars import Absent, Constant, NoSeries, OneSeries, OnlyValue, ScalarOperation, Time
+from .operators.scalars import (
+    Absent,
+    Constant,
+    Extreme,
+    NoSeries,
+    OneSeries,
+    OnlyValue,
+    ScalarOperation,
+    Time,
+)
 from .operators.selectors import Latest, Stored
 from .operators.sets import Filtered, union
 from .operators.sorting import sort_by_labels, sort_by_value
-from .operators.windows import WINDOW_FUNCTIONS, Windowed
+from .operators.windows import PICKING_FUNCTIONS, WINDOW_FUNCTIONS, Windowed
 
 _READ_THE_CLOCK = frozenset({"time", "timestamp", "predict_linear", *DATE_FUNCTIONS})
+_READ_TOTALS = ("histogram_count", "histogram_sum", "histogram_avg")
+_READ_BUCKETS = ("histogram_quantile", "histogram_quantiles", "histogram_fraction")
 _WITH_PARAMETER: dict[str, Callable[[nodes.Aggregate, Operator, Scalar], Operator]] = {
     "quantile": Quantiles,
     "topk": Best,
@@ -43,11 +57,18 @@ _WITH_PARAMETER: dict[str, Callable[[nodes.Aggregate, Operator, Scalar], Operato
 
 
 def reads_samples_to_plan(expr: Expr) -> bool:
-    return any(
-        (isinstance(node, nodes.Aggregate) and node.op == "count_values")
-        or (isinstance(node, nodes.Call) and node.name == "info")
-        for node in walk(expr)
-    )
+    return any(map(_has_labels_from_samples, walk(expr)))
+
+
+def _has_labels_from_samples(node: Expr) -> bool:
+    match node:
+        case nodes.Aggregate(op="count_values") | nodes.Call(name="info"):
+            return True
+        case nodes.Call(name="histogram_quantiles"):
+            return any(
+                isinstance(part, nodes.VectorSelector) for each in node.args[2:] for part in walk(each)
+            )
+    return False
 
 
 class Planner:
@@ -57,6 +78,7 @@ class Planner:
         self._context = context
         self._timing = context.timing
         self._timeless: dict[int, bool] = {}
+        self._path: list[Expr] = []  # From the root to what is being planned.
 
     def scalar(self, expr: Expr, grid: Grid) -> Scalar:
         match expr := unwrap(expr):
@@ -72,6 +94,8 @@ class Planner:
                 return Time(self._context)
             case nodes.Call(name="pi"):
                 return Constant(self._context, math.pi)
+            case nodes.Call(name="max_of" | "min_of"):
+                return Extreme(1 if expr.name == "max_of" else -1, *self._scalars(expr, grid))
             case nodes.Call(name="scalar"):
                 return OnlyValue(self.vector(expr.args[0], grid))
         raise AssertionError(f"not a scalar: {expr}")
@@ -80,12 +104,19 @@ class Planner:
         self._context.checkpoint()
         if grid.size > 1 and self._is_timeless(expr):
             return subqueries.Pinned(self.vector(expr, Grid.instant(grid.start_ms)), grid.start_ms)
-        match expr := unwrap(expr):
+        self._path.append(unwrap(expr))
+        planned = self._vector(self._path[-1], grid)
+        self._path.pop()
+        return planned
+
+    def _vector(self, expr: Expr, grid: Grid) -> Operator:
+        match expr:
             case nodes.VectorSelector():
-                return Latest(self._stored(expr, grid))
+                source = self._stored(expr, grid)
+                return Smoothed(source, expr) if source.window.edges else Latest(source)
             case nodes.Unary():
                 operand = self.vector(expr.expr, grid)
-                return negate(self._overwriting(expr, operand, *METADATA)) if expr.op == "-" else operand
+                return negate(operand) if expr.op == "-" else operand
             case nodes.Binary():
                 return self._binary(expr, grid)
             case nodes.Aggregate():
@@ -99,11 +130,14 @@ class Planner:
     def matrix(self, expr: Expr, grid: Grid) -> RangeVector:
         expr = unwrap(expr)
         if isinstance(expr, nodes.MatrixSelector):
-            return self._samples(expr, grid, None)
+            stored = self._samples(expr, grid, None)
+            return WithEdges(stored) if stored.window.edges else stored
         assert isinstance(expr, nodes.Subquery)
         window, step_ms = self._timing.window(expr), self._timing.step_ms(expr)
         steps = window.inner_grid(grid, step_ms)
+        self._path.append(expr)
         inner = self.vector(expr.expr, steps) if steps.size else NoSeries(self._context)
+        self._path.pop()
         self._context.subquery_points += inner.max_rows_per_step * steps.size
         return subqueries.SubquerySamples(inner, window, step_ms, grid.step_ms)
 
@@ -112,14 +146,16 @@ class Planner:
     ) -> Windows:
         wanted = self._timing.selector_range(node, grid, function)
         if self._context.resolution(wanted).spans:
-            return RolledUp(self._context, wanted, self._timing.window(node))
+            return RolledUp(self._context, wanted, self._timing.window(node, function))
         return self._samples(node, grid, function)
 
     def _samples(
         self, node: nodes.VectorSelector | nodes.MatrixSelector, grid: Grid, function: str | None
     ) -> Stored:
         wanted = self._timing.selector_range(node, grid, function)
-        stored = Stored(self._context, wanted, self._timing.window(node))
+        stored = Stored(
+            self._context, wanted, self._timing.window(node, function), _needs_only_totals(self._path)
+        )
         self._context.reads_histograms |= stored.may_hold_histograms
         return stored
 
@@ -144,7 +180,7 @@ class Planner:
             return union(left, right, node.matching)
         if node.op in ("and", "unless"):
             return Filtered(left, right, node.matching, keep_matched=node.op == "and")
-        return join(node, node.matching, left, right)
+        return join(node, node.matching, *filled(node.matching, left, right))
 
     def _aggregate(self, node: nodes.Aggregate, grid: Grid) -> Operator:
         vector = self.vector(node.expr, grid)
@@ -160,20 +196,19 @@ class Planner:
     def _windowed(self, call: nodes.Call, grid: Grid) -> Operator:
         matrix = next(argument for argument in call.args if argument.type is ValueType.MATRIX)
         if isinstance(selector := unwrap(matrix), nodes.MatrixSelector):
+            if selector.selector.edges:
+                check_function(selector.selector.edges, call.name)
             source = self._stored(selector, grid, call.name)
         else:
             source = self.matrix(matrix, grid)
         result = Windowed(call, source, self._scalars(call, grid), grid)
         if call.name == "absent_over_time":
             return Absent(result, _absent_labels(matrix))
-        if call.name == "last_over_time":
-            return spare_metadata(result)
-        return drop_metadata(self._overwriting(call, result, *METADATA), whole_range=True)
-
-    def _overwriting(self, node: Expr, vector: Operator, *names: str) -> Operator:
-        """The result cache must know of every renaming that looks at the whole range."""
-        self._context.overwrites.append(Overwrite(node.position, vector.labels, names))
-        return vector
+        if call.name in PICKING_FUNCTIONS:
+            return result
+        # The result cache must know of every renaming that looks at the whole range.
+        self._context.overwrites.append(Overwrite(call.position, result.labels, METADATA))
+        return drop_metadata(result, whole_range=True)
 
     def _call(self, call: nodes.Call, grid: Grid) -> Operator:
         name, parameters = call.name, self._scalars(call, grid)
@@ -181,28 +216,33 @@ class Planner:
             return OneSeries(parameters[0])
         argument = next((unwrap(given) for given in call.args if given.type is ValueType.VECTOR), None)
         if name == "timestamp" and isinstance(argument, nodes.VectorSelector):
-            return drop_metadata(Latest(self._stored(argument, grid), want_time=True))
+            return drop_metadata(Latest(self._stored(argument, grid, name), want_time=True))
         vector = OneSeries(Time(self._context)) if argument is None else self.vector(argument, grid)
         texts = [_text(given) for given in call.args if given.type is ValueType.STRING]
+        if name.startswith("sort") and not grid.is_instant:
+            self._context.notes.sorted_range(call)
         match name:
             case "timestamp":
                 return drop_metadata(Mapped(vector, step_time, [Time(self._context)]))
             case "absent":
                 return Absent(vector, _absent_labels(call.args[0]))
             case "histogram_quantile" | "histogram_fraction":
-                return drop_metadata(Estimated(call, vector, parameters))
+                return drop_metadata(Estimated(call.args[-1], vector, [Question(parameters, call.args[0])]))
+            case "histogram_quantiles":
+                questions = [Question([each], at) for each, at in zip(parameters, call.args[2:], strict=True)]
+                estimated = Estimated(call.args[0], vector, questions)
+                return drop_metadata(label_quantiles(estimated, texts[0], parameters, grid))
             case "label_replace":
-                return label_replace(self._overwriting(call, vector, texts[0]), *texts)
+                return label_replace(vector, *texts)
             case "label_join":
-                return label_join(self._overwriting(call, vector, texts[0]), texts[0], texts[1], texts[2:])
+                return label_join(vector, texts[0], texts[1], texts[2:])
             case "sort" | "sort_desc":
                 return sort_by_value(vector, descending=name == "sort_desc")
             case "sort_by_label" | "sort_by_label_desc":
                 return sort_by_labels(vector, texts, descending=name == "sort_by_label_desc")
             case "info":
                 selector = self._timing.info_selector(call)
-                times = Latest(self._stored(selector, grid), want_time=True)
-                return add_info(spare_metadata(vector), times, selector.matchers, grid)
+                return add_info(spare_metadata(vector), self._stored(selector, grid), selector.matchers, grid)
         return drop_metadata(Mapped(vector, ELEMENTWISE_FUNCTIONS[name], parameters))
 
 
@@ -212,6 +252,22 @@ NewPlanner = Callable[[Context, Expr], Planner]
 
 def local_planner(context: Context, root: Expr) -> Planner:
     return Planner(context)
+
+
+def _needs_only_totals(path: list[Expr]) -> bool:
+    """There Prometheus reads no buckets, and marks each counter reset as it reads instead."""
+    needs_totals = False
+    for node in path:
+        match node:
+            case nodes.Subquery():
+                return False
+            case nodes.Binary() if node.op in TRIM_OPERATORS:
+                return False
+            case nodes.Call() if node.name in _READ_BUCKETS:
+                return False
+            case nodes.Call():
+                needs_totals |= node.name in _READ_TOTALS
+    return needs_totals
 
 
 def _text(expr: Expr) -> str:

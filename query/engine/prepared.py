@@ -99,7 +99,7 @@ class PreparedQuery:
             return planner.matrix(self._expr, self._grid)
         vector = planner.vector(self._expr, self._grid)
         if DROP_MARK in vector.labels.names:
-            return rename(vector, drop_marked_metadata(vector.labels), whole_range=True)
+            return rename(vector, drop_marked_metadata(vector.labels))
         return vector
 
     def _evaluate(self) -> QueryResult:

@@ -76,7 +76,7 @@ class QueryResult:
 
     def to_series(self) -> list[ResultSeries]:
         """For small results: this runs Python for every point."""
-        histograms = iter(self.histogram_payload().to_pylist())
+        histograms = iter([] if self.histograms is None else self.histogram_payload().to_pylist())
         points = list(zip(self.ts_ms.tolist(), self.values.tolist(), self.is_histogram.tolist(), strict=True))
         series = []
         for labels, first, end in zip(self.labels.to_dicts(), self.offsets, self.offsets[1:], strict=False):

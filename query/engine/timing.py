@@ -11,8 +11,10 @@ from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp
 from promlake.query.promql.nodes import (
     Call,
+    Edges,
     Expr,
     MatrixSelector,
+    Paren,
     Subquery,
     VectorSelector,
     children,
@@ -43,11 +45,25 @@ class SelectorRange(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """At a step `t`, the samples in `(t - offset - length, t - offset]`. `at_ms` stands in for every `t`."""
+    """At a step `t`, the samples in `(t - offset - length, t - offset]`. `at_ms` stands in for every `t`.
+
+    With `edges`, it also has those up to `margin_ms` before that, and if it is smoothed, as long after.
+    """
 
     length_ms: int
     offset_ms: int = 0
     at_ms: int | None = None
+    edges: Edges = None
+    margin_ms: int = 0
+
+    @property
+    def is_smoothed(self) -> bool:
+        return self.edges == "smoothed"
+
+    def with_margins(self) -> "Window":
+        """The plain window that has the same samples."""
+        lead_ms = self.margin_ms * self.is_smoothed
+        return Window(self.length_ms + self.margin_ms + lead_ms, self.offset_ms - lead_ms, self.at_ms)
 
     def ends_ms(self, grid: Grid) -> NDArray[np.int64]:
         if self.at_ms is None:
@@ -56,6 +72,8 @@ class Window:
 
     def span_ms(self, grid: Grid) -> tuple[int, int]:
         """The first and last time in any window."""
+        if self.edges:
+            return self.with_margins().span_ms(grid)
         first, last = (grid.start_ms, grid.end_ms) if self.at_ms is None else (self.at_ms, self.at_ms)
         return first - self.offset_ms - self.length_ms + 1, last - self.offset_ms
 
@@ -74,13 +92,18 @@ class Timing:
     lookback_ms: int
     default_subquery_step_ms: int
 
-    def window(self, node: VectorSelector | MatrixSelector | Subquery) -> Window:
+    def window(self, node: VectorSelector | MatrixSelector | Subquery, function: str | None = None) -> Window:
+        """`function` is the one that takes the node."""
         modified = node.selector if isinstance(node, MatrixSelector) else node
         at_ms = modified.at
         if isinstance(at_ms, str):
             at_ms = self.grid.start_ms if at_ms == "start" else self.grid.requested_end_ms
-        length_ms = self.lookback_ms if isinstance(node, VectorSelector) else node.range_ms
-        return Window(length_ms, modified.offset_ms, at_ms)
+        edges = modified.edges if isinstance(modified, VectorSelector) else None
+        if not isinstance(node, VectorSelector):
+            return Window(node.range_ms, modified.offset_ms, at_ms, edges, self.lookback_ms if edges else 0)
+        if edges == "smoothed" and function != "timestamp":
+            return Window(0, node.offset_ms, at_ms, edges, self.lookback_ms)
+        return Window(self.lookback_ms, node.offset_ms, at_ms)
 
     def step_ms(self, subquery: Subquery) -> int:
         return subquery.step_ms or self.default_subquery_step_ms
@@ -89,8 +112,10 @@ class Timing:
         """What `info()` reads. It follows the `offset` and `@` of its argument's first selector."""
         given = unwrap(call.args[1]) if len(call.args) > 1 else None
         matchers = given.matchers if isinstance(given, VectorSelector) else ()
-        if not any(matcher.name == METRIC_NAME for matcher in matchers):
+        if not (of_names := [matcher for matcher in matchers if matcher.name == METRIC_NAME]):
             matchers = (Matcher(METRIC_NAME, MatchOp.EQUAL, "target_info"), *matchers)
+        elif all(matcher.is_negated for matcher in of_names):
+            matchers = (Matcher(METRIC_NAME, MatchOp.REGEX, ".+_info"), *matchers)
         first = next((node for node in walk(call.args[0]) if isinstance(node, VectorSelector)), None)
         if first is None:
             return VectorSelector(matchers)
@@ -99,11 +124,14 @@ class Timing:
     def selector_range(
         self, node: VectorSelector | MatrixSelector, grid: Grid, function: str | None = None
     ) -> SelectorRange:
-        window = self.window(node)
+        window = self.window(node, function)
         step_ms = grid.step_ms if grid.size > 1 and window.at_ms is None else 0
-        if isinstance(node, VectorSelector):
-            return SelectorRange(node, *window.span_ms(grid), step_ms, window.length_ms, INSTANT_SELECTOR)
-        return SelectorRange(node.selector, *window.span_ms(grid), step_ms, window.length_ms, function)
+        selector, function = (
+            (node, INSTANT_SELECTOR) if isinstance(node, VectorSelector) else (node.selector, function)
+        )
+        if function and window.edges:  # Another function, as far as rollups are concerned.
+            function = f"{window.edges} {function}"
+        return SelectorRange(selector, *window.span_ms(grid), step_ms, window.length_ms, function)
 
     def selector_ranges(self, expr: Expr, grid: Grid, function: str | None = None) -> Iterator[SelectorRange]:
         """`function` is the one that takes `expr`."""
@@ -117,8 +145,10 @@ class Timing:
             case Call(name="info"):
                 yield from self.selector_ranges(expr.args[0], grid)
                 yield from self.selector_ranges(self.info_selector(expr), grid)
+            case Paren():
+                yield from self.selector_ranges(expr.expr, grid, function)
             case _:
                 for child in children(expr):
                     yield from self.selector_ranges(
-                        child, grid, expr.name if isinstance(expr, Call) else function
+                        child, grid, expr.name if isinstance(expr, Call) else None
                     )

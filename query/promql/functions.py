@@ -20,7 +20,7 @@ class ValueType(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Signature:
-    """With `variadic` 1 the last argument is optional; with -1 it may be given any number of times."""
+    """Unless `variadic` is 0, the last argument may be given up to that many times; -1 is without limit."""
 
     arg_types: tuple[ValueType, ...]
     returns: ValueType = ValueType.VECTOR
@@ -37,19 +37,21 @@ _NAMES_BY_SIGNATURE = {
     """,
     Signature((_MATRIX,)): """
         changes delta deriv idelta increase irate rate resets
-        absent_over_time avg_over_time count_over_time last_over_time mad_over_time max_over_time
-        min_over_time present_over_time stddev_over_time stdvar_over_time sum_over_time
-        ts_of_last_over_time ts_of_max_over_time ts_of_min_over_time
+        absent_over_time avg_over_time count_over_time first_over_time last_over_time mad_over_time
+        max_over_time min_over_time present_over_time stddev_over_time stdvar_over_time sum_over_time
+        ts_of_first_over_time ts_of_last_over_time ts_of_max_over_time ts_of_min_over_time
     """,
     Signature(
         (_VECTOR,), variadic=1
     ): "day_of_month day_of_week day_of_year days_in_month hour minute month year",
-    Signature((), _SCALAR): "pi time",
+    Signature((), _SCALAR): "pi time start end step range",
+    Signature((_SCALAR, _SCALAR), _SCALAR): "max_of min_of",
     Signature((_VECTOR, _SCALAR, _SCALAR)): "clamp",
     Signature((_VECTOR, _SCALAR)): "clamp_max clamp_min",
     Signature((_MATRIX, _SCALAR, _SCALAR)): "double_exponential_smoothing",
     Signature((_SCALAR, _SCALAR, _VECTOR)): "histogram_fraction",
     Signature((_SCALAR, _VECTOR)): "histogram_quantile",
+    Signature((_VECTOR, _STRING, _SCALAR, _SCALAR), variadic=9): "histogram_quantiles",
     Signature((_VECTOR, _VECTOR), variadic=1): "info",
     Signature((_VECTOR, _STRING, _STRING, _STRING), variadic=-1): "label_join",
     Signature((_VECTOR, _STRING, _STRING, _STRING, _STRING)): "label_replace",
@@ -62,6 +64,10 @@ _NAMES_BY_SIGNATURE = {
 }
 
 FUNCTIONS = {name: signature for signature, names in _NAMES_BY_SIGNATURE.items() for name in names.split()}
+# These describe the query's range, and are replaced by numbers once that is known.
+QUERY_FUNCTIONS = frozenset({"start", "end", "step", "range"})
+# The sides that each of these fills.
+FILL_MODIFIERS = {"fill": {"left", "right"}, "fill_left": {"left"}, "fill_right": {"right"}}
 
 # The type of each aggregation's parameter, if it takes one.
 AGGREGATIONS: dict[str, ValueType | None] = {

@@ -1,10 +1,12 @@
 """A syntax tree in the form that `/api/v1/parse_query` gives."""
 
+import math
 from typing import Any
 
 from promlake.common.numbers import format_number
 
 from . import nodes
+from .durations import Term
 from .functions import FUNCTIONS
 from .literals import valid_utf8
 from .nodes import Expr
@@ -19,15 +21,23 @@ def to_json_tree(expr: Expr) -> dict[str, Any]:
             return {"type": "stringLiteral", "val": valid_utf8(expr.value)}
         case nodes.VectorSelector():
             matchers = [{"name": m.name, "type": m.op.value, "value": m.value} for m in expr.matchers]
-            return {"type": "vectorSelector", "name": expr.name, "matchers": matchers, **_modifiers(expr)}
+            return {
+                "type": "vectorSelector",
+                "name": expr.name,
+                "matchers": matchers,
+                "anchored": expr.edges == "anchored",
+                "smoothed": expr.edges == "smoothed",
+                **_modifiers(expr),
+            }
         case nodes.MatrixSelector():
-            return {**to_json_tree(expr.selector), "type": "matrixSelector", "range": expr.range_ms}
+            length = _duration("range", expr.range_ms, expr.range_expr)
+            return {**to_json_tree(expr.selector), "type": "matrixSelector", **length}
         case nodes.Subquery():
             return {
                 "type": "subquery",
                 "expr": to_json_tree(expr.expr),
-                "range": expr.range_ms,
-                "step": expr.step_ms,
+                **_duration("range", expr.range_ms, expr.range_expr),
+                **_duration("step", expr.step_ms, expr.step_expr),
                 **_modifiers(expr),
             }
         case nodes.Paren():
@@ -58,10 +68,26 @@ def to_json_tree(expr: Expr) -> dict[str, Any]:
 
 def _modifiers(expr: nodes.VectorSelector | nodes.Subquery) -> dict[str, Any]:
     return {
-        "offset": expr.offset_ms,
+        **_duration("offset", expr.offset_ms, expr.offset_expr),
         "timestamp": expr.at if isinstance(expr.at, int) else None,
         "startOrEnd": expr.at if isinstance(expr.at, str) else None,
     }
+
+
+def _duration(name: str, duration_ms: int, arithmetic: nodes.Arithmetic | None) -> dict[str, Any]:
+    return {name: 0 if arithmetic else duration_ms, f"{name}Expr": arithmetic and _term(arithmetic)}
+
+
+def _term(term: Term) -> dict[str, Any]:
+    if isinstance(term, nodes.NumberLiteral):
+        return {**to_json_tree(term), "duration": term.is_duration}
+    lhs, rhs = (None, None, *map(_term, term.operands))[-2:]
+    return {"type": "durationExpr", "op": term.op, "lhs": lhs, "rhs": rhs, "wrapped": term.is_wrapped}
+
+
+def _fill(value: float | None) -> float | str | None:
+    """JSON has no number for NaN or an infinity."""
+    return value if value is None or math.isfinite(value) else format_number(value)
 
 
 def _matching(matching: nodes.VectorMatching) -> dict[str, Any]:
@@ -70,6 +96,7 @@ def _matching(matching: nodes.VectorMatching) -> dict[str, Any]:
         "labels": list(matching.labels),
         "on": matching.on,
         "include": list(matching.include),
+        "fillValues": {"lhs": _fill(matching.fill_left), "rhs": _fill(matching.fill_right)},
     }
 
 

@@ -8,19 +8,27 @@ from promlake.common.errors import BadInputError
 
 from .functions import AGGREGATIONS
 from .literals import from_bytes, quote, read_duration_seconds, read_number
-from .nodes import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS, MAX_DEPTH, SET_OPERATORS, Position
+from .nodes import (
+    ARITHMETIC_OPERATORS,
+    COMPARISON_OPERATORS,
+    MAX_DEPTH,
+    SET_OPERATORS,
+    TRIM_OPERATORS,
+    Position,
+)
 
 MAX_QUERY_BYTES = 4 * 1024 * 1024
 MAX_TOKENS = 50_000
 
 MODIFIERS = frozenset({"bool", "by", "group_left", "group_right", "ignoring", "offset", "on", "without"})
-_OPERATORS = ARITHMETIC_OPERATORS | COMPARISON_OPERATORS | SET_OPERATORS | {"@", "=~", "!~"}
+_OPERATORS = ARITHMETIC_OPERATORS | COMPARISON_OPERATORS | SET_OPERATORS | TRIM_OPERATORS | {"@", "=~", "!~"}
 KEYWORDS = frozenset({*MODIFIERS, *AGGREGATIONS, *SET_OPERATORS, "atan2", "start", "end"})
+DURATION_FUNCTIONS = frozenset({"step", "range", "min_of", "max_of"})
 
 _BLANK = re.compile(r"(?:[ \t\r\n]++|#[^\r\n]*+)*+")
 _WORD = re.compile(r"[A-Za-z_:][A-Za-z0-9_:]*+")
 _LABEL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*+")
-_SYMBOL = re.compile(r"[=!<>]=|=(?!~)|[-+*/%^<>,@(){\[\]]")
+_SYMBOL = re.compile(r"[=!<>]=|[<>]/|=(?!~)|[-+*/%^<>,@(){\[\]]")
 _SYMBOL_IN_BRACES = re.compile(r"[=!]~|!=|[=,}]")
 _DIGITS = r"[0-9]++(?:_[0-9]++)*+"
 _NUMBER = re.compile(
@@ -119,6 +127,15 @@ class Lexer:
         self.next = self._scan()
         return token
 
+    @property
+    def next_word(self) -> str:
+        """In lower case. Some words are keywords in a few places only, and names elsewhere."""
+        return self.next.text.lower() if self.next.kind == TokenKind.IDENTIFIER else ""
+
+    @property
+    def next_is_called(self) -> bool:
+        return self._text.startswith("(", self._end_of(_BLANK, self._offset))
+
     def accept(self, kind: str) -> Token | None:
         return self.take() if self.next.kind == kind else None
 
@@ -200,6 +217,10 @@ class Lexer:
         if match := _NUMBER.match(self._text, self._offset):
             self._expects_duration = False
             return self._scan_units(match.end())
+        word = _LABEL_NAME.match(self._text, self._offset) if self._in_brackets else None
+        if word and word[0].lower() in DURATION_FUNCTIONS:
+            self._expects_duration = False
+            return TokenKind.IDENTIFIER, word.end()
         if self._expects_duration and first not in "+-*/%^()]":
             if first == ":":
                 self._fail("unexpected colon before duration in duration expression")

@@ -14,18 +14,22 @@ from typing import Literal
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp
 
-from .functions import FUNCTIONS, ValueType
+from .functions import FUNCTIONS, QUERY_FUNCTIONS, ValueType
 
 MAX_DEPTH = 256
+_NO_FUNCTIONS = frozenset[str]()
 
 ARITHMETIC_OPERATORS = frozenset({"+", "-", "*", "/", "%", "^", "atan2"})
 COMPARISON_OPERATORS = frozenset({"==", "!=", "<", "<=", ">", ">="})
+TRIM_OPERATORS = frozenset({"</", ">/"})
 SET_OPERATORS = frozenset({"and", "or", "unless"})
 
 # A line and a byte column, from 1, as errors and warnings show them.
 Position = tuple[int, int]
 # The `@` modifier: a time in milliseconds, or one end of the query's range.
 At = int | Literal["start", "end"] | None
+# How a selector treats the edges of its window, if not in the usual way.
+Edges = Literal["anchored", "smoothed"] | None
 
 
 class Cardinality(StrEnum):
@@ -43,17 +47,49 @@ class VectorMatching:
     on: bool = False
     labels: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
+    fill_left: float | None = None
+    fill_right: float | None = None
+
+    @property
+    def fills(self) -> bool:
+        return self.fill_left is not None or self.fill_right is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Arithmetic:
+    """On durations. `op` is an operator, a sign before one operand, or the name of a function."""
+
+    op: str
+    operands: tuple[Arithmetic | NumberLiteral, ...]
+    is_wrapped: bool = False
+    position: Position = field(default=(1, 1), compare=False, repr=False)
+    height: int = field(init=False, compare=False, repr=False)
+    query_functions: frozenset[str] = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        inner = (each.query_functions for each in self.operands)
+        object.__setattr__(self, "height", 1 + max((each.height for each in self.operands), default=0))
+        object.__setattr__(self, "query_functions", (QUERY_FUNCTIONS & {self.op}).union(*inner))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Node:
-    """`position` is where the node starts. `height` counts the levels from it down to its deepest leaf."""
+    """`position` is where the node starts. `height` counts the levels from it down to its deepest leaf.
+
+    `query_functions` are those of `QUERY_FUNCTIONS` that it or anything in it calls: see `binding`.
+    """
 
     position: Position = field(default=(1, 1), compare=False, repr=False)
     height: int = field(init=False, compare=False, repr=False)
+    query_functions: frozenset[str] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "height", 1 + max((child.height for child in children(self)), default=0))
+        below = children(self)
+        own = QUERY_FUNCTIONS & {self.name} if isinstance(self, Call) else _NO_FUNCTIONS
+        for part in (*below, *arithmetic_of(self).values()):
+            own = own | part.query_functions if part.query_functions else own
+        object.__setattr__(self, "height", 1 + max((child.height for child in below), default=0))
+        object.__setattr__(self, "query_functions", own)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,15 +115,16 @@ class StringLiteral(Node):
 class VectorSelector(Node):
     """`matchers` is complete. `name` is the metric name if written before the braces, else "".
 
-    Arithmetic on durations is already worked out in the `_ms` fields, here and in other nodes. The
-    `_text` fields keep it for printing, and are empty for a plain duration.
+    Here and in other nodes, an `_expr` field has the arithmetic that gives its `_ms` field, if there is any.
+    That is 0 for as long as the arithmetic calls `step()` or `range()`.
     """
 
     matchers: tuple[Matcher, ...]
     name: str = ""
     offset_ms: int = 0
     at: At = None
-    offset_text: str = field(default="", compare=False)
+    edges: Edges = None
+    offset_expr: Arithmetic | None = None
 
     type = ValueType.VECTOR
 
@@ -100,11 +137,11 @@ class VectorSelector(Node):
 
 @dataclass(frozen=True, slots=True)
 class MatrixSelector(Node):
-    """Its `offset` and `@` are on `selector`."""
+    """Its modifiers are on `selector`."""
 
     selector: VectorSelector
     range_ms: int
-    range_text: str = field(default="", compare=False)
+    range_expr: Arithmetic | None = None
 
     type = ValueType.MATRIX
 
@@ -118,9 +155,9 @@ class Subquery(Node):
     step_ms: int = 0
     offset_ms: int = 0
     at: At = None
-    range_text: str = field(default="", compare=False)
-    step_text: str = field(default="", compare=False)
-    offset_text: str = field(default="", compare=False)
+    range_expr: Arithmetic | None = None
+    step_expr: Arithmetic | None = None
+    offset_expr: Arithmetic | None = None
 
     type = ValueType.MATRIX
 
@@ -216,6 +253,12 @@ def children(expr: Node) -> tuple[Expr, ...]:
         case MatrixSelector():
             return (expr.selector,)
     return ()
+
+
+def arithmetic_of(node: Node) -> dict[str, Arithmetic]:
+    """That of the node's own "range", "step" and "offset"."""
+    found = {name: getattr(node, f"{name}_expr", None) for name in ("range", "step", "offset")}
+    return {name: arithmetic for name, arithmetic in found.items() if arithmetic is not None}
 
 
 def walk(expr: Expr) -> Iterator[Expr]:

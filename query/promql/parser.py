@@ -1,4 +1,4 @@
-"""Reads PromQL as Prometheus 3.5 does, with its experimental functions and duration arithmetic on."""
+"""Reads PromQL as Prometheus 3.14 does, with its experimental functions and modifiers on."""
 
 import math
 import sys
@@ -12,19 +12,21 @@ from promlake.common.units import MAX_TIME_MS, MIB
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp
 
-from .durations import Duration, parse_offset, parse_range
-from .functions import AGGREGATIONS, FUNCTIONS, ValueType
+from .durations import Duration, parse_offset, parse_range, parse_step
+from .functions import AGGREGATIONS, FILL_MODIFIERS, FUNCTIONS, ValueType
 from .lexer import KEYWORDS, Lexer, ParseError, Token, TokenKind, check_depth
 from .literals import quote, unquote, valid_utf8
 from .nodes import (
     COMPARISON_OPERATORS,
     MAX_DEPTH,
     SET_OPERATORS,
+    TRIM_OPERATORS,
     Aggregate,
     At,
     Binary,
     Call,
     Cardinality,
+    Edges,
     Expr,
     MatrixSelector,
     NumberLiteral,
@@ -49,7 +51,7 @@ _POWER = 6
 _PRECEDENCE = {
     "or": 1,
     **dict.fromkeys(("and", "unless"), 2),
-    **dict.fromkeys(COMPARISON_OPERATORS, 3),
+    **dict.fromkeys(COMPARISON_OPERATORS | TRIM_OPERATORS, 3),
     **dict.fromkeys(("+", "-"), 4),
     **dict.fromkeys(("*", "/", "%", "atan2"), 5),
     "^": _POWER,
@@ -59,6 +61,8 @@ _METRIC_NAMES = _WORDS - {"atan2", "bool", "group_left", "group_right", "ignorin
 _LABEL_NAMES = _WORDS - {"without"}
 _MATCH_OPS = frozenset(MatchOp)
 _GROUP_SIDES = {"group_left": Cardinality.MANY_TO_ONE, "group_right": Cardinality.ONE_TO_MANY}
+_EDGES: dict[str, Edges] = {"anchored": "anchored", "smoothed": "smoothed"}
+_CALLABLE = (TokenKind.IDENTIFIER, "start", "end")
 
 # Dashboards send the same texts again and again, and a tree never changes.
 _trees: Cache[Expr] = Cache(16 * MIB)
@@ -129,12 +133,13 @@ class _Parser:
     def _binary(self, lhs: Expr) -> Binary:
         op = self._lexer.take()
         return_bool = self._lexer.accept("bool") is not None
-        matching = self._matching(op.kind)
+        matching = self._with_fills(self._matching(op.kind))
         # Only ^ groups to the right.
         rhs = self.expression(min(_PRECEDENCE[op.kind] + 1, _POWER))
         check_depth(1 + max(lhs.height, rhs.height), op.position)
-        # Matching labels beside a scalar are kept for the type check to refuse.
-        kept = matching if matching.labels or rhs.type is lhs.type is ValueType.VECTOR else None
+        # Matching labels and fills beside a scalar are kept for the type check to refuse.
+        is_kept = matching.labels or matching.fills or rhs.type is lhs.type is ValueType.VECTOR
+        kept = matching if is_kept else None
         return Binary(op.kind, lhs, rhs, kept, return_bool, op.position, position=lhs.position)
 
     def _matching(self, op: str) -> VectorMatching:
@@ -148,6 +153,25 @@ class _Parser:
             return VectorMatching(cardinality, on, labels)
         cardinality = _GROUP_SIDES[lexer.take().kind]
         return VectorMatching(cardinality, on, labels, self._label_list() if lexer.next.kind == "(" else ())
+
+    def _with_fills(self, matching: VectorMatching) -> VectorMatching:
+        lexer = self._lexer
+        fills: dict[str, float] = {}
+        while (sides := FILL_MODIFIERS.get(lexer.next_word)) and lexer.next_is_called:
+            if not sides.isdisjoint(fills):
+                lexer.unexpected()
+            lexer.take()
+            lexer.expect("(")
+            fills |= dict.fromkeys(sides, self._signed_number("fill", "number"))
+            lexer.expect(")", "fill", '")"')
+        return replace(matching, fill_left=fills.get("left"), fill_right=fills.get("right"))
+
+    def _signed_number(self, context: str, expected: str) -> float:
+        lexer = self._lexer
+        sign = -1 if lexer.next.kind in ("+", "-") and lexer.take().kind == "-" else 1
+        if lexer.next.kind not in (TokenKind.NUMBER, TokenKind.DURATION):
+            lexer.unexpected(context, expected)
+        return sign * lexer.take().number()
 
     def _label_list(self) -> tuple[str, ...]:
         lexer = self._lexer
@@ -183,7 +207,7 @@ class _Parser:
         name = lexer.take()
         if kind in AGGREGATIONS and lexer.next.kind in ("(", "by", "without"):
             return self._aggregation(name)
-        if kind == TokenKind.IDENTIFIER and lexer.next.kind == "(":
+        if kind in _CALLABLE and lexer.next.kind == "(":
             args = self._arguments()
             if name.text not in FUNCTIONS:
                 raise ParseError(position, f"unknown function with name {quote(name.text[:200])}")
@@ -264,7 +288,7 @@ class _Parser:
             raise ParseError(position, str(error)) from None
 
     def _modified(self, expr: Expr) -> Expr:
-        """`expr` with the ranges, offsets and `@` modifiers that follow it."""
+        """`expr` with the ranges and modifiers that follow it."""
         lexer = self._lexer
         while True:
             if bracket := lexer.accept("["):
@@ -273,29 +297,29 @@ class _Parser:
                 expr = _with_offset(expr, parse_offset(lexer))
             elif lexer.accept("@"):
                 expr = _with_at(expr, self._at(expr.position))
+            elif lexer.next_word in _EDGES:
+                expr = _with_edges(expr, _EDGES[lexer.take().text.lower()])
             else:
                 return expr
 
     def _ranged(self, expr: Expr, bracket: Position) -> MatrixSelector | Subquery:
         lexer = self._lexer
-        length = parse_range(lexer, "subquery selector", "number or duration")
+        length = parse_range(lexer)
         check_depth(1 + expr.height, bracket)
         if lexer.accept(":"):
-            step = Duration(0)
-            if lexer.next.kind != "]":
-                step = parse_range(lexer, "subquery selector", 'number or duration or "]"')
+            step = Duration(0) if lexer.next.kind == "]" else parse_step(lexer)
             lexer.expect("]", "subquery selector", '"]"')
             return Subquery(
-                expr, length.ms, step.ms, range_text=length.text, step_text=step.text, position=expr.position
+                expr, length.ms, step.ms, range_expr=length.expr, step_expr=step.expr, position=expr.position
             )
         lexer.expect("]", "subquery or range", '":" or "]"')
         if not isinstance(expr, VectorSelector):
             raise ParseError(bracket, "ranges only allowed for vector selectors")
-        if expr.offset_ms:
+        if expr.offset_ms or expr.offset_expr:
             raise ParseError(bracket, "no offset modifiers allowed before range")
         if isinstance(expr.at, int):
             raise ParseError(bracket, "no @ modifiers allowed before range")
-        return MatrixSelector(expr, length.ms, length.text, position=expr.position)
+        return MatrixSelector(expr, length.ms, length.expr, position=expr.position)
 
     def _at(self, position: Position) -> At:
         lexer = self._lexer
@@ -304,25 +328,22 @@ class _Parser:
             lexer.expect("(", "@", "timestamp")
             lexer.expect(")", "@", "timestamp")
             return "start" if edge.kind == "start" else "end"
-        sign = -1 if lexer.next.kind in ("+", "-") and lexer.take().kind == "-" else 1
-        if lexer.next.kind not in (TokenKind.NUMBER, TokenKind.DURATION):
-            lexer.unexpected("@", "timestamp")
-        seconds = lexer.take().number()
+        seconds = self._signed_number("@", "timestamp")
         # Half of the open-ended range, so that ranges and offsets added to it stay within that.
-        if not seconds * 1000 < MAX_TIME_MS / 2:
-            shown = f"{sign * seconds:f}" if math.isfinite(seconds) else format_number(sign * seconds)
+        if not abs(seconds) * 1000 < MAX_TIME_MS / 2:
+            shown = f"{seconds:f}" if math.isfinite(seconds) else format_number(seconds)
             raise ParseError(position, f"timestamp out of bounds for @ modifier: {shown}")
-        fraction, whole = math.modf(seconds * 1000)
-        return sign * (int(whole) + (fraction >= 0.5))
+        fraction, whole = math.modf(abs(seconds) * 1000)
+        return (-1 if seconds < 0 else 1) * (int(whole) + (fraction >= 0.5))
 
 
 def _with_offset(expr: Expr, offset: Duration) -> Expr:
     if isinstance(expr, MatrixSelector):
         return replace(expr, selector=_with_offset(expr.selector, offset))  # type: ignore[arg-type]
     target = _modifiable(expr, "offset")
-    if target.offset_ms or target.offset_text:
+    if target.offset_ms or target.offset_expr:
         raise ParseError(expr.position, "offset may not be set multiple times")
-    return replace(target, offset_ms=offset.ms, offset_text=offset.text)
+    return replace(target, offset_ms=offset.ms, offset_expr=offset.expr)
 
 
 def _with_at(expr: Expr, at: At) -> Expr:
@@ -332,6 +353,17 @@ def _with_at(expr: Expr, at: At) -> Expr:
     if target.at is not None:
         raise ParseError(expr.position, "@ <timestamp> may not be set multiple times")
     return replace(target, at=at)
+
+
+def _with_edges(expr: Expr, edges: Edges) -> Expr:
+    if isinstance(expr, MatrixSelector):
+        return replace(expr, selector=_with_edges(expr.selector, edges))  # type: ignore[arg-type]
+    if not isinstance(expr, VectorSelector):
+        problem = "is not supported for subqueries" if isinstance(expr, Subquery) else "not implemented"
+        raise ParseError(expr.position, f"{edges} modifier {problem}")
+    if expr.edges not in (None, edges):
+        raise ParseError(expr.position, "anchored and smoothed modifiers cannot be used together")
+    return replace(expr, edges=edges)
 
 
 def _modifiable(expr: Expr, modifier: str) -> VectorSelector | Subquery:

@@ -3,12 +3,13 @@
 import re
 from typing import NamedTuple
 
-from promlake.common.numbers import format_number
+from promlake.common.numbers import format_general, format_number
 from promlake.common.units import format_duration
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, Selector
 
 from . import nodes
+from .durations import Term, is_open_ended
 from .literals import quote
 from .nodes import Expr, children
 
@@ -39,7 +40,16 @@ class _Layout(NamedTuple):
 
 
 def _operands(expr: Expr) -> tuple[Expr, ...]:
+    if isinstance(expr, nodes.Binary) and expr.op in "+-*/%^" and _ends_in_open_offset(expr.lhs):
+        return nodes.Paren(expr.lhs), expr.rhs
     return () if isinstance(expr, nodes.MatrixSelector) else children(expr)
+
+
+def _ends_in_open_offset(expr: Expr) -> bool:
+    while isinstance(expr, nodes.Binary | nodes.Unary):
+        expr = children(expr)[-1]
+    offset = expr.offset_expr if isinstance(expr, nodes.VectorSelector) else None
+    return offset is not None and is_open_ended(offset)
 
 
 def _lay_out(expr: Expr, level: int) -> _Layout:
@@ -67,16 +77,14 @@ def _lay_out(expr: Expr, level: int) -> _Layout:
 def _join(expr: Expr, operands: list[str]) -> str:
     match expr:
         case nodes.NumberLiteral():
-            return (
-                format_duration(round(expr.value * 1000)) if expr.is_duration else format_number(expr.value)
-            )
+            return _term(expr)
         case nodes.StringLiteral():
             return quote(expr.value)
         case nodes.VectorSelector():
-            return _selector(expr) + _modifiers(expr)
+            return _selector(expr) + _at(expr) + _edges(expr) + _offset(expr)
         case nodes.MatrixSelector():
-            length = _duration(expr.range_ms, expr.range_text)
-            return f"{_selector(expr.selector)}[{length}]{_modifiers(expr.selector)}"
+            selector, length = expr.selector, _duration(expr.range_ms, expr.range_expr)
+            return f"{_selector(selector)}[{length}]{_edges(selector)}{_at(selector)}{_offset(selector)}"
         case nodes.Subquery():
             return operands[0] + _subquery_suffix(expr)
         case nodes.Unary():
@@ -105,6 +113,10 @@ def _operator(expr: nodes.Binary) -> str:
             words += ["on" if matching.on else "ignoring", _label_list(matching.labels)]
         if side:
             words += [side, _label_list(matching.include)]
+        fills = {"fill_left": matching.fill_left, "fill_right": matching.fill_right}
+        if matching.fill_left == matching.fill_right:
+            fills = {"fill": matching.fill_left}
+        words += [f"{name} ({format_general(value)})" for name, value in fills.items() if value is not None]
     return " ".join(words)
 
 
@@ -127,19 +139,39 @@ def _selector(selector: nodes.VectorSelector) -> str:
     return selector.name + (selector_text(others) if others else "")
 
 
-def _duration(duration_ms: int, text: str) -> str:
-    return text or format_duration(duration_ms)
+def _duration(duration_ms: int, arithmetic: nodes.Arithmetic | None) -> str:
+    return format_duration(duration_ms) if arithmetic is None else _term(arithmetic)
+
+
+def _term(term: Term) -> str:
+    if isinstance(term, nodes.NumberLiteral):
+        return format_duration(round(term.value * 1000)) if term.is_duration else format_number(term.value)
+    operands = list(map(_term, term.operands))
+    if term.op.isidentifier():
+        text = f"{term.op}({', '.join(operands)})"
+    elif len(operands) == 1:
+        text = term.op + operands[0]
+    else:
+        is_negative_base = term.op == "^" and operands[0].startswith("-")
+        text = f"{f'({operands[0]})' if is_negative_base else operands[0]} {term.op} {operands[1]}"
+    return f"({text})" if term.is_wrapped else text
 
 
 def _subquery_suffix(expr: nodes.Subquery) -> str:
-    step = _duration(expr.step_ms, expr.step_text) if expr.step_ms or expr.step_text else ""
-    return f"[{_duration(expr.range_ms, expr.range_text)}:{step}]{_modifiers(expr)}"
+    step = _duration(expr.step_ms, expr.step_expr) if expr.step_ms or expr.step_expr else ""
+    return f"[{_duration(expr.range_ms, expr.range_expr)}:{step}]{_at(expr)}{_offset(expr)}"
 
 
-def _modifiers(expr: nodes.VectorSelector | nodes.Subquery) -> str:
-    text = ""
-    if expr.at is not None:
-        text = f" @ {expr.at / 1000:.3f}" if isinstance(expr.at, int) else f" @ {expr.at}()"
-    if expr.offset_ms or expr.offset_text:
-        text += f" offset {_duration(expr.offset_ms, expr.offset_text)}"
-    return text
+def _at(expr: nodes.VectorSelector | nodes.Subquery) -> str:
+    if expr.at is None:
+        return ""
+    return f" @ {expr.at / 1000:.3f}" if isinstance(expr.at, int) else f" @ {expr.at}()"
+
+
+def _edges(selector: nodes.VectorSelector) -> str:
+    return f" {selector.edges}" if selector.edges else ""
+
+
+def _offset(expr: nodes.VectorSelector | nodes.Subquery) -> str:
+    has_offset = expr.offset_ms or expr.offset_expr
+    return f" offset {_duration(expr.offset_ms, expr.offset_expr)}" if has_offset else ""

@@ -8,6 +8,7 @@ from .literals import quote
 from .nodes import (
     COMPARISON_OPERATORS,
     SET_OPERATORS,
+    TRIM_OPERATORS,
     Aggregate,
     Binary,
     Call,
@@ -75,8 +76,8 @@ def _check_call(call: Call) -> None:
         bound = str(declared)
     elif given < declared - 1:
         bound = f"at least {declared - 1}"
-    elif signature.variadic == 1 and given > declared:
-        bound = f"at most {declared}"
+    elif signature.variadic > 0 and given > (most := declared - 1 + signature.variadic):
+        bound = f"at most {most}"
     if bound is not None:
         raise ParseError(call.position, f'expected {bound} argument(s) in call to "{call.name}", got {given}')
     for i, arg in enumerate(call.args):
@@ -111,7 +112,10 @@ def _check_binary(expr: Binary) -> None:
                 side.position, "binary expression must contain only scalar and instant vector types"
             )
     if matching is not None and ValueType.SCALAR in types:
-        raise ParseError(expr.position, "vector matching only allowed between instant vectors")
+        what = "vector matching" if matching.labels else "filling in missing series"
+        raise ParseError(expr.position, f"{what} only allowed between instant vectors")
+    if expr.op in TRIM_OPERATORS and types == (ValueType.SCALAR, ValueType.SCALAR):
+        raise ParseError(expr.op_position, f'operator "{expr.op}" not allowed for Scalar operations')
     if expr.op in SET_OPERATORS:
         if matching is None:
             raise ParseError(
@@ -119,3 +123,5 @@ def _check_binary(expr: Binary) -> None:
             )
         if matching.cardinality is not Cardinality.MANY_TO_MANY:
             raise ParseError(expr.position, f'no grouping allowed for "{expr.op}" operation')
+        if matching.fills:
+            raise ParseError(expr.position, "filling in missing series not allowed for set operators")

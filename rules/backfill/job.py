@@ -1,7 +1,6 @@
 """On the command line: takes recording rules through the past, in the order in which they need each other."""
 
 import heapq
-import re
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,14 +12,13 @@ from promlake.common.errors import BadInputError, ExecutionError, RetryLaterErro
 from promlake.common.units import format_time
 from promlake.common.yaml_source import suggestion
 from promlake.query.client.http_api import HttpApi
+from promlake.query.promql.binding import depends_on_range
 from promlake.rules.files import AlertSpec, GroupSpec
 from promlake.rules.inputs import Rule, unscheduled_rules
 
 _FIRST_STEPS, _MOST_STEPS = 60, 1440
 _VALUES_PER_REQUEST = 500_000
 _MOST_RETRIES = 30
-# What has another meaning in a range query than at an instant.
-_DEPENDS_ON_RANGE = re.compile(r"\b(?:start|end|step|range)\(\)")
 
 
 @dataclass(eq=False)
@@ -111,7 +109,7 @@ class Backfill:
             due = (zip(_evaluation_times(each), repeat(each.rule.position), repeat(each)) for each in cycle)
             yield from ((each, 1) for _, _, each in heapq.merge(*due))
         while first.done < len(first.times_ms):
-            yield first, 1 if _DEPENDS_ON_RANGE.search(first.rule.spec.query) else _MOST_STEPS
+            yield first, 1 if depends_on_range(first.rule.spec.expr) else _MOST_STEPS
 
 
 def _needs_of(rules: Sequence[Rule]) -> dict[Rule, set[Rule]]:

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from promlake.query.api.usage import UsageReport
-from promlake.query.promql.functions import AGGREGATIONS, FUNCTIONS
+from promlake.query.promql.functions import AGGREGATIONS, FILL_MODIFIERS, FUNCTIONS
 from promlake.server.http.statuses import JSON, NotFoundError
 
 from .replies import CompressibleResponse, serve
@@ -80,4 +80,4 @@ def _files() -> dict[str, bytes]:
     """By name, so that no path from a request reaches the disk."""
     folder = resources.files(__package__.rpartition(".")[0]) / "console"
     files = {f.name: f.read_bytes() for f in folder.iterdir() if PurePath(f.name).suffix in _MEDIA_TYPES}
-    return files | {"functions.json": orjson.dumps(sorted([*FUNCTIONS, *AGGREGATIONS]))}
+    return files | {"functions.json": orjson.dumps(sorted([*FUNCTIONS, *AGGREGATIONS, *FILL_MODIFIERS]))}

@@ -3,12 +3,15 @@
 import math
 import re
 import sys
+from unittest.mock import ANY
 
 from promlake.rules.unit_tests.notation import Histogram, read_series
 
 # As in Prometheus's own runner: relative to the sum of the two magnitudes.
 TOLERANCE = 1e-6
-_POSITION = re.compile(r" \([0-9]+:[0-9]+\)$")
+# What the API adds to a message, and scripts leave out.
+_DETAILS = re.compile(r"(?:, from buckets .*)? \([0-9]+:[0-9]+\)$")
+_UNKNOWN = "hint:unknown"
 
 
 class Near:
@@ -32,18 +35,24 @@ class Near:
 def expected_answer(case):
     """Each series' labels, in the script's order, with its value at each time."""
     answer = {}
-    for labels, values in map(read_series, case.result_lines):
+    for line in case.result_lines:
+        labels, values = read_series(line)
+        # An unknown hint is the default, so reading it as another shows where it was spelled out.
+        hinted = read_series(line.replace(_UNKNOWN, "hint:gauge"))[1] if _UNKNOWN in line else values
         points = {
-            case.start_ms + i * case.step_ms: (
-                _histogram(value.row(), Near) if isinstance(value, Histogram) else Near(value)
-            )
+            case.times_ms[i]: _expected_value(value, hinted[i])
             for i, value in enumerate(values)
             if value is not None
         }
-        assert case.step_ms or len(values) == 1, "an instant query expects one value for each series"
         if points:
             answer[_key(labels)] = points
     return answer
+
+
+def _expected_value(value, hinted):
+    if not isinstance(value, Histogram):
+        return Near(value)
+    return _histogram(value.row(), Near) | {"reset_hint": value.reset_hint if hinted.reset_hint else ANY}
 
 
 def actual_answer(series, moved_times=None):
@@ -65,17 +74,19 @@ def _key(labels):
 
 
 def _histogram(row, number):
-    """Empty buckets and the reset hint make no difference."""
+    """Empty buckets make no difference."""
     compared = {name: number(row[name]) for name in ("count", "sum", "zero_count")}
     for side in ("positive", "negative"):
         buckets = zip(row[f"{side}_indexes"], row[f"{side}_counts"], strict=True)
         compared[side] = {index: number(count) for index, count in buckets if count != 0}
-    return compared | {name: row[name] for name in ("schema", "zero_threshold", "custom_values")}
+    return compared | {
+        name: row[name] for name in ("schema", "zero_threshold", "custom_values", "reset_hint")
+    }
 
 
 def annotation_problems(expectations, kind, annotations):
-    """`kind` is "warn" or "info". Scripts give messages without their position in the query."""
-    messages = [_POSITION.sub("", annotation) for annotation in annotations]
+    """`kind` is "warn" or "info"."""
+    messages = [_DETAILS.sub("", annotation) for annotation in annotations]
     if f"no_{kind}" in expectations:
         return [f"unexpected: {message}" for message in messages]
     if kind in expectations and not messages:

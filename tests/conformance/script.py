@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from promlake.common.units import parse_duration_ms
+from promlake.query.promql.parser import parse
 
 _LOAD = re.compile(r"load(_with_nhcb)?\s+(\S+)")
 _EVAL = re.compile(
@@ -13,6 +14,8 @@ _EVAL = re.compile(
     r"(?P<query>.+)"
 )
 _EXPECT = re.compile(r"expect\s+(fail|warn|no_warn|info|no_info|ordered)(?:\s+(regex|msg):\s*(.*))?")
+_EXPECT_RANGE = re.compile(r"expect\s+range\s+vector\s+from\s+(\S+)\s+to\s+(\S+)\s+step\s+(\S+)")
+_EXPECT_STRING = re.compile(r"expect\s+string\s+(.+)")
 _OLD_EXPECT = re.compile(r"expected_fail_(message|regexp)\s*(.*)")
 _HEXADECIMAL = re.compile(r"[-+]?0[xX][0-9a-fA-F]+")
 
@@ -28,6 +31,7 @@ class Case:
     """One `eval`, with every `load` since the last `clear`. An instant query has no step.
 
     `expectations` maps each kind of `expect` that is present to the patterns that its messages must match.
+    An instant query may expect a `text`, or a range vector with samples at `sample_times_ms`.
     """
 
     name: str
@@ -38,6 +42,13 @@ class Case:
     step_ms: int
     expectations: dict[str, list[str]] = field(default_factory=dict)
     result_lines: list[str] = field(default_factory=list)
+    text: str | None = None
+    sample_times_ms: range | None = None
+
+    @property
+    def times_ms(self):
+        """Those of the expected values."""
+        return self.sample_times_ms or range(self.start_ms, self.end_ms + 1, self.step_ms or 1)
 
 
 def read_cases(name, text):
@@ -72,6 +83,13 @@ def _case(name, loads, command, lines):
     if command["kind"]:
         case.expectations[command["kind"]] = []
     for line in lines:
+        if expect := _EXPECT_RANGE.fullmatch(line):
+            first_ms, last_ms, step_ms = map(_time_ms, expect.groups())
+            case.sample_times_ms = range(first_ms, last_ms + 1, step_ms)
+            continue
+        if expect := _EXPECT_STRING.fullmatch(line):
+            case.text = parse(expect[1]).value
+            continue
         if expect := _EXPECT.fullmatch(line):
             kind, form, text = expect.groups()
         elif expect := _OLD_EXPECT.fullmatch(line):

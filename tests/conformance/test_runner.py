@@ -6,7 +6,7 @@ import pytest
 
 from promlake.rules.unit_tests.notation import STALE, Histogram, read_series
 from tests.conformance.classic_histograms import custom_bucket_histograms
-from tests.conformance.comparison import Near, annotation_problems
+from tests.conformance.comparison import Near, actual_answer, annotation_problems, expected_answer
 from tests.conformance.script import read_cases
 
 
@@ -58,6 +58,26 @@ def test_commands():
         ["up 1 2"],
     )
     assert second.expectations == {"warn": [r"^a\.b$"], "no_info": []}
+
+
+def test_strings_and_range_vectors():
+    text, samples = read_cases(
+        "t",
+        'eval instant at 1m "a"\n expect string `a b`\n\n'
+        "eval instant at 1m x[1m]\n expect range vector from 10s to 1m step 25s\n x 1 _ 3",
+    )
+    assert text.text == "a b"
+    assert expected_answer(samples) == {(("__name__", "x"),): {10_000: 1.0, 60_000: 3.0}}
+
+
+@pytest.mark.parametrize(
+    ("field", "accepted"),
+    [("", [0, 1, 2, 3]), ("counter_reset_hint:unknown", [0]), ("counter_reset_hint:not_reset", [2])],
+)
+def test_a_reset_hint_counts_only_where_it_is_spelled_out(field, accepted):
+    (case,) = read_cases("t", f"eval instant h\n {{}} {{{{{field}}}}}")
+    answers = [actual_answer([({}, [], [(0, Histogram(reset_hint=hint).row())])]) for hint in range(4)]
+    assert [hint for hint, answer in enumerate(answers) if answer == expected_answer(case)] == accepted
 
 
 def test_tolerance():

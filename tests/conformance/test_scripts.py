@@ -1,4 +1,4 @@
-"""Prometheus's PromQL test scripts, from $PROMQLTEST_DIR or ../shared/promqltest: a test for each `eval`.
+"""Prometheus's PromQL test scripts, from $PROMQLTEST_DIR or ../shared/promqltest-3.14: one test an `eval`.
 
 They are `promql/promqltest/testdata` in Prometheus's source, and are not in this repository. As in its own
 runner, numbers must agree to one part in a million.
@@ -15,7 +15,7 @@ import pytest
 from promlake.common.errors import BadInputError, ExecutionError
 from promlake.common.units import MINUTE_MS
 from promlake.query.engine.grid import Grid
-from promlake.query.engine.settings import EngineSettings
+from promlake.query.promql.binding import depends_on_range
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.nodes import (
     Aggregate,
@@ -43,7 +43,7 @@ CLOCK_FUNCTIONS = {
 
 
 def all_cases():
-    folder = Path(os.environ.get("PROMQLTEST_DIR") or require_shared("promqltest"))
+    folder = Path(os.environ.get("PROMQLTEST_DIR") or require_shared("promqltest-3.14"))
     scripts = sorted(folder.glob("*.test"))
     assert scripts, f"{folder} holds no .test files"
     return [case for script in scripts for case in read_cases(script.name, script.read_text("utf-8"))]
@@ -54,29 +54,26 @@ CASES = all_cases()
 
 @pytest.fixture(scope="module")
 def harnesses(tmp_path_factory):
-    """Data in the head and data sealed in Parquet, with the feature that Prometheus runs its scripts with."""
-    folder, settings = tmp_path_factory.mktemp("conformance"), EngineSettings(delayed_name_removal=True)
+    """Data in the head, and data sealed in Parquet."""
+    folder = tmp_path_factory.mktemp("conformance")
     with (
-        closing(Harness(folder / "head", False, settings)) as head,
-        closing(Harness(folder / "sealed", True, settings)) as sealed,
+        closing(Harness(folder / "head", False)) as head,
+        closing(Harness(folder / "sealed", True)) as sealed,
     ):
         yield head, sealed
-
-
-@pytest.fixture(scope="module")
-def by_default(tmp_path_factory):
-    with closing(Harness(tmp_path_factory.mktemp("default") / "head", False, EngineSettings())) as harness:
-        yield harness
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_eval(case, harnesses):
     print(case.query)
-    for harness in harnesses:
-        harness.hold(case.loads)
-        check_as_written(case, harness)
+    (head, sealed), expected = harnesses, expected_answer(case)
+    head.hold(case.loads)
+    check_as_written(case, expected, head, delays_name_removal=True)
+    sealed.hold(case.loads)
+    # With the default settings too, where they make no difference.
+    check_as_written(case, expected, sealed, may_need_delayed_name_removal(case))
     if not case.step_ms and "fail" not in case.expectations:
-        check_at_other_times(case, harnesses[0])
+        check_at_other_times(case, expected, head)
 
 
 def may_need_delayed_name_removal(case):
@@ -89,27 +86,21 @@ def may_need_delayed_name_removal(case):
         return False
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if not may_need_delayed_name_removal(case)], ids=lambda case: case.name
-)
-def test_with_default_settings(case, by_default):
-    print(case.query)
-    by_default.hold(case.loads)
-    check_as_written(case, by_default)
-
-
-def check_as_written(case, harness):
+def check_as_written(case, expected, harness, delays_name_removal):
     grid = (
         Grid.range(case.start_ms, case.end_ms, case.step_ms) if case.step_ms else Grid.instant(case.start_ms)
     )
     if "fail" in case.expectations:
         with pytest.raises((BadInputError, ExecutionError)) as failure:
-            harness.query(parse(case.query), grid)
+            harness.query(parse(case.query), grid, delays_name_removal)
         for pattern in case.expectations["fail"]:
             assert re.search(pattern, str(failure.value))
         return
-    result, series = harness.query(parse(case.query), grid)
-    actual, expected = actual_answer(series), expected_answer(case)
+    result, series = harness.query(parse(case.query), grid, delays_name_removal)
+    if case.text is not None:
+        assert (result.kind, result.text) == (ValueType.STRING, case.text)
+        return
+    actual = actual_answer(series)
     assert actual == expected
     if "ordered" in case.expectations:
         assert list(actual) == list(expected)
@@ -117,13 +108,11 @@ def check_as_written(case, harness):
     assert not annotation_problems(case.expectations, "info", result.infos)
 
 
-def check_at_other_times(case, harness):
+def check_at_other_times(case, expected, harness):
     """An instant query gives the same answer as a step of a range, and from any time when `@` pins it."""
-    expr, expected, time_ms = parse(case.query), expected_answer(case), case.start_ms
+    expr, time_ms = parse(case.query), case.start_ms
     nodes = list(walk(expr))
-    if expr.type not in (ValueType.VECTOR, ValueType.SCALAR):
-        return
-    if any(getattr(node, "at", None) in ("start", "end") for node in nodes):
+    if expr.type not in (ValueType.VECTOR, ValueType.SCALAR) or depends_on_range(expr):
         return
     _, series = harness.query(expr, Grid.range(time_ms - MINUTE_MS, time_ms + MINUTE_MS, MINUTE_MS))
     assert actual_answer(series, {time_ms: time_ms}) == expected, "as the middle step of a range"

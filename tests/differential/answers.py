@@ -5,13 +5,15 @@ import re
 
 from promlake.query.promql.nodes import Aggregate, Call, unwrap
 from promlake.query.promql.parser import parse
+from tests.differential.known import NEW_NOTES
 
 # Sums in another order, and another maths library, differ in their last digits.
 RELATIVE_TOLERANCE = 1e-9
 
-# A position, and the metric's name in the notes from which Prometheus 3.5 can leave it out.
+# A position, and what follows the notes in which either side can leave out the metric's name.
 _CHANCE_DETAILS = re.compile(
     r" \([0-9]+:[0-9]+\)$|(?:(?<=#histogram_quantile\))|(?<=is NaN)|(?<=skewed higher)|(?<=all fractions)).*"
+    r'| for metric name ""'
 )
 _LABEL_SET = re.compile(r"\{.*\}")
 
@@ -45,7 +47,7 @@ def _notes(reply):
     """The warnings and infos, without what Prometheus leaves to chance."""
     notes = set()
     for field in ("warnings", "infos"):
-        messages = reply.get(field, [])
+        messages = [m for m in reply.get(field, []) if not any(new.ours in m for new in NEW_NOTES)]
         # Of more than ten, either side may show any ten.
         for message in messages[10:] or messages:
             if "for binary operator" in message:

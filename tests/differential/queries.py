@@ -1,6 +1,6 @@
-"""Random well-typed queries about `untidy.fleet`, using every function, aggregation and operator."""
+"""Random well-typed queries about `untidy.fleet`, with all that Prometheus 3.5.3 has of PromQL."""
 
-from promlake.query.promql.functions import AGGREGATIONS, FUNCTIONS, ValueType
+from promlake.query.promql.functions import AGGREGATIONS, FUNCTIONS, QUERY_FUNCTIONS, ValueType
 from promlake.query.promql.nodes import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS, SET_OPERATORS
 from tests.differential.untidy import END_MS, START_MS
 
@@ -37,11 +37,18 @@ _HISTOGRAM_RANGE_FUNCTIONS = (
     *("rate", "rate", "rate", "increase", "delta", "irate", "idelta"),
     *("sum_over_time", "avg_over_time", "last_over_time"),
 )
-_RANGE_FUNCTIONS = [name for name, function in FUNCTIONS.items() if ValueType.MATRIX in function.arg_types]
-_HISTOGRAM_FUNCTIONS = [name for name in FUNCTIONS if name.startswith("histogram_")]
+# Prometheus 3.5.3 lacks these.
+NEWER_FUNCTIONS = {
+    *("first_over_time", "ts_of_first_over_time", "histogram_quantiles", "min_of", "max_of", *QUERY_FUNCTIONS)
+}
+OLDER_FUNCTIONS = {name: function for name, function in FUNCTIONS.items() if name not in NEWER_FUNCTIONS}
+_RANGE_FUNCTIONS = [
+    name for name, function in OLDER_FUNCTIONS.items() if ValueType.MATRIX in function.arg_types
+]
+_HISTOGRAM_FUNCTIONS = [name for name in OLDER_FUNCTIONS if name.startswith("histogram_")]
 _OTHER_FUNCTIONS = [
     name
-    for name, function in FUNCTIONS.items()
+    for name, function in OLDER_FUNCTIONS.items()
     if function.returns is ValueType.VECTOR and name not in (*_RANGE_FUNCTIONS, *_HISTOGRAM_FUNCTIONS)
 ]
 

@@ -1,12 +1,13 @@
 """A real promlake and a real Prometheus that hold the same data, and the tally of comparing them."""
 
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from promlake.common.units import HOUR_MS
 from tests.differential.answers import difference, is_empty
-from tests.differential.known import meets_a_known_fault
+from tests.differential.known import change_behind, meets_a_known_fault
 from tests.differential.untidy import PART_BOUNDS_MS
 from tests.support.peers import Prometheus
 from tests.support.remote_write import STALE, write
@@ -18,20 +19,24 @@ _PROMLAKE_FLAGS = ("--retention", "0", "--enable-admin-api", "--rate-limits-obse
 
 @dataclass
 class Tally:
-    """`arbitrary` counts the requests that Prometheus itself answers in more than one way, or wrongly."""
+    """`arbitrary` counts the requests that Prometheus itself answers in more than one way, or wrongly.
+
+    `changed` counts those that it has since come to answer differently, by the line in its changelog.
+    """
 
     asked: int = 0
     not_empty: int = 0
     errors: int = 0
     annotated: int = 0
     arbitrary: int = 0
+    changed: Counter[str] = field(default_factory=Counter)
     differences: list[str] = field(default_factory=list)
 
     def __str__(self):
         return (
             f"{self.asked} requests: {self.not_empty} agreed and were not empty, {self.errors} agreed on an "
             f"error, {self.annotated} agreed on warnings or infos, {self.arbitrary} have no single answer, "
-            f"{len(self.differences)} differ"
+            f"{len(self.differences)} differ, and {self.changed.total()} changed since: {dict(self.changed)}"
         )
 
 
@@ -61,6 +66,11 @@ class Sides:
             is_arbitrary = difference(query, other, theirs) or meets_a_known_fault(query, theirs)
             if is_arbitrary and ours.get("errorType") in (None, "execution"):
                 tally.arbitrary += 1
+            elif (change := change_behind(query, ours, theirs)) and ours.get("errorType") in (
+                None,
+                "execution",
+            ):
+                tally.changed[change.line] += 1
             else:
                 tally.differences.append(f"{endpoint} {parameters}\n    {found}")
             return False

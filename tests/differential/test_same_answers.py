@@ -6,6 +6,7 @@ the operand types that one names, are left out. The dashboard expressions come f
 Exporter Full and kube-prometheus; the test fills in their variables, and makes series that each selects.
 
 DIFFERENTIAL_SEEDS=2,3,4 tries other data and queries, and can meet a difference that docs/promql.md lists.
+What Prometheus has changed since 3.5.3 is in known.py.
 """
 
 import json
@@ -62,6 +63,7 @@ def test_generated_queries(seed, tmp_path, capsys):
     assert not tally.differences, "\n".join(tally.differences)
     assert tally.not_empty > 0.65 * tally.asked
     assert tally.errors and tally.annotated
+    assert tally.changed.total() < 0.05 * tally.asked
     assert tally.arbitrary < 0.04 * tally.asked
 
 
@@ -151,5 +153,6 @@ def test_dashboard_queries(seed, tmp_path, capsys):
                 answered += sides.compare(tally, "query_range", {"query": expr, "step": 120, **whole})
     report(capsys, f"Dashboards, seed {seed}: {answered} of {len(queries)} queries had data. {tally}")
     assert not tally.differences, "\n".join(tally.differences)
+    assert not tally.changed
     assert answered > 0.95 * len(queries)
     assert tally.arbitrary < 0.01 * tally.asked

@@ -23,6 +23,7 @@ from promlake.rules.lineage import Bound, bound_of, uses_of
         ("(power or vector(0)) < 5", False),
         ("power > scalar(limit)", False),
         ("topk(1, power)", False),
+        ("requested - fill_right(0) running > 0", False),
     ],
 )
 def test_whether_an_alert_stays_true_whatever_series_are_added(query, is_sure):
@@ -37,6 +38,8 @@ def test_whether_an_alert_stays_true_whatever_series_are_added(query, is_sure):
         ("x * on (node) group_left (gpu) y", ["le node", "node"]),
         ("x unless ignoring (gpu) y", ["gpu le node", "le node"]),
         ("x or on (node) y", ["node", "gpu le node"]),
+        ("x * on (node) group_left fill(0) y", ["node", "node"]),
+        ('histogram_quantiles(x, "node", 0.5)', ["gpu"]),
         ("x > scalar(y)", ["gpu le node", ""]),
         ('label_replace(histogram_quantile(0.9, x), "node", "a", "b", "")', ["gpu"]),
     ],

@@ -36,25 +36,33 @@ class Buckets(NamedTuple):
     rules: NDArray[np.int8]
 
 
-def spell_out(table: Histograms, as_text: bool = False) -> Buckets:
-    """Unless `as_text`, buckets are cut back to the zero bucket's edge, and a negative one is hidden."""
+def bounds_of(table: Histograms) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The lower and the upper bound of each stored bucket."""
     owners = table.owners()
     schemas, indexes = table.schemas[owners], np.abs(table.keys) - KEY_BIAS
     inner, outer = _upper_bounds(indexes - 1, schemas), _upper_bounds(indexes, schemas)
-    thresholds, zero_counts = table.totals[:, ZERO_THRESHOLD], table.totals[:, ZERO_COUNT]
-    if not as_text:
-        inner = np.where(inner > 0, np.maximum(inner, thresholds[owners]), inner)
     is_negative = table.keys < 0
     lowers, uppers = np.where(is_negative, -outer, inner), np.where(is_negative, -inner, outer)
-    rules = np.where(outer == 0, OPEN, is_negative).astype(np.int8)
-
     if len(custom := np.flatnonzero(schemas == CUSTOM_SCHEMA)):
         first, end = table.bound_offsets[owners[custom]], table.bound_offsets[owners[custom] + 1]
         places, bounds = np.clip(first + indexes[custom], first, end), np.append(table.bounds, np.inf)
         lowers[custom] = np.where(places > first, bounds[places - 1], -np.inf)
         uppers[custom] = np.where(places < end, bounds[places], np.inf)
-        rules[custom] = np.where(places > first, OPEN_LEFT, CLOSED)
+    return lowers, uppers
 
+
+def spell_out(table: Histograms, as_text: bool = False) -> Buckets:
+    """Unless `as_text`, buckets are cut back to the zero bucket's edge, and a negative one is hidden."""
+    owners, (lowers, uppers) = table.owners(), bounds_of(table)
+    is_negative, is_custom = table.keys < 0, table.is_custom[owners]
+    is_first = np.isneginf(lowers) & (table.keys <= KEY_BIAS)
+    rules = np.where(is_custom, is_first * CLOSED, np.where(lowers == -uppers, OPEN, is_negative)).astype(
+        np.int8
+    )
+    thresholds, zero_counts = table.totals[:, ZERO_THRESHOLD], table.totals[:, ZERO_COUNT]
+    if not as_text:
+        lowers = np.where(lowers > 0, np.maximum(lowers, thresholds[owners]), lowers)
+        uppers = np.where(uppers < 0, np.minimum(uppers, -thresholds[owners]), uppers)
     has_zero = zero_counts != 0 if as_text else zero_counts > 0
     places = (table.offsets[:-1] + np.diff(offsets_of(is_negative)[table.offsets]))[has_zero]
     return Buckets(

@@ -91,7 +91,9 @@ def _rank(
                 math.log2(abs(upper)),
                 math.log2(abs(value)),
             )
-            if is_linear:
+            if lower == -math.inf and is_linear:
+                rank += counts[b]
+            elif is_linear:
                 rank += counts[b] * (value - lower) / (upper - lower)
             elif value > 0:
                 rank += counts[b] * ((log_value - log_lower) / (log_upper - log_lower))

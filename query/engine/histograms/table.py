@@ -19,8 +19,10 @@ COUNT, SUM, ZERO_COUNT, ZERO_THRESHOLD = range(4)
 # A positive bucket's key is its index plus this, and a negative one's is minus that: keys rise with values.
 KEY_BIAS = 1 << 32
 
+# Hints say whether a counter was reset since the sample before. They are bits, so that a sum has its terms'.
+STORED_HINTS = UNKNOWN, RESET, NOT_RESET, GAUGE = 1, 2, 4, 8
+
 _TOTAL_NAMES = ("count", "sum", "zero_count", "zero_threshold")
-_GAUGE_HINT = 3
 
 
 class Histograms(NamedTuple):
@@ -28,7 +30,7 @@ class Histograms(NamedTuple):
 
     totals: NDArray[np.float64]
     schemas: NDArray[np.int32]
-    is_gauge: NDArray[np.bool_]
+    hints: NDArray[np.int8]
     offsets: NDArray[np.int64]
     keys: NDArray[np.int64]
     counts: NDArray[np.float64]
@@ -42,6 +44,17 @@ class Histograms(NamedTuple):
     @property
     def size_bytes(self) -> int:
         return sum(column.nbytes for column in self)
+
+    @property
+    def is_gauge(self) -> NDArray[np.bool_]:
+        return self.hints & GAUGE > 0
+
+    @property
+    def is_custom(self) -> NDArray[np.bool_]:
+        return self.schemas == CUSTOM_SCHEMA
+
+    def as_gauges(self, wanted: Any = True) -> Histograms:
+        return self._replace(hints=np.where(wanted, np.int8(GAUGE), self.hints))
 
     @classmethod
     def from_payload(cls, payload: pa.RecordBatch) -> Histograms:
@@ -64,10 +77,11 @@ class Histograms(NamedTuple):
         keys[above] = flat("positive_indexes", np.int32).astype(np.int64) + KEY_BIAS
         counts[below] = flat("negative_counts", np.float64)
         counts[above] = flat("positive_counts", np.float64)
+        is_gauge = numpy_of(payload["reset_hint"], np.int8) == STORED_HINTS.index(GAUGE)
         return cls(
             totals,
             schemas,
-            numpy_of(payload["reset_hint"], np.int8) == _GAUGE_HINT,
+            np.where(is_gauge, np.int8(GAUGE), np.int8(UNKNOWN)),
             offsets,
             keys,
             counts,
@@ -76,7 +90,7 @@ class Histograms(NamedTuple):
         )
 
     def to_payload(self) -> pa.RecordBatch:
-        """As rows of the stored table."""
+        """As rows of the stored table. A hint about resets would not hold for another series."""
 
         def lists(lengths: NDArray[Any], values: NDArray[Any]) -> pa.ListArray:
             return pa.ListArray.from_arrays(arrow_of(offsets_of(lengths).astype(np.int32)), arrow_of(values))
@@ -93,7 +107,7 @@ class Histograms(NamedTuple):
             "negative_indexes": lists(negatives, indexes[below]),
             "negative_counts": lists(negatives, self.counts[below]),
             "custom_values": lists(np.diff(self.bound_offsets), self.bounds),
-            "reset_hint": arrow_of(self.is_gauge * np.int8(_GAUGE_HINT)),
+            "reset_hint": arrow_of(self.is_gauge * np.int8(STORED_HINTS.index(GAUGE))),
         }
         schema = PAYLOADS[Table.HISTOGRAMS]
         return pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)
@@ -116,7 +130,7 @@ class Histograms(NamedTuple):
         return Histograms(
             self.totals[numbers],
             self.schemas[numbers],
-            self.is_gauge[numbers],
+            self.hints[numbers],
             offsets_of(lengths),
             self.keys[buckets],
             self.counts[buckets],

@@ -2,16 +2,19 @@
 
 import math
 
-from promlake.common.jit import F64, I64, F64x2D, MutBools, MutF64, MutF64x2D, helper, kernel
+from promlake.common.jit import F64, I64, F64x2D, MutF64, MutF64x2D, helper, kernel
 from promlake.query.engine.cells import absent, is_float
 
 # Neighbouring buckets this close, relatively, differ only by rounding.
 _TOLERANCE = 1e-12
+# The columns of a histogram's repairs: how many, their bounds, the largest fall, and their steps.
+_COUNT, _LOWEST, _HIGHEST, _FALL, _FIRST, _LAST = range(6)
+NO_REPAIRS = (0.0, math.inf, -math.inf, 0.0, math.inf, -math.inf)
 
 
 @helper
-def _make_monotonic(counts: MutF64, size: int) -> bool:
-    """Returns whether a count really fell."""
+def _make_monotonic(bounds: F64, counts: MutF64, size: int, step: int, repairs: MutF64) -> None:
+    """Where a count really fell, that is added to `repairs`."""
     fell = False
     for i in range(1, size):
         previous, count = counts[i - 1], counts[i]
@@ -20,7 +23,14 @@ def _make_monotonic(counts: MutF64, size: int) -> bool:
         elif count < previous:
             counts[i] = previous
             fell = True
-    return fell
+            repairs[_LOWEST], repairs[_HIGHEST] = (
+                min(repairs[_LOWEST], bounds[i]),
+                max(repairs[_HIGHEST], bounds[i]),
+            )
+            repairs[_FALL] = max(repairs[_FALL], previous - count)
+    if fell:
+        repairs[_FIRST], repairs[_LAST] = min(repairs[_FIRST], step), step
+        repairs[_COUNT] += 1
 
 
 @helper
@@ -45,13 +55,15 @@ def _quantile(bounds: F64, counts: F64, size: int, quantile: float) -> float:
 
 @helper
 def _rank(bounds: F64, counts: F64, size: int, value: float) -> float:
-    """How many observations lie below the value."""
-    start, below = -math.inf, 0.0
+    """How many observations lie below the value. A first bucket with a positive end starts at 0."""
+    start, below = 0.0 if bounds[0] > 0 else -math.inf, 0.0
     for i in range(size):
         if start >= value:
             break
         if bounds[i] > value:
-            below += (counts[i] - below) * (value - start) / (bounds[i] - start)
+            below += (counts[i] - below) * (
+                1.0 if start == -math.inf else (value - start) / (bounds[i] - start)
+            )
             break
         start, below = bounds[i], counts[i]
     return counts[size - 1] if below > counts[size - 1] else below
@@ -66,7 +78,7 @@ def estimate_classic(
     parameters: F64x2D,
     bounds: MutF64,
     counts: MutF64,
-    repaired: MutBools,
+    repairs: MutF64x2D,
     out: MutF64x2D,
 ) -> None:
     """One row of `parameters` asks for a quantile, two for the fraction between them.
@@ -94,7 +106,7 @@ def estimate_classic(
             elif bounds[size - 1] != math.inf or first != first or last != last:
                 result = math.nan
             elif len(parameters) == 1:
-                repaired[histogram] |= _make_monotonic(counts, size)
+                _make_monotonic(bounds, counts, size, step, repairs[histogram])
                 result = _quantile(bounds, counts, size, first)
             elif counts[size - 1] == 0:
                 result = math.nan

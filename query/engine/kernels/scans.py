@@ -121,8 +121,9 @@ def scan(
                     scratch[k] = values[low + unsigned(k)]
                 result = quantile_of(scratch, size, parameters[0, step] if function == QUANTILE else 0.5)
                 if function == MEDIAN_DEVIATION:
+                    has_nan = math.isnan(scratch[0])  # The median has moved those to the front.
                     for k in range(size):
                         scratch[k] = abs(scratch[k] - result)
-                    result = quantile_of(scratch, size, 0.5)
+                    result = math.nan if has_nan else quantile_of(scratch, size, 0.5)
             out[row, step] = result
     return out.size

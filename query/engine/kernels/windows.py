@@ -13,9 +13,8 @@ from .integers import signed, unsigned
 from .statistics import kahan_add
 
 # The functions of `slide`.
-COUNT, PRESENT, LAST, TIME_OF_LAST, IRATE, IDELTA, CHANGES, RESETS, MIN, MAX, TIME_OF_MIN, TIME_OF_MAX = (
-    range(12)
-)
+COUNT, PRESENT, FIRST, LAST, TIME_OF_FIRST, TIME_OF_LAST = range(6)
+IRATE, IDELTA, CHANGES, RESETS, MIN, MAX, TIME_OF_MIN, TIME_OF_MAX = range(6, 14)
 
 ONE = unsigned(1)
 # Looking at each sample this often costs less than the queue, whose branches cannot be predicted.
@@ -83,9 +82,11 @@ def extrapolation(before_ms: int, covered_ms: int, after_ms: int, intervals: int
 
 
 @kernel
-def find_extrapolations(before_ms: I64, covered_ms: I64, after_ms: I64, intervals: I64, out: MutF64) -> None:
+def find_extrapolations(
+    before_ms: I64, covered_ms: I64, after_ms: I64, intervals: I64, zero_shares: F64, out: MutF64
+) -> None:
     for i in range(len(out)):
-        out[i] = extrapolation(before_ms[i], covered_ms[i], after_ms[i], intervals[i], math.inf)
+        out[i] = extrapolation(before_ms[i], covered_ms[i], after_ms[i], intervals[i], zero_shares[i])
 
 
 @kernel
@@ -210,10 +211,10 @@ def slide(
                 result = float(high - low)
             elif function == PRESENT:
                 result = 1.0
-            elif function == LAST:
-                result = values[last]
+            elif function <= LAST:
+                result = values[low if function == FIRST else last]
             else:
-                result = ts_ms[last] / 1000
+                result = ts_ms[low if function == TIME_OF_FIRST else last] / 1000
             out[row, step] = result
 
 

@@ -10,6 +10,7 @@ from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import ABSENT, Cells
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels import folds
+from promlake.query.engine.labelsets import DROP_MARK
 from promlake.query.promql.nodes import Aggregate
 
 from .base import OfVector, Operator, Scalar, Task, in_blocks, ready
@@ -50,7 +51,11 @@ class _Grouped(OfVector):
         names = grouping_names(node, vector)
         self._node = node
         self._groups = labelsets.group(vector.labels, names)
-        labels = labelsets.take(vector.labels, self._groups.firsts, names)
+        leaders = self._groups.firsts
+        if DROP_MARK in vector.labels.names:  # A group loses its name if any of its series is due to.
+            marked, leaders = np.flatnonzero(vector.labels.column(DROP_MARK).codes), leaders.copy()
+            leaders[self._groups.ids[marked]] = marked
+        labels = labelsets.take(vector.labels, leaders, names)
         super().__init__(vector, labels, *parameters)
         self.may_hold_histograms &= node.op in ("sum", "avg")
 

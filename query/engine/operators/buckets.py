@@ -1,9 +1,10 @@
-"""`histogram_quantile` and `histogram_fraction`, over classic and native histograms."""
+"""Quantiles and fractions of classic and native histograms."""
 
 import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +17,10 @@ from promlake.query.engine.cells import ABSENT, Cells, holds_float, holds_histog
 from promlake.query.engine.context import HISTOGRAM_WEIGHT
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.histograms import estimates
-from promlake.query.engine.kernels.buckets import estimate_classic
-from promlake.query.promql.nodes import Call, Expr
+from promlake.query.engine.kernels.buckets import NO_REPAIRS, estimate_classic
+from promlake.query.promql.nodes import Expr
 
-from .base import Operator, Scalar, Task, stack_values
+from .base import Operator, Scalar, Task, stack_values, then
 from .gather import held_cell_bytes, materialised
 
 _BOUND = "le"
@@ -38,16 +39,33 @@ def _bound(text: str) -> float:
     return float(text) if _NUMBER.fullmatch(text) else math.nan
 
 
+class Question(NamedTuple):
+    """A quantile, or the two ends of a fraction. `where` is the first of those in the query."""
+
+    parameters: Sequence[Scalar]
+    where: Expr
+
+
+class _Asked(NamedTuple):
+    parameters: Cells
+    where: Expr
+    grid: Grid
+
+
+def _shifted(shift: int, block: Block) -> Block:
+    return block._replace(rows=block.rows + shift)
+
+
 class Estimated(Operator):
-    """One row for each label set without `le`.
+    """For each question in turn, one row for each label set without `le`.
 
     Floats with `le` are the buckets of their row's classic histogram, and a native histogram without `le`
     belongs to the same row. One with `le` keeps it, in a row of its own after those.
     """
 
-    def __init__(self, call: Call, vector: Operator, parameters: Sequence[Scalar]) -> None:
+    def __init__(self, argument: Expr, vector: Operator, questions: Sequence[Question]) -> None:
         context, labels = vector.context, vector.labels
-        self._call, self._vector, self._parameters = call, vector, parameters
+        self._argument, self._vector, self._questions = argument, vector, questions
         names = labelsets.names_without(labels, (_BOUND,))
         groups = labelsets.group(labels, names)
         column = labels.compact_column(_BOUND)
@@ -67,34 +85,41 @@ class Estimated(Operator):
         self._bounded = np.flatnonzero(column.codes) if vector.may_hold_histograms else self._bare[:0]
         if len(self._bounded):
             output = LabelTable.concatenate([output, labelsets.take(labels, self._bounded)])
-        super().__init__(context, output, vector, *parameters)
+        self.rows_per_question = output.size
+        if len(questions) > 1:
+            output = labelsets.take(output, np.tile(np.arange(output.size), len(questions)))
+        super().__init__(context, output, vector, *(each for asked in questions for each in asked.parameters))
         self.held_bytes_per_step += labels.size * held_cell_bytes(vector)
         self.may_hold_histograms = False
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
-        parameters = stack_values(self._parameters, grid)
-        if len(parameters) == 1:
-            self.context.notes.check_quantiles(parameters[0], self._call.args[0])
         with materialised(self._vector, grid) as whole:
             self._note_malformed(whole)
-            rows_per_group = self._vector.labels.size // max(self._groups.size, 1) + 1
-            weight = 1 if whole.histograms is None else HISTOGRAM_WEIGHT
-            for first, end in self.context.row_ranges(
-                0, self._groups.size, grid.size * rows_per_group * weight
-            ):
-                yield functools.partial(self._estimate, whole, parameters, first, end)
-            if whole.histograms is not None:
-                for first, end in self.context.row_ranges(0, len(self._bounded), grid.size * weight):
-                    yield functools.partial(self._estimate_bounded, whole, parameters, first, end)
+            for number, question in enumerate(self._questions):
+                shift = functools.partial(_shifted, number * self.rows_per_question)
+                yield from then(self._answers(whole, grid, question), shift)
 
-    def _estimate(self, whole: Block, parameters: Cells, first: int, end: int) -> Block:
+    def _answers(self, whole: Block, grid: Grid, question: Question) -> Iterator[Task]:
+        asked = _Asked(stack_values(question.parameters, grid), question.where, grid)
+        if len(asked.parameters) == 1:
+            self.context.notes.check_quantiles(asked.parameters[0], question.where)
+        rows_per_group = self._vector.labels.size // max(self._groups.size, 1) + 1
+        weight = 1 if whole.histograms is None else HISTOGRAM_WEIGHT
+        for first, end in self.context.row_ranges(0, self._groups.size, grid.size * rows_per_group * weight):
+            yield functools.partial(self._estimate, whole, asked, first, end)
+        if whole.histograms is not None:
+            for first, end in self.context.row_ranges(0, len(self._bounded), grid.size * weight):
+                yield functools.partial(self._estimate_bounded, whole, asked, first, end)
+
+    def _estimate(self, whole: Block, asked: _Asked, first: int, end: int) -> Block:
         offsets = self._offsets[first : end + 1]
         bounds, counts = np.empty((2, offsets[-1] - offsets[0]))
-        out, repaired = np.empty((end - first, whole.cells.shape[1])), np.zeros(end - first, np.bool_)
+        out, repairs = np.empty((end - first, whole.cells.shape[1])), np.tile(NO_REPAIRS, (end - first, 1))
         estimate_classic(
-            whole.cells, offsets, self._members, self._bounds, parameters, bounds, counts, repaired, out
+            whole.cells, offsets, self._members, self._bounds, asked.parameters, bounds, counts, repairs, out
         )
-        self._note(notes.FORCED_MONOTONIC, self._groups.firsts[first:end][repaired])
+        if len(repaired := np.flatnonzero(repairs[:, 0])):
+            self._note_repairs(self._groups.firsts[first + repaired], repairs[repaired], asked.grid)
         if whole.histograms is not None:
             groups = self._groups.ids[self._bare]
             natives = whole.take(self._bare[(groups >= first) & (groups < end)])
@@ -103,25 +128,35 @@ class Estimated(Operator):
             is_mixed = is_native & holds_float(out[positions])
             self._note(notes.MIXED_CLASSIC_AND_NATIVE, natives.rows[is_mixed.any(axis=1)])
             unmixed = natives._replace(cells=np.where(is_mixed, ABSENT, natives.cells))
-            out[positions] = np.where(is_native, self._estimate_natives(unmixed, parameters), out[positions])
+            out[positions] = np.where(is_native, self._estimate_natives(unmixed, asked), out[positions])
         return Block(np.arange(first, end), out)
 
-    def _estimate_bounded(self, whole: Block, parameters: Cells, first: int, end: int) -> Block:
-        cells = self._estimate_natives(whole.take(self._bounded[first:end]), parameters)
+    def _estimate_bounded(self, whole: Block, asked: _Asked, first: int, end: int) -> Block:
+        cells = self._estimate_natives(whole.take(self._bounded[first:end]), asked)
         return Block(np.arange(first, end) + self._groups.size, cells)
 
-    def _estimate_natives(self, block: Block, parameters: Cells) -> Cells:
+    def _estimate_natives(self, block: Block, asked: _Asked) -> Cells:
         assert block.histograms is not None
         positions, steps = np.nonzero(holds_histogram(block.cells))
-        values, remarks = estimates.estimate(block.histograms.of_cells(block.cells), parameters[:, steps])
+        values, remarks = estimates.estimate(
+            block.histograms.of_cells(block.cells), asked.parameters[:, steps]
+        )
         for remark, message in _NAN_NOTES.items():
-            self._note(message, block.rows[positions[remarks == remark]], self._call.args[0])
+            self._note(message, block.rows[positions[remarks == remark]], asked.where)
         cells = np.full_like(block.cells, ABSENT)
         cells[positions, steps] = values
         return cells
 
     def _note(self, message: str, rows: Rows, where: Expr | None = None) -> None:
-        self.context.notes.about_metrics(message, self._vector.labels, rows, where or self._call.args[-1])
+        self.context.notes.about_metrics(message, self._vector.labels, rows, where or self._argument)
+
+    def _note_repairs(self, rows: Rows, repairs: Cells, grid: Grid) -> None:
+        names = self._vector.labels.column(METRIC_NAME)
+        for code in np.unique(names.codes[rows]).tolist():
+            counts, lowest, highest, falls, firsts, lasts = repairs[names.codes[rows] == code].T
+            times_ms = grid.times_ms()[[int(firsts.min()), int(lasts.max())]].tolist()
+            found = notes.Repairs(int(counts.sum()), lowest.min(), highest.max(), falls.max(), *times_ms)
+            self.context.notes.forced_monotonic(names.values[code].as_py(), found, self._argument)
 
     def _note_malformed(self, whole: Block) -> None:
         if not len(self._malformed):
@@ -132,5 +167,5 @@ class Estimated(Operator):
         for found in labels.take(distinct.firsts).to_dicts():
             self.context.checkpoint()
             self.context.notes.bad_bucket_label(
-                found.get(_BOUND, ""), found.get(METRIC_NAME, ""), self._call.args[-1]
+                found.get(_BOUND, ""), found.get(METRIC_NAME, ""), self._argument
             )

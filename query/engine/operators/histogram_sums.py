@@ -5,15 +5,23 @@ import numpy as np
 from promlake.query.engine import notes
 from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import ABSENT, histogram_cells, holds_histogram, present
-from promlake.query.engine.histograms.algebra import add_up, divide
+from promlake.query.engine.context import Context
+from promlake.query.engine.histograms.algebra import MEAN_WEIGHT, Sums, add_up, divide
 from promlake.query.engine.histograms.table import Histograms
-from promlake.query.promql.nodes import Aggregate
+from promlake.query.promql.nodes import Aggregate, Expr
 
 from .base import Operator
 from .gather import Holding
 
 # A term's target, row and weight, with the temporaries that sort them.
 _TERM_BYTES = 64
+
+
+def note_aggregation(context: Context, sums: Sums, where: Expr) -> None:
+    if sums.reconciling_operations:
+        context.notes.reconciled_buckets(["aggregation"], where)
+    if sums.has_conflicting_resets:
+        context.notes.conflicting_resets("aggregation", where)
 
 
 class GroupSums:
@@ -27,6 +35,9 @@ class GroupSums:
         self._terms: list[Rows] = []
         self._failed_targets = np.empty(0, np.int64)
         self._reserved_bytes = 0
+        self._weight = MEAN_WEIGHT if node.op == "avg" else 1.0
+        # Once there are sums, the first table has their parts and then their errors.
+        self._sums: Sums | None = None
 
     def add(self, block: Block, groups: Rows) -> None:
         if block.histograms is None or not block.has_histograms():
@@ -45,17 +56,20 @@ class GroupSums:
     def end(self) -> None:
         if self._tables:
             self._add_up()
+        if self._sums is not None:
+            self._tables, self._terms = [self._sums.finished()], [self._terms[0][:, : len(self._sums.flags)]]
+            self._sums = None
 
     def finish(self, floats: Block) -> Block:
         """Put the histograms among the sums of floats for some consecutive groups."""
         if not self._tables:
             return floats
-        (targets, _, weights), cells = self._terms[0], floats.cells.ravel()
+        (targets, _, sizes), cells = self._terms[0], floats.cells.ravel()
         shift = floats.rows[0] * self._steps
         numbers = np.arange(*np.searchsorted(targets, [shift, shift + len(cells)]))
         table = self._tables[0].take(numbers)
         if self._node.op == "avg":
-            table = divide(table, weights[numbers].astype(np.float64))
+            table = divide(table, sizes[numbers] * MEAN_WEIGHT)
         places = targets[numbers] - shift
         has_failed = np.isin(targets[numbers], self._failed_targets)
         is_mixed = present(cells[places])
@@ -67,18 +81,16 @@ class GroupSums:
     def _add_up(self) -> None:
         terms = np.hstack(self._terms)
         order = np.argsort(terms[0], kind="stable")
-        targets, rows, weights = terms[:, order]
+        targets, rows, sizes = terms[:, order]
         firsts = np.flatnonzero(np.diff(targets, prepend=-1))
         table = Histograms.concatenate(self._tables)
-        sums = add_up(self._context, table, order, firsts, np.append(firsts[1:], len(order)))
+        weights = np.where(order < (0 if self._sums is None else self._tables[0].size), 1.0, self._weight)
+        sums = add_up(self._context, table, order, firsts, np.append(firsts[1:], len(order)), weights)
         is_new = sums.failed & ~np.isin(targets[firsts], self._failed_targets)
-        for message, wanted in (
-            (notes.MIXED_SCHEMAS, sums.mixes_schemas),
-            (notes.MIXED_BOUNDS, ~sums.mixes_schemas),
-        ):
-            self._context.notes.about_metrics(
-                message, self._labels, rows[sums.culprits[is_new & wanted]], self._node.expr
-            )
+        culprits = rows[sums.culprits[is_new]]
+        self._context.notes.about_metrics(notes.MIXED_SCHEMAS, self._labels, culprits, self._node.expr)
+        note_aggregation(self._context, sums, self._node.expr)
         self._failed_targets = np.append(self._failed_targets, targets[firsts[is_new]])
-        self._tables = [sums.histograms]
-        self._terms = [np.array([targets[firsts], rows[firsts], np.add.reduceat(weights, firsts)])]
+        of_parts = np.array([targets[firsts], rows[firsts], np.add.reduceat(sizes, firsts)])
+        self._sums, self._tables = sums, [Histograms.concatenate([sums.parts, sums.errors])]
+        self._terms = [np.hstack([of_parts, of_parts * [[1], [1], [0]]])]

@@ -1,21 +1,29 @@
 """`info()`. Which labels it adds depends on samples' times, so it runs while the query is planned."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from promlake.common import work
 from promlake.common.arrays import offsets_of
 from promlake.common.errors import ExecutionError
-from promlake.model.labels import METRIC_NAME, PAIR_BYTES, LabelRows, LabelTable, sorted_dictionary
+from promlake.model.labels import (
+    METRIC_NAME,
+    PAIR_BYTES,
+    LabelRows,
+    LabelTable,
+    format_labels,
+    sorted_dictionary,
+)
 from promlake.model.matchers import Matcher
 from promlake.query.engine import labelsets
-from promlake.query.engine.blocks import Rows, SampleBlock
+from promlake.query.engine.blocks import Block, Rows, SampleBlock
+from promlake.query.engine.cells import holds_float, holds_histogram
 from promlake.query.engine.grid import Grid
 from promlake.query.promql.nodes import VectorMatching
 
-from .base import Operator
+from .base import Operator, Task, Windows
 from .gather import collect
 from .joins import signatures
 from .renaming import rename
@@ -26,14 +34,31 @@ _IDENTIFYING = ("instance", "job")
 _WORK_BYTES = 96
 
 
-def add_info(base: Operator, sample_times: Operator, matchers: Sequence[Matcher], grid: Grid) -> Operator:
-    """`sample_times` gives the time of each info series' latest sample; `matchers` selected those."""
-    context = base.context
-    is_info = np.zeros(base.labels.size, np.bool_)
+class _SampleTimes(Operator):
+    """The time of each series' latest sample, unless that is a histogram."""
+
+    def __init__(self, source: Windows) -> None:
+        super().__init__(source.context, source.labels, source)
+        self._source = source
+
+    def tasks(self, grid: Grid) -> Iterator[Task]:
+        return self._source.evaluated(grid, self._latest)
+
+    def _latest(self, samples: SampleBlock, grid: Grid) -> Block:
+        times = np.where(holds_float(samples.cells), samples.ts_ms / 1000, samples.cells)
+        return samples._replace(cells=times).latest(
+            self._source.window.ends_ms(grid), self._source.window.length_ms
+        )
+
+
+def add_info(base: Operator, source: Windows, matchers: Sequence[Matcher], grid: Grid) -> Operator:
+    """`matchers` selected the info series of `source`."""
+    context, sample_times = base.context, _SampleTimes(source)
+    is_info = np.ones(base.labels.size, np.bool_)
     names = base.labels.column(METRIC_NAME)
     for matcher in matchers:
         if matcher.name == METRIC_NAME:
-            is_info |= matcher.accepts(names.values)[names.codes]
+            is_info &= matcher.accepts(names.values)[names.codes]
     is_identified = np.logical_or.reduce([base.labels.column(name).codes > 0 for name in _IDENTIFYING])
     base_signatures, info_signatures, _ = signatures(
         base, sample_times, VectorMatching(on=True, labels=_IDENTIFYING)
@@ -49,12 +74,15 @@ def add_info(base: Operator, sample_times: Operator, matchers: Sequence[Matcher]
         rows, keys = _point_keys(points, base_signatures, grid)
         info_rows, info_keys = _point_keys(times, info_signatures, grid)
         is_wanted = np.isin(info_signatures, base_signatures)
+        if len(wrong := info_rows[is_wanted[info_rows] & holds_histogram(times.cells)]):
+            found = _text_of(sample_times.labels, wrong[0])
+            raise ExecutionError(f"this should be an info metric, with float samples: {found}")
         owners = []
         for code in metric_codes:
             context.checkpoint()
             own = (is_wanted & (metrics.codes == code))[info_rows]
             owners.append(
-                _newest(keys, info_keys[own], times.cells[own], info_rows[own], metrics.values[code].as_py())
+                _newest(keys, info_keys[own], times.cells[own], info_rows[own], sample_times.labels)
             )
         radix = sample_times.labels.size + 1
         series = labelsets.group_codes(
@@ -68,11 +96,18 @@ def add_info(base: Operator, sample_times: Operator, matchers: Sequence[Matcher]
 
     data_matchers = [matcher for matcher in matchers if matcher.name != METRIC_NAME]
     wanted = {matcher.name for matcher in data_matchers} or set(sample_times.labels.names) - {METRIC_NAME}
-    labels = labelsets.take(base.labels, rows[series.firsts])
-    labels, has_gained = _copy_labels(labels, sample_times.labels, [o[series.firsts] for o in owners], wanted)
+    owners = [each[series.firsts] for each in owners]
+    labels = _copy_labels(
+        labelsets.take(base.labels, rows[series.firsts]), sample_times.labels, owners, wanted
+    )
     if not all(matcher.matches_empty for matcher in data_matchers):
-        enriched = enriched.where(np.repeat(has_gained | is_info[rows[series.firsts]], enriched.lengths))
-    return rename(Recorded(context, labels, enriched), labels, whole_range=False)
+        is_kept = np.logical_or.reduce([is_info[rows[series.firsts]], *(each >= 0 for each in owners)])
+        enriched = enriched.where(np.repeat(is_kept, enriched.lengths))
+    return rename(Recorded(context, labels, enriched), labels)
+
+
+def _text_of(labels: LabelTable, row: int) -> str:
+    return format_labels(labelsets.take(labels, np.array([row])).to_dicts()[0])
 
 
 def _point_keys(points: SampleBlock, row_signatures: Rows, grid: Grid) -> tuple[Rows, Rows]:
@@ -81,23 +116,24 @@ def _point_keys(points: SampleBlock, row_signatures: Rows, grid: Grid) -> tuple[
     return rows, row_signatures[rows] * grid.size + (points.ts_ms - grid.start_ms) // grid.step_ms
 
 
-def _newest(keys: Rows, info_keys: Rows, times: np.ndarray, info_rows: Rows, metric: str) -> Rows:
+def _newest(keys: Rows, info_keys: Rows, times: np.ndarray, info_rows: Rows, info: LabelTable) -> Rows:
     """For each key, the info row with the latest sample, or -1."""
     if not len(info_keys):
         return np.full(len(keys), -1)
     order = np.lexsort((-times, info_keys))
     info_keys, times = info_keys[order], times[order]
     is_newest = np.append(True, info_keys[1:] != info_keys[:-1])
-    if (is_newest[:-1] & ~is_newest[1:] & (times[1:] == times[:-1])).any():
-        raise ExecutionError(f"found duplicate series for info metric {metric}")
+    if len(ties := np.flatnonzero(is_newest[:-1] & ~is_newest[1:] & (times[1:] == times[:-1]))):
+        old, new = (
+            f"{_text_of(info, info_rows[order[i]])} @ {times[i] * 1000:.0f}" for i in (ties[0], ties[0] + 1)
+        )
+        raise ExecutionError(f"found duplicate series for info metric: existing {old}, new {new}")
     found = np.minimum(np.searchsorted(info_keys, keys), len(info_keys) - 1)
     return np.where(info_keys[found] == keys, info_rows[order[found]], -1)
 
 
-def _copy_labels(
-    labels: LabelTable, info: LabelTable, owners: list[Rows], wanted: set[str]
-) -> tuple[LabelTable, np.ndarray]:
-    """Add the labels that each set lacks. Also returns which sets gained any."""
+def _copy_labels(labels: LabelTable, info: LabelTable, owners: list[Rows], wanted: set[str]) -> LabelTable:
+    """Add the labels that each set lacks."""
     own = labels.to_rows()
     # An owner of -1 takes the last labels, which are none.
     info = LabelTable.concatenate([info.view(names=wanted), labelsets.NO_LABELS])
@@ -115,5 +151,4 @@ def _copy_labels(
     conflicts = (values != values[firsts]) & (both.pairs[firsts] >= len(own.names))
     if conflicts.any():
         raise ExecutionError(f"conflicting label: {distinct[int(names[conflicts].min())].as_py()}")
-    enriched = both.where(is_first)
-    return LabelTable.from_rows(enriched), np.diff(enriched.offsets) > np.diff(own.offsets)
+    return LabelTable.from_rows(both.where(is_first))

@@ -6,6 +6,7 @@ Twins are series of `one` that share a signature. They are an error only if they
 """
 
 import functools
+import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,16 +18,22 @@ from promlake.common.errors import ExecutionError
 from promlake.model.labels import METRIC_NAME, LabelTable, format_labels
 from promlake.query.engine import labelsets
 from promlake.query.engine.blocks import Block, Rows
-from promlake.query.engine.cells import ABSENT, present
+from promlake.query.engine.cells import ABSENT, Cells, present
 from promlake.query.engine.grid import Grid
-from promlake.query.engine.kernels.moves import overlay
+from promlake.query.engine.kernels.moves import mark_present, overlay
 from promlake.query.engine.labelsets import DROP_MARK, METADATA, Groups
-from promlake.query.promql.nodes import COMPARISON_OPERATORS, Binary, Cardinality, VectorMatching
+from promlake.query.promql.nodes import (
+    ARITHMETIC_OPERATORS,
+    COMPARISON_OPERATORS,
+    Binary,
+    Cardinality,
+    VectorMatching,
+)
 
 from .base import Operator, Task, then
 from .gather import Holding, held_cell_bytes
 from .operations import apply
-from .renaming import SAME_LABELS, OneAtATime, drop_metadata, rename
+from .renaming import SAME_LABELS, OneAtATime, crowded_slots, drop_metadata, rename
 
 _IMPLICIT_MANY = "multiple matches for labels: many-to-one matching must be explicit (group_left/group_right)"
 _AMBIGUOUS_GROUP = "multiple matches for labels: grouping labels must ensure unique matches"
@@ -57,6 +64,7 @@ class _Held(NamedTuple):
     owners: NDArray[np.int32]
     clashes: NDArray[np.int64]
     live_variants: NDArray[np.bool_]
+    matched: NDArray[np.bool_]
 
 
 class Join(Operator):
@@ -95,6 +103,14 @@ class Join(Operator):
         super().__init__(one.context, labels, many, one)
         self.held_bytes_per_step += self._slot_count * (held_cell_bytes(one) + 4 * self._has_twins)
         self.max_rows_per_step = min(many.max_rows_per_step, len(matched))
+        self._exclusive_slots, self._exclusive_count = np.empty(0, np.int64), 0
+        self._lock = threading.Lock()
+
+    def forbid_shared_matches(self, groups: Groups) -> None:
+        """Fail if two output rows of a group match at one step, even where the comparison then drops them."""
+        crowded, self._exclusive_slots = crowded_slots(groups)
+        self._exclusive_count = len(crowded)
+        self.held_bytes_per_step += len(crowded)
 
     def signature_groups(self) -> Groups:
         return labelsets.group_keys(self._many_slots[self.many_rows], self._slot_count)
@@ -116,7 +132,7 @@ class Join(Operator):
 
     def _output_labels(self, one_rows: Rows) -> LabelTable:
         matching, names = self._matching, set(self._many.labels.names) - {DROP_MARK}
-        if self._node.op not in COMPARISON_OPERATORS:
+        if self._node.op in ARITHMETIC_OPERATORS:
             names -= set(METADATA)
         if matching.cardinality is Cardinality.ONE_TO_ONE:
             names = names & set(matching.labels) if matching.on else names - set(matching.labels)
@@ -164,7 +180,8 @@ class Join(Operator):
                 live[self._variants[block.rows[present(block.cells).any(axis=1)]]] = True
             else:
                 cells[slots] = holding.adopt(block)
-        return _Held(Block(np.arange(len(cells)), cells, holding.histograms()), owners, clashes, live)
+        whole = Block(np.arange(len(cells)), cells, holding.histograms())
+        return _Held(whole, owners, clashes, live, holding.zeros(np.bool_, self._exclusive_count, grid.size))
 
     def _pair_up(self, live: Rows, live_offsets: Rows, block: Block) -> tuple[Rows, Rows]:
         """Positions in the block, each with a variant that has values in this slice."""
@@ -182,10 +199,23 @@ class Join(Operator):
         else:
             cells, histograms = apply(self.context, self._node, block, positions, held.block, slots)
         if must_split:
-            shared = np.flatnonzero(np.diff(self._variant_offsets)[slots] > 1)
-            is_own = self._variants[held.owners[slots[shared]]] == variants[shared, None]
-            cells[shared] = np.where(is_own, cells[shared], ABSENT)
-        return Block(self._row_shifts[rows] + variants, cells, histograms)
+            self._split(held, slots, variants, cells)
+        outputs = self._row_shifts[rows] + variants
+        if self._exclusive_count:
+            matches = np.where(present(block.cells[positions]), held.block.cells[slots], ABSENT)
+            if must_split:
+                self._split(held, slots, variants, matches)
+            with self._lock:
+                if mark_present(matches, self._exclusive_slots[outputs], held.matched):
+                    is_one_to_one = self._matching.cardinality is Cardinality.ONE_TO_ONE
+                    raise ExecutionError(_IMPLICIT_MANY if is_one_to_one else _AMBIGUOUS_GROUP)
+        return Block(outputs, cells, histograms)
+
+    def _split(self, held: _Held, slots: Rows, variants: Rows, cells: Cells) -> None:
+        """Leave each row only the steps at which its own variant fills the slot."""
+        shared = np.flatnonzero(np.diff(self._variant_offsets)[slots] > 1)
+        is_own = self._variants[held.owners[slots[shared]]] == variants[shared, None]
+        cells[shared] = np.where(is_own, cells[shared], ABSENT)
 
     def _refuse_twins(self, held: _Held, block: Block) -> Block:
         """Twins on the unique side matter at the steps where the other side is not empty."""
@@ -210,14 +240,22 @@ def join(node: Binary, matching: VectorMatching, left: Operator, right: Operator
     message = _AMBIGUOUS_GROUP
     lost = {*matching.include, *labelsets.names_without(many.labels, joined.labels.names)}
     may_repeat = DROP_MARK in many.labels.names or not labelsets.are_constant(many.labels, lost)
+    is_filter = node.op in COMPARISON_OPERATORS and not node.return_bool
     if matching.cardinality is Cardinality.ONE_TO_ONE:
         message = SAME_LABELS
         joined.context.checkpoint()
         groups = joined.signature_groups()
-        if not groups.are_single:
+        if groups.are_single:
+            may_repeat &= not lost.isdisjoint(signature_names(many.labels, matching))
+        elif is_filter:
+            joined.forbid_shared_matches(groups)
+        else:
             result = OneAtATime(result, groups, _IMPLICIT_MANY)
-        elif lost.isdisjoint(signature_names(many.labels, matching)):
-            may_repeat = False
+    elif is_filter and may_repeat:
+        both = joined.signature_groups(), labelsets.group(joined.labels, joined.labels.names)
+        joined.forbid_shared_matches(
+            labelsets.group_codes(joined.labels.size, [(g.ids, g.size) for g in both])
+        )
     if may_repeat:
-        result = rename(result, result.labels, whole_range=False, message=message)
+        result = rename(result, result.labels, message=message)
     return drop_metadata(result) if node.return_bool else result

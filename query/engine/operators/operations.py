@@ -6,6 +6,7 @@ from promlake.query.engine.blocks import Block, HistogramPool, Rows
 from promlake.query.engine.cells import (
     ABSENT,
     Cells,
+    absent_cells,
     histogram_cells,
     histogram_numbers,
     holds_float,
@@ -14,8 +15,9 @@ from promlake.query.engine.cells import (
 from promlake.query.engine.context import Context
 from promlake.query.engine.histograms.algebra import add_pairs, are_equal, divide, multiply
 from promlake.query.engine.histograms.table import Histograms
+from promlake.query.engine.histograms.trimming import trim
 from promlake.query.engine.kernels.arithmetic import GIVE_BOOL, KEEP_LEFT, KEEP_RIGHT, OPERATORS, operate
-from promlake.query.promql.nodes import COMPARISON_OPERATORS, Binary
+from promlake.query.promql.nodes import ARITHMETIC_OPERATORS, TRIM_OPERATORS, Binary
 
 from .base import Operator, Scalar
 from .elementwise import Mapped
@@ -24,7 +26,7 @@ from .renaming import drop_metadata
 # The operators that are defined where a side is a histogram.
 _HISTOGRAM_OPERATORS = {
     ("histogram", "histogram"): ("+", "-", "==", "!="),
-    ("histogram", "float"): ("*", "/"),
+    ("histogram", "float"): ("*", "/", *TRIM_OPERATORS),
     ("float", "histogram"): ("*",),
 }
 
@@ -39,9 +41,14 @@ def apply(
     keep: int = KEEP_LEFT,
 ) -> tuple[Cells, Histograms | None]:
     """`left_rows` and `right_rows` are positions in the blocks."""
-    out = np.empty((len(left_rows), left.cells.shape[1]))
-    outcome = GIVE_BOOL if node.return_bool else keep
-    operate(OPERATORS[node.op], outcome, left.cells, left_rows, right.cells, right_rows, out)
+    if node.op in TRIM_OPERATORS:
+        out = absent_cells(len(left_rows), left.cells.shape[1])
+        if (holds_float(left.cells[left_rows]) & holds_float(right.cells[right_rows])).any():
+            context.notes.incompatible_types("float", node.op, "float", node)
+    else:
+        out = np.empty((len(left_rows), left.cells.shape[1]))
+        outcome = GIVE_BOOL if node.return_bool else keep
+        operate(OPERATORS[node.op], outcome, left.cells, left_rows, right.cells, right_rows, out)
     if left.histograms is None and right.histograms is None:
         return out, None
     return out, _operate_on_histograms(context, node, left.take(left_rows), right.take(right_rows), out)
@@ -66,10 +73,16 @@ def _operate_on_histograms(
         elif left_kind == right_kind:
             out[pairs] = results.adopt(*_between_histograms(context, node, table, a[pairs], b[pairs]))
         else:
-            cells, factors = (a[pairs], b[pairs]) if right_kind == "float" else (b[pairs], a[pairs])
-            scaled = (multiply if node.op == "*" else divide)(table.of_cells(cells), factors).compacted()
-            out[pairs] = results.adopt(histogram_cells(np.arange(scaled.size)), scaled)
+            cells, floats = (a[pairs], b[pairs]) if right_kind == "float" else (b[pairs], a[pairs])
+            changed = _with_floats(node.op, table.of_cells(cells), floats)
+            out[pairs] = results.adopt(histogram_cells(np.arange(changed.size)), changed)
     return results.table()
+
+
+def _with_floats(operator: str, table: Histograms, floats: Cells) -> Histograms:
+    if operator in TRIM_OPERATORS:
+        return trim(table, floats, keeps_lower=operator == "</")
+    return (multiply if operator == "*" else divide)(table, floats).compacted()
 
 
 def _between_histograms(
@@ -82,9 +95,10 @@ def _between_histograms(
     sums = add_pairs(context, table, *numbers, 1.0 if node.op == "+" else -1.0)
     if sums.failed.any():
         context.notes.incompatible_layouts(node.op, node)
-    result = (
-        sums.histograms if node.op == "+" else sums.histograms._replace(is_gauge=table.is_gauge[numbers[0]])
-    )
+    if sums.has_conflicting_resets:
+        context.notes.conflicting_resets("addition" if node.op == "+" else "subtraction", node)
+    context.notes.reconciled_buckets(sums.reconciling_operations, node)
+    result = sums.finished().as_gauges(node.op == "-")
     return np.where(sums.failed, ABSENT, histogram_cells(np.arange(len(left)))), result
 
 
@@ -96,9 +110,8 @@ def with_scalar(node: Binary, vector: Operator, scalar: Scalar, scalar_is_left: 
             return Block(block.rows, *apply(vector.context, node, *other, *own, KEEP_RIGHT))
         return Block(block.rows, *apply(vector.context, node, *own, *other))
 
-    is_filter = node.op in COMPARISON_OPERATORS and not node.return_bool
-    result = Mapped(vector, function, [scalar], gives_histograms=node.op in ("*", "/"))
-    return result if is_filter else drop_metadata(result)
+    result = Mapped(vector, function, [scalar], node.op in _HISTOGRAM_OPERATORS["histogram", "float"])
+    return drop_metadata(result) if node.return_bool or node.op in ARITHMETIC_OPERATORS else result
 
 
 def negate(vector: Operator) -> Operator:
@@ -107,4 +120,4 @@ def negate(vector: Operator) -> Operator:
         table = block.histograms
         return Block(block.rows, cells, None if table is None else multiply(table, np.full(table.size, -1.0)))
 
-    return drop_metadata(Mapped(vector, function, gives_histograms=True), whole_range=True)
+    return drop_metadata(Mapped(vector, function, gives_histograms=True))

@@ -11,7 +11,7 @@ from promlake.common.lazy import lazy
 from promlake.common.numbers import format_general
 from promlake.query.engine import labelsets
 from promlake.query.engine.blocks import Block, SampleBlock
-from promlake.query.engine.cells import ABSENT, Cells, present
+from promlake.query.engine.cells import ABSENT, Cells
 from promlake.query.engine.encoding.labels import hash_labels
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels.folds import keep_best
@@ -37,18 +37,15 @@ class _Limited(OfVector):
             most = int(np.minimum(self._group_sizes, int(limit.value)).sum())
             self.max_rows_per_step = min(self.max_rows_per_step, most)
 
-    def _limits_and_blocks(self, grid: Grid) -> tuple[NDArray[np.int64], Iterator[Block]]:
+    def _limits(self, grid: Grid) -> NDArray[np.int64]:
         values = self._limit.values(grid)
-        overflows = ~(values < 2.0**63)
-        limits = np.where(overflows, 0, np.clip(values, 0, self.labels.size)).astype(np.int64)
-
-        def check(block: Block) -> Block:
-            if len(wrong := values[overflows & present(block.cells).any(axis=0)]):
-                raise ExecutionError(f"Scalar value {format_general(wrong[0])} overflows int64")
-            return block
-
-        blocks = self._vector.blocks(grid)
-        return limits, map(check, blocks) if overflows.any() else blocks
+        if np.isnan(values).any():
+            raise ExecutionError("Parameter value is NaN")
+        if values.max() >= 1 and values.min() <= -(2.0**63):
+            raise ExecutionError(f"Scalar value {format_general(values.min())} underflows int64")
+        if values.max() >= 2.0**63:
+            raise ExecutionError(f"Scalar value {format_general(values.max())} overflows int64")
+        return np.clip(values, 0, self.labels.size).astype(np.int64)
 
 
 class Best(_Limited):
@@ -62,14 +59,14 @@ class Best(_Limited):
         self.held_bytes_per_step += entries * _ENTRY_BYTES + self._groups.size * 8
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
-        limits, blocks = self._limits_and_blocks(grid)
+        limits = self._limits(grid)
         rooms = np.minimum(self._group_sizes, limits.max())
         places = offsets_of(rooms)
         with Holding(self.context) as holding:
             sizes = holding.zeros(np.int64, self._groups.size, grid.size)
             holding.reserve(int(places[-1]) * grid.size * _ENTRY_BYTES)
             values, owners = np.empty(places[-1] * grid.size), np.empty(places[-1] * grid.size, np.int64)
-            for block in blocks:
+            for block in self._vector.blocks(grid):
                 if limits.any() and block.has_histograms():
                     self.context.notes.histogram_not_aggregated(self._node.op, self._node)
                 groups = self._groups.ids[block.rows]
@@ -99,10 +96,10 @@ class First(_Limited):
         self.held_bytes_per_step += self._groups.size * 8
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
-        limits, blocks = self._limits_and_blocks(grid)
+        limits = self._limits(grid)
         with Holding(self.context) as holding:
             counts = holding.zeros(np.int64, self._groups.size, grid.size)
-            for block in blocks:
+            for block in self._vector.blocks(grid):
                 out = np.empty_like(block.cells)
                 keep_first(block.cells, self._groups.ids[block.rows], limits, counts, out)
                 yield ready(block._replace(cells=out).without_empty_rows())
@@ -121,13 +118,13 @@ class Sampled(Operator):
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
         all_places, ratios = self._places, self._ratio.values(grid)
+        if np.isnan(ratios).any():
+            raise ExecutionError("Ratio value is NaN")
         for extreme in {ratios.min(), ratios.max()}:
             if abs(extreme) > 1:
                 self.context.notes.capped_ratio(extreme, self._node.param or self._node)
 
         def sample(block: Block) -> Block:
-            if present(block.cells[:, np.isnan(ratios)]).any():
-                raise ExecutionError("Ratio value NaN is NaN")
             places = all_places[block.rows, None]
             wanted = np.where(ratios >= 0, places < ratios, places >= 1 + ratios)
             return block._replace(cells=np.where(wanted, block.cells, ABSENT))

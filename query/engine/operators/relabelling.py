@@ -40,7 +40,7 @@ def label_replace(vector: Operator, target: str, template: str, source: str, pat
         raise ExecutionError(
             f"invalid regular expression in label_replace(): {valid_utf8(pattern)}"
         ) from None
-    _check_name(target, "destination", "label_replace")
+    check_name(target, "destination", "label_replace")
     labels, context = vector.labels, vector.context
     column = labels.compact_column(source) if source else LabelColumn.absent(labels.size)
     parts = _parse_template(valid_utf8(template), regex)
@@ -65,8 +65,8 @@ def label_replace(vector: Operator, target: str, template: str, source: str, pat
 
 def label_join(vector: Operator, target: str, separator: str, sources: Sequence[str]) -> Operator:
     for source in sources:
-        _check_name(source, "source", "label_join")
-    _check_name(target, "destination", "label_join")
+        check_name(source, "source", "label_join")
+    check_name(target, "destination", "label_join")
     labels, context = vector.labels, vector.context
     joined = LabelColumn.absent(labels.size)
     if sources:
@@ -93,7 +93,7 @@ def label_join(vector: Operator, target: str, separator: str, sources: Sequence[
     return _set_label(vector, target, joined, np.ones(labels.size, np.bool_))
 
 
-def _check_name(name: str, role: str, function: str) -> None:
+def check_name(name: str, role: str, function: str) -> None:
     if not is_label_name(name):
         raise ExecutionError(f"invalid {role} label name in {function}(): {valid_utf8(name)}")
 
@@ -120,7 +120,7 @@ def _set_label(vector: Operator, name: str, column: LabelColumn, changed: np.nda
     relabelled = labels.with_columns(columns)
     if len(columns) == 1 and labelsets.are_constant(labels, [name]):
         return Renamed(vector, relabelled)
-    return rename(vector, relabelled, whole_range=True)
+    return rename(vector, relabelled)
 
 
 def _parse_template(template: str, regex: Regex) -> list[str | int]:

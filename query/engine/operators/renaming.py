@@ -103,11 +103,13 @@ def identical_rows(vector: Operator, labels: LabelTable) -> Groups:
     return labelsets.group(labels, labels.names, marks_count=True)
 
 
-def rename(vector: Operator, labels: LabelTable, whole_range: bool, message: str = SAME_LABELS) -> Operator:
+def rename(
+    vector: Operator, labels: LabelTable, whole_range: bool = False, message: str = SAME_LABELS
+) -> Operator:
     """Give the rows labels that may repeat.
 
-    Prometheus evaluates most things step by step, and objects only to twins at one step. Where it works
-    series by series, it objects to twins anywhere in the `whole_range`.
+    Prometheus objects to twins at one step, and after a function of a range vector to twins anywhere in the
+    `whole_range`.
     """
     groups = identical_rows(vector, labels)
     if groups.are_single:
@@ -124,7 +126,7 @@ def drop_metadata(vector: Operator, whole_range: bool = False) -> Operator:
     if vector.context.delays_name_removal:
         marked = labels.with_columns({DROP_MARK: labelsets.constant_column(labels.size, "1")})
         # Rows may differ by their marks alone.
-        return rename(vector, marked, False) if DROP_MARK in labels.names else Renamed(vector, marked)
+        return rename(vector, marked) if DROP_MARK in labels.names else Renamed(vector, marked)
     bare = labelsets.without(labels, METADATA)
     if labelsets.are_constant(labels, METADATA):
         return Renamed(vector, bare)
@@ -135,7 +137,7 @@ def spare_metadata(vector: Operator) -> Operator:
     """Some functions make Prometheus forget that a delayed removal is due."""
     if DROP_MARK not in vector.labels.names:
         return vector
-    return rename(vector, labelsets.without(vector.labels, (DROP_MARK,)), whole_range=False)
+    return rename(vector, labelsets.without(vector.labels, (DROP_MARK,)))
 
 
 def drop_marked_metadata(labels: LabelTable) -> LabelTable:

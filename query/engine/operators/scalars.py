@@ -14,7 +14,7 @@ from promlake.query.engine.kernels.arithmetic import GIVE_BOOL, OPERATORS, opera
 from promlake.query.engine.kernels.moves import mark_present
 from promlake.query.engine.labelsets import NO_LABELS
 
-from .base import Operator, Scalar, Task, ready
+from .base import Operator, Scalar, Task, ready, stack_values
 
 _ONLY_ROW = np.zeros(1, np.int64)
 
@@ -45,6 +45,19 @@ class ScalarOperation(Scalar):
         out = np.empty((1, grid.size))
         operate(self._operator, GIVE_BOOL, left, _ONLY_ROW, right, _ONLY_ROW, out)
         return out[0]
+
+
+class Extreme(Scalar):
+    """`max_of` with the sign 1, and `min_of` with -1."""
+
+    def __init__(self, sign: int, left: Scalar, right: Scalar) -> None:
+        super().__init__(left.context, left, right)
+        self._sign, self._operands = sign, (left, right)
+
+    def values(self, grid: Grid) -> Cells:
+        values = self._sign * stack_values(self._operands, grid)
+        # As in Go, an infinity wins over NaN.
+        return self._sign * np.where((values == np.inf).any(axis=0), np.inf, values.max(axis=0))
 
 
 class OnlyValue(Scalar):

@@ -16,6 +16,7 @@ from promlake.query.engine.timing import INSTANT_SELECTOR, SelectorRange, Window
 from promlake.storage.read.selection import Selection, as_rows, as_samples
 
 from .base import Operator, RangeVector, SampleTask, Task, Windows
+from .resets import with_reset_hints
 
 # Storage decodes about this many series together, so a block should not hold far fewer.
 _SERIES_PER_ROW_GROUP = 512
@@ -23,6 +24,7 @@ _SAMPLES_PER_SLICE_OF_A_ROW_GROUP = 1 << 20
 _LARGEST_BLOCK_SAMPLES = 1 << 21
 # Within either, it does not pay to find out which series are alive when.
 _SHORT_RANGE_MS, _FEW_SERIES = 3 * HOUR_MS, 512
+_PASS_ON_HINTS = (None, INSTANT_SELECTOR, *(f"{name}_over_time" for name in ("avg", "first", "last", "sum")))
 
 
 def efficient_span_ms(samples: int, series_at_once: float, span_ms: int) -> int:
@@ -32,12 +34,15 @@ def efficient_span_ms(samples: int, series_at_once: float, span_ms: int) -> int:
 
 
 class Stored(RangeVector):
-    """A selector's samples. Only instant selectors, which stale markers end, keep those."""
+    """A selector's samples. Only instant selectors, which stale markers end, keep those.
 
-    def __init__(self, context: Context, wanted: SelectorRange, window: Window) -> None:
+    For `names_resets`, see `with_reset_hints`.
+    """
+
+    def __init__(self, context: Context, wanted: SelectorRange, window: Window, names_resets: bool) -> None:
         self._selection = selection = context.select(wanted)
         super().__init__(context, selection.labels, window)
-        self._wanted = wanted
+        self._wanted, self._names_resets = wanted, names_resets
         self.may_hold_histograms = selection.has_rows(Table.HISTOGRAMS)
         samples, span_ms = context.estimate_samples(wanted), wanted.end_ms - wanted.start_ms + 1
         self._minds_lives = span_ms > _SHORT_RANGE_MS and len(selection) > _FEW_SERIES
@@ -71,9 +76,12 @@ class Stored(RangeVector):
     def _read(self, rows: Rows, span_ms: tuple[int, int], series_bytes: int) -> SampleBlock:
         keeps_stale = self._wanted.function == INSTANT_SELECTOR
         with self.context.meter.holding(len(rows) * series_bytes):
-            return read_samples(
+            samples = read_samples(
                 self.context, self._selection, rows, span_ms, keeps_stale, self.may_hold_histograms
             )
+            if samples.histograms is None or self._wanted.function not in _PASS_ON_HINTS:
+                return samples
+            return with_reset_hints(self.context, samples, self._names_resets)
 
 
 def read_samples(

@@ -9,6 +9,7 @@ from promlake.model.labels import LabelTable
 from promlake.query.engine.blocks import POINT_BYTES, Block, SampleBlock
 from promlake.query.engine.context import Context
 from promlake.query.engine.grid import Grid
+from promlake.query.engine.histograms.table import UNKNOWN
 from promlake.query.engine.timing import Window
 
 from .base import Operator, RangeVector, SampleTask, Task, ready, then
@@ -24,6 +25,10 @@ class SubquerySamples(RangeVector):
         self.max_span_ms = max(inner.max_span_ms, 4 * window.length_ms)
 
     def tasks(self, grid: Grid) -> Iterator[SampleTask]:
+        tasks = self._tasks(grid)
+        return then(tasks, _without_reset_hints) if self.may_hold_histograms else tasks
+
+    def _tasks(self, grid: Grid) -> Iterator[SampleTask]:
         inner, context = self._inner, self.context
         steps = self.window.inner_grid(grid, self._step_ms)
         if not steps.size:
@@ -49,6 +54,15 @@ class SubquerySamples(RangeVector):
     def _to_samples(self, steps: Grid, block: Block) -> SampleBlock:
         self.context.meter.add_samples(block.cells.size)
         return block.to_samples(steps.times_ms())
+
+
+def _without_reset_hints(samples: SampleBlock) -> SampleBlock:
+    """Its steps may skip or repeat the samples that the hints were about."""
+    if (table := samples.histograms) is None:
+        return samples
+    return samples._replace(
+        histograms=table._replace(hints=np.full_like(table.hints, UNKNOWN)).as_gauges(table.is_gauge)
+    )
 
 
 class Pinned(Operator):

@@ -16,6 +16,7 @@ from promlake.query.engine.kernels import scans, windows
 from promlake.query.promql.nodes import Call
 
 from .base import Operator, Scalar, Task, Windows, stack_values, then
+from .edges import evaluate_edges
 from .histogram_windows import HistogramWindows
 
 _EXTRAPOLATED = ("rate", "increase", "delta")
@@ -23,7 +24,9 @@ _SLIDING = {
     "count_over_time": windows.COUNT,
     "present_over_time": windows.PRESENT,
     "absent_over_time": windows.PRESENT,
+    "first_over_time": windows.FIRST,
     "last_over_time": windows.LAST,
+    "ts_of_first_over_time": windows.TIME_OF_FIRST,
     "ts_of_last_over_time": windows.TIME_OF_LAST,
     "irate": windows.IRATE,
     "idelta": windows.IDELTA,
@@ -46,9 +49,11 @@ _SCANNING = {
     "mad_over_time": scans.MEDIAN_DEVIATION,
 }
 WINDOW_FUNCTIONS = frozenset((*_EXTRAPOLATED, *_SLIDING, *_SCANNING))
+# These give one of the samples as it is, under its own name.
+PICKING_FUNCTIONS = ("first_over_time", "last_over_time")
 
-_TYPE_BLIND = (windows.COUNT, windows.PRESENT, windows.LAST, windows.TIME_OF_LAST)
-_GIVE_HISTOGRAMS = (*_EXTRAPOLATED, "irate", "idelta", "sum_over_time", "avg_over_time", "last_over_time")
+_TYPE_BLIND = range(windows.TIME_OF_LAST + 1)
+_GIVE_HISTOGRAMS = (*_EXTRAPOLATED, "irate", "idelta", "sum_over_time", "avg_over_time", *PICKING_FUNCTIONS)
 # Up to this many windows may each add a sample again. That rounds exactly as Prometheus does; the faster way
 # can differ in the last digit.
 _MOST_RESCANS = 8
@@ -85,6 +90,8 @@ class Windowed(Operator):
         return then(tasks, functools.partial(self._note_non_counters, self._suspects))
 
     def _evaluate(self, parameters: Cells, samples: SampleBlock, grid: Grid) -> Block:
+        if self._source.window.edges:
+            return evaluate_edges(self._source, self._name, self._first_argument, samples, grid)
         ends_ms = self._source.window.ends_ms(grid)
         with self.context.meter.holding(samples.size_bytes + 8 * len(samples.rows) * grid.size):
             if self._name == "double_exponential_smoothing":

@@ -35,6 +35,8 @@ REUSED = [
     "latency",
     "sum(rate(latency[1m]))",
     "histogram_quantile(0.9, rate(latency[2m]))",
+    "increase(work_total[step() * 4] smoothed) + fill(7) load smoothed",
+    'sort_desc(label_replace(owner, "pod", "", "node", ".*"))',
 ]
 OTHERS = [
     "load @ end()",
@@ -45,7 +47,7 @@ OTHERS = [
     "limitk(2, load)",
     'count_values("value", load % 3)',
     "quantile(time() % 7, load)",
-    'label_replace(owner, "pod", "", "node", ".*")',
+    "max_over_time(load[range() + 1m]) + end() - start()",
     "rate(fickle[1m])",
     "max(fickle)",
     "vector(time())",
@@ -175,20 +177,21 @@ def test_a_note_leaves_with_the_steps_that_caused_it(server):
 
 
 @pytest.mark.parametrize(
-    "query",
+    ("query", "are_merged"),
     [
-        'last_over_time({__name__=~"twin_.*"}[1m]) + delta({__name__=~"twin_.*"}[1m])',
-        '-{__name__=~"twin_.*"}',
-        'label_replace({__name__=~"twin_.*"}, "__name__", "same", "job", ".*")',
-        'label_join({__name__=~"twin_.*"}, "__name__", "", "job")',
+        ('last_over_time({__name__=~"twin_.*"}[1m]) + delta({__name__=~"twin_.*"}[1m])', False),
+        ('-{__name__=~"twin_.*"}', True),
+        ('label_replace({__name__=~"twin_.*"}, "__name__", "same", "job", ".*")', True),
+        ('label_join({__name__=~"twin_.*"}, "__name__", "", "job")', True),
     ],
 )
-def test_twins_hours_apart_are_still_an_error(server, query):
+def test_twins_hours_apart_are_still_one_series_or_an_error(server, query, are_merged):
     start = MIDNIGHT + 3 * 86_400
     first, second = steady("twin_a", start, start + 60), steady("twin_b", start + 11_000, start + 11_060)
     write(server.url, [twin._replace(labels={**twin.labels, "job": "j"}) for twin in (first, second)])
     assert checked(server, query, start, start + 9000)["data"]["result"]
-    assert "same labelset" in checked(server, query, start, start + 11_100)["error"]
+    both = checked(server, query, start, start + 11_100)
+    assert len(both["data"]["result"]) == 1 if are_merged else "same labelset" in both["error"]
 
 
 def test_a_lost_file_takes_its_results_with_it_and_the_budget_holds(tmp_path):

@@ -1,10 +1,11 @@
-"""Hypothesis strategies for valid queries, in every spelling that the grammar has."""
+"""Hypothesis strategies for valid queries, in every spelling that Prometheus 3.5.3 knows."""
 
 from hypothesis import strategies as st
 
 from promlake.query.promql.functions import AGGREGATIONS, FUNCTIONS, ValueType
 from promlake.query.promql.literals import quote
 from promlake.query.promql.nodes import ARITHMETIC_OPERATORS, COMPARISON_OPERATORS, SET_OPERATORS
+from tests.differential.queries import OLDER_FUNCTIONS
 
 
 def words(text):
@@ -73,9 +74,9 @@ def calls(returns):
             lambda args: f"{name}({', '.join(args)})"
         )
 
-    return st.sampled_from([n for n, f in FUNCTIONS.items() if f.returns is returns and n != "info"]).flatmap(
-        call
-    )
+    return st.sampled_from(
+        [n for n, f in OLDER_FUNCTIONS.items() if f.returns is returns and n != "info"]
+    ).flatmap(call)
 
 
 def aggregation(op):

@@ -8,14 +8,13 @@ import unicodedata
 import pytest
 from hypothesis import assume, given, settings
 
-from promlake.query.promql.functions import FUNCTIONS
 from promlake.query.promql.json_tree import to_json_tree
 from promlake.query.promql.lexer import ParseError
 from promlake.query.promql.nodes import Binary, walk
 from promlake.query.promql.parser import parse
 from promlake.query.promql.printer import pretty
 from tests.differential.dashboards import filled_in
-from tests.differential.queries import QueryMaker
+from tests.differential.queries import OLDER_FUNCTIONS, QueryMaker
 from tests.differential.sides import PROMETHEUS_FEATURES
 from tests.query.promql import grammar
 from tests.support.peers import Prometheus
@@ -24,7 +23,7 @@ from tests.support.requirements import require_shared
 MISTAKES = r"""
 rate(a[5m] ¦ sum(a ¦ a[5m ¦ a{b="c" ¦ a{b="c ¦ `a ¦ a[ ¦ a[] ¦ a[1m 1m] ¦ a[1m:1m 1m] ¦ a] ¦ a + ¦ a b ¦ a = b
 a =~ b ¦ a ! b ¦ a{b} ¦ a{b=c} ¦ a{b=="c"} ¦ a{b="c" d="e"} ¦ a{,} ¦ a{1="b"} ¦ a{b!"c"} ¦ a{{ ¦ a{b.c="d"}
-"\." ¦ a{b=~"\d"} ¦ é ¦ $a ¦ a[$__rate_interval] ¦ a[step()] ¦ a[0] ¦ a[-1m] ¦ a[1/0] ¦ a[1%0] ¦ a[1.5m]
+"\." ¦ a{b=~"\d"} ¦ é ¦ $a ¦ a[$__rate_interval] ¦ a[0] ¦ a[-1m] ¦ a[1/0] ¦ a[1%0] ¦ a[1.5m]
 a[1m1h] ¦ a[1hs] ¦ a[300y] ¦ a[1e10] ¦ 5m3 ¦ (a)[5m] ¦ a[5m][5m] ¦ a[5m:][5m:] ¦ 1[5m:] ¦ a offset 1m[5m]
 a @ 1[5m] ¦ sum(a) offset 1m ¦ sum(a) @ 1 ¦ a offset b ¦ a offset 1m offset 1m ¦ a @ 1 @ start() ¦ a @ b
 a @ start ¦ a @ Inf ¦ a @ NaN ¦ a @ 1e30 ¦ {} ¦ {a=~".*"} ¦ a{"b"} ¦ on ¦ bool(a) ¦ sum() ¦ sum(a, b)
@@ -35,6 +34,7 @@ label_join(a, "b") ¦ label_join(a, "b", "c", 1) ¦ info(a, b) ¦ 1 > 2 ¦ a + b
 a and on (b) group_left c ¦ a + on (b) group_left (b) c ¦ a + on (b) 1 ¦ a[1m] + 1 ¦ 1 + "a" ¦ -a[1m] ¦ -"a"
 a + group_left b ¦ a + on b ¦ a "some long string" ¦ a 1 ¦ a 5m ¦ a b:c ¦ a sum ¦ a by ¦ * a ¦ a end
 """
+NEWER_FIELDS = ("anchored", "smoothed", "fillValues", "rangeExpr", "stepExpr", "offsetExpr")
 ESCAPED_CHARACTER = re.compile(r"\\u([0-9a-f]{4})|\\U(00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 PIECES = re.compile(r'"[^"]*"|[\w.]+|[=!<>~]+|\S')
 SPARE_PIECES = PIECES.findall(
@@ -48,10 +48,17 @@ def ask(tmp_path_factory):
         yield lambda endpoint, query: prometheus.post(f"/api/v1/{endpoint}", data={"query": query}).json()
 
 
-def has_duration_arithmetic(expr):
-    """Prometheus's `parse_query` shows it as 0."""
-    fields = ("range_text", "step_text", "offset_text")
-    return any(getattr(node, field, "") for node in walk(expr) for field in fields)
+def as_in_3_5(tree):
+    """Without the fields that Prometheus has since added."""
+    if isinstance(tree, dict):
+        return {name: as_in_3_5(value) for name, value in tree.items() if name not in NEWER_FIELDS}
+    return list(map(as_in_3_5, tree)) if isinstance(tree, list) else tree
+
+
+def in_older_words(message):
+    """Since 3.6, these name `step()` and `range()` too."""
+    message = message.replace("subquery or range selector", "subquery selector")
+    return re.sub(r"number, duration, step\(\), (or )?range\(\),?", "number or duration", message)
 
 
 def is_misprinted(expr):
@@ -73,8 +80,7 @@ def check_same_reading(ask, query):
     expr = parse(query)
     if not is_misprinted(expr):
         assert pretty(expr) == ask("format_query", query).get("data")
-    if not has_duration_arithmetic(expr):
-        assert to_json_tree(expr) == ask("parse_query", query).get("data")
+    assert as_in_3_5(to_json_tree(expr)) == ask("parse_query", query).get("data")
 
 
 @settings(max_examples=300)
@@ -93,7 +99,7 @@ def test_dashboard_queries(ask):
 
 def test_every_signature(ask):
     examples = {"scalar": "1", "vector": '{a="b"}', "matrix": "a[1m]", "string": '"a"'}
-    for name, signature in FUNCTIONS.items():
+    for name, signature in OLDER_FUNCTIONS.items():
         check_same_reading(ask, f"{name}({', '.join(examples[kind] for kind in signature.arg_types)})")
 
 
@@ -102,7 +108,7 @@ def test_mistakes_get_the_same_message(ask):
     for query in re.split(" ¦ |\n", MISTAKES.strip()):
         with pytest.raises(ParseError) as refusal:
             parse(query)
-        ours[query] = f'invalid parameter "query": {refusal.value}'
+        ours[query] = in_older_words(f'invalid parameter "query": {refusal.value}')
         theirs[query] = ask("format_query", query).get("error")
     assert ours == theirs
 

@@ -125,6 +125,65 @@ def test_printing_keeps_what_prometheus_loses(query):
     assert to_text(parse(query)) == query
 
 
+@pytest.mark.parametrize(
+    ("query", "text"),
+    [
+        (
+            "a[MAX_OF(step(),5s)*2:range()/10] offset -step()",
+            "a[max_of(step(), 5s) * 2:range() / 10] offset -step()",
+        ),
+        ("rate(a[5m] offset 1m SMOOTHED)", "rate(a[5m] smoothed offset 1m)"),
+        ("a anchored @ 1", "a @ 1.000 anchored"),
+        (
+            "a+on(b)group_left fill_right(1) fill_left(-1e6)b",
+            "a + on (b) group_left () fill_left (-1e+06) fill_right (1) b",
+        ),
+        ("fill+fill_left(0) fill_right(0) fill", "fill + fill (0) fill"),
+        ("smoothed>/step</end()-start()", "smoothed >/ step </ end() - start()"),
+        ("a offset (1m+1m) @ 1 * 2", "(a @ 1.000 offset (1m + 1m)) * 2"),
+        ("a offset (1m) * 2", "a offset (1m * 2)"),
+    ],
+)
+def test_newer_syntax_is_printed(query, text):
+    assert to_text(parse(query)) == to_text(parse(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("query", "reason"),
+    [
+        ("a[5m:] anchored", "anchored modifier is not supported for subqueries"),
+        ("1 smoothed", "smoothed modifier not implemented"),
+        ("a[5m] anchored smoothed", "cannot be used together"),
+        ("a + fill(0) 1", "only allowed between instant vectors"),
+        ("a or fill(0) b", "not allowed for set operators"),
+        ("a + fill(0) fill_left(1) b", 'unexpected identifier "fill_left"'),
+        ("a + fill(b) b", "in fill, expected number"),
+        ("1 </ 2", "not allowed for Scalar operations"),
+        ("a </ bool 2", "bool modifier can only be used on comparison operators"),
+        ("a[min_of(1m)]", "unexpected"),
+        ("a offset step() [1m]", "no offset modifiers allowed before range"),
+        (f'histogram_quantiles(a, "q"{", 1" * 11})', "at most 12 argument"),
+    ],
+)
+def test_newer_syntax_is_checked(query, reason):
+    with pytest.raises(ParseError, match=reason):
+        parse(query)
+
+
+def test_the_tree_shows_newer_syntax():
+    tree = to_json_tree(parse("rate(a[(step() * 2)] anchored) / fill_left(NaN) fill_right(1) b"))
+    assert tree["matching"]["fillValues"] == {"lhs": "NaN", "rhs": 1.0}
+    selector = tree["lhs"]["args"][0]
+    assert (selector["anchored"], selector["smoothed"], selector["range"]) == (True, False, 0)
+    assert selector["rangeExpr"] == {
+        "type": "durationExpr",
+        "op": "*",
+        "lhs": {"type": "durationExpr", "op": "step", "lhs": None, "rhs": None, "wrapped": False},
+        "rhs": {"type": "numberLiteral", "val": "2", "duration": False},
+        "wrapped": True,
+    }
+
+
 def test_positions_count_lines_and_bytes():
     expr = parse('a{b="é"} + # Why.\n  abs({d=`\n`} == c)')
     assert [node.position for node in walk(expr) if isinstance(node, Call | VectorSelector)] == [
