@@ -70,6 +70,9 @@ def consecutive_ranges(numbers: NDArray[np.int64]) -> list[tuple[int, int]]:
 
 def ranges_within(offsets: NDArray[Any], room: int) -> Iterator[tuple[int, int]]:
     """Cut consecutive runs into ranges of at most `room` in all. Only a range of one may be larger."""
+    if len(offsets) > 1 and offsets[-1] - offsets[0] <= room:
+        yield 0, len(offsets) - 1
+        return
     first, offsets = 0, offsets.astype(np.int64, copy=False)
     while first < len(offsets) - 1:
         end = max(int(offsets.searchsorted(offsets[first] + room, "right")) - 1, first + 1)

@@ -108,7 +108,8 @@ def advance(
 
 def alert_series(active: Alerts) -> Output:
     """The values of `ALERTS` and `ALERTS_FOR_STATE`."""
-    alerts = active.values()
+    if not (alerts := active.values()):
+        return Output.empty()
     return Output.of_floats(
         [{**alert.labels, METRIC_NAME: "ALERTS", "alertstate": alert.state} for alert in alerts]
         + [{**alert.labels, METRIC_NAME: "ALERTS_FOR_STATE"} for alert in alerts],

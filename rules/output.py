@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from promlake.model.batch import Points, WriteBatch, WriteResult
 from promlake.model.fingerprint import fingerprints_of
 from promlake.model.labels import METRIC_NAME, LabelColumn, LabelRows, LabelTable
 from promlake.model.tables import STALE_BITS, Table
+from promlake.query.engine.labelsets import constant_column
 from promlake.query.engine.result import QueryResult
 
 from .files import RuleSpec
@@ -70,6 +72,7 @@ class Output:
     histograms: pa.RecordBatch | None = None
 
     @classmethod
+    @functools.cache
     def empty(cls) -> Output:
         return cls.of_floats([], [])
 
@@ -84,12 +87,14 @@ class Output:
         return values + self.markers_at(previous, time_ms, wanted)
 
     def values_at(self, time_ms: int, is_wanted: NDArray[np.bool_]) -> list[WriteBatch]:
+        if not is_wanted.any():
+            return []
         floats = np.flatnonzero(~self.is_histogram & is_wanted)
         points = {Table.SAMPLES: _points(floats, time_ms, self.values[floats])}
         if self.histograms is not None and len(rows := np.flatnonzero(self.is_histogram & is_wanted)):
             payload = self.histograms.take(arrow_of(np.flatnonzero(is_wanted[self.is_histogram])))
             points[Table.HISTOGRAMS] = _points(rows, time_ms, payload)
-        return [self.series.batch(points)] if is_wanted.any() else []
+        return [self.series.batch(points)]
 
     def markers_at(self, previous: SeriesSet | None, time_ms: int, wanted: Choice) -> list[WriteBatch]:
         if previous is None or previous.equals(self.series):
@@ -102,9 +107,9 @@ class Output:
 
 
 def recorded_series(name: str, labels: Mapping[str, str], result_labels: LabelTable) -> SeriesSet:
-    everywhere = np.zeros(len(result_labels), np.int64)
+    size = len(result_labels)
     own_labels = {
-        label: LabelColumn.from_strings(pa.array([value], pa.string())).take(everywhere)
+        label: constant_column(size, value) if value else LabelColumn.absent(size)
         for label, value in {**labels, METRIC_NAME: name}.items()
     }
     return SeriesSet.of(result_labels.with_columns(own_labels).to_rows())

@@ -31,6 +31,7 @@ from .rows import PAIR_BYTES, LabelRows
 FEW_NAMES = 64
 SETS_PER_PASS = 4096
 _SAMPLED_SETS = 512
+_FEW_CELLS = 4096
 # A column of fewer sets is not worth reserving.
 _SMALL_COLUMN_SETS = 1024
 _LARGEST_KEPT_SETS, _LARGEST_KEPT_CELLS = 100_000, 100_000 * FEW_NAMES
@@ -239,6 +240,8 @@ class LabelTable:
 
     def to_dicts(self) -> list[dict[str, str]]:
         """For small tables: this runs Python for every label. Equal values share their memory."""
+        if not self.size:
+            return []
         rows = self.to_rows()
         work.reserve(rows.size_bytes + PAIR_BYTES * len(rows.pairs))
         pairs = list(zip(rows.names.to_pylist(), rows.values.to_pylist(), strict=True))
@@ -250,6 +253,10 @@ class LabelTable:
         return self.rows(np.arange(self.size)) if self.is_sparse else self._rows_of_columns()
 
     def _rows_of_columns(self) -> LabelRows:
+        if 0 < self.size * len(self.names) <= _FEW_CELLS:
+            columns = [self.peek(name) for name in self.names]
+            if sum(text_size(column.values) for column in columns) <= SMALL_TEXT_BYTES:
+                return _rows_at_once(self.names, columns)
         lengths = np.zeros(self.size, np.int64)
         present, codes, names, values = [], [], [ONLY_EMPTY[:0]], [ONLY_EMPTY[:0]]
         pair_count = 0
@@ -274,6 +281,19 @@ class LabelTable:
                 pairs[cursors[rows]] = row_codes
                 cursors[rows] += 1
             return LabelRows(offsets, pairs, pa.concat_arrays(names), pa.concat_arrays(values))
+
+
+def _rows_at_once(names: Sequence[str], columns: Sequence[LabelColumn]) -> LabelRows:
+    """For a small table, where the number of calls is all that costs."""
+    firsts = np.array([0, *itertools.accumulate(len(column.values) for column in columns)])
+    codes = np.array([column.codes for column in columns]).T
+    is_present = codes > 0
+    return LabelRows.of_used(
+        offsets_of(is_present.sum(axis=1)),
+        (codes + firsts[:-1])[is_present],
+        lambda used: (pa.array(names, pa.string()), firsts.searchsorted(used) - 1),
+        pa.concat_arrays([column.values for column in columns]),
+    )
 
 
 def _longest_bytes(column: LabelColumn) -> int:

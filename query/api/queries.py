@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from promlake.common.lazy import lazy
+from promlake.common import work
 from promlake.common.units import milliseconds
 from promlake.model.matchers import intersect
 from promlake.query.cache.results import CachedQuery, Refresh, ResultCache
@@ -19,6 +19,9 @@ from promlake.query.meter import Cost, Meter
 
 from .envelope import Envelope
 from .expressions import ExpressionRead, ranges_of
+
+# Keeping the result of fewer, and splicing it later, costs more than computing it again.
+_SAMPLES_NOT_WORTH_KEEPING = 100_000
 
 
 class Query(ExpressionRead):
@@ -41,23 +44,23 @@ class Query(ExpressionRead):
         self._cache, self._provisional = cache, provisional
         self._limit, self._with_stats = limit, with_stats
         self._layers: list[Layer] = []
+        self._cached: CachedQuery | None = None
         self._arrived = time.monotonic()
         self._planning_seconds = 0.0
 
     def parse(self) -> Sequence[SelectorRange]:
         ranges = super().parse()
         self._layers = self._provisional.layers_for(ranges)
+        if self._layers:
+            work.before_waiting()
         if self._layers and self.view:
             seen = intersect([each.selector for each in ranges], self.view.selectors)
             self._layers = [layer for layer in self._layers if layer.has_any(seen)]
-        return ranges
-
-    @lazy
-    def _cached(self) -> CachedQuery | None:
         # Stats describe the whole query, and provisional results change without a write.
-        if self._with_stats or self._layers:
-            return None
-        return self._cache.query(self.text, self._expr, self._grid, self._lookback_ms, self.view)
+        self._cached = None
+        if not self._with_stats and not self._layers:
+            self._cached = self._cache.query(self.text, self._expr, self._grid, self._lookback_ms, self.view)
+        return ranges
 
     def count(self, attempt: Attempt) -> SeriesCount:
         ranges = self.ranges
@@ -71,13 +74,14 @@ class Query(ExpressionRead):
         return counted
 
     def estimate(self, attempt: Attempt) -> Cost:
-        start, meter = time.monotonic(), attempt.meter
-        # Keeping a tiny result, and splicing it later, costs more than computing it again.
-        if attempt.is_tiny or self._cached is None:
+        start, meter, cached = time.monotonic(), attempt.meter, self._cached
+        if cached is None or (attempt.is_tiny and cached.look_up(attempt.reader)[0] is None):
             reader = with_layers(attempt.reader, self._layers)
             attempt.prepared = self._engine.prepare(reader, self._expr, self._grid, meter, self._lookback_ms)
+            if cached is not None and attempt.prepared.estimate.samples > _SAMPLES_NOT_WORTH_KEEPING:
+                raise work.TooSlowHere
         else:
-            attempt.prepared = Refresh(self._cached, attempt.reader, meter)
+            attempt.prepared = Refresh(cached, attempt.reader, meter)
         self._planning_seconds = time.monotonic() - start
         return attempt.prepared.estimate
 

@@ -37,6 +37,7 @@ DROP_MARK = ""
 NO_LABELS = LabelTable.from_columns(1, {})
 
 _LARGEST_KEY = 2**62
+_FEW_ROWS = 256
 KEYS_PER_CALL = 1 << 18
 
 
@@ -168,6 +169,10 @@ def sorted_order(labels: LabelTable) -> NDArray[np.int64]:
         return np.arange(labels.size)
     if labels.is_sparse:
         return _sorted_by_row(labels.to_rows())
+    if labels.size <= _FEW_ROWS and labels.names:
+        keys = np.array([labels.column(name).codes for name in reversed(labels.names)])
+        if np.count_nonzero(keys) == keys.size:
+            return np.lexsort(keys)
     words: list[NDArray[np.int64]] = []
     scale = room = _key_room(labels.size)
     has_later = np.zeros(labels.size, np.bool_)

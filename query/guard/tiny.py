@@ -27,7 +27,7 @@ _MOST_CPU_SECONDS = 0.01
 _MOST_MEMORY_BYTES = 8 * MIB
 _MOST_POINTS = PIECE_BYTES // 24
 # For all tiny reads between two looks at the sockets. Any more go to the queues, where clients take turns.
-_ROUND_SECONDS = 0.015
+_ROUND_SECONDS = 0.025
 
 
 class TinyMeter(Meter):

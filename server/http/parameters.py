@@ -1,11 +1,11 @@
 """A request's parameters, read as Prometheus reads them and refused in its words."""
 
+import binascii
 import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from urllib.parse import unquote_to_bytes
 
 import orjson
 
@@ -25,8 +25,6 @@ _ENDS_OF_TIME = {
 _LONGEST_DURATION_MS = 2**63 // 1_000_000
 _ESCAPED_CHARACTER = re.compile(r"__|_([0-9a-fA-F]{1,6})_|_")
 _STRAY_PERCENT = re.compile(rb"%(?![0-9a-fA-F]{2})")
-# urllib makes objects for each escape, so a long value goes to it in slices that end before a %.
-_SLICE = re.compile(rb".{1,65536}[^%]*", re.DOTALL)
 
 
 class Parameters:
@@ -105,15 +103,14 @@ def parse_time_ms(text: str) -> int:
 
 def parse_step_ms(text: str) -> int:
     """Seconds, or a duration such as `1m30s`."""
-    problem = f"cannot parse {_quoted(text)} to a valid duration"
     if len(text) <= 100 and _NUMBER.fullmatch(text):
         if abs(float(text)) * 1000 > _LONGEST_DURATION_MS:
-            raise ValueError(f"{problem}. It overflows int64")
+            raise ValueError(f"cannot parse {_quoted(text)} to a valid duration. It overflows int64")
         return int(int(float(text) * 1e9) / 1_000_000)
     with suppress(ValueError):
         if (duration_ms := parse_duration_ms(text)) <= _LONGEST_DURATION_MS:
             return duration_ms
-    raise ValueError(problem)
+    raise ValueError(f"cannot parse {_quoted(text)} to a valid duration")
 
 
 def unescape_label_name(name: str) -> str:
@@ -139,12 +136,13 @@ def _quoted(text: str) -> str:
 
 
 def _unquote(field: bytes) -> str:
-    """urllib lets a stray % pass, which Prometheus refuses."""
+    """urllib runs Python for each escape, and lets a stray % pass, which Prometheus refuses."""
     field = field.replace(b"+", b" ")
     if b"%" in field:
         if _STRAY_PERCENT.search(field):
             raise BadInputError("error parsing form values: invalid URL escape; write % as %25")
-        field = b"".join(map(unquote_to_bytes, _SLICE.findall(field)))
+        # Quoted-printable has the same escapes, with = for %.
+        field = binascii.a2b_qp(field.replace(b"=", b"=3D").replace(b"%", b"="))
     try:
         return field.decode()
     except UnicodeDecodeError:

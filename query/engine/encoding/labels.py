@@ -41,10 +41,8 @@ class LabelWriter:
         self._columns = []
         self._labels = labels
         for name in () if labels.is_sparse else labels.names:
-            column, encoded = labels.column(name), name.encode()
-            size = len(encoded)
-            length = bytes([size]) if size < _LONG_TEXT else bytes([_LONG_TEXT]) + size.to_bytes(3, "little")
-            prefix = b"," + orjson.dumps(name) + b':"' if as_json else length + encoded
+            column = labels.column(name)
+            prefix = b',%b:"' % orjson.dumps(name) if as_json else _with_length(name.encode())
             self._columns.append(
                 (np.ascontiguousarray(column.codes), bytes_of(prefix), *string_buffers(column.values))
             )
@@ -77,8 +75,8 @@ class LabelWriter:
             lengths = np.zeros(min(step, self._labels.size - start), np.int64)
             self._write(start, 0, lengths, _NO_BYTES)
             yield start, lengths, functools.partial(self._write, start)
-            start += step
-            step = min(max(_PASS_BYTES * step // max(int(lengths.sum()), 1), 1), _ROWS_PER_PASS)
+            if (start := start + step) < self._labels.size:
+                step = min(max(_PASS_BYTES * step // max(int(lengths.sum()), 1), 1), _ROWS_PER_PASS)
 
     def _write(self, start: int, first: int, cursors: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
         for codes, prefix, offsets, data in self._columns:
@@ -86,6 +84,11 @@ class LabelWriter:
             _write_column(
                 own, prefix, offsets, data, self._as_json, _SPELLING_OFFSETS, _SPELLING_BYTES, cursors, out
             )
+
+
+def _with_length(text: bytes) -> bytes:
+    size = len(text)
+    return (bytes([size]) if size < _LONG_TEXT else bytes([_LONG_TEXT]) + size.to_bytes(3, "little")) + text
 
 
 class _PairWriter:

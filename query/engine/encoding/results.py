@@ -10,7 +10,7 @@ import orjson
 from numpy.typing import NDArray
 
 from promlake.common.arrays import offsets_of, string_buffers
-from promlake.common.jit import I8, I64, U8, MutU8, helper, kernel
+from promlake.common.jit import I8, I64, U8, MutI8, MutU8, helper, kernel
 from promlake.common.numbers import format_number
 from promlake.common.words import PADDING_BYTES, copy_bytes
 from promlake.model.labels import LabelTable
@@ -90,8 +90,9 @@ def _series_chunks(result: QueryResult) -> Iterator[NDArray[np.uint8]]:
         result = _floats_first(result)
     for first_row, labels in LabelWriter(result.labels).batches(_LABEL_BYTES_PER_CHUNK):
         offsets = result.offsets[first_row : first_row + len(labels.offsets)]
-        for first in range(offsets[0], offsets[-1], points_per_chunk):
-            yield _chunk(result, labels, offsets, first, min(first + points_per_chunk, offsets[-1]))
+        end = int(offsets[-1])
+        for first in range(offsets[0], end, points_per_chunk):
+            yield _chunk(result, labels, offsets, first, min(first + points_per_chunk, end))
 
 
 def _chunk(
@@ -99,9 +100,7 @@ def _chunk(
 ) -> NDArray[np.uint8]:
     """The points `first:end`, which belong to some of the series that have these labels and offsets."""
     cells, ts_ms, flags = result.values[first:end], result.ts_ms[first:end], np.zeros(end - first, np.int8)
-    low, high = np.searchsorted(offsets, [first, end])
-    flags[offsets[low:high] - first] = _STARTS_SERIES
-    flags[offsets[(offsets > first) & (offsets <= end)] - 1 - first] |= _ENDS_SERIES
+    low, high = _mark_series(offsets, first, flags)
     if result.histograms is None:
         values = value_texts(cells)
     else:
@@ -137,6 +136,20 @@ def _mixed_texts(cells: NDArray[np.float64], is_histogram: NDArray[np.bool_], ta
     texts.content[~is_histogram_byte] = floats.content
     texts.content[is_histogram_byte] = data[: offsets[-1]]
     return texts
+
+
+@kernel
+def _mark_series(offsets: I64, first: int, flags: MutI8) -> tuple[int, int]:
+    """Flag the ends of series among the points from `first` on. Returns the range of those that start."""
+    low = high = 0
+    for row in range(len(offsets)):
+        at = offsets[row] - first
+        low, high = low + (at < 0), high + (at < len(flags))
+        if 0 <= at < len(flags):
+            flags[at] |= _STARTS_SERIES
+        if 0 < at <= len(flags):
+            flags[at - 1] |= _ENDS_SERIES
+    return low, high
 
 
 @helper
