@@ -116,6 +116,7 @@ def _definitions() -> str:
         for name in ("start_time", "end_time")
     )
     metric = _required("metric::VARCHAR", "metric must be a metric's name")
+    metric_if_any = f"CASE WHEN relation IN {METRIC_MACROS} THEN {metric} END"
     query = _required("expression::VARCHAR", "expression must be a PromQL query")
     job = ", ".join(_required(f"{name}::VARCHAR", f"{name} must be a name") for name in ("team", "job"))
     seconds = "coalesce(TRY_CAST(step::VARCHAR AS DOUBLE), epoch(TRY_CAST(step::VARCHAR AS INTERVAL)))"
@@ -146,7 +147,7 @@ def _definitions() -> str:
         f" {source(literal('job_report'), f'[{job}]', between)}",
         "CREATE MACRO promlake_scan(relation, metric, start_time, end_time, label_names,"
         " metric_like := NULL, hidden_columns := []) AS TABLE"
-        f" {source('relation', 'metric::VARCHAR', between, '0, label_names, metric_like, hidden_columns')}",
+        f" {source('relation', metric_if_any, between, '0, label_names, metric_like, hidden_columns')}",
     ]
     return ";\n".join([*statements, counter_macros(), _BUCKET_MACRO])
 

@@ -57,6 +57,7 @@ def with_shortcuts(connection: duckdb.DuckDBPyConnection, text: str) -> str | No
     selects = [select for select in selects if select.is_plain() and select.table not in own_names]
     if not selects or _meaning_of(syntax.tree_of(syntax.text_of(tree))) != _meaning_of(tree):
         return None
+    _name_subqueries(syntax, tree)
     return syntax.text_of(tree) if sum(select.rewrite() for select in selects) else None
 
 
@@ -96,7 +97,7 @@ class _Select:
         if len(self._arguments) not in _ARGUMENT_COUNTS.get(self.table, ()):
             return False
         clauses = list(nodes_of([self._node[clause] for clause in _CLAUSES]))
-        whole_rows = sum(_names_of(node) == [self._alias.lower()] for node in clauses)
+        whole_rows = sum(_read_by(node) == [self._alias.lower()] for node in clauses)
         orders = (order for modifier in self._node["modifiers"] for order in modifier.get("orders", ()))
         stars = sum(node.get("class") in ("STAR", "POSITIONAL_REFERENCE") for node in clauses)
         return not (
@@ -189,7 +190,7 @@ class _Select:
             and all(call["function_name"].lower() in _FROM_TOTALS and _is_bare(call) for call in calls)
             and all(len(call["arguments"]) == (call["function_name"] != "count_star") for call in calls)
             and all(self._is_column(argument, "value") for argument in arguments)
-            and sum(not {"value", "ts"}.isdisjoint(_names_of(node)) for node in nodes) == len(arguments)
+            and sum(not {"value", "ts"}.isdisjoint(_read_by(node)) for node in nodes) == len(arguments)
         )
         return calls if is_possible else []
 
@@ -211,6 +212,15 @@ class _Select:
         return _names_of(node) in ([name], [self._alias.lower(), name])
 
 
+def _name_subqueries(syntax: _Syntax, tree: Node) -> None:
+    """A column without an alias is named by its text, which is about to change."""
+    items = [item for node in nodes_of(tree) for item in node.get("select_list", ()) if not item["alias"]]
+    for item in items:
+        kinds = {node.get("class") for node in nodes_of(item, lambda node: node.get("class") != "SUBQUERY")}
+        if "SUBQUERY" in kinds and "STAR" not in kinds:
+            item["alias"] = syntax.name_of(item)
+
+
 def _is_all(order: Node) -> bool:
     """ORDER BY ALL is parsed as a star, though it means the columns of the result."""
     return order.get("class") == "STAR" and not order["expr"]
@@ -222,6 +232,11 @@ def _is_bare(call: Node) -> bool:
 
 def _names_of(node: Node) -> list[str]:
     return [name.lower() for name in node.get("column_names", ())]
+
+
+def _read_by(node: Node) -> list[str]:
+    """The names of a column, also in a call like `ts.strftime('%M')`, where they are parsed as a schema."""
+    return _names_of(node) or [node[part].lower() for part in ("catalog", "schema") if node.get(part)]
 
 
 def _text_of(node: Node) -> str | None:

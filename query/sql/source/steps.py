@@ -11,13 +11,16 @@ from promlake.model.keys import group_fingerprints
 
 # What is kept for each series, and the copies made when more are added.
 BYTES_A_SERIES = 128
+# A sum that is this many times a value keeps too few of its digits.
+_SWAMPING = 2.0**20
 
 
 class Steps(NamedTuple):
     """From the sample before each run of samples to its first. `gap_ms` is 0 where there was none.
 
     Positions rise by one from sample to sample, but by two around a value that is not finite.
-    `lost` is the sum so far of the values that were followed by a lower one.
+    `lost` is the sum so far of the values that were followed by a lower one. Where it would swamp the next
+    such value, it starts anew, and the position also rises by two.
     """
 
     gap_ms: NDArray[np.int64]
@@ -90,8 +93,11 @@ def _follow(
             is_finite = math.isfinite(value) and math.isfinite(before)
             gaps_ms[run] = first_ms[run] - before_ms
             rises[run] = 0.0 if position == 0 else value if value < before else value - before
-            lost += before if is_finite and value < before else 0.0
             position += 1 if is_finite else 2
+            if is_finite and value < before:
+                if abs(lost) > _SWAMPING * abs(before) and (lost + before) - lost != before:
+                    lost, position = 0.0, position + 1
+                lost += before
             positions[run], losses[run] = position, lost
             before_ms, before = last_ms[run], lasts[run]
         integers[kept, 0], integers[kept, 1], floats[kept, 0], floats[kept, 1] = (

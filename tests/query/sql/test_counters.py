@@ -1,8 +1,5 @@
 """`increase` and `rate` answer for one series, and refuse any mixture."""
 
-import subprocess
-import sys
-
 import duckdb
 import pytest
 
@@ -12,6 +9,7 @@ from promlake.query import Client, connect
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.helpers import batch_of, series
+from tests.support.forking import run_promlake
 from tests.support.server import Server
 
 
@@ -101,6 +99,5 @@ def test_the_server_and_the_command_find_the_table_in_a_join(directory):
             client.sql(queries[0].removesuffix("GROUP BY r.labels"))
         with pytest.raises(BadInputError, match=r"increase\(s.value, s.ts, s\)"):
             client.sql("SELECT increase(value, ts) FROM samples, series")
-    command = [sys.executable, "-m", "promlake.server", "sql", "-d", directory, "-f", "csv"]
-    output = subprocess.check_output([*command, f"SELECT 1; {queries[0]};"], text=True)
+    output = run_promlake("sql", "-d", directory, "-f", "csv", f"SELECT 1; {queries[0]};").stdout
     assert output.splitlines()[1:] == ["é,300.0,2.0"] * 2

@@ -3,8 +3,6 @@
 import random
 import re
 import shutil
-import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from promlake.storage.store import Store
 from tests.query.sql.test_lake import query_node, writer
 from tests.storage.bucket.support import files_in, start_together
 from tests.storage.helpers import batch_of, read, series
+from tests.support.forking import run_promlake
 from tests.support.remote_write import STALE, Exemplar, Histogram, Metadata, Series, write
 from tests.support.server import Server
 from tests.support.waiting import wait_for
@@ -228,10 +227,7 @@ def test_every_form_fails_before_and_after_the_file_is_set_aside(directory, tmp_
         assert_refused(server, total, path)
         for source in (["-d", directory], ["-u", server.url]):
             for command in (["sql", total], ["query", "m", "--time", MIDNIGHT // 1000]):
-                arguments = map(str, [*command, *source, "-o", tmp_path / "out.csv"])
-                done = subprocess.run(
-                    [sys.executable, "-m", "promlake.server", *arguments], capture_output=True, text=True
-                )
+                done = run_promlake(*command, *source, "-o", tmp_path / "out.csv")
                 assert done.returncode == 3 and path.name in done.stderr, done.stderr
                 assert not list(tmp_path.glob("*out.csv*"))
 

@@ -4,8 +4,6 @@ import itertools
 import json
 import random
 import re
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -29,6 +27,7 @@ from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.bucket.support import files_in, start_together
 from tests.storage.helpers import batch_of, series
+from tests.support.forking import run_promlake
 from tests.support.peers import Minio
 from tests.support.remote_write import STALE, Exemplar, Histogram, Metadata, Series, write
 from tests.support.server import Server
@@ -166,8 +165,8 @@ def test_the_command_reads_a_bucket_and_a_writers_directory(lake):
         (("--object-store", lake.bucket), lake.single),
         (("--data-dir", lake.a.data_dir), lake.only_a),
     ]:
-        command = [sys.executable, "-m", "promlake.server", "sql", *flags, "-f", "json", query]
-        assert json.loads(subprocess.check_output(command))["data"]["rows"] == rows(server, query)
+        output = run_promlake("sql", *flags, "-f", "json", query).stdout
+        assert json.loads(output)["data"]["rows"] == rows(server, query)
 
 
 def test_a_query_node_s_directory_is_not_taken_for_an_empty_store(lake):
