@@ -59,7 +59,8 @@ class Query(ExpressionRead):
         # Stats describe the whole query, and provisional results change without a write.
         self._cached = None
         if not self._with_stats and not self._layers:
-            self._cached = self._cache.query(self.text, self._expr, self._grid, self._lookback_ms, self.view)
+            view = self.view and self.view.key
+            self._cached = self._cache.query(self.text, self._expr, self._grid, self._lookback_ms, view)
         return ranges
 
     def count(self, attempt: Attempt) -> SeriesCount:

@@ -4,7 +4,7 @@ import heapq
 import threading
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from promlake.common.units import DAY_MS, format_time
@@ -45,6 +45,8 @@ class Ranking:
             if entry is None:
                 if len(self._entries) >= MAX_ENTRIES:
                     self._entries = dict(self._heaviest(MAX_ENTRIES // 2, request.started_ms))
+                # A view holds compiled patterns.
+                client = replace(client, view=None) if client.view else client
                 entry = self._entries[key] = _Entry(client, request.kind, request.text)
             entry.weight += weight
             entry.count += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from promlake.common.errors import BadInputError
@@ -20,6 +21,11 @@ class View:
     filters: tuple[str, ...] = ()
     labels: tuple[tuple[str, str], ...] = ()
     wider: View | None = None
+
+    @lazy
+    def key(self) -> Hashable:
+        """For whatever outlives a request, and so must not hold its compiled patterns."""
+        return self.filters, self.labels, self.wider and self.wider.key
 
     @lazy
     def selectors(self) -> tuple[Selector, ...]:

@@ -199,7 +199,8 @@ def test_a_view_answers_as_a_server_with_only_its_series(pair, route):
     differs_without_a_view = False
     for form in SAME[route]:
         # First, so that whatever is cached has everyone's series.
-        everyones = ask(pair.shared, route, form)
+        if not (differs_without_a_view and route.endswith("/sql")):  # SQL is slow, and has no cache.
+            everyones = ask(pair.shared, route, form)
         expected = ask(pair.alone, route, form)
         assert expected[0] < 500, expected
         if route.endswith("/limits"):  # The server's own limits count everyone.
