@@ -12,9 +12,8 @@ from promlake.common.errors import ExecutionError, PromlakeError
 from promlake.common.units import MAX_TIME_MS, format_duration
 from promlake.common.yaml_source import ConfigError, Node
 from promlake.query.api.reads import Reads
-from promlake.query.engine.engine import Engine, Grid
+from promlake.query.engine.engine import Engine
 from promlake.query.engine.settings import EngineSettings
-from promlake.query.meter import Meter
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.parser import parse
 from promlake.rules.evaluator import Evaluator
@@ -59,10 +58,10 @@ class _TestRun:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="promlake-test-")))
         self._store = stack.enter_context(Store(folder, StoreSettings(retention=timedelta(0))))
         step = timedelta(milliseconds=file.evaluation_interval_ms)
-        self._engine = stack.enter_context(closing(Engine(EngineSettings(default_subquery_step=step))))
-        reads = stack.enter_context(closing(Reads(self._store, self._engine)))
+        engine = stack.enter_context(closing(Engine(EngineSettings(default_subquery_step=step))))
+        self._reads = stack.enter_context(closing(Reads(self._store, engine)))
         settings = RuleSettings(external_labels=test.external_labels)
-        evaluator = Evaluator(reads, settings, test.external_url, threading.Event())
+        evaluator = Evaluator(self._reads, settings, test.external_url, threading.Event())
         self._timeline = Timeline(self._store, evaluator, lambda: 0)
 
     def failures(self) -> Iterator[str]:
@@ -110,10 +109,9 @@ class _TestRun:
         return [f"rule {rule.spec.name}: {rule.state.error}" for rule in self._rules if rule.state.error]
 
     def _query_differences(self, case: QueryCase) -> list[str]:
-        grid = Grid.instant(self._test.start_ms + case.after_ms)
+        time_ms = self._test.start_ms + case.after_ms
         try:
-            with self._store.reader() as reader:
-                result = self._engine.prepare(reader, parse(case.query), grid, Meter()).run()
+            with self._reads.evaluate(parse(case.query), time_ms, text=case.query, rule="test") as result:
                 if result.kind not in (ValueType.VECTOR, ValueType.SCALAR):
                     raise ExecutionError("the result is not a vector or a scalar")
                 return sample_differences(case, result.to_series(), self._file.is_fuzzy)
