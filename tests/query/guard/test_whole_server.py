@@ -31,6 +31,11 @@ def bearer(name):
     return {"Authorization": f"Bearer s3cret-{name}"}
 
 
+def own_samples(server):
+    families = text_string_to_metric_families(server.get("/metrics").text)
+    return [sample for family in families for sample in family.samples]
+
+
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
     """A server, and its metrics before any request."""
@@ -40,8 +45,7 @@ def started(tmp_path_factory):
     flags = ["--auth-file", folder / "auth.yaml", "--rules", folder / "rules.yaml", "--enable-admin-api"]
     flags += ["--max-reply-size", "1MiB", "--alertmanager-url", f"http://127.0.0.1:{free_port()}"]
     with Server(folder / "data", *flags, headers=bearer("operator")) as server:
-        families = text_string_to_metric_families(server.get("/metrics").text)
-        samples = [sample for family in families for sample in family.samples]
+        samples = own_samples(server)
         # Federation looks back only five minutes, and NOW dates from the collection of the tests.
         points = [(NOW * 1000, 1), (int(time.time()) * 1000, 1)]
         series = [({"__name__": "long", "text": "".join(UUIDS[i:] + UUIDS[:i])}, points) for i in range(100)]
@@ -55,13 +59,15 @@ def server(started):
     return started[0]
 
 
-def test_each_series_that_an_alert_or_a_panel_takes_a_rate_of_exists_at_the_start(started):
+def test_each_series_that_an_alert_or_a_panel_takes_a_rate_of_exists_at_the_start(started, tmp_path):
+    with Server(tmp_path / "data", "--object-store", (tmp_path / "bucket").as_uri()) as writer:
+        of_bucket = [one for one in own_samples(writer) if one.name.startswith("promlake_object_store_")]
     files = [*CHECKOUT.glob("rules/fleet/*.yaml"), *CHECKOUT.glob("grafana/dashboards/*.json")]
     text = "".join(file.read_text() for file in files).replace('\\"', '"')
     used = set(re.findall(r"(?:rate|increase)\(\s*(promlake_\w+)(\{[^}]*\})?", text))
     assert len(used) > 10
     for name, matchers in used:
-        found = [sample.labels for sample in started[1] if sample.name == name]
+        found = [sample.labels for sample in started[1] + of_bucket if sample.name == name]
         assert found, name
         for label, values in re.findall(r'(\w+)=~?"([\w|]+)"', matchers):
             assert set(values.split("|")) <= {labels[label] for labels in found}, name
