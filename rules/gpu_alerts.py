@@ -59,6 +59,13 @@ def _per_gpu(name: str, *matchers: str, within: str = "{}", by: str = _GPU_AS_SE
     return f"max by ({by}) ({with_node(field(f'DEV_{name}', *matchers, within=within)(), 'node')})"
 
 
+def _xid_values(codes: str) -> str:
+    """For older exporters, which have the code only as the value."""
+    series = field("DEV_XID_ERRORS", 'err_code=""')()
+    matching = " or ".join(f"{series} == {code}" for code in codes.split("|"))
+    return f'count_values by ({_GPU_AS_SENT}) ("err_code", {with_node(matching, "node")})'
+
+
 def _xids() -> list[Yaml]:
     def shown(codes: str, within: str = "max_over_time({}[1m]) > 0", by: str = _GPU_AS_SENT) -> str:
         return _per_gpu("XID_ERRORS", f'err_code=~"{codes}"', within=within, by=f"{by}, err_code")
@@ -73,7 +80,8 @@ def _xids() -> list[Yaml]:
 
     def until_reset(alert: str, codes: str) -> str:
         before = f'max by ({_GPU_AS_SENT}, err_code) (ALERTS{{alertname="{alert}", err_code=~"{codes}"}})'
-        return f"{shown(codes)} or on ({_CARD}, err_code) ({before} and on ({_CARD}) {not_reset})"
+        now = f"({shown(codes)} or {_xid_values(codes)})"
+        return f"{now} or on ({_CARD}, err_code) ({before} and on ({_CARD}) {not_reset})"
 
     lately = shown(_PASSING_XIDS, "max_over_time({}[1h]) > 0")
     earlier = shown(_PASSING_XIDS, "max_over_time({}[15m] offset 1h) > 0", _GPU)

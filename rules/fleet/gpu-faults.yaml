@@ -7,12 +7,33 @@ groups:
   rules:
   - alert: GpuFatalXid
     expr: |2
-        max by (cluster, node, hostname, Hostname, gpu, UUID, err_code) (
-          label_replace(
-            label_join(
-              max_over_time(DCGM_FI_DEV_XID_ERRORS{err_code=~"48|74|79|95|119|120|140"}[1m]) > 0, "node_names", ",", "node", "hostname", "Hostname"
-            ), "node", "$1", "node_names", ",*([^,]*).*"
-          )
+        (
+            max by (cluster, node, hostname, Hostname, gpu, UUID, err_code) (
+              label_replace(
+                label_join(
+                  max_over_time(DCGM_FI_DEV_XID_ERRORS{err_code=~"48|74|79|95|119|120|140"}[1m]) > 0, "node_names", ",", "node", "hostname", "Hostname"
+                ), "node", "$1", "node_names", ",*([^,]*).*"
+              )
+            )
+          or
+            count_values by (cluster, node, hostname, Hostname, gpu, UUID) (
+              "err_code",
+              label_replace(
+                label_join(
+                            DCGM_FI_DEV_XID_ERRORS{err_code=""} == 48 or DCGM_FI_DEV_XID_ERRORS{err_code=""} == 74
+                          or
+                            DCGM_FI_DEV_XID_ERRORS{err_code=""} == 79
+                        or
+                          DCGM_FI_DEV_XID_ERRORS{err_code=""} == 95
+                      or
+                        DCGM_FI_DEV_XID_ERRORS{err_code=""} == 119
+                    or
+                      DCGM_FI_DEV_XID_ERRORS{err_code=""} == 120
+                  or
+                    DCGM_FI_DEV_XID_ERRORS{err_code=""} == 140, "node_names", ",", "node", "hostname", "Hostname"
+                ), "node", "$1", "node_names", ",*([^,]*).*"
+              )
+            )
         )
       or on (cluster, gpu, UUID, err_code)
         (
@@ -54,12 +75,23 @@ groups:
       description: Evict the node's pods, then reset the GPU or reboot the node.
   - alert: GpuMemoryXid
     expr: |2
-          max by (cluster, node, hostname, Hostname, gpu, UUID, err_code) (
-            label_replace(
-              label_join(
-                max_over_time(DCGM_FI_DEV_XID_ERRORS{err_code=~"63|64"}[1m]) > 0, "node_names", ",", "node", "hostname", "Hostname"
-              ), "node", "$1", "node_names", ",*([^,]*).*"
-            )
+          (
+              max by (cluster, node, hostname, Hostname, gpu, UUID, err_code) (
+                label_replace(
+                  label_join(
+                    max_over_time(DCGM_FI_DEV_XID_ERRORS{err_code=~"63|64"}[1m]) > 0, "node_names", ",", "node", "hostname", "Hostname"
+                  ), "node", "$1", "node_names", ",*([^,]*).*"
+                )
+              )
+            or
+              count_values by (cluster, node, hostname, Hostname, gpu, UUID) (
+                "err_code",
+                label_replace(
+                  label_join(
+                    DCGM_FI_DEV_XID_ERRORS{err_code=""} == 63 or DCGM_FI_DEV_XID_ERRORS{err_code=""} == 64, "node_names", ",", "node", "hostname", "Hostname"
+                  ), "node", "$1", "node_names", ",*([^,]*).*"
+                )
+              )
           )
         or on (cluster, gpu, UUID, err_code)
           (

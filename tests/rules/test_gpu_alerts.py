@@ -37,7 +37,7 @@ class Exporter:
         values = {frozenset((gpu | {"__name__": "DCGM_FI_DEV_GPU_TEMP"}).items()): 40} if answers else {}
         if xid is not None:
             error = {"__name__": "DCGM_FI_DEV_XID_ERRORS", "err_code": str(xid)}
-            values[frozenset((gpu | error).items())] = xid
+            values[frozenset((error | gpu).items())] = xid
 
         def scrape():
             samples, self.sent = dict.fromkeys(self.sent, STALE) | values, values
@@ -58,6 +58,7 @@ class Exporter:
         (STOCK, None),
         ({"hostname": "WORKER-7"}, 0),
         ({"Hostname": "exporter-pod-x1", "node": "worker-7"}, None),
+        (STOCK | {"err_code": ""}, 0),
     ],
 )
 def test_a_fatal_xid_holds_until_the_gpu_is_reset(tmp_path, labels, healthy):
