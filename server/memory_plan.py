@@ -20,7 +20,7 @@ LEAST_LIMIT_BYTES = 512 * MIB
 # received or decoded, and the idle SQL worker. Running SQL and regex processes count as reads.
 _BASE_BYTES = 320 * MIB
 # A row and its bucket, in the head that takes writes and in the one that is being flushed.
-_HEAD_SAMPLE_BYTES = 2 * 36
+_HEAD_SAMPLE_BYTES = 2 * 28
 # Its entry in the table of active series (two around midnight), its index, and its key during a flush.
 _SERIES_BYTES = 200
 # What tells a series' HA replicas apart.

@@ -11,14 +11,29 @@ from numpy.typing import NDArray
 
 from promlake.common.arrays import arrow_of
 from promlake.common.cache_hints import will_read
-from promlake.common.jit import I32, I64, I64x2D, MutI32, MutI64, MutI64x2D, MutU32, kernel, store_fence
+from promlake.common.jit import (
+    I32,
+    I64,
+    I64x2D,
+    MutI32,
+    MutI64,
+    MutI64x2D,
+    MutU32,
+    helper,
+    kernel,
+    store_fence,
+)
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from promlake.model.rows import Piece
 from promlake.model.tables import STALE_BITS
 from promlake.storage.index.hours import ALL_HOURS, LIVE_BIT
 from promlake.storage.wal.records import PointsRecord
 
-_ID, _TS, _CELL, _PREVIOUS = range(4)
+_LINK, _TS, _CELL = range(3)
+# A link holds the number of the previous row in its low bits, and above them the id's high bits. The id's
+# other bits are those of its bucket's number, so there are never fewer buckets than this.
+_BUCKET_BITS, _ROW_BITS = 21, 31
+_PREVIOUS = (1 << _ROW_BITS) - 1
 _CHAINS_AHEAD, _ROWS_AHEAD = 32, 128
 _ROWS_SORTED_AT_ONCE = 256 * 1024
 
@@ -31,8 +46,8 @@ class Head:
 
     def __init__(self, expected_rows: int) -> None:
         # Pages cost memory only once touched, so there is room to spare. Row 0 ends every chain.
-        self._rows = np.empty((2 * expected_rows + 1, 4), np.int64)
-        self._buckets = np.zeros(1 << expected_rows.bit_length(), np.int32)
+        self._rows = np.empty((2 * expected_rows + 1, 3), np.int64)
+        self._buckets = _buckets_for(expected_rows)
         self._payloads: list[pa.RecordBatch] = []
         self.view = HeadView(self._rows, self._buckets, 0, (), frozenset(), MAX_TIME_MS, MIN_TIME_MS)
 
@@ -123,10 +138,16 @@ class HeadView:
                 found.setdefault(int(days[rows[0]]), []).append((rows + first).astype(np.int32))
         return {day: np.concatenate(found.pop(day)) for day in list(found)}
 
-    def take(self, numbers: NDArray[np.int32]) -> HeadView:
-        """A copy with only these rows, of which there is at least one."""
-        count, (ids, ts_ms, cells) = len(numbers), (self.rows[numbers, c] for c in (_ID, _TS, _CELL))
-        rows, buckets = np.empty((count + 1, 4), np.int64), np.zeros(1 << count.bit_length(), np.int32)
+    def ids(self) -> NDArray[np.int64]:
+        """By the number of each row."""
+        ids = np.empty(self.size + 1, np.int64)
+        _list_ids(self.rows, self.buckets, ids)
+        return ids
+
+    def take(self, numbers: NDArray[np.int32], ids: NDArray[np.int64]) -> HeadView:
+        """A copy with only these rows, of which there is at least one, and which have these ids."""
+        count, ts_ms, cells = len(numbers), self.rows[numbers, _TS], self.rows[numbers, _CELL]
+        rows, buckets = np.empty((count + 1, 3), np.int64), _buckets_for(count)
         _link_rows(rows, buckets, 1, ids, ts_ms, cells)
         hours = frozenset(np.unique(ts_ms // HOUR_MS).tolist())
         return HeadView(rows, buckets, count, self.payloads, hours, int(ts_ms.min()), int(ts_ms.max()))
@@ -148,13 +169,33 @@ def with_room(values: NDArray[Any], size: int) -> NDArray[Any]:
     return grown
 
 
+def _buckets_for(rows: int) -> NDArray[np.int32]:
+    return np.zeros(1 << max(rows.bit_length(), _BUCKET_BITS), np.int32)
+
+
+@helper
+def _is_of(link: int, series_id: int) -> bool:
+    """For a link in that id's bucket."""
+    return link >> _ROW_BITS == series_id >> _BUCKET_BITS
+
+
+@kernel
+def _list_ids(rows: I64x2D, buckets: I32, ids: MutI64) -> None:
+    for bucket in range(len(buckets)):
+        row = buckets[bucket]
+        while row:
+            if row < len(ids):
+                ids[row] = rows[row, _LINK] >> _ROW_BITS << _BUCKET_BITS | bucket
+            row = rows[row, _LINK] & _PREVIOUS
+
+
 @kernel
 def _link_rows(rows: MutI64x2D, buckets: MutI32, first: int, ids: I64, ts_ms: I64, cells: I64) -> None:
     mask = len(buckets) - 1
     for i in range(len(ids)):
         row, bucket = first + i, ids[i] & mask
-        rows[row, _ID], rows[row, _TS], rows[row, _CELL] = ids[i], ts_ms[i], cells[i]
-        rows[row, _PREVIOUS] = buckets[bucket]
+        rows[row, _LINK] = ids[i] >> _BUCKET_BITS << _ROW_BITS | buckets[bucket]
+        rows[row, _TS], rows[row, _CELL] = ts_ms[i], cells[i]
         # A reader on another core must see the row before the bucket that leads to it.
         store_fence()
         buckets[bucket] = row
@@ -169,14 +210,14 @@ def _find_hours(
         row, bits = buckets[ids[i] & mask], 0
         while row:
             elapsed_ms = rows[row, _TS] - day_ms
-            if row <= size and rows[row, _ID] == ids[i] and 0 <= elapsed_ms < DAY_MS:
+            if row <= size and _is_of(rows[row, _LINK], ids[i]) and 0 <= elapsed_ms < DAY_MS:
                 bit = (1 << (elapsed_ms // HOUR_MS)) & wanted
                 if bit and not bits and rows[row, _CELL] != STALE_BITS:
                     bits = LIVE_BIT
                 bits |= bit
                 if bits & ALL_HOURS == wanted or (bits and first_only):
                     break
-            row = rows[row, _PREVIOUS]
+            row = rows[row, _LINK] & _PREVIOUS
         found[i] = bits
 
 
@@ -207,19 +248,21 @@ def _gather(
                 unfinished = 0
                 for k in range(count):
                     if ahead[k]:
-                        ahead[k] = rows[ahead[k], _PREVIOUS]
+                        ahead[k] = rows[ahead[k], _LINK] & _PREVIOUS
+                        # A row may span two cache lines.
                         will_read(rows, ahead[k] * rows.shape[1])
+                        will_read(rows, ahead[k] * rows.shape[1] + _CELL)
                         unfinished += 1
                 if not unfinished:
                     break
         row, low, high = buckets[ids[i] & mask], offsets[i], offsets[i]
         while row:
-            if row <= size and rows[row, _ID] == ids[i] and start_ms <= rows[row, _TS] <= end_ms:
+            if row <= size and _is_of(rows[row, _LINK], ids[i]) and start_ms <= rows[row, _TS] <= end_ms:
                 if high == len(ts_ms):
                     return i
                 ts_ms[high], cells[high] = rows[row, _TS], rows[row, _CELL]
                 high += 1
-            row = rows[row, _PREVIOUS]
+            row = rows[row, _LINK] & _PREVIOUS
         offsets[i + 1] = high
         while low < high - 1:
             high -= 1

@@ -11,7 +11,6 @@ format 1 lacks these until maintenance adds them.
 
 import os
 import struct
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -20,6 +19,7 @@ import cramjam
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from promlake.common import durable
@@ -84,7 +84,7 @@ def chunk_checksums(body: Iterable[bytes | memoryview]) -> NDArray[np.uint32]:
             if position == HEADER_BYTES or position % CHUNK_BYTES == 0:
                 checksums.append(checksums[-1])
             taken, piece = piece[: (room := CHUNK_BYTES - position % CHUNK_BYTES)], piece[room:]
-            checksums[-1] = zlib.crc32(taken, checksums[-1])
+            checksums[-1] = crc32(taken, checksums[-1])
             position += len(taken)
     return np.array(checksums, "<u4")
 
@@ -101,7 +101,7 @@ def write_hours(path: Path, hours: NDArray[np.uint32]) -> None:
 
 def encode_hours(hours: NDArray[np.uint32]) -> bytes:
     body = bytes(cramjam.zstd.compress(hours.view(np.uint8), level=1))
-    return _HEADER.pack(_HOURS_MAGIC, _VERSION, zlib.crc32(body)) + body
+    return _HEADER.pack(_HOURS_MAGIC, _VERSION, crc32(body)) + body
 
 
 def read_hours(path: Path) -> NDArray[np.uint32]:
@@ -111,7 +111,7 @@ def read_hours(path: Path) -> NDArray[np.uint32]:
 def decode_hours(encoded: bytes, origin: object) -> NDArray[np.uint32]:
     body = encoded[HEADER_BYTES:]
     # An unknown version counts as damage, since these files can be rebuilt.
-    if encoded[:HEADER_BYTES] != _HEADER.pack(_HOURS_MAGIC, _VERSION, zlib.crc32(body)):
+    if encoded[:HEADER_BYTES] != _HEADER.pack(_HOURS_MAGIC, _VERSION, crc32(body)):
         raise DamagedFileError(f"{origin} fails its checksum")
     return np.frombuffer(bytes(cramjam.zstd.decompress(body)), np.uint32)
 

@@ -8,11 +8,12 @@ import contextlib
 import os
 import re
 import struct
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+
+from isal.isal_zlib import crc32
 
 from promlake.common import durable
 from promlake.common.units import MIB, now_ms
@@ -202,9 +203,9 @@ def _read_records(file: BinaryIO, size_bytes: int) -> Iterator[Record | TornTail
         if len(body) < length:
             yield TornTail(offset)
             return
-        if zlib.crc32(body) != checksum:
+        if crc32(body) != checksum:
             has_copy = header == last_series_header or (
-                file.read(_HEADER_BYTES) == header and zlib.crc32(file.read(length)) == checksum
+                file.read(_HEADER_BYTES) == header and crc32(file.read(length)) == checksum
             )
             yield DamagedRecord(offset, (0, -1) if has_copy else (min_ts_ms, max_ts_ms))
         elif header != last_series_header:
@@ -217,9 +218,9 @@ def _frame(record: Record) -> list[bytes | memoryview]:
     kind, min_ts_ms, max_ts_ms, body = encode(record)
     checksum = 0
     for piece in body:
-        checksum = zlib.crc32(piece, checksum)
+        checksum = crc32(piece, checksum)
     fields = _FIELDS.pack(_MAGIC, _VERSION, kind, sum(map(len, body)), min_ts_ms, max_ts_ms, checksum)
-    pieces: list[bytes | memoryview] = [fields, zlib.crc32(fields).to_bytes(4, "little"), *body]
+    pieces: list[bytes | memoryview] = [fields, crc32(fields).to_bytes(4, "little"), *body]
     # Twice, since all later rows of these series would be lost with it.
     return 2 * pieces if isinstance(record, Registration) else pieces
 
@@ -228,7 +229,7 @@ def _is_intact(header: bytes) -> bool:
     return (
         len(header) == _HEADER_BYTES
         and header.startswith(_MAGIC)
-        and zlib.crc32(header[:-4]) == int.from_bytes(header[-4:], "little")
+        and crc32(header[:-4]) == int.from_bytes(header[-4:], "little")
     )
 
 

@@ -176,11 +176,13 @@ def _heads_by_day(
         yield from ((day, heads) for day in days)
         return
     rows = {table: head.rows_by_day() for table, head in heads.items()}
+    ids = {table: head.ids() for table, head in heads.items()}
     for day in days:
         of_day = {}
         for table, head in heads.items():
             if (numbers := rows[table].pop(day, None)) is not None:
-                of_day[table] = head if 2 * _FEW_DAYS * len(numbers) > head.size else head.take(numbers)
+                is_large = 2 * _FEW_DAYS * len(numbers) > head.size
+                of_day[table] = head if is_large else head.take(numbers, ids[table][numbers])
         yield day, of_day
 
 
