@@ -207,11 +207,12 @@ def test_a_writer_that_is_down_gives_a_warning_or_an_error(lake):
 
 def test_rules_on_a_query_node_see_all_writers_and_store_in_one(lake):
     a, b, node = lake.a, lake.b, lake.node
+    time_ms = now_ms()  # One for both, or an interval between the two would rightly sum only the first.
     for number, writer in enumerate((a, b)):
         histogram = Series(
-            {"__name__": "latency", "n": str(number)}, [(now_ms(), Histogram(2, 3, positive={1: 2}))]
+            {"__name__": "latency", "n": str(number)}, [(time_ms, Histogram(2, 3, positive={1: 2}))]
         )
-        write_to(writer, [counter(number, [now_ms()], lambda _: 2), histogram])
+        write_to(writer, [counter(number, [time_ms], lambda _: 2), histogram])
     rules = [
         {"record": "all:requests", "expr": "sum(requests_total)"},
         {"record": "all:latency", "expr": "sum(latency)"},
