@@ -231,7 +231,7 @@ def test_ray_keeps_to_loopback(lake):
     ("query", "limit", "setting"),
     [
         # One task, whose 345 samples are near enough to the limit for the estimate to pass.
-        ('sum(count_over_time(jobs_total{i="0"}[345m]))', 300, "max_query_samples"),
+        ('sum(changes(jobs_total{i="0"}[345m]))', 300, "max_query_samples"),
         ('sum(max_over_time(jobs_total{i="0"}[5h:100ms]))', "2MiB", "max_query_memory"),
     ],
 )
