@@ -140,10 +140,10 @@ class Selection(ABC):
     ) -> None:
         """Hours whose samples have expired must not pass for idle ones."""
         if len(hours := self.expired_hours(start_ms, end_ms, rows)):
-            after = format_time((int(hours[-1]) + 1) * HOUR_MS)
+            first, end = (format_time(int(hour) * HOUR_MS) for hour in (hours[0], hours[-1] + 1))
             raise ExecutionError(
-                f"This read needs samples from before {after}, where only hourly rollups are kept. "
-                f"{remedy()}, or read only later times."
+                f"This read needs samples from {first} to {end}, where only hourly rollups are kept. "
+                f"{remedy()}, or read only times within the retention of samples."
             )
 
     def read_rollups(
