@@ -29,7 +29,7 @@ class View:
 
     @lazy
     def selectors(self) -> tuple[Selector, ...]:
-        """A union. Parsing is work, so this is not for the event loop."""
+        """A union. Parsing is work, so this is only for a metered read."""
         try:
             filters = list(map(parse_selector, self.filters))
         except BadInputError as error:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from promlake.common import durable
+from promlake.common import durable, work
 from promlake.common.units import date_of
 from promlake.model.tables import Table
 from promlake.storage.layout import HOURS, INDEX, PARQUET, ROLLUP_FOLDERS, SERIES, Layout, day_named
@@ -44,6 +44,7 @@ class Catalog(CatalogReader):
     def manifest(self, day: int) -> Manifest:
         """A sound day is read without the lock, so that a long query does not hold up flushes."""
         if day not in self._manifests and day in self.days:
+            work.before_waiting()
             change_count = self.change_counts[day]
             if (manifest := read_if_sound(self.layout, day)) is not None:
                 with self.lock:

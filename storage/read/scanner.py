@@ -117,7 +117,8 @@ class Scanner:
         """The `pieces` of all these keys' samples, if they lie in a few row groups that are decoded."""
         if len(parts := self.parts(Table.SAMPLES, start_ms, end_ms)) > _PIECES_KEPT_WHOLE:
             return None
-        pieces, targets = [], np.arange(len(keys))
+        pieces: list[Piece] = []
+        targets = np.arange(len(keys))
         for part, _, group, first, end in self._groups(parts, keys):
             decoded = self.caches.row_groups.get((part.name, group))
             if decoded is None or len(pieces) == _PIECES_KEPT_WHOLE:

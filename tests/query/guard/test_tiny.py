@@ -1,6 +1,8 @@
 """Tiny reads run on the event loop, which must never wait, and are accounted for like any other."""
 
 import asyncio
+import builtins
+import io
 import threading
 from contextlib import closing
 
@@ -12,6 +14,7 @@ from promlake.query.api.labels import LabelValuesLookup
 from promlake.query.api.queries import Query
 from promlake.query.api.reads import Reads
 from promlake.query.engine.engine import Engine, Grid
+from promlake.query.guard import tiny
 from promlake.server.kernels import load_kernels
 from promlake.storage.catalog.catalog_reader import CatalogReader
 from promlake.storage.index.segment import Segment
@@ -35,6 +38,12 @@ def at_once(registry):
 @pytest.fixture(scope="module", autouse=True)
 def _kernels():
     load_kernels(threading.Event())
+
+
+@pytest.fixture(autouse=True)
+def _no_deadline(monkeypatch):
+    """Or a pause of the garbage collector could decide a test."""
+    monkeypatch.setattr(tiny, "_MOST_CPU_SECONDS", 60)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +96,9 @@ def test_no_file_is_read_and_no_index_is_built_on_the_event_loop(tmp_path, regis
     def watch(owner, name):
         original = getattr(owner, name)
         monkeypatch.setattr(
-            owner, name, lambda *given: threads.add(threading.current_thread()) or original(*given)
+            owner,
+            name,
+            lambda *given, **named: threads.add(threading.current_thread()) or original(*given, **named),
         )
 
     async def scenario(reads):
@@ -104,9 +115,10 @@ def test_no_file_is_read_and_no_index_is_built_on_the_event_loop(tmp_path, regis
         store.flush()
     with Store(tmp_path, StoreSettings(retention="0")) as store, closing(Engine()) as engine:
         _write(store, [({"__name__": "new"}, [(END * 1000, 1)])])
-        watch(CatalogReader, "read_file")
-        watch(Segment, "build")
+        store.components.catalog._manifests.clear()  # noqa: SLF001
         with closing(Reads(store, engine, registry=registry)) as reads:
+            for place in (CatalogReader, "read_file"), (Segment, "build"), (io, "open"), (builtins, "open"):
+                watch(*place)
             asyncio.run(scenario(reads))
         assert threads and threading.main_thread() not in threads
 
@@ -114,12 +126,23 @@ def test_no_file_is_read_and_no_index_is_built_on_the_event_loop(tmp_path, regis
 @pytest.mark.parametrize(
     "text", ["sum(gpu_util) + count(latency_bucket)", 'count({gpu!=""})', "sum_over_time(vector(1)[20d:1s])"]
 )
-def test_a_large_a_wide_or_a_slow_read_goes_to_a_thread(make_reads, registry, text):
+def test_a_large_or_wide_read_goes_to_a_thread(make_reads, registry, text):
     reads = make_reads()
 
     async def scenario():
         for _ in range(2):
             assert b'"value"' in await body_of(await query(reads, text, END * 1000))
+
+    asyncio.run(scenario())
+    assert at_once(registry) == 0
+
+
+def test_one_that_overruns_its_time_starts_again_on_a_thread(make_reads, registry, monkeypatch):
+    monkeypatch.setattr(tiny, "_MOST_CPU_SECONDS", 1e-5)
+    reads = make_reads()
+
+    async def scenario():
+        assert await body_of(await panel(reads)) == await body_of(await panel(reads))
 
     asyncio.run(scenario())
     assert at_once(registry) == 0
