@@ -1,8 +1,8 @@
 """The process that runs clients' SQL: `python -m promlake.query.sql SCRATCH`.
 
-It imports DuckDB once, and forks for each query, before that arrives. The child gives up its rights, sets
-DuckDB up, waits for its query, answers and exits, so nothing of one query is left for the next. It reads no
-stored file: the server sends it the rows that it asks for. The worker ends when its input closes.
+It sets DuckDB up once, and forks for each query, before that arrives. The child gives up its rights, waits
+for its query, answers and exits, so nothing of one query is left for the next. It reads no stored file: the
+server sends it the rows that it asks for. The worker ends when its input closes.
 
 Four layers hold a query in, each in case the one before fails:
 1. `check_statement` allows one SELECT, with no files as tables and only a few table functions.
@@ -18,7 +18,7 @@ import signal
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import duckdb
@@ -58,6 +58,17 @@ _SYSTEM_PATHS = (
     Path(pa.__file__).parents[1],
 )
 _MAX_MESSAGE_CHARACTERS = 4000
+# A process's first query takes twice as long, in page faults. This one reads nothing.
+_REHEARSAL = WorkerRequest(
+    query="SELECT metric, sum(value) FROM samples WHERE false GROUP BY ALL UNION ALL SELECT '', 0",
+    parameters=None,
+    format=Format.JSON,
+    max_rows=1,
+    max_memory_bytes=_LEAST_ADDRESS_BYTES,
+    max_spill_bytes=0,
+    threads=1,
+    allow_partial=False,
+)
 
 
 def main(scratch: str) -> None:
@@ -67,19 +78,36 @@ def main(scratch: str) -> None:
     spill = Path(scratch, "spill")
     try:
         spill.mkdir()
-        while _run_in_child(spill, output):
+        channel = Channel(sys.stdin.fileno(), output)
+        connection = _set_up(spill, channel)
+        while _run_in_child(connection, spill, channel):
             shutil.rmtree(spill)
             spill.mkdir()
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _run_in_child(spill: Path, output: int) -> bool:
+def _set_up(spill: Path, channel: Channel) -> duckdb.DuckDBPyConnection:
+    """Without threads, which a fork would lose. A child starts its own once it is confined."""
+    connection = open_database(
+        threads=1,
+        async_threads=0,
+        temp_directory=str(spill),
+        autoload_known_extensions=False,
+        allow_community_extensions=False,
+        allow_persistent_secrets=False,
+        python_enable_replacements=False,
+    )
+    add_model(connection, OneStatement(Scans(channel.ask)))
+    return connection
+
+
+def _run_in_child(connection: duckdb.DuckDBPyConnection, spill: Path, channel: Channel) -> bool:
     """False if the child did not finish an answer."""
     child_gone, child_alive = os.pipe()
     if (child := os.fork()) == 0:
         try:
-            _serve(spill, Channel(sys.stdin.fileno(), output))
+            _serve(connection, spill, channel)
             os._exit(0)
         except ConnectionError:  # The server has left.
             pass
@@ -96,23 +124,15 @@ def _run_in_child(spill: Path, output: int) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _serve(spill: Path, channel: Channel) -> None:
+def _serve(connection: duckdb.DuckDBPyConnection, spill: Path, channel: Channel) -> None:
     confine(_SYSTEM_PATHS, spill)
-    connection = open_database(
-        threads=1,
-        async_threads=_IO_THREADS,
-        temp_directory=str(spill),
-        autoload_known_extensions=False,
-        allow_community_extensions=False,
-        allow_persistent_secrets=False,
-        python_enable_replacements=False,
-    )
-    add_model(connection, OneStatement(Scans(channel.ask)))
+    connection.execute(f"SET async_threads = {_IO_THREADS}")
+    list(_result_frames(connection, _REHEARSAL, gaps=list))
     request = WorkerRequest(**framing.receive(sys.stdin.fileno()).fields)
     channel.send(Frame(Reply.STARTED, os.getpid()))
     try:
         _apply_limits(connection, request)
-        for frame in _result_frames(connection, request, channel):
+        for frame in _result_frames(connection, request, lambda: channel.ask("gaps")):
             channel.send(frame)
         channel.send_last(Frame(Reply.DONE))
     except (duckdb.Error, pa.ArrowException, PromlakeError, MemoryError, OSError) as error:
@@ -139,15 +159,15 @@ def lock_down(connection: duckdb.DuckDBPyConnection) -> None:
 
 
 def _result_frames(
-    connection: duckdb.DuckDBPyConnection, request: WorkerRequest, channel: Channel
+    connection: duckdb.DuckDBPyConnection, request: WorkerRequest, gaps: Callable[[], Sequence[str]]
 ) -> Iterator[Frame]:
     check_statement(connection, request.query)
     started, truncation = _start(connection, request)
-    summary = Summary(truncation, Summary.of_gaps(channel.ask("gaps")).gaps)
+    summary = Summary(truncation, Summary.of_gaps(gaps()).gaps)
     if summary.warnings and request.format != Format.JSON and not request.allow_partial:
         raise (IncompleteAnswerError if summary.gaps else OverLimitError)(summary.refusal)
     yield Frame(Reply.RESULT, summary)
-    rows = started.stream(lambda: channel.ask("gaps"), summary)
+    rows = started.stream(gaps, summary)
     for piece in encode(connection, rows, Format(request.format), summary):
         for start in range(0, len(piece), DATA_BYTES):
             yield Frame(Reply.DATA, body=piece[start : start + DATA_BYTES])

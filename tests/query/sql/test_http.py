@@ -202,6 +202,12 @@ def test_a_greedy_query_costs_only_its_worker(server, query):
     assert ask(server, "SELECT 1").is_success
 
 
+def test_queries_inherit_no_thread_and_no_random_state(server):
+    first, second = (ask(server, "SELECT random(), uuid()").json()["data"]["rows"][0] for _ in range(2))
+    assert set(first).isdisjoint(second)
+    assert workers(server)[0].num_threads() == 1
+
+
 def test_a_wide_result_is_cut_to_fit(server):
     reply = ask(
         server, "SELECT repeat('x', 2000) || range FROM range(50000)", format="parquet", allow_partial="true"
