@@ -12,6 +12,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from tests.support.forking import run_promlake
 from tests.support.peers import free_port
 from tests.support.remote_write import write
 from tests.support.server import Server
@@ -39,12 +40,8 @@ def source(server, request):
     return ["--data-dir", server.data_dir]
 
 
-def run(*arguments, **options):
-    return subprocess.run([*PROMLAKE, *map(str, arguments)], capture_output=True, text=True, **options)
-
-
 def test_sql_prints_a_table_that_a_terminal_cannot_obey(source):
-    done = run(
+    done = run_promlake(
         "sql",
         *source,
         "SELECT k, sum(value) AS total, NULL AS x FROM metric_table('m') GROUP BY k ORDER BY k",
@@ -60,26 +57,23 @@ def test_sql_prints_a_table_that_a_terminal_cannot_obey(source):
 
 
 def test_sql_from_standard_input_into_a_file(source, tmp_path):
-    done = run(
-        "sql",
-        *source,
-        "-o",
-        tmp_path / "out.parquet",
-        input="SELECT k FROM metric_table('m') WHERE value = 1",
-    )
+    command = [*PROMLAKE, "sql", *source, "-o", tmp_path / "out.parquet"]
+    done = subprocess.run(command, input=b"SELECT k FROM metric_table('m') WHERE value = 1")
     assert done.returncode == 0
     assert sorted(pq.read_table(tmp_path / "out.parquet")["k"].to_pylist()) == [NOISY, "=SUM(A1)"]
     assert os.listdir(tmp_path) == ["out.parquet"]
 
 
 def test_promql_as_csv_and_json(source):
-    done = run("query", *source, 'm{k=~"=.*"}', "--start", "1", "--end", "2", "--step", "1s", "-f", "csv")
+    done = run_promlake(
+        "query", *source, 'm{k=~"=.*"}', "--start", "1", "--end", "2", "--step", "1s", "-f", "csv"
+    )
     assert done.stdout.splitlines() == [
         "__name__,k,ts,value",
         'm,"\'=SUM(A1)",1970-01-01T00:00:01Z,1.0',
         'm,"\'=SUM(A1)",1970-01-01T00:00:02Z,2.5',
     ]
-    done = run("query", *source, "sum(m)", "--time", "1970-01-01T00:00:02Z", "-f", "json")
+    done = run_promlake("query", *source, "sum(m)", "--time", "1970-01-01T00:00:02Z", "-f", "json")
     result = [{"metric": {}, "value": [2, "5"]}]
     assert json.loads(done.stdout) == {
         "status": "success",
@@ -101,14 +95,16 @@ def test_exit_codes(server, tmp_path):
         (["query", *remote, "m", "--time", "yesterday"], 2, "--time"),
         (["query", "-u", f"127.0.0.1:{free_port()}", "m"], 1, "no answer"),
     ]:
-        done = run(*arguments)
+        done = run_promlake(*arguments)
         assert (done.returncode, message in done.stderr) == (code, True), (arguments, done.stderr)
         assert "Traceback" not in done.stderr
     assert os.listdir(tmp_path) == []
 
 
 def test_a_plan_is_printed_as_it_is_drawn(server):
-    lines = run("sql", "-d", server.data_dir, "EXPLAIN SELECT count(*) FROM samples").stdout.splitlines()
+    lines = run_promlake(
+        "sql", "-d", server.data_dir, "EXPLAIN SELECT count(*) FROM samples"
+    ).stdout.splitlines()
     assert len(lines) > 5 and not any("\\n" in line for line in lines)
 
 
