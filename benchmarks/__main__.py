@@ -22,7 +22,8 @@ PUBLISHED = CHECKOUT / "benchmarks" / "results"
 SCENARIOS = (
     *("ingest", "storm", "crashes", "history", "churn", "disk", "disk-real", "queries", "node-dashboard"),
     *("small-rules", "long-range", "long-range-churn", "fleet-month", "midnight", "rollups", "sql-fleet"),
-    *("sql", "otlp", "first-start", "scaling", "full-fleet", "memory-limit", "bucket", "ray", "import"),
+    *("sql", "otlp", "fleet-map", "first-start", "scaling"),
+    *("full-fleet", "memory-limit", "bucket", "ray", "import"),
     "team-view",
 )
 

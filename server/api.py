@@ -18,14 +18,30 @@ from .http.connections import max_connections, open_file_limit
 from .http.front import Headers
 from .http.metrics import HttpMetrics
 from .http.statuses import NotFoundError, WrongMethodError, error_reply
-from .routes import admin, backfill, console, export, guard, lookups, queries, rules, sql, status, writer
+from .routes import (
+    admin,
+    backfill,
+    console,
+    console_data,
+    export,
+    guard,
+    lookups,
+    queries,
+    rules,
+    sql,
+    status,
+    writer,
+)
 from .services import Services
 
 logger = logging.getLogger(__name__)
 
 ROUTERS = [
     module.router
-    for module in (queries, lookups, status, guard, rules, sql, export, console, admin, backfill, writer)
+    for module in (
+        *(queries, lookups, status, guard, rules, sql, export),
+        *(console, console_data, admin, backfill, writer),
+    )
 ]
 
 

@@ -30,6 +30,7 @@ from promlake.rules.manager import RuleManager
 from promlake.rules.output import Destination
 from promlake.storage.catalog.remembered_retention import REMEMBERED_SETTINGS
 from promlake.storage.layout import Layout
+from promlake.storage.maintenance.metric_sizes import MetricSize, metric_sizes
 from promlake.storage.store import Store
 from promlake.storage.write.registrar import LimitUse
 
@@ -124,6 +125,10 @@ class Services:
             if (limit := account.max_active_series) and only_client in (None, account.name)
         ]
         return self._writer.limit_uses(count) + of_clients if only_client is None else of_clients
+
+    def metric_sizes(self) -> list[MetricSize]:
+        """A query node has no files of its own."""
+        return metric_sizes(self._writer.components.catalog) if self._writer else []
 
     @property
     def receiver(self) -> Receiver:

@@ -31,8 +31,16 @@ class LabelNamesLookup(Lookup):
 class LabelValuesLookup(Lookup):
     may_be_tiny = True
 
-    def __init__(self, name: str, matches: Sequence[str], start_ms: int, end_ms: int, limit: int = 0) -> None:
-        super().__init__(Kind.LABEL_VALUES, matches, start_ms, end_ms, limit, label=name)
+    def __init__(
+        self,
+        name: str,
+        matches: Sequence[str],
+        start_ms: int,
+        end_ms: int,
+        limit: int = 0,
+        kind: Kind = Kind.LABEL_VALUES,
+    ) -> None:
+        super().__init__(kind, matches, start_ms, end_ms, limit, label=name)
 
     def answer(self, attempt: Attempt) -> Envelope:
         attempt.meter.add_series(attempt.series)

@@ -35,7 +35,14 @@ _ONE_OF_SEVERAL = (
 
 _DOCUMENT, _VERSION = "metric usage", 1
 # Typing in an editor causes the others. Dashboard variables use series and label values.
-_IGNORED = {Kind.LABEL_NAMES, Kind.METADATA, Kind.CARDINALITY, Kind.QUERY_COST, Kind.FORMAT_QUERY}
+_IGNORED = {
+    Kind.COMPLETION,
+    Kind.LABEL_NAMES,
+    Kind.METADATA,
+    Kind.CARDINALITY,
+    Kind.QUERY_COST,
+    Kind.FORMAT_QUERY,
+}
 # Clients choose what is remembered, so each table is bounded.
 _CAPACITY = {"names": 50_000, "patterns": 500, "selectors": 500, "unbounded": 5}
 _MAX_CHARACTERS = 1000

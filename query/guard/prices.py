@@ -28,7 +28,7 @@ def is_cheap_lookup(kind: Kind, price: Price, settings: GuardSettings) -> bool:
 
 
 def work_seconds(kind: Kind, cost: Cost) -> float:
-    is_label_lookup = kind in (Kind.LABEL_NAMES, Kind.LABEL_VALUES)
+    is_label_lookup = kind in (Kind.LABEL_NAMES, Kind.LABEL_VALUES, Kind.COMPLETION)
     series_seconds = _LABEL_LOOKUP_SERIES_SECONDS if is_label_lookup else _SERIES_SECONDS
     rollup_rows = cost.hourly_rows + cost.five_minute_rows
     row_seconds = (cost.samples - rollup_rows) * _SAMPLE_SECONDS + rollup_rows * _ROLLUP_ROW_SECONDS

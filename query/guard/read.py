@@ -28,6 +28,9 @@ class Kind(StrEnum):
     LABEL_VALUES = "label_values"
     METADATA = "metadata"
     CARDINALITY = "cardinality"
+    # The console's own: a label's values for its editor, and the data of a page.
+    COMPLETION = "completion"
+    CONSOLE = "console"
     QUERY = "query"
     QUERY_RANGE = "query_range"
     QUERY_COST = "query_cost"
@@ -51,7 +54,9 @@ class Kind(StrEnum):
         return self in (Kind.RULE, Kind.FORWARDED)
 
 
-_LOOKUPS = frozenset({Kind.SERIES, Kind.LABEL_NAMES, Kind.LABEL_VALUES, Kind.METADATA, Kind.CARDINALITY})
+_LOOKUPS = frozenset(
+    {Kind.SERIES, Kind.LABEL_NAMES, Kind.LABEL_VALUES, Kind.METADATA, Kind.CARDINALITY, Kind.COMPLETION}
+)
 
 
 class SelectorRange(NamedTuple):

@@ -19,6 +19,15 @@ export async function get(endpoint, parameters, signal) {
   return (await request(`api/v1/${endpoint}`, { parameters, signal })).json();
 }
 
+/** Saves a response as a file. Returns what its headers say is missing from it. */
+export async function save(response, fileName) {
+  const href = URL.createObjectURL(await response.blob());
+  Object.assign(document.createElement("a"), { href, download: fileName }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60000);
+  const gaps = ["Truncated", "Incomplete"].map((name) => response.headers.get(`X-Promlake-${name}`));
+  return { warnings: gaps.filter(Boolean).map((text) => `In the download, ${text}`) };
+}
+
 export async function post(endpoint, parameters, signal) {
   return (await request(`api/v1/${endpoint}`, { parameters, method: "POST", signal })).json();
 }

@@ -1,21 +1,33 @@
-// A line chart in SVG, with a legend. Hover for values, drag to zoom, click a colour to see its line alone.
+// A line chart in SVG, with a legend. Point at it for values, drag to zoom, click a colour to see its line alone.
 
 import { element, fill, labelSet, quiet, table } from "./dom.js";
-import { formatTime, formatValue } from "./format.js";
+import { formatTime, formatValue, parseValue } from "./format.js";
 
-const COLOURS = "#1c7ed6 #f76707 #37b24d #ae3ec9 #f03e3e #15aabf #e8a90c #d6336c #7048e8 #74b816".split(" ");
+// No two of these differ only as red does from green.
+const COLOURS = "#1c7ed6 #e69f00 #009e73 #cc79a7 #56b4e9 #d55e00 #868e96 #7048e8 #c9bc1f".split(" ");
 const MARGIN = { left: 60, right: 16, top: 10, bottom: 24 };
 const TICK_SECONDS = [1, 5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
 const LEAST_DRAG_PIXELS = 8;
+const KEYS = "Left and Right move in time, Up and Down choose a series, and + and - zoom.";
+
+/** Of a range query's result. A native histogram gives its count. */
+export function linesOf(result) {
+  return result.map(({ metric, values = [], histograms = [] }) => ({
+    labels: metric,
+    points: [...values, ...histograms.map(([time, { count }]) => [time, count])]
+      .map(([time, text]) => [time, parseValue(text)])
+      .sort(([a], [b]) => a - b),
+  }));
+}
 
 /** Each series has `labels`, and `points` as [seconds, number], on the grid of `start`, `end` and `step`. */
-export function chart(series, grid, onZoom) {
+export function chart(series, grid, onZoom, { isCompact = false } = {}) {
   const lines = series.map((one, index) => ({
     ...one,
     colour: COLOURS[index % COLOURS.length],
     numbers: one.points.map(([, value]) => value).filter(Number.isFinite),
   }));
-  const node = element("div.chart");
+  const node = element("div.chart", { tabIndex: 0, role: "application", ariaLabel: `A chart. ${KEYS}` });
   let alone = null;
   const redraw = () => node.clientWidth && draw(node, alone ? [alone] : lines, grid, onZoom);
   new ResizeObserver(redraw).observe(node);
@@ -28,14 +40,21 @@ export function chart(series, grid, onZoom) {
     const title = "Show this series alone, or all again";
     return element("button.swatch", { title, onclick, style: { background: line.colour } });
   }
+  const name = (line) => [swatch(line), labelSet(line.labels)];
+  if (isCompact) return [node, element("div.legend", {}, lines.map((line) => element("span", {}, name(line))))];
+
   const number = (title, value) => ({ title, value, show: (line) => formatValue(value(line)), isNumber: true });
   const extreme = (pick) => (line) => (line.numbers.length ? line.numbers.reduce((a, b) => pick(a, b)) : NaN);
   const columns = [
-    { title: "Series", value: (line) => JSON.stringify(line.labels), show: (line) => [swatch(line), labelSet(line.labels)] },
+    { title: "Series", value: (line) => JSON.stringify(line.labels), show: name },
     number("Min", extreme(Math.min)),
     number("Max", extreme(Math.max)),
-    number("Last", (line) => line.points.at(-1)[1]),
+    { ...number("Last", (line) => line.points.at(-1)[1]), show: last },
   ];
+  function last({ points }) {
+    const [time, value] = points.at(-1);
+    return [formatValue(value), time + grid.step <= grid.end && element("div.warning", {}, `ended ${formatTime(time).slice(5, 16)}`)];
+  }
   return [node, table(columns, lines)];
 }
 
@@ -70,18 +89,42 @@ function draw(node, lines, grid, onZoom) {
   }
 
   const overlay = svg.appendChild(shape("g"));
-  const tooltip = element("div.tooltip", { hidden: true });
+  const tooltip = element("div.tooltip", { hidden: true, ariaLive: "polite" });
   const pixelOf = (event) => Math.min(Math.max(event.clientX - node.getBoundingClientRect().left, left), right);
   const timeAt = (pixel) => start + ((pixel - left) / (right - left)) * (end - start);
   let dragStart = null;
 
-  function hover(event) {
-    const time = start + Math.round((timeAt(pixelOf(event)) - start) / step) * step;
-    const distance = ({ value }) => Math.abs(y(value) - (event.clientY - node.getBoundingClientRect().top));
-    const [nearest] = lines
+  let [shownTime, shownLine] = [start + Math.floor((end - start) / step) * step, lines[0]];
+
+  /** Those with a value at this time, the highest first. */
+  const valuesAt = (time) =>
+    lines
       .map((line) => ({ line, value: line.points.find(([at]) => Math.abs(at - time) < step / 2)?.[1] }))
       .filter(({ value }) => Number.isFinite(value))
-      .sort((a, b) => distance(a) - distance(b));
+      .sort((a, b) => b.value - a.value);
+  const onGrid = (time) => start + Math.min(Math.max(Math.round((time - start) / step), 0), Math.floor((end - start) / step)) * step;
+
+  function hover(event) {
+    const time = onGrid(timeAt(pixelOf(event)));
+    const distance = ({ value }) => Math.abs(y(value) - (event.clientY - node.getBoundingClientRect().top));
+    show(time, valuesAt(time).sort((a, b) => distance(a) - distance(b))[0]);
+  }
+  function onKey(event) {
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    const steps = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
+    const ranks = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    const reach = { "+": 1 / 4, "=": 1 / 4, "-": 1 }[event.key] * (end - start);
+    if (reach) onZoom(Math.floor(shownTime - reach), Math.ceil(Math.min(shownTime + reach, Date.now() / 1000)));
+    else if (steps || ranks) {
+      const time = onGrid(shownTime + (steps ?? 0) * (event.shiftKey ? 10 : 1) * step);
+      const found = valuesAt(time);
+      const rank = Math.max(found.findIndex(({ line }) => line === shownLine), 0);
+      show(time, found.at((rank + (ranks ?? 0)) % found.length));
+    } else return;
+    event.preventDefault();
+  }
+  function show(time, nearest) {
+    [shownTime, shownLine] = [time, nearest?.line ?? shownLine];
     fill(overlay, shape("line", { class: "cursor", x1: x(time), x2: x(time), y1: top, y2: bottom }));
     tooltip.hidden = !nearest;
     if (!nearest) return;
@@ -95,6 +138,7 @@ function draw(node, lines, grid, onZoom) {
   svg.onpointerdown = (event) => {
     dragStart = event.button === 0 ? pixelOf(event) : null;
     svg.setPointerCapture(event.pointerId);
+    hover(event);
   };
   svg.onpointermove = (event) => {
     if (dragStart === null) return hover(event);
@@ -106,11 +150,15 @@ function draw(node, lines, grid, onZoom) {
     dragStart = null;
     if (to - from >= LEAST_DRAG_PIXELS) onZoom(Math.floor(timeAt(from)), Math.ceil(timeAt(to)));
   };
-  svg.onpointerleave = () => {
+  function hide() {
     dragStart = null;
     tooltip.hidden = true;
     fill(overlay);
-  };
+  }
+  // A finger leaves as soon as it is lifted, which is when its value can first be read.
+  svg.onpointerleave = (event) => event.pointerType === "touch" || hide();
+  svg.onpointercancel = node.onblur = hide;
+  node.onkeydown = onKey;
   fill(node, svg, tooltip);
 }
 

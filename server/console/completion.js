@@ -14,10 +14,10 @@ export function promqlCompleter(getRange, signal) {
     if (!cache.has(key)) cache.set(key, fetchIt().catch((error) => (cache.delete(key), Promise.reject(error))));
     return cache.get(key);
   }
-  function lookUp(endpoint, metric) {
+  function lookUp(endpoint, metric, label) {
     const { start, end } = getRange();
-    const hours = { start: Math.floor(start / 3600) * 3600, end: Math.ceil(end / 3600) * 3600 };
-    const parameters = { "match[]": metric && selectorOf(metric), limit: LOOKUP_LIMIT, ...hours };
+    const hours = { start: Math.floor(start / 3600) * 3600, end: Math.floor(end / 3600 + 1) * 3600 };
+    const parameters = { label, "match[]": metric && selectorOf(metric), limit: LOOKUP_LIMIT, ...hours };
     const key = JSON.stringify([endpoint, parameters]);
     return cached(key, async () => (await get(endpoint, parameters, signal)).data);
   }
@@ -29,7 +29,7 @@ export function promqlCompleter(getRange, signal) {
     const offer = (names, kind, insertOf) => names.map((name) => ({ text: name, kind, insert: insertOf(name) }));
     let items;
     if (place.label) {
-      const values = await lookUp(`label/${encodeURIComponent(place.label)}/values`, place.metric);
+      const values = await lookUp("console/values", place.metric, place.label);
       const escape = (value) => (place.isPattern ? value.replace(/[\\.+*?()|[\]{}^$]/g, "\\$&") : value);
       items = offer(values, "value", (value) => JSON.stringify(escape(value)).slice(1));
     } else if (place.wantsLabel) {

@@ -3,6 +3,12 @@
 import { formatCount } from "./format.js";
 
 const ROWS_AT_A_TIME = 200;
+// With more, a narrow screen shows each row as a block.
+const MOST_NARROW_COLUMNS = 3;
+// The order chosen for each table, by its titles, so that it outlasts a redraw.
+const sorts = new Map();
+
+export const forgetSorts = () => sorts.clear();
 
 /** `element("a.mono", {href, onclick}, ...children)`. Empty children are skipped. */
 export function element(spec, properties, ...children) {
@@ -21,11 +27,33 @@ export function fill(node, ...children) {
   return node;
 }
 
+/** Runs `redraw`, after which the focus and the scrolling in `node` are where they were. */
+export function keepingPlace(node, redraw) {
+  const nameOf = (control) => control.tagName + (control.ariaLabel ?? control.textContent);
+  const focused = node.contains(document.activeElement) && document.activeElement;
+  const alike = () => [...node.querySelectorAll(focused.tagName)].filter((other) => nameOf(other) === nameOf(focused));
+  const position = focused && alike().indexOf(focused);
+  const scrolled = [...node.querySelectorAll(".scroll")].map((box) => box.scrollTop);
+  redraw();
+  node.querySelectorAll(".scroll").forEach((box, index) => (box.scrollTop = scrolled[index] ?? 0));
+  if (focused) alike()[position]?.focus({ preventScroll: true });
+}
+
+export const link = (href, ...text) => element("a", { href }, ...text);
 export const quiet = (...text) => element("span.quiet", {}, ...text);
 export const row = (...children) => element("div.row", {}, ...children);
 export const spacer = () => element("span.spacer");
 export const badge = (kind, text) => element(`span.badge.${kind}`, {}, text);
 export const button = (text, onclick, more) => element("button", { type: "button", onclick, ...more }, text);
+
+/** Joined buttons of which one is pressed. `titles` has each choice's text. */
+export function choices(titles, chosen, onChoose) {
+  const names = Object.keys(titles);
+  const mark = (name) => buttons.forEach((node, index) => (node.ariaPressed = names[index] === name));
+  const buttons = names.map((name) => button(titles[name], () => (mark(name), onChoose(name))));
+  mark(chosen);
+  return element("div.joined", {}, buttons);
+}
 
 export function card(title, ...children) {
   return element("section.card", {}, title && element("h2", {}, title), ...children);
@@ -83,27 +111,36 @@ export function table(columns, items, whenEmpty = "Nothing to show.") {
   const cell = (item) => (column, index) => {
     const width = largest[index] && `${(100 * column.value(item)) / largest[index]}%`;
     const bar = width && element("div.bar", { style: { width } });
-    return element(`td${classOf(column)}`, {}, (column.show ?? column.value)(item), bar || null);
+    const node = element(`td${classOf(column)}`, {}, (column.show ?? column.value)(item), bar || null);
+    node.dataset.title = column.title;
+    return node;
   };
   function draw(count) {
     fill(body, sorted.slice(0, count).map((item) => element("tr", {}, columns.map(cell(item)))));
     more.hidden = count >= sorted.length;
     more.textContent = `Show more of the other ${formatCount(sorted.length - count)} rows`;
   }
-  function sortBy(column, heading) {
-    const rises = heading.ariaSort ? heading.ariaSort === "descending" : !column.isNumber;
-    for (const other of headings) other.ariaSort = null;
-    heading.ariaSort = rises ? "ascending" : "descending";
-    sorted.sort((a, b) => (rises ? 1 : -1) * compare(column.value(a), column.value(b)));
+  const key = JSON.stringify(columns.map((column) => column.title));
+  function sort({ index, rises }) {
+    headings.forEach((heading, other) => (heading.ariaSort = other !== index ? null : rises ? "ascending" : "descending"));
+    const { value } = columns[index];
+    sorted.sort((a, b) => (rises ? 1 : -1) * compare(value(a), value(b)));
+  }
+  function sortBy(index) {
+    const { ariaSort } = headings[index];
+    sorts.set(key, { index, rises: ariaSort ? ariaSort === "descending" : !columns[index].isNumber });
+    sort(sorts.get(key));
     draw(body.children.length);
   }
   const headings = columns.map((column, index) => {
-    const title = column.value && column.title && button(column.title, () => sortBy(column, headings[index]));
-    return element(`th${classOf(column)}`, { scope: "col" }, title || column.title);
+    const title = column.value && column.title && button(column.title, () => sortBy(index));
+    return element(`th${classOf(column)}`, { scope: "col" }, title || (column.heading ?? column.title));
   });
+  if (sorts.has(key)) sort(sorts.get(key));
   draw(ROWS_AT_A_TIME);
   const head = element("thead", {}, element("tr", {}, headings));
-  return element("div.scroll", {}, element("table", {}, head, body), more);
+  const box = columns.length > MOST_NARROW_COLUMNS ? "div.scroll.stacks" : "div.scroll";
+  return element(box, {}, element("table", {}, head, body), more);
 }
 
 export function countColumn(title, value, hasBar = false) {
@@ -140,7 +177,13 @@ export class Panel {
     const content = await render(signal).catch((error) => notice("error", error.message));
     if (signal.aborted) return;
     this.cancel();
-    fill(this.node, content);
+    keepingPlace(this.node, () => fill(this.node, content));
+  }
+
+  /** Calls `refresh` at intervals while the page is in sight and this panel is at rest. */
+  repeat(intervalMs, refresh) {
+    const timer = setInterval(() => document.hidden || this.isLoading || refresh(), intervalMs);
+    this.#pageSignal.addEventListener("abort", () => clearInterval(timer));
   }
 
   cancel() {

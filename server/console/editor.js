@@ -9,11 +9,12 @@ export class Editor {
   #offer = null;
   #chosen = -1;
   #requests = 0;
+  #isEdited = false;
   #options;
 
   /**
    * `complete(text, cursor)` resolves to null, or to `{from, to, items}`, where each item has a `text`, a
-   * `kind`, and an `insert` to put between those positions.
+   * `kind`, and an `insert` to put between those positions. `onEdited` is called when the box is left after a change.
    */
   constructor(options) {
     const { label, value, placeholder, rows, onChange } = (this.#options = options);
@@ -21,12 +22,18 @@ export class Editor {
     this.box.autocapitalize = "off";
     this.box.setAttribute("aria-controls", this.#list.id);
     this.box.oninput = () => {
+      this.#isEdited = true;
       this.#grow();
       this.#suggest();
       onChange?.();
     };
     this.box.addEventListener("keydown", (event) => this.#onKey(event) && event.preventDefault());
-    this.box.onblur = this.box.onclick = () => this.#close();
+    this.box.onclick = () => this.#close();
+    this.box.onblur = () => {
+      this.#close();
+      if (this.#isEdited) options.onEdited();
+      this.#isEdited = false;
+    };
     this.#list.onmousedown = (event) => event.preventDefault(); // Keeps the focus in the box.
     this.node = element("div.editor", {}, this.box, this.#list);
     requestAnimationFrame(() => this.#grow());
@@ -78,7 +85,7 @@ export class Editor {
       element("li", { role: "option", onclick: () => this.#accept(index) }, element("code", {}, text), quiet(kind));
     fill(this.#list, this.#offer.items.map(option));
     const column = this.box.value.slice(0, offer.from).split("\n").at(-1).length;
-    this.#list.style.left = `min(${column}ch, 40%)`;
+    this.#list.style.setProperty("--column", column);
     this.#list.hidden = false;
   }
 

@@ -47,7 +47,9 @@ export function parseDuration(text) {
 /** NaN unless it is like `2026-01-31 12:00`. */
 export function parseTime(text) {
   const found = /^(\d{4}-\d\d-\d\d)(?:[ T](\d\d:\d\d(?::\d\d)?)Z?)?$/.exec(text);
-  return found ? Date.parse(`${found[1]}T${found[2] ?? "00:00"}Z`) / 1000 : NaN;
+  const seconds = found ? Date.parse(`${found[1]}T${found[2] ?? "00:00"}Z`) / 1000 : NaN;
+  // Date.parse takes 31 February for a day in March.
+  return Number.isFinite(seconds) && formatTime(seconds).startsWith(found[1]) ? seconds : NaN;
 }
 
 /** A metric or label name as PromQL needs it written. */

@@ -1,7 +1,7 @@
 // The page of running, expensive and refused reads.
 
 import { get, post } from "./api.js";
-import { Panel, badge, button, card, countColumn, element, fill, quiet, row, spacer, table } from "./dom.js";
+import { Panel, badge, button, card, choices, countColumn, element, quiet, row, spacer, table } from "./dom.js";
 import { formatBytes, formatElapsed } from "./format.js";
 import { linkTo, remember } from "./links.js";
 
@@ -15,12 +15,15 @@ const clientName = ({ client }) => [client.identity || client.address, client.us
 const dashboardName = ({ client }) => client.dashboardTitle || client.dashboard;
 const panelName = ({ client }) => client.rule || client.panelTitle || (client.panel && `panel ${client.panel}`);
 const askedFrom = (entry) => [dashboardName(entry), panelName(entry)].filter(Boolean).join(" › ");
-const GROUPINGS = { query: null, client: clientName, dashboard: (entry) => dashboardName(entry) || "(no dashboard)" };
+// Two dashboards can have one title.
+const dashboardAndId = ({ client: { dashboardTitle: title, dashboard: id } }) =>
+  title && id ? `${title} (${id})` : title || id || "(no dashboard)";
+const GROUPINGS = { query: null, client: clientName, dashboard: dashboardAndId };
 
 export function guardPage(state, signal) {
   let by = Object.hasOwn(GROUPINGS, state.by) ? state.by : "query";
   const [running, totals, cancelling] = [new Panel(signal), new Panel(signal), new Panel(signal)];
-  const tabs = element("div.joined");
+  const tabs = choices({ query: "By query", client: "By client", dashboard: "By dashboard" }, by, choose);
 
   const cancel = ({ id }) => cancelling.load((loading) => post("admin/cancel_query", { id }, loading).then(showRunning));
   const showRunning = () =>
@@ -34,12 +37,10 @@ export function guardPage(state, signal) {
   function choose(chosen) {
     by = chosen;
     remember("guard", { by }, { replace: true });
-    fill(tabs, Object.keys(GROUPINGS).map((name) => button(`By ${name}`, () => choose(name), { ariaPressed: name === by })));
     showTotals();
   }
 
-  const timer = setInterval(() => document.hidden || running.isLoading || showRunning(), REFRESH_MS);
-  signal.addEventListener("abort", () => clearInterval(timer));
+  running.repeat(REFRESH_MS, showRunning);
   showRunning();
   choose(by);
   const controls = row(tabs, quiet("Reads seen in the last day. Cost is in seconds of work."), spacer(), button("Refresh", showTotals));
@@ -71,7 +72,7 @@ function runningTable(entries, cancel) {
     countColumn("Series", (entry) => entry.seriesTouched),
     countColumn("Samples", (entry) => entry.samplesScanned),
     { title: "Memory", value: memory, show: (entry) => formatBytes(memory(entry)), isNumber: true },
-    { title: "", show: (entry) => button("Cancel", () => cancel(entry)) },
+    { title: "", show: (entry) => button("Cancel", () => cancel(entry), { ariaLabel: `Cancel read ${entry.id}` }) },
   ];
   return table(columns, entries, "Nothing is running.");
 }

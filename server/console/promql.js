@@ -1,44 +1,45 @@
 // The PromQL page.
 
-import { post } from "./api.js";
-import { chart } from "./chart.js";
+import { get, post } from "./api.js";
+import { chart, linesOf } from "./chart.js";
 import { promqlCompleter } from "./completion.js";
-import { Panel, button, card, copyButton, element, labelSet, notice, notices, quiet, row, spacer, table } from "./dom.js";
+import { Panel, card, choices, copyButton, element, labelSet, notice, notices, quiet, row, spacer, table } from "./dom.js";
 import { Editor } from "./editor.js";
 import { formatCount, formatElapsed, formatTime, parseValue, plural } from "./format.js";
 import { linkTo, remember } from "./links.js";
-import { EXAMPLES } from "./promql_examples.js";
-import { runButton } from "./running.js";
+import { explained } from "./promql_errors.js";
+import { runButtons } from "./running.js";
 import { TimePicker } from "./timepicker.js";
 
 // More would stall the browser. The server warns when it leaves some out.
 const MAX_SERIES = { chart: 300, table: 10000 };
 const PRICE_DELAY_MS = 350;
+const TRUNCATED = "results truncated due to limit";
 
 export function promqlPage(state, signal) {
   let view = state.view === "table" ? "table" : "chart";
   let priceTimer;
   const [result, price] = [new Panel(signal), new Panel(signal)];
-  const run = runButton(result, answer);
-  const times = new TimePicker(state, () => run.run());
+  const { run, node: buttons } = runButtons(result, answer);
+  const times = new TimePicker(state, run);
   const editor = new Editor({
     label: "PromQL query",
     value: state.query ?? "",
     placeholder: "A PromQL query. Enter runs it, Tab completes, Shift+Enter adds a line.",
     rows: 1,
     enterRuns: true,
-    onRun: () => run.run(),
+    onRun: run,
+    onEdited: () => signal.aborted || keep(),
     onChange: () => priceAfter(PRICE_DELAY_MS),
     complete: promqlCompleter(() => times.grid, signal),
   });
-  const tabs = { chart: button("Chart", () => choose("chart")), table: button("Table", () => choose("table")) };
+  const keep = () => remember("promql", { query: editor.value, view, ...times.state }, { replace: isOpening });
   price.node.classList.add("price");
 
   function choose(chosen) {
     view = chosen;
-    for (const [name, tab] of Object.entries(tabs)) tab.ariaPressed = name === view;
     times.isInstant = view === "table";
-    run.run();
+    run();
   }
 
   function call() {
@@ -67,11 +68,18 @@ export function promqlPage(state, signal) {
 
   async function answer(loading) {
     priceAfter(0);
-    if (!editor.value) return examples();
-    remember("promql", { query: editor.value, view, ...times.state }, { replace: isOpening });
+    if (!editor.value) return examples(loading);
+    keep();
     const { endpoint, grid, parameters } = call();
     const started = performance.now();
-    const reply = await post(endpoint, { ...parameters, limit: MAX_SERIES[view] }, loading);
+    let reply;
+    try {
+      reply = await post(endpoint, { ...parameters, limit: MAX_SERIES[view] }, loading);
+    } catch (error) {
+      return explained(error, parameters.query);
+    }
+    const cut = `A ${view} shows only the first ${formatCount(MAX_SERIES[view])} series. Narrow the query, or use sum by or topk.`;
+    reply.warnings = reply.warnings?.map((text) => (text === TRUNCATED ? cut : text));
     const { resultType, result: found } = reply.data;
     const series = ["scalar", "string"].includes(resultType) ? [{ metric: {}, value: found }] : found;
     const took = formatElapsed((performance.now() - started) / 1000);
@@ -81,23 +89,17 @@ export function promqlPage(state, signal) {
   }
 
   function graph(series, grid) {
-    const lines = series.map(({ metric, values = [], histograms = [] }) => ({
-      labels: metric,
-      points: [...values, ...histograms.map(([time, { count }]) => [time, count])]
-        .map(([time, text]) => [time, parseValue(text)])
-        .sort(([a], [b]) => a - b),
-    }));
     const hasHistograms = series.some((one) => one.histograms);
     const hint = hasHistograms && notice("info", "A native histogram is drawn as its count. Try histogram_quantile.");
-    return [hint, ...chart(lines, grid, (start, end) => times.zoom(start, end))];
+    return [hint, ...chart(linesOf(series), grid, (start, end) => times.zoom(start, end))];
   }
 
   let isOpening = true;
   choose(view);
   isOpening = false;
-  const joinedTabs = element("div.joined", {}, Object.values(tabs));
+  const tabs = choices({ chart: "Chart", table: "Table" }, view, choose);
   const share = copyButton("Copy link", () => location.href);
-  return [card(null, editor.node, row(run, joinedTabs, ...times.nodes, price.node, spacer(), share)), result.node];
+  return [card(null, editor.node, row(buttons, tabs, ...times.nodes, price.node, spacer(), share)), result.node];
 }
 
 function instantTable(series) {
@@ -115,8 +117,9 @@ function instantTable(series) {
   return table(columns, series);
 }
 
-function examples() {
+async function examples(signal) {
+  const queries = (await get("console/examples", {}, signal)).data;
   const link = ([, query]) => element("a.mono", { href: linkTo("promql", { query }) }, query);
   const columns = [{ title: "To see", show: ([title]) => title }, { title: "Ask", show: link }];
-  return card("Examples", table(columns, Object.entries(EXAMPLES)));
+  return card("Examples", table(columns, Object.entries(queries)));
 }

@@ -1,28 +1,35 @@
 // The page of alerts and rules.
 
 import { get } from "./api.js";
-import { Panel, badge, button, card, element, figures, fill, labelSet, notice, quiet, row, spacer, table } from "./dom.js";
+import { Panel, badge, button, card, element, figures, fill, labelSet, link, notice, quiet, row, spacer, table } from "./dom.js";
 import { formatCount, formatDuration, formatElapsed, formatValue, parseValue } from "./format.js";
 import { linkTo, remember } from "./links.js";
 
 const KIND_OF_STATE = { firing: "error", pending: "warning", inactive: "good" };
+const REFRESH_MS = 10000;
 
 export function rulesPage(state, signal) {
   const panel = new Panel(signal);
-  const list = element("div.stack");
   const filter = element("input", { type: "search", ariaLabel: "Filter", placeholder: "Filter by name or label", size: 30 });
   let groups = [];
+  function draw() {
+    if (!groups.length) return card("No rules are loaded", quiet("Start the server with --rules FILE, or --fleet-rules."));
+    const opened = new Map([...panel.node.querySelectorAll("details")].map((node) => [node.dataset.rule, node.open]));
+    const content = element("div.stack", {}, totals(groups), matching(groups, filter.value));
+    for (const node of content.querySelectorAll("details")) node.open = opened.get(node.dataset.rule) ?? node.open;
+    return content;
+  }
   filter.value = state.filter ?? "";
   filter.oninput = () => {
     remember("rules", { filter: filter.value }, { replace: true });
-    fill(list, matching(groups, filter.value));
+    fill(panel.node, draw());
   };
   const refresh = () =>
     panel.load(async (loading) => {
       ({ groups } = (await get("rules", {}, loading)).data);
-      if (!groups.length) return card("No rules are loaded", quiet("Start the server with --rules FILE."));
-      return [totals(groups), fill(list, matching(groups, filter.value))];
+      return draw();
     });
+  panel.repeat(REFRESH_MS, refresh);
   refresh();
   return [row(filter, spacer(), button("Refresh", refresh)), panel.node];
 }
@@ -39,15 +46,25 @@ function totals(groups) {
 }
 
 function matching(groups, text) {
-  const has = (...parts) => JSON.stringify(parts).toLowerCase().includes(text.toLowerCase());
+  // As the page shows them, and also without the quotes.
+  const textOf = (labels = {}) => Object.entries(labels).map(([name, value]) => `${name}=${JSON.stringify(value)} ${name}=${value}`);
+  const words = text.toLowerCase().split(/[\s,{}]+/);
+  function has(...parts) {
+    const all = parts.flat().join(" ").toLowerCase();
+    return words.every((word) => all.includes(word));
+  }
   const alerts = groups.flatMap((group) =>
-    group.rules.flatMap((rule) => (rule.alerts ?? []).filter((alert) => has(group.name, alert.labels))),
+    group.rules.flatMap((rule) =>
+      (rule.alerts ?? [])
+        .filter((alert) => has(group.name, textOf(alert.labels), alert.annotations.summary))
+        .map((alert) => ({ ...alert, query: rule.query })),
+    ),
   );
   alerts.sort((a, b) => a.state.localeCompare(b.state) || b.activeAt.localeCompare(a.activeAt));
   const cards = groups.map((group) => {
-    const rules = group.rules.filter((rule) => has(group.name, rule.name, rule.labels));
+    const rules = group.rules.filter((rule) => has(group.name, rule.name, textOf(rule.labels)));
     const timing = `${group.file} · every ${formatDuration(group.interval)} · took ${formatElapsed(group.evaluationTime)}`;
-    return rules.length > 0 && card(group.name, quiet(timing), rules.map(ruleDetails));
+    return rules.length > 0 && card(group.name, quiet(timing), rules.map((rule) => ruleDetails(group, rule, text)));
   });
   return [card("Active alerts", alertTable(alerts)), cards];
 }
@@ -61,7 +78,7 @@ function alertTable(alerts) {
   ];
   const columns = [
     { title: "State", value: (alert) => alert.state, show: (alert) => badge(KIND_OF_STATE[alert.state], alert.state) },
-    { title: "Alert", value: (alert) => alert.labels.alertname },
+    { title: "Alert", value: (alert) => alert.labels.alertname, show: alertLinks },
     { title: "About", show: about },
     { title: "Value", value, show: (alert) => formatValue(value(alert)), isNumber: true },
     { title: "Active for", value: age, show: (alert) => formatElapsed(age(alert)), isNumber: true },
@@ -69,13 +86,24 @@ function alertTable(alerts) {
   return table(columns, alerts, "None.");
 }
 
-function ruleDetails(rule) {
+/** The shipped alerts name a GPU by `node` and `gpu`, and a job by `namespace` and `owner_name`. */
+function alertLinks({ query, labels: { alertname, cluster, node, gpu, namespace: team, owner_name: job } }) {
+  const links = [
+    team && job && link(linkTo("job", { team, job, node, gpu }), "Job"),
+    node && link(linkTo("fleet", { colour: "faults", cluster, node, gpu }), gpu ? "GPU" : "Node"),
+    link(linkTo("promql", { query }), "Chart"),
+    link(linkTo("rules", { filter: alertname }), "Rule"),
+  ];
+  return [alertname, element("div.links", {}, links)];
+}
+
+function ruleDetails(group, rule, soughtName) {
   const state = rule.type === "alerting" ? badge(KIND_OF_STATE[rule.state] ?? "quiet", rule.state) : badge("info", "recording");
   const failing = rule.health === "err" && badge("error", "failing");
   const annotation = ([name, text]) => element("div", {}, quiet(`${name}: `), text);
-  return element(
+  const details = element(
     "details",
-    { open: Boolean(failing) },
+    { open: Boolean(failing) || rule.name === soughtName },
     element("summary", {}, element("code", {}, rule.name), " ", state, " ", failing),
     rule.lastError && notice("error", rule.lastError),
     element("pre.snippet", {}, element("a", { href: linkTo("promql", { query: rule.query }) }, rule.query)),
@@ -83,4 +111,6 @@ function ruleDetails(rule) {
     Object.keys(rule.labels ?? {}).length > 0 && annotation(["labels", labelSet(rule.labels)]),
     Object.entries(rule.annotations ?? {}).map(annotation),
   );
+  details.dataset.rule = JSON.stringify([group.file, group.name, group.rules.indexOf(rule)]);
+  return details;
 }

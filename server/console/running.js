@@ -1,17 +1,21 @@
-import { button, fill, quiet } from "./dom.js";
+import { button, element, fill, quiet } from "./dom.js";
 
-/** A button that loads `render` into a panel, and stops it while it runs. Its `run()` always starts it. */
-export function runButton(panel, render) {
-  const node = button("Run", () => (panel.isLoading ? stop() : node.run()), { className: "primary" });
-  function stop() {
+/**
+ * Buttons that load `render` into a panel, and stop it. They are two, since leaving a field also starts a
+ * run, just before the click that was meant to.
+ */
+export function runButtons(panel, render) {
+  const stop = button("Stop", () => {
     panel.cancel();
     fill(panel.node, quiet("Stopped."));
-    node.textContent = "Run";
-  }
-  node.run = async () => {
-    node.textContent = "Stop";
+    start.focus();
+    stop.disabled = true;
+  });
+  const start = button("Run", run, { className: "primary" });
+  async function run() {
+    stop.disabled = false;
     await panel.load(render);
-    if (!panel.isLoading) node.textContent = "Run";
-  };
-  return node;
+    stop.disabled = !panel.isLoading;
+  }
+  return { run, node: element("div.joined", {}, start, stop) };
 }

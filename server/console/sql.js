@@ -1,11 +1,11 @@
 // The SQL page.
 
-import { request } from "./api.js";
-import { Panel, button, card, copyButton, element, fill, notice, notices, quiet, row, spacer, table } from "./dom.js";
+import { request, save } from "./api.js";
+import { Panel, button, card, copyButton, element, fill, forgetSorts, notices, quiet, row, spacer, table } from "./dom.js";
 import { Editor } from "./editor.js";
 import { formatElapsed, plural } from "./format.js";
 import { linkTo, remember } from "./links.js";
-import { runButton } from "./running.js";
+import { runButtons } from "./running.js";
 import { EXAMPLES } from "./sql_examples.js";
 
 // A download has only the server's limit.
@@ -25,48 +25,44 @@ const REFERENCE = {
 
 export function sqlPage(state, signal) {
   const [result, download] = [new Panel(signal), new Panel(signal)];
-  const run = runButton(result, answer);
+  const { run, node: buttons } = runButtons(result, answer);
+  let lastRun;
   const editor = new Editor({
     label: "SQL query",
     value: state.query ?? "",
     placeholder: "One SELECT statement. Ctrl+Enter runs it.",
     rows: 5,
-    onRun: () => run.run(),
+    onRun: run,
+    onEdited: () => signal.aborted || keep(),
   });
+  const keep = () => remember("sql", { query: editor.value }, { replace: isOpening });
   const send = (parameters, loading) =>
     request("api/v1/sql", { method: "POST", parameters: { query: editor.value, ...parameters }, signal: loading });
 
   async function answer(loading) {
     if (!download.isLoading) fill(download.node); // Its notes were about an earlier query.
     if (!editor.value) return null;
-    remember("sql", { query: editor.value }, { replace: isOpening });
+    keep();
+    if (editor.value !== lastRun) forgetSorts(); // A new statement may have an order of its own.
+    lastRun = editor.value;
     const started = performance.now();
     const reply = JSON.parse(await (await send({ limit: MAX_ROWS }, loading)).text(), keepLongIntegers);
     const { columns, rows, truncated } = reply.data;
     const summary = `${plural(rows.length, "row")} in ${formatElapsed((performance.now() - started) / 1000)}`;
     const grid = table(columns.map((title, index) => resultColumn(title, index, rows)), rows, "No rows.");
     grid.classList.add("mono");
+    grid.classList.remove("stacks");
     const hint = truncated && rows.length === MAX_ROWS && "; a download has more";
     return [notices(reply), card(null, grid, element("div.quiet", {}, summary, hint))];
   }
 
-  async function save(format, loading) {
-    const response = await send({ format }, loading);
-    const href = URL.createObjectURL(await response.blob());
-    element("a", { href, download: `result.${format}` }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60000);
-    // Only JSON can be a part of an answer, since it carries its warnings.
-    const warnings = ["Truncated", "Incomplete"].map((name) => response.headers.get(`X-Promlake-${name}`));
-    return warnings.map((text) => text && notice("warning", `In the download, ${text}`));
-  }
-
-  const formats = ["CSV", "JSON", "Parquet"].map((name) =>
-    button(name, () => download.load((loading) => save(name.toLowerCase(), loading))),
-  );
+  const saveAs = (format) =>
+    download.load(async (loading) => notices(await save(await send({ format }, loading), `result.${format}`)));
+  const formats = ["CSV", "JSON", "Parquet"].map((name) => button(name, () => saveAs(name.toLowerCase())));
   const share = copyButton("Copy link", () => location.href);
-  const controls = row(run, spacer(), quiet("Download"), element("div.joined", {}, formats), share);
+  const controls = row(buttons, spacer(), quiet("Download"), element("div.joined", {}, formats), share);
   let isOpening = true;
-  run.run();
+  run();
   isOpening = false;
   return [card(null, editor.node, controls), download.node, result.node, help()];
 }

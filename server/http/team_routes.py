@@ -6,6 +6,7 @@ _FILTERED = """
     query query_range query_cost query_range_cost query_exemplars sql read
     series labels label/.*/values metadata rules alerts write otlp/v1/metrics
     status/tsdb status/limits status/running_queries status/expensive_queries status/refused_queries
+    console/fleet console/job console/teams console/growth console/values console/node console/examples
 """
 _WITHOUT_SERIES = "format_query parse_query status/buildinfo status/runtimeinfo targets alertmanagers"
 _UNDER_API = "|".join((_FILTERED + _WITHOUT_SERIES).split())

@@ -19,7 +19,7 @@ router = APIRouter()
 
 @router.api_route("/api/v1/sql", methods=GET_AND_POST)
 async def sql(request: Request) -> Response:
-    services, params = services_of(request), await read_params(request)
+    params = await read_params(request)
     query, limit, format_name = params.text("query"), params.count("limit"), params.text("format", "json")
     if not query.strip():
         raise invalid("query", "it is empty: send one SELECT statement as a form field")
@@ -32,8 +32,13 @@ async def sql(request: Request) -> Response:
         raise invalid("allow_partial", "choose true or false")
 
     sent = SqlQuery(query, _parameters(params.text("parameters")), wanted, limit, partial == "true")
+    return await serve_statement(request, sent, params.duration_ms("timeout"))
+
+
+async def serve_statement(request: Request, sent: SqlQuery, timeout_ms: int | None = None) -> Response:
+    services, wanted = services_of(request), sent.format
     read = SqlStatement(services.sql, services.reads.engine, services.usage.record, sent)
-    reply = await services.reads.serve(client_of(request), read, params.duration_ms("timeout"))
+    reply = await services.reads.serve(client_of(request), read, timeout_ms)
     notes = {TRUNCATED_HEADER: read.summary.truncation, INCOMPLETE_HEADER: read.summary.gaps}
     headers = {name: text.encode("unicode_escape").decode() for name, text in notes.items() if text}
     if wanted is not Format.JSON:

@@ -81,7 +81,7 @@ async def cardinality(request: Request) -> Response:
     if not 0 < limit <= _MAX_CARDINALITY_ROWS:
         raise BadInputError(f"limit must be a positive number, up to {_MAX_CARDINALITY_ROWS}")
     start_ms, end_ms = (params.time_ms(name) if params.text(name) else None for name in ("start", "end"))
-    return await serve(request, CardinalityLookup(limit, start_ms, end_ms))
+    return await serve(request, CardinalityLookup(limit, start_ms, end_ms, params.texts("match[]")))
 
 
 @router.api_route("/api/v1/status/limits", methods=GET_AND_POST)

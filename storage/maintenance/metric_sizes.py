@@ -10,6 +10,7 @@ import cramjam
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.arrays import numpy_of
 from promlake.common.errors import DamagedFileError
 from promlake.model.tables import Table
@@ -58,6 +59,7 @@ def _shares_of(part: Part, path: PartFile) -> Iterator[MetricSize]:
     """Only a row group with several metrics is read."""
     footer = Footer.read(part, path)
     for group, rows in enumerate(footer.row_counts):
+        work.checkpoint()
         metadata = footer.metadata.row_group(group)
         size_bytes = (
             chunk_span(metadata.column(metadata.num_columns - 1))[1] - chunk_span(metadata.column(0))[0]

@@ -246,9 +246,36 @@ def test_gpu_alerts_name_the_same_nodes_and_teams_in_every_form(server):
         }, cluster
 
 
+def test_the_consoles_map(server, truth):
+    def texts(column):
+        return [column["values"][code] for code in column["codes"]]
+
+    def state_of(gpu):
+        if not gpu.is_readable or gpu.percent > 0:
+            return "working" if gpu.is_readable else "unreadable"
+        if not gpu.holders:
+            return "free"
+        return "idle" if any(holder.is_idle for holder in gpu.holders) else "reserved"
+
+    for time_ms, true_gpus in truth.items():
+        data = server.data("/api/v1/console/fleet", {"time": time_ms / 1000})
+        gpus, nodes = data["gpus"], texts(data["nodes"]["node"])
+        holders = list(zip(*(texts(data["holders"][name]) for name in ("team", "job", "pod")), strict=True))
+        holdings, expected = iter(data["holdings"]), true_gpus * len(CLUSTERS)
+        assert [
+            (nodes[node], int(index), data["states"][state], {holders[next(holdings)] for _ in range(count)})
+            for node, index, state, count in zip(
+                gpus["node"], texts(gpus["index"]), gpus["state"], gpus["holders"], strict=True
+            )
+        ] == [(gpu.node, gpu.index, state_of(gpu), {one[:3] for one in gpu.holders}) for gpu in expected]
+        assert gpus["percent"] == approx([gpu.percent if gpu.is_readable else -1 for gpu in expected], abs=1)
+        assert gpus["celsius"] == approx([gpu.celsius for gpu in expected], abs=1)
+        assert gpus["watts"] == approx([gpu.watts for gpu in expected], abs=1)
+
+
 def test_the_consoles_promql_examples(server, truth, cluster):
     def run(title):
-        query = console_examples("promql_examples.js")[title]
+        query = server.data("/api/v1/console/examples")[title]
         query = re.sub(r"(DCGM_\w+)(?:{(.*?)})?", rf'\1{{cluster="{cluster}", \2}}', query)
         return server.query(query, END_MS / 1000)["result"]
 

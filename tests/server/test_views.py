@@ -104,6 +104,13 @@ SAME = {
     "/api/v1/metadata": [{}, {"metric": "secret_loss"}, {"limit": 3}],
     "/api/v1/status/tsdb": [{"limit": 100, "start": START, "end": START + 3000}],
     "/api/v1/status/limits": [{}],
+    "/api/v1/console/fleet": [{"time": NOW}],
+    "/api/v1/console/job": [{"team": team, "job": f"{team}-0"} | RANGE for team in ("vision", "secret")],
+    "/api/v1/console/teams": [RANGE],
+    "/api/v1/console/growth": [{"start": START - 3600, "end": START + 3000}],
+    "/api/v1/console/values": [{"label": "pod"} | RANGE],
+    "/api/v1/console/node": [{"node": "n"}],
+    "/api/v1/console/examples": [{}],
     "/api/v1/status/buildinfo": [{}],
     "/api/v1/targets": [{}],
     "/api/v1/alertmanagers": [{}],
@@ -211,6 +218,7 @@ def test_a_view_answers_as_a_server_with_only_its_series(pair, route):
             assert ask(pair.shared, route, form) == everyones, form
         differs_without_a_view |= everyones != expected
     has_no_series = route.endswith(("_query", "buildinfo", "targets", "managers", "/", "graph", "{name}"))
+    has_no_series |= route.endswith(("/node", "/examples"))
     assert differs_without_a_view != has_no_series
 
 

@@ -54,16 +54,17 @@ class JobReport:
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
         (team, name), (start_ms, end_ms) = self._request.job, self._request.span_ms
-        yield _Report(self._reader, Job(self._reader, team, name, (start_ms, end_ms))).block()
+        columns = Report(self._reader, Job(self._reader, team, name, (start_ms, end_ms))).columns()
+        yield block_of(np.array([0, len(columns["rank"])]), {}, columns)
 
 
-class _Report:
+class Report:
     def __init__(self, reader: Reader, job: Job) -> None:
         self._reader, self._job = reader, job
         self._size, self._clusters = len(job.gpus), job.gpus.column("cluster").codes
         self._lags = Lags(self._size)
 
-    def block(self) -> pa.RecordBatch:
+    def columns(self) -> dict[str, pa.Array]:
         job, lags = self._job, self._lags
         self._find_lags()
         numbers = {"lag_seconds": lags.seconds, "lost_seconds": lags.lost_seconds, **self._evidence()}
@@ -83,7 +84,7 @@ class _Report:
         order = np.lexsort(np.array([*places, -lags.lost_seconds, -urgency]))
         columns = {name: column.take(arrow_of(order)) for name, column in columns.items()}
         columns["rank"] = arrow_of(np.arange(1, self._size + 1))
-        return block_of(np.array([0, self._size]), {}, columns)
+        return columns
 
     def _periods(self, series: JobSeries, names: Sequence[str], is_fine: bool = False) -> Iterator[Periods]:
         """Unless `is_fine`, they are hours wherever no straggler's spell begins or ends."""

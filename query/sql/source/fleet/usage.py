@@ -12,7 +12,6 @@ from promlake.common.arrays import arrow_of, offsets_of, ranges_within
 from promlake.common.lazy import lazy
 from promlake.common.units import DAY_MS, HOUR_MS, SECOND_MS
 from promlake.model.fleet import definition
-from promlake.model.labels import LabelTable
 from promlake.model.matchers import Selector
 from promlake.model.tables import TIMESTAMP
 from promlake.query.engine.labelsets import group, group_keys, stable_order
@@ -23,8 +22,9 @@ from promlake.query.sql.source.selecting import Span, spans_to_read
 from promlake.storage.read.reader import Reader
 
 from .energy import ENERGY, Meters
-from .naming import GPU, POD, choose, find, gpus_of, keys_of, pods_of, selector_of, to_percent
-from .runs import BYTES_A_RUN, COUNTER_COLUMNS, GAUGE_COLUMNS, LONGEST_INTERVAL_MS, Runs, read_runs
+from .naming import GPU, POD, gpus_of, keys_of, selector_of, to_percent
+from .pods import are_placeholders, jobs_of
+from .runs import BYTES_A_RUN, COUNTER_COLUMNS, GAUGE_COLUMNS, Runs, read_runs
 from .shares import Parts, Shares
 
 _SOURCES = [source.series for source in definition.UTILISATION]
@@ -182,21 +182,11 @@ class _Fleet:
 
     @lazy
     def is_placeholder(self) -> NDArray[np.bool_]:
-        return self._find_pods(definition.PLACEHOLDERS)[1] >= 0
+        return are_placeholders(self._reader, self.holder_names, self._span_ms)
 
     def name_jobs(self) -> None:
-        (owners, found), jobs = self._find_pods(definition.OWNERS), self.holder_names.column("pod")
-        if len(owners):
-            jobs = choose([jobs, owners.column(definition.JOB_LABEL).take(found)], found >= 0)
+        jobs = jobs_of(self._reader, self.holder_names, self._span_ms)
         self.holder_names = self.holder_names.with_columns({"job": jobs})
-
-    def _find_pods(self, wanted: definition.Selection) -> tuple[LabelTable, NDArray[np.int32]]:
-        """The labels of those series, and each holder's row among them or -1."""
-        # The two exporters do not learn of a pod's start or end at the same moment.
-        start_ms, end_ms = self._span_ms[0] - LONGEST_INTERVAL_MS, self._span_ms[1] + LONGEST_INTERVAL_MS
-        labels = self._reader.select([selector_of(wanted)], start_ms, end_ms).labels
-        work.reserve(len(labels) * _BYTES_A_SERIES)
-        return labels, find(keys_of(self.holder_names, POD), keys_of(pods_of(labels), POD))
 
 
 class _Table:

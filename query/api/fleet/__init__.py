@@ -1,0 +1,1 @@
+"""The reads behind the console's pages on GPUs, jobs and teams."""
