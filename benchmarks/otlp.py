@@ -102,8 +102,10 @@ def _as_remote_write(exports: list[otlp.MetricsData]) -> tuple[list[bytes], int]
     for export in exports:
         bodies = Bodies(max_samples=GIB, max_decompressed_bytes=GIB)
         for group in export.resource_metrics:
-            Translation(bodies, ()).add(group)
-        written += bodies.finish()
+            translation = Translation(bodies, ())
+            translation.add(group)
+            translation.add_target_info()
+        written += bodies.take()
         samples += bodies.samples
     return written, samples
 

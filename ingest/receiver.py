@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -33,6 +33,7 @@ from promlake.storage.store import Store
 
 from .compression import ENCODINGS
 from .decoder import Decoder
+from .extra_labels import add_extra_labels, check_extra_labels
 from .group import NextGroup
 from .ha.deduplicator import Answer, Deduplicator, Question
 from .ha.replica_label import take_replicas
@@ -72,6 +73,7 @@ class _Submission:
     is_from_rule: bool
     gaps_ms: tuple[int, int] | None
     team: Team | None
+    extra_labels: Mapping[str, str]
     arrived_at: float = field(default_factory=time.monotonic)
     future: Future[WriteOutcome] = field(default_factory=Future)
     answer: Answer | None = None
@@ -114,6 +116,7 @@ class Receiver:
         from_rule: bool = False,
         gaps_ms: tuple[int, int] | None = None,
         team: Team | None = None,
+        extra_labels: Mapping[str, str] = {},
     ) -> Future[WriteOutcome]:
         """Never blocks. Errors are raised here or through the future.
 
@@ -122,9 +125,9 @@ class Receiver:
         """
         self.check_body_size(len(body))
         try:
-            submission = _Submission(
-                body, _encoding_of(content_encoding), _is_v2(content_type), from_rule, gaps_ms, team
-            )
+            check_extra_labels(extra_labels, self._settings)
+            encoding, is_v2 = _encoding_of(content_encoding), _is_v2(content_type)
+            submission = _Submission(body, encoding, is_v2, from_rule, gaps_ms, team, extra_labels)
             self._enqueue(submission)
         except PromlakeError as error:
             self.note_failure(error)
@@ -261,6 +264,8 @@ class Receiver:
             return request
         if settings.ha_replica_label:
             request.replicas = take_replicas(request, labels)
+        if submission.extra_labels:
+            add_extra_labels(request, submission.extra_labels)
         request.gaps_ms = submission.gaps_ms
         if not self._relabeller.follows(settings):
             self._relabeller = Relabeller(settings)

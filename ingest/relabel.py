@@ -4,7 +4,7 @@ import functools
 import hashlib
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +51,14 @@ def relabel(labels: LabelRows, rules: Sequence[RelabelRule]) -> tuple[LabelRows,
                 names = pa.repeat(text_scalar(rule.target_label), len(inputs))
                 labels = _set_labels(labels, np.arange(len(labels)), codes, names, _transform(inputs, rule))
     return labels, is_kept & (np.diff(labels.offsets) > 0)
+
+
+def with_labels(labels: LabelRows, added: Mapping[str, str]) -> LabelRows:
+    """Every set gets these, in place of any of the same name. An empty value deletes."""
+    rows = np.arange(len(labels)).repeat(len(added))
+    pairs = np.tile(np.arange(len(added), dtype=np.int32), len(labels))
+    names, values = (pa.array(list(texts), pa.string()) for texts in (added, added.values()))
+    return _set_labels(labels, rows, pairs, names, values)
 
 
 def _transform(inputs: pa.StringArray, rule: RelabelRule) -> pa.StringArray:

@@ -29,8 +29,10 @@ def _translate(job: Job, body: bytes) -> Frame:
     translation = Translation(bodies, job.promoted_attributes)
     for group in _parse(job, body).resource_metrics:
         translation.add(group)
-    finished = bodies.finish()
-    fields = [translation.points, bodies.samples, [*translation.refusals.values()], [*map(len, finished)]]
+    of_points, samples = bodies.take(), bodies.samples
+    translation.add_target_info()
+    finished, refusals = of_points + bodies.take(), [*translation.refusals.values()]
+    fields = [translation.points, samples, refusals, [*map(len, finished)], len(of_points)]
     return Frame("translated", fields, b"".join(finished))
 
 

@@ -1,5 +1,6 @@
 """From an OTLP request to remote-write bodies, as Prometheus translates by default."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -90,6 +91,7 @@ class Translation:
         self._bodies = bodies
         self._promoted = frozenset(promoted_attributes)
         self._described: set[str] = set()
+        self._target_infos: list[Iterator[bytes]] = []
 
     def add(self, group: otlp.ResourceMetrics) -> None:
         metrics = [metric for scope in group.scope_metrics for metric in scope.metrics if _count_of(metric)]
@@ -102,7 +104,11 @@ class Translation:
             return
         for metric in metrics:
             self._add_metric(metric, resource)
-        for fields in resource.target_info():
+        self._target_infos.append(resource.target_info())
+
+    def add_target_info(self) -> None:
+        """Last, and apart from the data points: whether it is stored says nothing about them."""
+        for fields in itertools.chain.from_iterable(self._target_infos):
             self._describe(_GAUGE, "target_info", "Target metadata", "")
             self._bodies.add_series(fields)
 

@@ -31,6 +31,8 @@ class Translated(NamedTuple):
     samples: int
     refusals: list[Refusal]
     bodies: list[bytes]
+    # Those of `target_info`, which the sender did not send.
+    info_bodies: list[bytes]
 
 
 class Translator:
@@ -67,10 +69,11 @@ class Translator:
             raise TooLargeError(fields)
         if kind == "invalid":
             raise BadInputError(fields)
-        points, samples, refusals, sizes = fields
+        points, samples, refusals, sizes, first_info = fields
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         bodies = [content[start:end] for start, end in bounds]
-        return Translated(points, samples, [Refusal(*refusal) for refusal in refusals], bodies)
+        refusals = [Refusal(*refusal) for refusal in refusals]
+        return Translated(points, samples, refusals, bodies[:first_info], bodies[first_info:])
 
     def _exchange(self, request: Frame) -> Frame:
         if self._process is None or self._process.poll() is not None:

@@ -94,10 +94,12 @@ class Bodies:
         texts = delimited(2, name.encode()) + delimited(4, description.encode()) + delimited(5, unit.encode())
         self._open += delimited(3, bytes([1 << 3, type_number]) + texts)
 
-    def finish(self) -> list[bytes]:
+    def take(self) -> list[bytes]:
+        """What was added since the last call."""
         if self._open:
             self._close_body()
-        return self._bodies
+        taken, self._bodies = self._bodies, []
+        return taken
 
     def _close_body(self) -> None:
         self._closed_bytes += len(self._open)

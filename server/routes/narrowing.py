@@ -32,6 +32,16 @@ def narrow_view(scope: Scope, params: Parameters) -> Parameters:
     return params
 
 
+def labels_to_add(scope: Scope) -> dict[str, str]:
+    """On a write, `extra_label` sets a label."""
+    if b"extra_" not in scope["query_string"]:
+        return {}
+    labels, filters = _extras(Parameters(scope["query_string"]))
+    if filters:
+        raise BadInputError("a write cannot apply extra_filters[]: give its client a selector instead")
+    return dict(map(_label, labels))
+
+
 def _extras(params: Parameters) -> tuple[list[str], list[str]]:
     return params.texts("extra_label"), params.texts("extra_filters[]") + params.texts("extra_filters")
 

@@ -17,7 +17,6 @@ from promlake.common.errors import (
 from promlake.common.units import KIB
 from promlake.ingest.otlp import wire
 from promlake.ingest.otlp.translator import Translated
-from promlake.ingest.teams.gate import Team
 from promlake.model.tables import Table
 from promlake.server.http.access import OTLP_PATH
 from promlake.server.http.asgi import BufferBudget, ClientLeftError, send_reply
@@ -26,6 +25,7 @@ from promlake.server.http.metrics import HttpMetrics
 from promlake.server.http.statuses import JSON, SmallReply, WrongMethodError, error_reply
 from promlake.server.services import Services
 
+from .narrowing import labels_to_add
 from .write import team_of
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class OtlpRoute:
         self._queued_bytes += size_bytes
         try:
             translated = await self._translate(body, media_type == JSON, encoding == "gzip")
-            return await self._store(translated, team_of(scope))
+            return await self._store(translated, scope)
         finally:
             self._queued_bytes -= size_bytes
 
@@ -95,24 +95,33 @@ class OtlpRoute:
             services.receiver.note_failure(error)
             raise
 
-    async def _store(self, translated: Translated, team: Team | None) -> tuple[int, str]:
-        receiver = self._services.receiver
-        lines, written = [refusal.line for refusal in translated.refusals], 0
+    async def _store(self, translated: Translated, scope: Scope) -> tuple[int, str]:
         for refusal in translated.refusals:
-            receiver.note_refusal(refusal)
-        held_bytes = sum(map(len, translated.bodies))
+            self._services.receiver.note_refusal(refusal)
+        held_bytes = sum(map(len, translated.bodies + translated.info_bodies))
         self._queued_bytes += held_bytes
         try:
-            for body in translated.bodies:  # In turn, so that remote write comes in between.
-                outcome = await asyncio.wrap_future(receiver.submit(body, "", "snappy", team=team))
-                written += outcome.written[Table.SAMPLES] + outcome.written[Table.HISTOGRAMS]
-                lines += [outcome.error] if outcome.error else []
+            # Together, so that they can share a write to the disk.
+            (written, errors), (_, info_errors) = await asyncio.gather(
+                self._submit(translated.bodies, scope), self._submit(translated.info_bodies, scope)
+            )
         finally:
             self._queued_bytes -= held_bytes
+        lines = [*(refusal.line for refusal in translated.refusals), *errors, *info_errors]
         if lines and not written:  # Some SDKs never show a partial success.
             raise BadInputError("\n".join(lines))
         rejected = sum(refusal.points for refusal in translated.refusals) + translated.samples - written
         return min(rejected, translated.points), "\n".join(lines)
+
+    async def _submit(self, bodies: list[bytes], scope: Scope) -> tuple[int, list[str]]:
+        """How many samples were written, and why the others were not."""
+        team, extra_labels, written, errors = team_of(scope), labels_to_add(scope), 0, []
+        for body in bodies:  # In turn, so that remote write comes in between.
+            stored = self._services.receiver.submit(body, "", "snappy", team=team, extra_labels=extra_labels)
+            outcome = await asyncio.wrap_future(stored)
+            written += outcome.written[Table.SAMPLES] + outcome.written[Table.HISTOGRAMS]
+            errors += [outcome.error] if outcome.error else []
+        return written, errors
 
 
 def _success(rejected: int, message: str, is_json: bool) -> SmallReply:

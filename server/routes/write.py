@@ -17,6 +17,8 @@ from promlake.server.http.metrics import HttpMetrics
 from promlake.server.http.statuses import SmallReply, WrongMethodError, error_reply, text_reply
 from promlake.server.services import Services
 
+from .narrowing import labels_to_add
+
 logger = logging.getLogger(__name__)
 
 _WRITTEN_HEADERS = {table: f"x-prometheus-remote-write-{table}-written" for table in Table}
@@ -70,6 +72,7 @@ class WriteRoute:
             headers.get(b"content-encoding", b"").decode("latin-1"),
             gaps_ms=gaps_ms,
             team=team_of(scope),
+            extra_labels=labels_to_add(scope),
         )
         outcome = await asyncio.wrap_future(stored)
         reply = SmallReply(204, {}, b"") if outcome.error is None else text_reply(400, outcome.error)

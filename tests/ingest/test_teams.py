@@ -116,6 +116,54 @@ def test_otlp_tells_of_the_points_outside_the_selector(server):
     assert stored(server, "pushed", "namespace") == ["vision"]
 
 
+@pytest.mark.parametrize(
+    ("of_resource", "of_point", "params", "status", "partial"),
+    [
+        ({"namespace": "vision"}, {}, {}, 400, None),  # Only target_info is the team's.
+        ({"host": "a"}, {"namespace": "vision"}, {}, 200, "0"),
+        ({"host": "a"}, {}, {"extra_label": "namespace=vision"}, 200, None),
+    ],
+)
+def test_target_info_does_not_count_as_a_point(server, of_resource, of_point, params, status, partial):
+    def attributes(values):
+        return {"attributes": [{"key": key, "value": {"stringValue": text}} for key, text in values.items()]}
+
+    point = {"timeUnixNano": str(NOW_MS * 10**6), "asDouble": 1} | attributes(of_point)
+    scope = {"metrics": [{"name": "loss", "gauge": {"dataPoints": [point]}}]}
+    group = {"resource": attributes(of_resource | {"service.name": "llm"}), "scopeMetrics": [scope]}
+    sent = {"json": {"resourceMetrics": [group]}, "params": params, "headers": as_client("vision")}
+    reply = server.post("/api/v1/otlp/v1/metrics", **sent)
+    assert reply.status_code == status
+    assert reply.json().get("partialSuccess", {}).get("rejectedDataPoints") == partial
+
+
+def test_extra_label_is_set_before_relabelling_and_the_selector(server):
+    series = [one("extra", case="a"), one("", case="nameless"), one("extra", case="b", namespace="speech")]
+    reply = send(server, "vision", *series, extra_label=["namespace=vision", "site=x=y"])
+    assert reply.text.startswith("refused 1:")
+    # The same series, spelt out: it is one in the store only if the fingerprints agree.
+    send(server, "vision", one("extra", at_ms=NOW_MS + 1, case="a", namespace="vision", site="x=y"))
+    found = server.query('count_over_time(extra{namespace="vision", site="x=y"}[1h])')["result"]
+    assert sorted((each["metric"]["case"], each["value"][1]) for each in found) == [("a", "2"), ("b", "1")]
+    for label in ("namespace=speech", "moved_to=speech", "namespace="):
+        reply = send(server, "vision", one("extra", namespace="vision"), extra_label=label)
+        assert "this client may write only" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"extra_label": "site"}, "write it as name=value"),
+        ({"extra_label": "__name__=a"}, "cannot set __name__"),
+        ({"extra_label": [f"a{number}=b" for number in range(17)]}, "may have 16"),
+        ({"extra_filters[]": '{a="b"}'}, "cannot apply extra_filters[]"),
+    ],
+)
+def test_a_write_refuses_the_extras_that_it_cannot_apply(server, params, message):
+    reply = send(server, "root", one("never"), **params)
+    assert reply.status_code == 400 and message in reply.text and not server.query("never")["result"]
+
+
 def test_metadata_is_changed_only_by_a_team_that_alone_has_the_metric(server):
     def describe(team, text, name="described", with_series=True):
         message = request([one(name, namespace=team, metadata=Metadata("gauge", text))])
