@@ -122,6 +122,15 @@ class IndexReader:
                         self._keep_for_queries(segment, change_count)
             yield True
 
+    def record_loss_of_carried(self, day: int) -> None:
+        """If the day before has lost a segment. Until a flush, that alone had their labels."""
+        if any(self.segment(day - 1, file.name) is None for file in self._catalog.manifest(day - 1).series):
+            self._catalog.damage.record(
+                self._path(day, "*", PARQUET),
+                "lacks the series whose labels were lost with those of the day before",
+                (day * DAY_MS, (day + 1) * DAY_MS - 1),
+            )
+
     def forget(self, name: str) -> None:
         self.cache.discard(name)
         self._note_change(name)

@@ -132,12 +132,16 @@ class Registrar:
             return
         # Those that the day before has lost since were logged again, with their labels.
         ids, fingerprints = record.ids[unknown], record.fingerprints[unknown]
+        lacking = len(ids)
         for source, found, rows in self._find_in_day(record.day - 1, fingerprints):
+            lacking -= len(found)
             if np.array_equal(source.ids[rows], ids[found]):
                 if len(added := self._activate(source, np.sort(rows), record.day, generation.number)):
                     generation.carry_series(source, added)
             else:  # Rejoining a bucket gave them other ids.
                 self._restore(replace(source.record_of(rows), day=record.day, ids=ids[found]), generation)
+        if lacking:
+            self.index.record_loss_of_carried(record.day)
 
     def _restore(self, record: SeriesRecord, generation: Generation) -> None:
         metrics, jobs = record.labels.column(METRIC_NAME), record.labels.column(JOB)

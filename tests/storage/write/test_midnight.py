@@ -91,6 +91,19 @@ def test_series_outlive_the_removal_of_the_day_that_had_their_labels(tmp_path, c
         assert read(store) == keyed(after)
 
 
+def test_the_loss_of_the_day_that_had_their_labels_is_reported_for_both_days(tmp_path):
+    with open_store(tmp_path) as store:
+        write(store, BEFORE)
+        store.flush()
+        write_without_labels(store, [(pod, MIDNIGHT_MS, 2.0) for pod in PODS])
+    for path in [*tmp_path.glob("series/*/*"), *tmp_path.glob("index/*/*")]:
+        path.unlink()
+    for opened in (open_beside, open_store):
+        with opened(tmp_path) as store, store.reader() as reader:
+            assert not len(reader.select([], MIDNIGHT_MS, MIDNIGHT_MS))
+            assert "lost with those of the day before" in " ".join(reader.warnings)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_a_carried_segment_has_the_bytes_of_one_built_from_its_labels(seed):
     rng = random.Random(seed)
