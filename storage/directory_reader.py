@@ -3,7 +3,7 @@
 It takes no lock, and is made only of parts that cannot write, so it may run beside a server.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from promlake.model.rows import Piece
 from .catalog.catalog_reader import CatalogReader
 from .catalog.damage import DamageLog
 from .catalog.file_source import FileSource
+from .catalog.rollup_listing import RollupFile
 from .catalog.state import State
 from .catalog.tombstones import Tombstone, read_tombstones
 from .head.changes import Changes
@@ -22,6 +23,7 @@ from .head.generation import Generation
 from .index.index_reader import IndexReader
 from .index.segment import Segment
 from .layout import Layout
+from .parquet.parts import Part
 from .read.caches import ReadCaches
 from .read.scanner import Scanner
 from .read.stored_reader import StoredReader, StoreView
@@ -117,6 +119,15 @@ class _FollowingScanner(Scanner):
 
     def estimate_rows(self, *arguments: Any) -> float:
         return self.following(super().estimate_rows, *arguments)
+
+    def _load(self, cache: Any, key: Hashable, part: Part, read: Any) -> Any:
+        """The samples stand in for a replaced file of rollups, unless some of them have expired."""
+        try:
+            return super()._load(cache, key, part, read)
+        except RetryLaterError:
+            if isinstance(part, RollupFile) and not self.manifest(part.location.hour // 24).rollups.expiries:
+                return None
+            raise
 
 
 class _FollowingReader(StoredReader):

@@ -3,6 +3,7 @@
 import os
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from promlake.query.engine.engine import Grid
 from promlake.query.engine.operators import selectors as stored
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse_selector
+from promlake.storage.directory_reader import read_directory
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.query.engine.panels import random_panel
@@ -262,3 +264,16 @@ class TestAfterTheSamplesExpire:
                 ask(expired, query, grid)
         with expired.reader() as reader, pytest.raises(ExecutionError, match="before 2026-03-02T01:00"):
             reader.select(selectors("util"), FIRST_MS, LAST_MS).read(0, 2, FIRST_MS, LAST_MS)
+
+
+def test_a_reader_beside_the_server_outlasts_the_rollups_that_it_meant_to_read(tmp_path):
+    labels, ts_ms, query = [{"__name__": "util"}], SCRAPES_MS[::20] + 1, "count_over_time(util[1h])"
+    with open_store(tmp_path) as store:
+        append_grid(store, labels, ts_ms, np.ones((1, len(ts_ms))))
+        build_rollups(store, [])
+        expected = ask(store, query, HOURLY)[0]
+        beside = read_directory(tmp_path)
+        beside.select([], FIRST_MS, LAST_MS)
+        append_grid(store, [{"__name__": "other"}], ts_ms, np.ones((1, len(ts_ms))))
+        build_rollups(store, [])
+    assert_same(ask(SimpleNamespace(reader=lambda: beside), query, HOURLY)[0], expected)
