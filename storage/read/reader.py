@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -54,6 +55,10 @@ class Reader(ABC):
     @abstractmethod
     def warnings(self) -> list[str]:
         """What may be missing from the ranges read so far."""
+
+    @abstractmethod
+    def without_warnings(self) -> AbstractContextManager[None]:
+        """For lookups that add no rows to the answer. No other thread may read meanwhile."""
 
     def accept_partial(self) -> None:  # noqa: B027
         """From now on an unreachable writer is only a warning, whatever the settings say."""

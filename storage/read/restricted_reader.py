@@ -1,6 +1,7 @@
 """A reader to which only some series exist. It is the one place where a team's view is enforced on reads."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import pyarrow as pa
 
@@ -44,6 +45,9 @@ class RestrictedReader(Reader):
     def warnings(self) -> list[str]:
         """They name times, files and writers, never series."""
         return self._reader.warnings
+
+    def without_warnings(self) -> AbstractContextManager[None]:
+        return self._reader.without_warnings()
 
     def accept_partial(self) -> None:
         self._reader.accept_partial()

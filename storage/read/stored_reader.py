@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,6 +82,14 @@ class StoredReader(Reader):
     def warnings(self) -> list[str]:
         found = (warning for span_ms in list(self._spans_ms) for warning in self._view.warnings(*span_ms))
         return sorted(set(found))
+
+    @contextmanager
+    def without_warnings(self) -> Iterator[None]:
+        before = set(self._spans_ms)
+        try:
+            yield
+        finally:
+            self._spans_ms = before
 
     def metadata(self) -> Mapping[str, MetricMetadata]:
         return self._view.metadata

@@ -73,7 +73,9 @@ class ReaderSource:
         if not names:
             days = reader.days(MIN_TIME_MS, MAX_TIME_MS)[-1:] + reader.days(start_ms, end_ms)[-1:]
             spans_ms = [(day * DAY_MS, (day + 1) * DAY_MS - 1) for day in days]
-            if not (names := reader.label_names(selectors, *spans_ms[0]) if days else []):
+            with reader.without_warnings():
+                names = reader.label_names(selectors, *spans_ms[0]) if days else []
+            if not names:
                 known = (reader.label_values(METRIC_NAME, [], *span_ms).to_pylist() for span_ms in spans_ms)
                 raise self._unknown(metric, {name for some in known for name in some})
         return [name for name in names if name != METRIC_NAME]

@@ -6,7 +6,7 @@ them, which is read from the bucket. Writers are grouped, an HA pair being one g
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -67,6 +67,14 @@ class MergedReader(Reader):
     @property
     def warnings(self) -> list[str]:
         return sorted(self._warnings)
+
+    @contextmanager
+    def without_warnings(self) -> Iterator[None]:
+        before = set(self._warnings)
+        try:
+            yield
+        finally:
+            self._warnings = before
 
     def accept_partial(self) -> None:
         self._accepts_partial = True

@@ -29,7 +29,7 @@ def send(servers, *times_ms):
 def warnings_at(server, time_ms):
     """PromQL and SQL must agree on whether there are any."""
     promql = server.get("/api/v1/query", {"query": "m", "time": time_ms / 1000}).json()
-    table = f"metric_table('m', '{format_time(time_ms - MINUTE_MS)}', '{format_time(time_ms)}')"
+    table = f"metric_table('m', '{format_time(time_ms - MINUTE_MS)}', '{format_time(time_ms + 1)}')"
     sql = server.post("/api/v1/sql", {"query": f"SELECT count(*) FROM {table}"}).json()
     assert promql["status"] == sql["status"] == "success", (promql, sql)
     assert bool(promql.get("warnings")) == bool(sql.get("warnings")), (promql, sql)
