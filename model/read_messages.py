@@ -11,7 +11,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from .matchers import MatchOp
 
 OPERATORS = {0: MatchOp.EQUAL, 1: MatchOp.NOT_EQUAL, 2: MatchOp.REGEX, 3: MatchOp.NOT_REGEX}
-SAMPLES_REPLY = 0
+SAMPLES_REPLY, STREAMED_REPLY = 0, 1
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _NUMBER = {"type": _Field.TYPE_INT64}

@@ -22,6 +22,10 @@ from .expressions import ExpressionRead, ranges_of
 
 # Keeping the result of fewer, and splicing it later, costs more than computing it again.
 _SAMPLES_NOT_WORTH_KEEPING = 100_000
+_OTHER_STATS = (
+    'value {} for parameter "stats" is deprecated and will be rejected in the next major release, '
+    'use "true" or "all"'
+)
 
 
 class Query(ExpressionRead):
@@ -37,12 +41,12 @@ class Query(ExpressionRead):
         grid: Grid,
         lookback_ms: int | None = None,
         limit: int = 0,
-        with_stats: bool = False,
+        stats: str = "",
     ) -> None:
         kind = Kind.QUERY if grid.is_instant else Kind.QUERY_RANGE
-        super().__init__(kind, cache.engine, text, grid, lookback_ms, (limit, with_stats))
+        super().__init__(kind, cache.engine, text, grid, lookback_ms, (limit, stats))
         self._cache, self._provisional = cache, provisional
-        self._limit, self._with_stats = limit, with_stats
+        self._limit, self._stats = limit, stats
         self._layers: list[Layer] = []
         self._cached: CachedQuery | None = None
         self._arrived = time.monotonic()
@@ -58,7 +62,7 @@ class Query(ExpressionRead):
             self._layers = [layer for layer in self._layers if layer.has_any(seen)]
         # Stats describe the whole query, and provisional results change without a write.
         self._cached = None
-        if not self._with_stats and not self._layers:
+        if not self._stats and not self._layers:
             view = self.view and self.view.key
             self._cached = self._cache.query(self.text, self._expr, self._grid, self._lookback_ms, view)
         return ranges
@@ -92,10 +96,12 @@ class Query(ExpressionRead):
         check_reply(len(result), result.point_count, attempt.settings)
         check_listing(result.labels, attempt.settings.max_reply_size, result.point_count)
         stats = None
-        if self._with_stats:
+        if self._stats:
             queued_seconds = start - self._arrived - self._planning_seconds
             stats = _stats(attempt.meter, queued_seconds, self._planning_seconds, time.monotonic() - start)
         warnings = [*result.warnings, *attempt.reader.warnings]
+        if self._stats not in ("", "true", "all"):
+            warnings.append(_OTHER_STATS.format(orjson.dumps(self._stats).decode()))
         infos = [*result.infos, PROVISIONAL_NOTE] if self._layers else result.infos
         return Envelope(lambda: _data_chunks(result, stats), warnings, infos)
 
@@ -123,8 +129,12 @@ def _stats(meter: Meter, queued: float, planning: float, running: float) -> dict
             "execQueueTime": queued,
             "execTotalTime": queued + planning + running,
         },
-        # Samples stream here, so the peak is the number of values that would fill the peak memory.
-        "samples": {"totalQueryableSamples": meter.samples, "peakSamples": meter.peak_memory_bytes // 16},
+        "samples": {
+            "totalQueryableSamples": meter.samples,
+            "samplesRead": meter.samples,
+            # Samples stream here, so the peak is the number of values that would fill the peak memory.
+            "peakSamples": meter.peak_memory_bytes // 16,
+        },
         "seriesTouched": meter.series,
         "samplesScanned": meter.samples,
         "samplesByResolution": meter.cost.rows_by_resolution,

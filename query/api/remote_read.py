@@ -1,4 +1,4 @@
-"""Prometheus's remote read, answered with the response type SAMPLES."""
+"""Prometheus's remote read, answered with one message of samples or with a stream of chunks."""
 
 from collections.abc import Generator, Iterator, Mapping
 from typing import NamedTuple
@@ -6,21 +6,23 @@ from typing import NamedTuple
 import cramjam
 import numpy as np
 import orjson
-import re2
 
 from promlake.common.arrays import offsets_of, ranges_within
 from promlake.common.errors import BadInputError, OverLimitError
+from promlake.common.protobuf_writing import varint
 from promlake.common.units import MAX_TIME_MS, MIB, MIN_TIME_MS, format_bytes
-from promlake.model.matchers import Matcher, MatchOp
+from promlake.model.labels import LabelTable
+from promlake.model.matchers import Matcher, MatchOp, Selector
 from promlake.model.tables import Table
 from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.guard.refusals import check_reply_bytes
 from promlake.query.meter import Cost, Meter
-from promlake.storage.read.reader import Reader
+from promlake.storage.read.reader import Reader, Selection
 
+from .chunks.stream import FrameStream
 from .completeness import only_if_complete
-from .external_labels import with_external_labels
-from .remote_read_encoding import encode_series, varint
+from .external_labels import stored_selectors, with_external_labels
+from .remote_read_encoding import encode_series
 
 MAX_REQUEST_BYTES = 4 * MIB
 MAX_REPEATS = 1000
@@ -43,6 +45,12 @@ class _Query(NamedTuple):
     matchers: list[tuple[str, MatchOp, str]]
 
 
+class _Scan(NamedTuple):
+    selectors: list[Selector]
+    start_ms: int
+    end_ms: int
+
+
 class RemoteRead(Read):
     """Raises BadInputError for a body that is not a Snappy-compressed ReadRequest."""
 
@@ -51,7 +59,8 @@ class RemoteRead(Read):
 
     def __init__(self, body: bytes, external_labels: Mapping[str, str]) -> None:
         self._external_labels = external_labels
-        self._queries = _decode_request(body)
+        self._queries, self.is_streamed = _decode_request(body)
+        self._scans: list[_Scan] = []
         selectors = (
             ",".join(f"{name}{op}{orjson.dumps(value).decode()}" for name, op, value in query.matchers)
             for query in self._queries
@@ -59,32 +68,38 @@ class RemoteRead(Read):
         super().__init__(Kind.REMOTE_READ, " ".join(f"{{{selector}}}" for selector in selectors))
 
     def parse(self) -> list[SelectorRange]:
-        return [
-            SelectorRange([self._matcher(*each) for each in query.matchers], query.start_ms, query.end_ms)
-            for query in self._queries
+        self._scans = [
+            _Scan(
+                stored_selectors([Matcher(*each) for each in matchers], self._external_labels),
+                start_ms,
+                end_ms,
+            )
+            for start_ms, end_ms, matchers in self._queries
         ]
+        return [SelectorRange(each, *span_ms) for selectors, *span_ms in self._scans for each in selectors]
 
     def estimate(self, attempt: Attempt) -> Cost:
         reader, meter = attempt.reader, attempt.meter
         series = samples = 0
-        for selector, start_ms, end_ms in self.ranges:
+        for selectors, start_ms, end_ms in self._scans:
             if start_ms > end_ms:
                 continue
-            with meter.holding(reader.count_series([selector], start_ms, end_ms) * _BYTES_PER_SERIES):
-                selection = reader.select([selector], start_ms, end_ms)
+            with meter.holding(reader.count_series(selectors, start_ms, end_ms) * _BYTES_PER_SERIES):
+                selection = reader.select(selectors, start_ms, end_ms)
                 selection.require_samples(start_ms, end_ms)
                 series += len(selection)
                 samples += selection.estimate_samples(start_ms, end_ms)
         return Cost(series, samples)
 
     def answer(self, attempt: Attempt) -> Iterator[bytes]:
-        return only_if_complete(attempt.reader, self._chunks(attempt.reader, attempt.meter))
+        encode = self._frames if self.is_streamed else self._message
+        return only_if_complete(attempt.reader, encode(attempt.reader, attempt.meter))
 
-    def _chunks(self, reader: Reader, meter: Meter) -> Generator[bytes, None, None]:
+    def _message(self, reader: Reader, meter: Meter) -> Generator[bytes, None, None]:
         """The reply starts with its own length, so all of it is held, compressed, before any is sent."""
         blocks: list[bytes] = []
         reply_bytes = 0
-        for scan in self.ranges:
+        for scan in self._scans:
             result_blocks, result_bytes = [], 0
             for encoded in self._encoded_series(reader, scan, meter):
                 result_bytes += len(encoded)
@@ -101,18 +116,23 @@ class RemoteRead(Read):
         yield varint(reply_bytes)
         yield from blocks
 
-    def _matcher(self, name: str, op: MatchOp, value: str) -> Matcher:
-        if op is MatchOp.EQUAL and value and self._external_labels.get(name) == value:
-            return Matcher(name, MatchOp.REGEX, "|" + re2.escape(value))
-        return Matcher(name, op, value)
+    def _frames(self, reader: Reader, meter: Meter) -> Generator[bytes, None, None]:
+        for number, scan in enumerate(self._scans):
+            if scan.start_ms <= scan.end_ms:
+                stream = FrameStream(number, *self._select(reader, scan, meter), meter)
+                yield from stream.pieces(scan.start_ms, scan.end_ms)
 
-    def _encoded_series(self, reader: Reader, scan: SelectorRange, meter: Meter) -> Iterator[memoryview]:
+    def _select(self, reader: Reader, scan: _Scan, meter: Meter) -> tuple[Selection, LabelTable]:
+        selection = reader.select(*scan)
+        selection.require_samples(scan.start_ms, scan.end_ms)
+        meter.add_series(len(selection))
+        return selection, with_external_labels(selection.labels, self._external_labels)
+
+    def _encoded_series(self, reader: Reader, scan: _Scan, meter: Meter) -> Iterator[memoryview]:
         start_ms, end_ms = scan.start_ms, scan.end_ms
         if start_ms > end_ms:
             return
-        selection = reader.select([scan.selector], start_ms, end_ms)
-        meter.add_series(len(selection))
-        labels = with_external_labels(selection.labels, self._external_labels)
+        selection, labels = self._select(reader, scan, meter)
         has_histograms = selection.has_rows(Table.HISTOGRAMS)
         working_samples = min(_SAMPLES_PER_READ, selection.estimate_samples(start_ms, end_ms))
         with meter.holding(len(selection) * _BYTES_PER_SERIES + _BYTES_PER_SAMPLE * working_samples):
@@ -135,11 +155,19 @@ def _snappy_elements(data: bytes | memoryview) -> bytes:
     return bytes(memoryview(cramjam.snappy.compress_raw(data))[len(varint(len(data))) :])
 
 
-def _decode_request(body: bytes) -> list[_Query]:
+def _decode_request(body: bytes) -> tuple[list[_Query], bool]:
+    """The queries, and whether to stream the reply."""
     # Few servers are read this way, and the others need not load protobuf.
     from google.protobuf.message import DecodeError
 
-    from promlake.model.read_messages import OPERATORS, SAMPLES_REPLY, ReadMatcher, ReadQuery, ReadRequest
+    from promlake.model.read_messages import (
+        OPERATORS,
+        SAMPLES_REPLY,
+        STREAMED_REPLY,
+        ReadMatcher,
+        ReadQuery,
+        ReadRequest,
+    )
 
     try:
         if cramjam.snappy.decompress_raw_len(body) > MAX_REQUEST_BYTES:
@@ -162,9 +190,10 @@ def _decode_request(body: bytes) -> list[_Query]:
     except (cramjam.DecompressionError, DecodeError, KeyError):
         raise BadInputError("the body is not a remote-read request, compressed as a Snappy block") from None
     _check_repeats(len(request.accepted_replies))
-    if request.accepted_replies and SAMPLES_REPLY not in request.accepted_replies:
-        raise BadInputError("promlake answers remote read with the response type SAMPLES: turn streaming off")
-    return queries
+    for accepted in request.accepted_replies or [SAMPLES_REPLY]:
+        if accepted in (SAMPLES_REPLY, STREAMED_REPLY):
+            return queries, accepted == STREAMED_REPLY
+    raise BadInputError("a remote-read request must accept the response type SAMPLES or STREAMED_XOR_CHUNKS")
 
 
 def _check_repeats(count: int) -> None:

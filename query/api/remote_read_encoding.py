@@ -8,53 +8,53 @@ import numpy as np
 from promlake.common.arrays import string_buffers
 from promlake.common.jit import I32, I64, U8, I64x2D, MutI64, MutU8, kernel
 from promlake.common.protobuf_writing import (
-    DELIMITED,
-    FIXED_64,
-    LENGTH_BYTES,
     MAX_BUCKET_BYTES,
     MAX_HISTOGRAM_BYTES,
     MAX_MESSAGE_OPENING_BYTES,
-    VARINT,
+    MAX_SAMPLE_BYTES,
     bucket_sides,
     fill_length,
     flat_lists,
     histogram_scalars,
-    put_64_bits,
+    open_message,
     put_bytes,
+    put_double,
     put_doubles,
+    put_integer,
+    put_labels,
+    put_sample,
     put_spans,
-    put_varint,
+    zigzag,
 )
 from promlake.model.labels import LabelRows
 from promlake.model.rows import Rows, Samples
 
-_MAX_SAMPLE_BYTES = 22
+
+def most_label_bytes(labels: LabelRows) -> int:
+    pair_bytes = np.diff(string_buffers(labels.names)[0]) + np.diff(string_buffers(labels.values)[0])
+    return int((pair_bytes + 3 * MAX_MESSAGE_OPENING_BYTES)[labels.pairs].sum(dtype=np.int64))
 
 
-def varint(number: int) -> bytes:
-    groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
+def label_buffers(labels: LabelRows) -> tuple[I64, I32, I32, U8, I32, U8]:
+    return labels.offsets, labels.pairs, *string_buffers(labels.names), *string_buffers(labels.values)
 
 
 def encode_series(labels: LabelRows, samples: Samples, histograms: Rows | None) -> memoryview:
     """Series without points are left out."""
-    name_offsets, names = string_buffers(labels.names)
-    value_offsets, values = string_buffers(labels.values)
     if histograms is None or len(histograms.ts_ms) == 0:
         histogram_offsets, encoded_histograms = np.zeros(len(labels) + 1, np.int64), np.empty(0, np.uint8)
     else:
         row_offsets, encoded_histograms = _encoded_histograms(histograms)
         histogram_offsets = row_offsets[histograms.offsets]
-    pair_bytes = np.diff(name_offsets) + np.diff(value_offsets) + 3 * MAX_MESSAGE_OPENING_BYTES
     most_bytes = (
-        int(pair_bytes[labels.pairs].sum(dtype=np.int64))
+        most_label_bytes(labels)
         + MAX_MESSAGE_OPENING_BYTES * len(labels)
-        + _MAX_SAMPLE_BYTES * len(samples.ts_ms)
+        + MAX_SAMPLE_BYTES * len(samples.ts_ms)
         + len(encoded_histograms)
     )
     out = np.empty(most_bytes, np.uint8)
     size = _write_series(
-        *(labels.offsets, labels.pairs, name_offsets, names, value_offsets, values),
+        *label_buffers(labels),
         *(samples.offsets, samples.ts_ms, samples.values.view(np.int64)),
         *(histogram_offsets, encoded_histograms, out),
     )
@@ -92,24 +92,10 @@ def _write_series(
     for i in range(len(pair_offsets) - 1):
         if sample_offsets[i] == sample_offsets[i + 1] and histogram_offsets[i] == histogram_offsets[i + 1]:
             continue
-        out[at] = 1 << 3 | DELIMITED
-        at = series_start = at + 1 + LENGTH_BYTES
-        for k in range(pair_offsets[i], pair_offsets[i + 1]):
-            pair = pairs[k]
-            out[at] = 1 << 3 | DELIMITED
-            at = label_start = at + 1 + LENGTH_BYTES
-            for field in range(1, 3):
-                offsets, data = (name_offsets, names) if field == 1 else (value_offsets, values)
-                start, end = offsets[pair], offsets[pair + 1]
-                out[at] = field << 3 | DELIMITED
-                at = put_bytes(out, put_varint(out, at + 1, end - start), data, start, end)
-            fill_length(out, label_start, at)
+        series_start, own = open_message(out, at, 1), pairs[pair_offsets[i] : pair_offsets[i + 1]]
+        at = put_labels(out, series_start, own, name_offsets, names, value_offsets, values)
         for k in range(sample_offsets[i], sample_offsets[i + 1]):
-            out[at], out[at + 2], out[at + 11] = 2 << 3 | DELIMITED, 1 << 3 | FIXED_64, 2 << 3 | VARINT
-            put_64_bits(out, at + 3, value_bits[k])
-            end = put_varint(out, at + 12, ts_ms[k])
-            out[at + 1] = end - at - 2
-            at = end
+            at = put_sample(out, at, ts_ms[k], value_bits[k])
         at = put_bytes(out, at, histograms, histogram_offsets[i], histogram_offsets[i + 1])
         fill_length(out, series_start, at)
     return at
@@ -130,15 +116,11 @@ def _write_histograms(
     out: MutU8,
 ) -> None:
     for i in range(len(scalars)):
-        out[offsets[i]] = 4 << 3 | DELIMITED
-        at = histogram_start = offsets[i] + 1 + LENGTH_BYTES
+        at = histogram_start = open_message(out, offsets[i], 4)
         for column, field in enumerate((2, 3, 5, 7)):
-            out[at] = field << 3 | FIXED_64
-            at = put_64_bits(out, at + 1, scalars[i, column])
-        schema = scalars[i, 4]
-        for field, number in ((4, schema << 1 ^ schema >> 63), (14, scalars[i, 5]), (15, scalars[i, 6])):
-            out[at] = field << 3 | VARINT
-            at = put_varint(out, at + 1, number)
+            at = put_double(out, at, field, scalars[i, column])
+        for field, number in ((4, zigzag(scalars[i, 4])), (14, scalars[i, 5]), (15, scalars[i, 6])):
+            at = put_integer(out, at, field, number)
         for field, rows, indexes, counts in (
             (8, negative_offsets, negative_indexes, negative_counts),
             (11, positive_offsets, positive_indexes, positive_counts),

@@ -60,8 +60,14 @@ class Repairs(NamedTuple):
     last_ms: int
 
     def __or__(self, other: "Repairs") -> "Repairs":
-        merges = (sum, min, max, max, min, max)
-        return self._make(merge(pair) for merge, *pair in zip(merges, self, other, strict=True))
+        return Repairs(
+            self.samples + other.samples,
+            min(self.lowest_bound, other.lowest_bound),
+            max(self.highest_bound, other.highest_bound),
+            max(self.largest_fall, other.largest_fall),
+            min(self.first_ms, other.first_ms),
+            max(self.last_ms, other.last_ms),
+        )
 
     def __str__(self) -> str:
         bounds = " to ".join(map(format_general, (self.lowest_bound, self.highest_bound)))

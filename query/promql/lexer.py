@@ -21,7 +21,7 @@ MAX_QUERY_BYTES = 4 * 1024 * 1024
 MAX_TOKENS = 50_000
 
 MODIFIERS = frozenset({"bool", "by", "group_left", "group_right", "ignoring", "offset", "on", "without"})
-_OPERATORS = ARITHMETIC_OPERATORS | COMPARISON_OPERATORS | SET_OPERATORS | TRIM_OPERATORS | {"@", "=~", "!~"}
+OPERATORS = ARITHMETIC_OPERATORS | COMPARISON_OPERATORS | SET_OPERATORS | TRIM_OPERATORS | {"@", "=~", "!~"}
 KEYWORDS = frozenset({*MODIFIERS, *AGGREGATIONS, *SET_OPERATORS, "atan2", "start", "end"})
 DURATION_FUNCTIONS = frozenset({"step", "range", "min_of", "max_of"})
 
@@ -76,7 +76,7 @@ class Token(NamedTuple):
             return self.kind
         if self.kind in MODIFIERS:
             return f"<{self.text}>"
-        if self.kind in _OPERATORS:
+        if self.kind in OPERATORS:
             return f"<op:{self.text}>"
         if self.kind in AGGREGATIONS:
             return f"<aggr:{self.text}>"

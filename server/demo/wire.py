@@ -10,19 +10,14 @@ from numpy.typing import NDArray
 
 from promlake.common.arrays import offsets_of
 from promlake.common.jit import I32, I64, U8, I64x2D, MutU8, helper, kernel
-from promlake.common.protobuf_writing import put_varint
+from promlake.common.protobuf_writing import MAX_SAMPLE_BYTES, put_varint, varint
 from promlake.common.words import PADDING_BYTES, borrowed, copy_bytes
 
 _METRIC_TYPES = {"counter": 1, "gauge": 2, "histogram": 3, "summary": 5}
-_MAX_SAMPLE_BYTES = 22
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
 def _field(number: int, content: bytes) -> bytes:
-    return bytes([number << 3 | 2]) + _varint(len(content)) + content
+    return bytes([number << 3 | 2]) + varint(len(content)) + content
 
 
 def _label(name: str, value: str) -> bytes:
@@ -47,7 +42,7 @@ def samples_body(series: Iterable[tuple[Mapping[str, str], Iterable[tuple[int, f
     """For a few series, each given as its labels and pairs of a time in milliseconds and a value."""
     entries = (
         b"".join(_label(*pair) for pair in sorted(labels.items()))
-        + b"".join(_field(2, struct.pack("<BdB", 9, value, 16) + _varint(ts_ms)) for ts_ms, value in samples)
+        + b"".join(_field(2, struct.pack("<BdB", 9, value, 16) + varint(ts_ms)) for ts_ms, value in samples)
         for labels, samples in series
     )
     return _compress(b"".join(_field(1, entry) for entry in entries))
@@ -76,7 +71,7 @@ class EncodedLabels:
         values: NDArray[np.float64],
     ) -> bytes:
         """A request with a row of `ts_ms`, none negative, and of `values` for each series."""
-        room_bytes = len(rows) * (self.max_series_bytes + PADDING_BYTES) + ts_ms.size * _MAX_SAMPLE_BYTES
+        room_bytes = len(rows) * (self.max_series_bytes + PADDING_BYTES) + ts_ms.size * MAX_SAMPLE_BYTES
         out = np.empty(room_bytes + PADDING_BYTES, np.uint8)
         layout = (self.piece_offsets, self.pieces, self.constants, self.slots, self.text_offsets, self.text)
         return _compress(out[: _encode(machines, rows, ts_ms, values.view(np.int64), *layout, out)])

@@ -72,7 +72,7 @@ async def _query(request: Request, grid_of: Callable[[Parameters], Grid]) -> Res
         grid_of(params),
         params.duration_ms("lookback_delta"),
         params.count("limit"),
-        with_stats=bool(params.text("stats")),
+        stats=params.text("stats"),
     )
     return await serve(request, read, params.duration_ms("timeout"))
 

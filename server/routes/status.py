@@ -13,6 +13,7 @@ from promlake.common.errors import BadInputError
 from promlake.common.units import format_time, now_ms
 from promlake.query.api.cardinality import CardinalityLookup
 from promlake.query.api.limits import LimitsReport
+from promlake.server.features import features_of
 from promlake.server.services import VERSION
 from promlake.server.setting_forms import shown_settings, value_text
 
@@ -22,7 +23,7 @@ from .requests import GET_AND_POST, client_of, read_params, services_of
 router = APIRouter()
 
 # The Prometheus whose answers promlake gives.
-_PROMETHEUS_VERSION = "3.5.0"
+_PROMETHEUS_VERSION = "3.14.0"
 _MAX_CARDINALITY_ROWS = 10_000
 _NEAREST_TO_A_LIMIT = 20
 
@@ -49,6 +50,11 @@ async def build_info(request: Request) -> Response:
             "pythonVersion": platform.python_version(),
         }
     )
+
+
+@router.api_route("/api/v1/features", methods=GET_AND_POST)
+async def features(request: Request) -> Response:
+    return success(features_of(services_of(request).settings))
 
 
 @router.api_route("/api/v1/status/flags", methods=GET_AND_POST)

@@ -1,15 +1,19 @@
 """Federation and remote read, with a real Prometheus as the client."""
 
 import math
+import re
 import time
 
 import cramjam
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from promlake.common.errors import BadInputError
+from promlake.model.read_messages import ReadMatcher, ReadQuery, ReadReply, ReadRequest, SeriesList
 from promlake.query.api.remote_read import RemoteRead
+from tests.query.engine.support import append_grid, open_store
 from tests.support.peers import Prometheus
 from tests.support.remote_write import CUSTOM_BUCKETS, STALE, Histogram, compress, write
 from tests.support.server import Server
@@ -17,6 +21,7 @@ from tests.support.waiting import wait_for
 
 AWKWARD = 'a "quote", a \\, a\nnew line, é,'
 PROTOBUF = "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFamily;encoding=delimited"
+STREAMED = ReadRequest(accepted_replies=[1, 0]).SerializeToString()
 VALUES = [0.0, -0.0, 0.1, 1e6, 1.5e300, 5e-324, math.nan, math.inf, -math.inf]
 HISTOGRAMS = [
     Histogram(9, 2.5, 3, 0.001, 1, positive={-2: 1, -1: 2, 70: 3}, negative={4: 2}),
@@ -83,6 +88,7 @@ def by_labels(result, **external):
         ('{job="export",__name__!~"many|value"}[1h]', 7),
         ('many{n=~"4.."}[1m]', 100),
         ("sum_over_time(many[5m])", 5000),
+        ('{job="changing"}[1m]', 4),
         ("nothing", 0),
     ],
 )
@@ -97,6 +103,55 @@ def test_remote_read_matches_external_labels(client, now):
     assert len(client.query('value{site="north"}', now)) == len(VALUES)
     assert not client.query('value{site="south"}', now)
     assert not client.query('{"odd.name",site="north"}', now)
+    both = '{__name__=~"odd.name|value",n=~"0|",site%s}'
+    for matcher, sites in {
+        '=~"n.*"': ["north"],
+        '=~".+"': ["north", "south"],
+        '!="north"': ["south"],
+        '!~"|south"': ["north"],
+        '=""': [],
+    }.items():
+        assert sorted(one["metric"]["site"] for one in client.query(both % matcher, now)) == sites, matcher
+
+
+def test_samples_are_those_of_the_stream(server, client, now, tmp_path):
+    """A result has the form of a write, so another Prometheus can decode it."""
+    reply = server.post("/api/v1/read", content=compress(request_for("job", "export")))
+    (result,) = ReadReply.FromString(bytes(cramjam.snappy.decompress_raw(reply.content))).results
+    few = [one for one in SeriesList.FromString(result).series if b"many" not in one]
+    with Prometheus(tmp_path, "--enable-feature=native-histograms") as prometheus:
+        body = compress(SeriesList(series=few).SerializeToString())
+        prometheus.post("/api/v1/write", content=body).raise_for_status()
+        query = '{job="export",__name__!="many"}[1h]'
+        assert by_labels(prometheus.query(query, now)) == by_labels(client.query(query, now))
+
+
+def test_a_stream_is_sorted_and_needs_little_memory(tmp_path):
+    rng = np.random.default_rng(0)
+    gaps_ms = rng.choice(
+        [1000, 1001, 999, 9192, 9193, 66_536, 600_000], 40_000, p=[0.9, 0.04, 0.04, *[0.005] * 4]
+    )
+    ts_ms = np.cumsum(gaps_ms)
+    with open_store(tmp_path / "data") as store:
+        wide = [{"__name__": "wide", "n": str(n)} for n in rng.permutation(1000)]
+        append_grid(store, wide, ts_ms[-1000:], rng.normal(size=(1000, 1000)))
+        long = [{"__name__": "long", "n": n} for n in "ba"]
+        append_grid(store, long, ts_ms, rng.normal(size=(2, len(ts_ms))).round(1))
+        store.flush()
+    with Server(tmp_path / "data", "--retention=0", "--max-query-memory=8MiB") as server:
+        assert (
+            server.post("/api/v1/read", content=compress(request_for("__name__", "wide"))).status_code == 422
+        )
+        stream = server.post(
+            "/api/v1/read", content=compress(request_for("__name__", "wide") + STREAMED)
+        ).content
+        names = re.findall(rb"\x0a\x01n\x12[\x01-\x03]([0-9]+)\x12", stream)
+        assert len(stream) > 8 << 20 and names == sorted(b"%d" % n for n in range(1000))
+        config = {"remote_read": [{"url": server.url + "/api/v1/read", "read_recent": True}]}
+        with Prometheus(tmp_path / "client", config=config) as client:
+            for query in ("long[1w]", "max_over_time(wide[1w])"):
+                ours, theirs = server.query(query, ts_ms[-1] / 1000), client.query(query, ts_ms[-1] / 1000)
+                assert theirs and by_labels(theirs) == by_labels(ours["result"])
 
 
 @pytest.mark.parametrize("protocol", ["PrometheusText1.0.0", "PrometheusProto"])
@@ -162,7 +217,14 @@ def test_the_scrapers_preference_chooses_the_format(server, accept, media_type):
     assert server.get("/federate", headers={"Accept": accept}).headers["content-type"].startswith(media_type)
 
 
-@pytest.mark.parametrize("accept", ["*/*", "text/plain;version=0.0.4;escaping=allow-utf-8"])
+@pytest.mark.parametrize(
+    "accept",
+    [
+        "*/*",
+        *(f"text/plain;version=0.0.4;escaping={name}" for name in ("allow-utf-8", "dots", "values")),
+        "text/plain;escaping=allow-utf-8;q=0.1,application/openmetrics-text;escaping=dots,text/plain;q=0.5",
+    ],
+)
 def test_federation_text_is_prometheuss(twins, accept):
     for matches in (["up", '{job="otel"}', '{le="0.5"}'], []):
         ours, theirs = (
@@ -174,28 +236,28 @@ def test_federation_text_is_prometheuss(twins, accept):
     assert twins.promlake.get("/federate", {"match[]": "("}).status_code == 400
 
 
-def request_for_all_of_up():
-    matcher = b"\x12\x08__name__\x1a\x02up"
-    query = b"\x10" + b"\xff" * 8 + b"\x7f\x1a" + bytes([len(matcher)]) + matcher
-    return b"\x0a" + bytes([len(query)]) + query
+def request_for(name, value):
+    query = ReadQuery(end_ms=2**63 - 1, matchers=[ReadMatcher(name=name, value=value).SerializeToString()])
+    return ReadRequest(queries=[query.SerializeToString()]).SerializeToString()
 
 
 def test_a_remote_read_is_refused_on_its_estimate_of_samples(tmp_path):
     with Server(tmp_path, "--max-query-samples", "10") as server:
         now_ms = int(time.time() * 1000)
         write(server.url, [({"__name__": "up"}, [(now_ms - 100 + n, 1.0) for n in range(100)])])
-        reply = server.post("/api/v1/read", content=compress(request_for_all_of_up()))
+        reply = server.post("/api/v1/read", content=compress(request_for("__name__", "up")))
         assert reply.status_code == 422 and "would scan about 100 samples" in reply.text
 
 
 def test_both_are_behind_the_guard(tmp_path):
-    request = request_for_all_of_up()
+    request = request_for("__name__", "up")
     with Server(tmp_path, "--max-query-series", "5") as server:
         for count, status in ((2, 200), (50, 422)):
             now_ms = int(time.time() * 1000)
             write(server.url, [({"__name__": "up", "n": str(n)}, [(now_ms, 1.0)]) for n in range(count)])
             assert server.get("/federate", {"match[]": "up"}).status_code == status
-            assert server.post("/api/v1/read", content=compress(request)).status_code == status
+            for body in (request, request + STREAMED):
+                assert server.post("/api/v1/read", content=compress(body)).status_code == status
         two_queries = server.post("/api/v1/read", content=compress(request.replace(b"up", b"no") * 2))
         assert bytes(cramjam.snappy.decompress_raw(two_queries.content)) == b"\x0a\x00" * 2
 
@@ -207,9 +269,9 @@ def test_both_are_behind_the_guard(tmp_path):
         (compress(b"\x0a\x04\x1a\x02\x08\x09"), "not a remote-read request"),
         (compress(bytes(5 << 20)), "at most 4MiB"),
         (compress(b"\x0a\x00" * 2000), "at most 1,000"),
-        (compress(b"\x12\x01\x01"), "SAMPLES"),
+        (compress(b"\x12\x01\x07"), "SAMPLES"),
     ],
-    ids=["garbage", "operator", "size", "queries", "streaming-only"],
+    ids=["garbage", "operator", "size", "queries", "response-type"],
 )
 def test_bad_read_requests(server, content, reason):
     reply = server.post("/api/v1/read", content=content)

@@ -5,6 +5,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from tests.query.promql.test_against_prometheus import as_in_3_5
 from tests.support.raw_http import exchange
 
 UTILISATION = "DCGM_FI_DEV_GPU_UTIL"
@@ -36,6 +37,8 @@ def same(request, twins):
         theirs = twins.prometheus.get(path, params=params)
         assert (ours.status_code, ours.headers["content-type"]) == (200, "application/json"), ours.text
         body, expected = ours.json(), theirs.json()
+        if endpoint == "parse_query":
+            body = as_in_3_5(body)
         assert body | {"data": in_any_order(body["data"])} == expected | {
             "data": in_any_order(expected["data"])
         }
@@ -57,7 +60,7 @@ def test_health_check(same, twins):
     for method in ("GET", "POST"):
         build = twins.promlake.request(method, "/api/v1/status/buildinfo").json()["data"]
         assert "features" not in build
-        assert build["version"].startswith("3.5.")
+        assert build["version"].startswith("3.14.")
         assert build.keys() >= twins.prometheus.api("status/buildinfo", {}).keys()
 
 
@@ -141,6 +144,13 @@ def test_extra_parameters(twins):
     expected = twins.prometheus.api("query", params | extras)
     assert data["result"] == expected["result"]
     assert data["stats"]["timings"].keys() == expected["stats"]["timings"].keys()
+
+
+@pytest.mark.parametrize(("stats", "warnings"), [("true", 0), ("all", 0), ("1", 1)])
+def test_stats_count_the_samples_read_and_warn_of_other_values(twins, stats, warnings):
+    reply = twins.promlake.get("/api/v1/query", {"query": "up", "time": twins.end, "stats": stats}).json()
+    assert reply["data"]["stats"]["samples"]["samplesRead"] >= len(reply["data"]["result"]) > 0
+    assert len(reply.get("warnings", [])) == warnings
 
 
 def test_the_body_and_the_url_are_merged(twins):
@@ -241,3 +251,11 @@ def test_formatting_and_parsing(same):
     query = {"query": 'sum  by(job)(rate(up{a=~"b"}[300s] offset 1m))/ on(job) group_left x'}
     assert same("format_query", query).startswith("sum by (job) (rate(")
     assert same("parse_query", query)["type"] == "binaryExpr"
+
+
+def test_features_name_what_the_server_can_do(server):
+    features = server.get("/api/v1/features").json()["data"]
+    assert features["api"]["admin"] and features["api"]["remote_write_receiver"]
+    assert features["promql"]["smoothed"] and not features["promql"]["delayed_name_removal"]
+    assert features["promql_functions"]["first_over_time"] and features["promql_operators"]["</"]
+    assert "start_timestamp" not in features["promql_functions"]

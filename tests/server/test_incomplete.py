@@ -13,7 +13,7 @@ from promlake.query.engine.engine import Engine
 from promlake.query.engine.settings import EngineSettings
 from promlake.query.guard.read import Kind, Read
 from promlake.query.guard.requester import Requester
-from tests.server.test_export import PROTOBUF, request_for_all_of_up
+from tests.server.test_export import PROTOBUF, request_for
 from tests.storage.helpers import batch_of, open_store, series
 from tests.support.remote_write import compress, write
 from tests.support.server import Server
@@ -37,7 +37,7 @@ def exports(server):
     return [
         server.get("/federate", {"match[]": "up"}),
         server.get("/federate", {"match[]": "up"}, headers={"Accept": PROTOBUF}),
-        server.post("/api/v1/read", content=compress(request_for_all_of_up())),
+        server.post("/api/v1/read", content=compress(request_for("__name__", "up"))),
     ]
 
 

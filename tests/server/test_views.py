@@ -113,6 +113,7 @@ SAME = {
     "/api/v1/console/examples": [{}],
     "/api/v1/status/buildinfo": [{}],
     "/api/v1/targets": [{}],
+    "/api/v1/features": [{}],
     "/api/v1/alertmanagers": [{}],
     "/api/v1/alerts": [{}],
     "/api/v1/rules": [{}, {"group_limit": 1}, {"exclude_alerts": "true"}],
@@ -218,7 +219,7 @@ def test_a_view_answers_as_a_server_with_only_its_series(pair, route):
             assert ask(pair.shared, route, form) == everyones, form
         differs_without_a_view |= everyones != expected
     has_no_series = route.endswith(("_query", "buildinfo", "targets", "managers", "/", "graph", "{name}"))
-    has_no_series |= route.endswith(("/node", "/examples"))
+    has_no_series |= route.endswith(("/node", "/examples", "/features"))
     assert differs_without_a_view != has_no_series
 
 

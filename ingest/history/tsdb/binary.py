@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from promlake.common.arrays import numpy_of, offsets_of
+from promlake.common.crc32c import crc32c
 from promlake.common.jit import I64, U8, MutBools, MutU8, helper, kernel
 from promlake.common.words import PADDING_BYTES, as_int, borrowed, copy_bytes, word_at
 from promlake.ingest.wire import read_varint, unzigzag
@@ -26,19 +27,6 @@ ReportDamage = Callable[[str], None]
 
 class DamageError(Exception):
     """A whole file cannot be used."""
-
-
-def _castagnoli_tables() -> NDArray[np.int64]:
-    """Row n is the checksum of each byte followed by n zeros."""
-    rows, remainders = [], np.arange(256)
-    for _ in range(8):
-        for _ in range(8):
-            remainders = (remainders >> 1) ^ (remainders & 1) * 0x82F63B78
-        rows.append(remainders)
-    return np.stack(rows)
-
-
-_CASTAGNOLI = _castagnoli_tables()
 
 
 def padded(content: bytes) -> NDArray[np.uint8]:
@@ -114,21 +102,6 @@ def read_text(data: U8, position: int, end: int) -> tuple[int, int]:
     """Where the bytes after a length start and stop. They stop past `end` if they do not fit."""
     length, start = read_varint(data, position, end)
     return start, start + length if 0 <= length <= end - start else end + 1
-
-
-@helper
-def crc32c(data: U8, position: int, end: int, earlier: int) -> int:
-    remainder = earlier ^ 0xFFFFFFFF
-    while position + 8 <= end:
-        word = as_int(word_at(data, position)) ^ remainder
-        remainder = 0
-        for k in range(8):
-            remainder ^= _CASTAGNOLI[7 - k, (word >> 8 * k) & 0xFF]
-        position += 8
-    while position < end:
-        remainder = _CASTAGNOLI[0, (remainder ^ data[position]) & 0xFF] ^ (remainder >> 8)
-        position += 1
-    return remainder ^ 0xFFFFFFFF
 
 
 @helper

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.jit import I64, U8, MutI64, MutI64x2D, MutU8, helper, kernel
+from promlake.common.protobuf_writing import MAX_SAMPLE_BYTES, put_sample
 from promlake.common.words import as_int, borrowed
 from promlake.ingest.history.span import TimeSpan
 from promlake.ingest.wire import unzigzag
@@ -31,7 +32,6 @@ from .points import (
     HINT,
     HISTOGRAM_NUMBERS,
     IS_FLOAT,
-    MAX_SAMPLE_BYTES,
     NEGATIVE_BUCKETS,
     NEGATIVE_SPANS,
     POINT_COLUMNS,
@@ -43,7 +43,6 @@ from .points import (
     ZERO_COUNT,
     Points,
     put_histogram,
-    put_sample,
 )
 
 # What is decoded at once. A chunk has about 120 samples.

@@ -16,15 +16,16 @@ from promlake.common.protobuf_writing import (
     VARINT,
     fill_length,
     put_64_bits,
+    put_sample,
     put_varint,
+    zigzag,
 )
 from promlake.common.words import as_int
 from promlake.model.tables import STALE_BITS
 
 from .binary import binaries_of, binary_buffers
 
-SAMPLE_TAG, EXEMPLAR_TAG, _HISTOGRAM_TAG = (field << 3 | DELIMITED for field in (2, 3, 4))
-MAX_SAMPLE_BYTES = 22
+EXEMPLAR_TAG, _HISTOGRAM_TAG = (field << 3 | DELIMITED for field in (3, 4))
 CUSTOM_SCHEMA = -53
 GAUGE_HINT = 3
 
@@ -102,23 +103,9 @@ def _clear_deleted(tombstones: I64x2D, firsts: I64, series: I64, ts_ms: I64, is_
 
 
 @helper
-def put_sample(out: MutU8, at: int, ts_ms: int, bits: int) -> int:
-    out[at], out[at + 2], out[at + 11] = SAMPLE_TAG, 1 << 3 | FIXED_64, 2 << 3 | VARINT
-    put_64_bits(out, at + 3, bits)
-    end = put_varint(out, at + 12, ts_ms)
-    out[at + 1] = end - at - 2
-    return end
-
-
-@helper
 def put_number(out: MutU8, at: int, tag: int, number: int) -> int:
     out[at] = tag
     return put_64_bits(out, at + 1, number) if tag & 7 == FIXED_64 else put_varint(out, at + 1, number)
-
-
-@helper
-def _zigzag(number: int) -> int:
-    return number << 1 ^ number >> 63
 
 
 @helper
@@ -134,7 +121,7 @@ def put_histogram(out: MutU8, at: int, ts_ms: int, histogram: I64) -> int:
     for tag, number in (
         ((1 + is_float) << 3 | is_float, histogram[COUNT]),
         (as_int(3 << 3 | FIXED_64), histogram[SUM]),
-        (as_int(4 << 3 | VARINT), _zigzag(histogram[SCHEMA])),
+        (as_int(4 << 3 | VARINT), zigzag(histogram[SCHEMA])),
         (as_int(5 << 3 | FIXED_64), histogram[THRESHOLD]),
         ((6 + is_float) << 3 | is_float, histogram[ZERO_COUNT]),
         (as_int(14 << 3 | VARINT), histogram[HINT] * (histogram[HINT] == GAUGE_HINT)),
@@ -143,7 +130,7 @@ def put_histogram(out: MutU8, at: int, ts_ms: int, histogram: I64) -> int:
         at = put_number(out, at, tag, number)
     for spans, field in ((POSITIVE_SPANS, 11), (NEGATIVE_SPANS, 8)):
         for k in range(histogram[spans], histogram[spans + 1], 2):
-            end = put_number(out, at + 2, as_int(1 << 3 | VARINT), _zigzag(histogram[k]))
+            end = put_number(out, at + 2, as_int(1 << 3 | VARINT), zigzag(histogram[k]))
             end = put_number(out, end, as_int(2 << 3 | VARINT), histogram[k + 1])
             out[at], out[at + 1] = field << 3 | DELIMITED, end - at - 2
             at = end
@@ -155,7 +142,7 @@ def put_histogram(out: MutU8, at: int, ts_ms: int, histogram: I64) -> int:
                 if is_float or numbers == BOUNDS:
                     at = put_64_bits(out, at, histogram[k])
                 else:
-                    at = put_varint(out, at, _zigzag(histogram[k]))
+                    at = put_varint(out, at, zigzag(histogram[k]))
             fill_length(out, first, at)
     fill_length(out, start, at)
     return at

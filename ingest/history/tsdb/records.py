@@ -15,6 +15,7 @@ from promlake.common.protobuf_writing import (
     VARINT,
     fill_length,
     put_bytes,
+    put_sample,
     put_varint,
 )
 from promlake.common.words import as_int, borrowed, word_at
@@ -42,7 +43,6 @@ from .points import (
     Points,
     put_histogram,
     put_number,
-    put_sample,
 )
 
 SERIES, _SAMPLES, TOMBSTONES, _EXEMPLARS, _CHUNK_MARKERS, METADATA = range(1, 7)

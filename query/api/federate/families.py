@@ -15,10 +15,10 @@ from promlake.common.jit import F64, I32, I64, MutF64, kernel
 from promlake.common.protobuf_writing import flat_lists
 from promlake.model.labels import METRIC_NAME, LabelRows, LabelTable
 
+from .escaping import LABEL_CHARACTERS, METRIC_CHARACTERS, Escaping, escaped
+
 CUSTOM_BUCKETS_SCHEMA = -53
 GAUGE_HINT = 3
-LABEL_CHARACTERS = "a-zA-Z0-9_"
-METRIC_CHARACTERS = "a-zA-Z0-9_:"
 
 
 class SeriesType(IntEnum):
@@ -61,15 +61,16 @@ class Families(NamedTuple):
         ts_ms: NDArray[np.int64],
         values: NDArray[np.float64],
         histograms: pa.RecordBatch,
-        allow_utf8: bool,
+        escaping: Escaping,
     ) -> Families:
         metric = labels.column(METRIC_NAME).compact()
-        metrics, rows = metric.values, _instance_in_place_of_name(labels)
-        if not allow_utf8:
-            metrics = _underscored(metrics, METRIC_CHARACTERS)
-            rows = LabelRows(
-                rows.offsets, rows.pairs, _underscored(rows.names, LABEL_CHARACTERS), rows.values
-            )
+        metrics, rows = (
+            escaped(metric.values, METRIC_CHARACTERS, escaping),
+            _instance_in_place_of_name(labels),
+        )
+        rows = LabelRows(
+            rows.offsets, rows.pairs, escaped(rows.names, LABEL_CHARACTERS, escaping), rows.values
+        )
         return cls(series_type, metrics, metric.codes, starts_metric, rows, ts_ms, values, histograms)
 
     def text_bytes(self, bytes_per_label: int) -> NDArray[np.int64]:
@@ -104,15 +105,6 @@ def _instance_in_place_of_name(labels: LabelTable) -> LabelRows:
         np.delete(pairs, name_places[has_instance]),
         pa.concat_arrays([rows.names, pa.repeat(text_scalar("instance"), 1)]),
         pa.concat_arrays([rows.values, pa.repeat(text_scalar(""), 1)]),
-    )
-
-
-def _underscored(names: pa.StringArray, allowed_characters: str) -> pa.StringArray:
-    distinct = names.dictionary_encode()
-    plain = pc.replace_substring_regex(distinct.dictionary, f"[^{allowed_characters}]", "_")
-    starts_with_digit = pc.match_substring_regex(plain, "^[0-9]")
-    return pc.if_else(starts_with_digit, pc.binary_replace_slice(plain, 0, 1, "_"), plain).take(
-        distinct.indices
     )
 
 

@@ -19,6 +19,7 @@ from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse_selector
 from promlake.storage.read.reader import Reader, Selection
 
+from .escaping import Escaping
 from .families import CUSTOM_BUCKETS_SCHEMA, GAUGE_HINT, Families, SeriesType
 from .protobuf import encode_protobuf
 from .text import encode_text
@@ -44,10 +45,7 @@ class _Latest(NamedTuple):
 
 
 class Federation(Read):
-    """Without `allow_utf8`, what a classic name may not hold becomes an underscore.
-
-    Text has no form for histograms with exponential buckets. `left_out_series` counts them.
-    """
+    """Text has no form for histograms with exponential buckets. `left_out_series` counts them."""
 
     def __init__(
         self,
@@ -55,7 +53,7 @@ class Federation(Read):
         start_ms: int,
         end_ms: int,
         external_labels: Mapping[str, str],
-        allow_utf8: bool,
+        escaping: Escaping,
         as_protobuf: bool,
     ) -> None:
         super().__init__(Kind.FEDERATE, " ".join(matches))
@@ -64,7 +62,7 @@ class Federation(Read):
         self._start_ms = start_ms
         self._end_ms = end_ms
         self._external_labels = external_labels
-        self._allow_utf8 = allow_utf8
+        self._escaping = escaping
         self._as_protobuf = as_protobuf
 
     def parse(self) -> list[SelectorRange]:
@@ -110,7 +108,7 @@ class Federation(Read):
                     latest.ts_ms[chunk],
                     latest.values[chunk],
                     latest.histograms.take(arrow_of(histogram_rows)),
-                    self._allow_utf8,
+                    self._escaping,
                 )
                 yield encode(families, meter)
 

@@ -6,7 +6,7 @@ Each kernel writes into a buffer that its caller has sized for the worst case.
 import numpy as np
 
 from promlake.common.arrays import numpy_of, string_buffers
-from promlake.common.jit import I32, I64, U8, Bools, I64x2D, MutI64, MutU8, helper, kernel
+from promlake.common.jit import I32, I64, U8, Bools, I64x2D, MutI64, MutU8, kernel
 from promlake.common.protobuf_writing import (
     DELIMITED,
     FIXED_64,
@@ -14,15 +14,18 @@ from promlake.common.protobuf_writing import (
     MAX_BUCKET_BYTES,
     MAX_HISTOGRAM_BYTES,
     MAX_MESSAGE_OPENING_BYTES,
-    VARINT,
     bucket_sides,
     fill_length,
     histogram_scalars,
-    put_64_bits,
+    open_message,
     put_bytes,
+    put_double,
     put_doubles,
+    put_integer,
+    put_labels,
     put_spans,
-    put_varint,
+    put_text,
+    zigzag,
 )
 from promlake.query.meter import Meter
 
@@ -95,25 +98,6 @@ def _buffers(histograms: int, buckets: int) -> tuple[MutI64, MutU8]:
     return np.zeros(histograms + 1, np.int64), np.empty(most_bytes, np.uint8)
 
 
-@helper
-def _put_text(out: MutU8, at: int, field: int, offsets: I32, data: U8, number: int) -> int:
-    start, end = offsets[number], offsets[number + 1]
-    out[at] = field << 3 | DELIMITED
-    return put_bytes(out, put_varint(out, at + 1, end - start), data, start, end)
-
-
-@helper
-def _put_double(out: MutU8, at: int, field: int, bits: int) -> int:
-    out[at] = field << 3 | FIXED_64
-    return put_64_bits(out, at + 1, bits)
-
-
-@helper
-def _open_message(out: MutU8, at: int, field: int) -> int:
-    out[at] = field << 3 | DELIMITED
-    return at + 1 + LENGTH_BYTES
-
-
 @kernel
 def _write_families(
     metric_type: int,
@@ -135,18 +119,13 @@ def _write_families(
     for i in range(len(ts_ms)):
         if i == 0 or metric_codes[i] != metric_codes[i - 1]:
             family_start = at + LENGTH_BYTES
-            at = _put_text(out, family_start, 1, metric_offsets, metrics, metric_codes[i])
-            out[at], out[at + 1] = 3 << 3 | VARINT, metric_type
-            at += 2
-        at = series_start = _open_message(out, at, 4)
-        for k in range(pair_offsets[i], pair_offsets[i + 1]):
-            label_start = _open_message(out, at, 1)
-            at = _put_text(out, label_start, 1, name_offsets, names, pairs[k])
-            at = _put_text(out, at, 2, value_offsets, values, pairs[k])
-            fill_length(out, label_start, at)
+            at = put_text(out, family_start, 1, metric_offsets, metrics, metric_codes[i])
+            at = put_integer(out, at, 3, metric_type)
+        at = series_start = open_message(out, at, 4)
+        own = pairs[pair_offsets[i] : pair_offsets[i + 1]]
+        at = put_labels(out, at, own, name_offsets, names, value_offsets, values)
         at = put_bytes(out, at, samples, sample_offsets[i], sample_offsets[i + 1])
-        out[at] = 6 << 3 | VARINT
-        at = put_varint(out, at + 1, ts_ms[i])
+        at = put_integer(out, at, 6, ts_ms[i])
         fill_length(out, series_start, at)
         fill_length(out, family_start, at)
     return at
@@ -157,11 +136,11 @@ def _write_classic(
     scalars: I64x2D, bucket_offsets: I64, bound_bits: I64, count_bits: I64, offsets: MutI64, out: MutU8
 ) -> None:
     for i in range(len(scalars)):
-        start = _open_message(out, offsets[i], 7)
-        at = _put_double(out, _put_double(out, start, 4, scalars[i, 0]), 2, scalars[i, 1])
+        start = open_message(out, offsets[i], 7)
+        at = put_double(out, put_double(out, start, 4, scalars[i, 0]), 2, scalars[i, 1])
         for k in range(bucket_offsets[i], bucket_offsets[i + 1]):
             out[at], out[at + 1] = 3 << 3 | DELIMITED, 18
-            at = _put_double(out, _put_double(out, at + 2, 4, count_bits[k]), 2, bound_bits[k])
+            at = put_double(out, put_double(out, at + 2, 4, count_bits[k]), 2, bound_bits[k])
         fill_length(out, start, at)
         offsets[i + 1] = at
 
@@ -180,11 +159,10 @@ def _write_native(
     out: MutU8,
 ) -> None:
     for i in range(len(scalars)):
-        at = histogram_start = _open_message(out, offsets[i], 7)
+        at = histogram_start = open_message(out, offsets[i], 7)
         for column, field in enumerate((4, 2, 6, 8)):
-            at = _put_double(out, at, field, scalars[i, column])
-        out[at] = 5 << 3 | VARINT
-        at = buckets_start = put_varint(out, at + 1, scalars[i, 4] << 1 ^ scalars[i, 4] >> 63)
+            at = put_double(out, at, field, scalars[i, column])
+        at = buckets_start = put_integer(out, at, 5, zigzag(scalars[i, 4]))
         # With a count of 0 it is read as an integer histogram, whose buckets would have another form.
         if not is_empty[i]:
             for field, rows, indexes, counts in (

@@ -10,7 +10,8 @@ from promlake.common.errors import OverLimitError
 from promlake.common.units import GIB
 from promlake.query.meter import Meter
 
-from .families import LABEL_CHARACTERS, METRIC_CHARACTERS, Families, SeriesType
+from .escaping import LABEL_CHARACTERS, METRIC_CHARACTERS
+from .families import Families, SeriesType
 
 _BYTES_PER_LABEL = 6
 _BYTES_PER_LINE = 100

@@ -84,7 +84,8 @@ def add_up(
         context.checkpoint()
         (moved, key_room), count_room = np.empty((2, 2 * room), np.int64), np.empty((2, 2 * room))
         before = done
-        done = add_terms(*columns, *wanted, coarsens_first, *outputs, moved, key_room, *count_room, done)
+        rooms = (moved, key_room, count_room[0], count_room[1])
+        done = add_terms(*columns, *wanted, coarsens_first, *outputs, *rooms, done)
         used = int(lengths[before:done].sum())
         context.meter.reserve(48 * used)
         held_bytes += 48 * used
@@ -128,16 +129,16 @@ def add_pairs(context: Context, table: Histograms, left: Numbers, right: Numbers
     return add_up(context, table, terms, firsts, firsts + 2, signs)
 
 
-def multiply(table: Histograms, factors: NDArray[np.float64]) -> Histograms:
+def multiply(table: Histograms, factors: NDArray[np.floating]) -> Histograms:
     return _scale(table, factors, np.multiply)
 
 
-def divide(table: Histograms, divisors: NDArray[np.float64]) -> Histograms:
+def divide(table: Histograms, divisors: NDArray[np.floating]) -> Histograms:
     """Dividing by zero leaves only the totals."""
     return _scale(table.keep_buckets(np.repeat(divisors != 0, np.diff(table.offsets))), divisors, np.divide)
 
 
-def _scale(table: Histograms, by: NDArray[np.float64], operation: Callable[..., Any]) -> Histograms:
+def _scale(table: Histograms, by: NDArray[np.floating], operation: Callable[..., Any]) -> Histograms:
     totals = operation(table.totals, by[:, None])
     totals[:, ZERO_THRESHOLD] = table.totals[:, ZERO_THRESHOLD]
     counts = operation(table.counts, np.repeat(by, np.diff(table.offsets)))

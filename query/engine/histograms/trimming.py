@@ -18,7 +18,7 @@ def trim(table: Histograms, thresholds: Floats, keeps_lower: bool) -> Histograms
     counts = np.where(shares == 0, 0, table.counts * shares)
 
     def by_histogram(values: NDArray[np.float64] | NDArray[np.bool_]) -> Floats:
-        return np.bincount(owners, values, table.size)
+        return np.bincount(owners, values, table.size).astype(np.float64)
 
     # With buckets of one sign only, the zero bucket has that sign too.
     signs = np.sign(by_histogram(table.keys > 0)) - np.sign(by_histogram(table.keys < 0))

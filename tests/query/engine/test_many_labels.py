@@ -93,7 +93,7 @@ def test_rows_give_the_answer_that_columns_give(store, monkeypatch, query, grid)
     for few_names in (10**6, 1):
         for module in (
             "model.labels.table",
-            "storage.read.matched_series",
+            "storage.index.segment",
             "query.engine.labelsets",
         ):
             monkeypatch.setattr(f"promlake.{module}.FEW_NAMES", few_names)
