@@ -37,8 +37,10 @@ def render(values, release="promlake"):
 
 def pod_templates(objects):
     for each in objects.values():
-        if each["kind"] in ("StatefulSet", "Deployment"):
+        if each["kind"] in ("StatefulSet", "Deployment", "Job"):
             yield each["spec"]["template"]
+        elif each["kind"] == "CronJob":
+            yield each["spec"]["jobTemplate"]["spec"]["template"]
         elif each["kind"] == "RayCluster":
             for group in (each["spec"]["headGroupSpec"], *each["spec"]["workerGroupSpecs"]):
                 yield group["template"]

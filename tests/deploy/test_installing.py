@@ -24,6 +24,7 @@ from tests.deploy.chart import (
     selects,
 )
 from tests.server.test_documents import image_settings
+from tests.support.forking import run_promlake
 from tests.support.kubernetes import ApiServer, Etcd
 from tests.support.peers import Alertmanager, Minio, PrometheusAgent
 from tests.support.remote_write import write
@@ -147,6 +148,8 @@ def stack_prometheus(objects, stack_values, folder, addresses, targets):
     ]
     assert {urlsplit(entry["url"]).hostname for entry in remote_write} == {"127.0.0.1"}
     scraping = {"scrape_interval": "1s", "external_labels": {"prometheus_replica": "prometheus-0"}}
+    if not stack_values["prometheus"]["prometheusSpec"].get("prometheusExternalLabelNameClear"):
+        scraping["external_labels"]["prometheus"] = "monitoring/stack"
     other_job = job | {
         "job_name": "other",
         "static_configs": [{"targets": [urlsplit(targets[0].url).netloc]}],
@@ -207,7 +210,7 @@ def test_the_single_server_is_scraped_read_and_alerts(api, tmp_path):
         assert alert["generatorURL"].startswith("https://lake.example.com/graph?")
         assert alert["annotations"] == {"job": "promlake"} and "prometheus_replica" not in alert["labels"]
         assert "PromlakeDiskFillingUp" in server.get("/api/v1/rules").text
-        assert server.query("promlake_build_info")["result"]
+        assert server.query('promlake_build_info{prometheus=""}')["result"]  # As an import would have it.
         stranger = {"Authorization": ""}
         assert server.get("/metrics", headers=stranger).status_code == 401
         for probe in ("livenessProbe", "readinessProbe"):
@@ -269,6 +272,41 @@ def test_the_cluster_shares_the_series_and_alerts_on_a_dead_writer(api, tmp_path
         writers[0].kill()
         assert wait_for(dead_writers) == ["promlake-writer-0"]
         wait_for(lambda: alertmanager.get("/api/v2/alerts").json())
+
+
+def test_the_jobs_back_up_a_running_server_and_restore_it(api, tmp_path):
+    def run(pod, directory):
+        [container], [volume] = pod["spec"]["containers"], pod["spec"]["volumes"]
+        assert [volume["persistentVolumeClaim"]["claimName"]] == list(namespace.claims())
+        assert container["volumeMounts"] == [{"name": "data", "mountPath": str(image_settings().data_dir)}]
+        assert container["envFrom"] == [{"secretRef": {"name": "keys"}}]
+        env = {name: value for name, value in s3.client_environment.items() if "KEY" in name}
+        env |= {each["name"]: each["value"] for each in container["env"]}
+        finished = run_promlake(*container["args"], env=env | {"PROMLAKE_DATA_DIR": str(directory)})
+        assert finished.returncode == 0, finished.stderr
+
+    namespace = Namespace(api, "backups")
+    with Minio(tmp_path / "minio") as s3:
+        values = {
+            "bucket": {"options": {"endpoint": s3.url}, "secret": "keys"},
+            "grafana": {"enabled": False},
+        }
+        values["backup"] = {"url": s3.bucket_url()}
+        objects, _ = namespace.release("install", values)
+        pod, job = pod_templates(objects)
+        [[beside]] = job["spec"]["affinity"]["podAffinity"].values()
+        assert selects(beside["labelSelector"]["matchLabels"], pod)
+        assert not selects(objects["Service/promlake-metrics"]["spec"]["selector"], job)
+        with Server(tmp_path / "lost") as server:
+            write(server.url, [({"__name__": "kept"}, [(now_ms(), 7)])])
+            run(job, tmp_path / "lost")
+
+        objects, _ = namespace.release("upgrade", values, "--set=backup.restore=true")
+        assert objects["StatefulSet/promlake"]["spec"]["replicas"] == 0
+        _, job = pod_templates(objects)
+        run(job, tmp_path / "new")
+    with Server(tmp_path / "new") as server:
+        assert server.query("kept")["result"][0]["value"][1] == "7"
 
 
 def test_upgrades_grow_the_volume_and_keep_it_and_the_tokens(api):

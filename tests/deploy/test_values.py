@@ -101,6 +101,12 @@ def test_workload_identity_needs_no_keys(bucket, annotation, tmp_path):
     settings = settings_of(objects, "StatefulSet/promlake-writer", "promlake-writer-0", tmp_path)
     assert settings.object_store_instance_credentials == ("gke" in annotation)
 
+    objects = render({"bucket": bucket | {"url": ""}, "backup": {"url": bucket["url"]}})
+    assert objects["ServiceAccount/promlake"]["metadata"]["annotations"] == {annotation: bucket["identity"]}
+    _, job = pod_templates(objects)
+    assert ("azure.workload.identity/use" in job["metadata"]["labels"]) == ("azure" in annotation)
+    assert ("INSTANCE_CREDENTIALS" in str(job)) == ("gke" in annotation)
+
 
 @pytest.mark.parametrize(
     ("values", "causes"),
@@ -112,7 +118,8 @@ def test_workload_identity_needs_no_keys(bucket, annotation, tmp_path):
         ),
         (
             {"image": {"repository": ""}, "series": 0, "retention": "0", "stack": {"enabled": False}}
-            | {"cluster": {"enabled": True, "writers": 3, "paired": True}, "bucket": {"secret": "keys"}},
+            | {"cluster": {"enabled": True, "writers": 3, "paired": True}, "bucket": {"secret": "keys"}}
+            | {"backup": {"restore": True}},
             [
                 "image.repository is required",
                 "series is required",
@@ -121,13 +128,14 @@ def test_workload_identity_needs_no_keys(bucket, annotation, tmp_path):
                 "cluster.enabled needs bucket.url",
                 "an even number",
                 "bucket.secret need bucket.url",
+                "backup.restore needs",
             ],
         ),
         (
             {"bucket": {"url": "az://metrics", "identity": ROLE, "options": {"account_key": "hidden"}}}
             | {"settings": {"retention": "1d", "log_levle": "debug"}, "series": 30_000_000}
             | {"alertmanager": {"urls": ["http://me:hidden@alertmanager"]}, "ray": {"enabled": True}}
-            | {"cluster": {"paired": True}, "retention": 90},
+            | {"cluster": {"paired": True}, "retention": 90, "backup": {"url": "az://copies"}},
             [
                 "cluster.paired needs cluster.enabled",
                 "such as 90d",
@@ -139,6 +147,7 @@ def test_workload_identity_needs_no_keys(bucket, annotation, tmp_path):
                 "raise cluster.writers",
                 "would put a password",
                 "ray.enabled needs",
+                "backup.url would lack",
             ],
         ),
     ],

@@ -1,6 +1,6 @@
 image:
   # Required: where you pushed the image of deploy/Dockerfile.
-  # A bucket needs --build-arg EXTRAS=object-store, and Ray EXTRAS=ray.
+  # A bucket or a backup needs --build-arg EXTRAS=object-store, and Ray EXTRAS=ray.
   repository: ""
   tag: ""  # By default, the chart's appVersion.
   pullSecrets: []
@@ -62,6 +62,14 @@ bucket:
   # Or else a Secret of variables, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
   secret: ""
   cacheGiB: 20  # On each server's disk.
+
+# For a single server without bucket.url. It uses bucket.options, and bucket.identity or bucket.secret.
+backup:
+  url: ""  # s3://, gs:// or az://.
+  schedule: "17 */6 * * *"
+  keep: 7
+  # In place of the server, a Job fills an empty volume from the newest backup. Unset this once it is complete.
+  restore: false
 
 # Writers and query nodes in place of the single server: see docs/cluster.md. It needs a bucket.
 cluster:

@@ -32,6 +32,11 @@
 {{ .Values.stack.namespace | default .Release.Namespace }}
 {{- end }}
 
+{{/* The one that the bucket's credentials are for. */}}
+{{- define "promlake.bucketUrl" -}}
+{{ .Values.bucket.url | default .Values.backup.url }}
+{{- end }}
+
 {{- define "promlake.url" -}}
 http://{{ include "promlake.name" . }}.{{ .Release.Namespace }}.svc:9201
 {{- end }}

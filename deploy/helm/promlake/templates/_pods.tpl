@@ -41,7 +41,7 @@ envFrom:
 {{- end }}
 
 {{- define "promlake.identityLabel" -}}
-{{- if and .Values.bucket.identity (hasPrefix "az:" .Values.bucket.url) -}}
+{{- if and .Values.bucket.identity (hasPrefix "az:" (include "promlake.bucketUrl" .)) -}}
 azure.workload.identity/use: "true"
 {{- end }}
 {{- end }}
@@ -71,7 +71,7 @@ topologySpreadConstraints:
 {{/* It ends with the mounts, so that the caller can add some. */}}
 {{- define "promlake.serverContainer" -}}
 {{ include "promlake.container" . }}
-{{ include "promlake.bucketKeys" . }}
+{{ if .Values.bucket.url }}{{ include "promlake.bucketKeys" . }}{{ end }}
 ports:
   - {name: http, containerPort: 9201}
 livenessProbe:

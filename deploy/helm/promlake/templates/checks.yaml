@@ -1,7 +1,8 @@
 {{- /* Mistakes that values.schema.json cannot explain. All are reported at once. */}}
 {{- $v := .Values }}
 {{- $bucket := $v.bucket }}
-{{- $isAzure := hasPrefix "az:" $bucket.url }}
+{{- $url := include "promlake.bucketUrl" . }}
+{{- $isAzure := hasPrefix "az:" $url }}
 {{- $mistakes := dict
   "image.repository is required: push the image of deploy/Dockerfile, and name it"
     (not $v.image.repository)
@@ -19,8 +20,12 @@
     (and $v.cluster.paired (mod (include "promlake.storerCount" .) 2))
   "ray.enabled needs cluster.enabled"
     (and $v.ray.enabled (not $v.cluster.enabled))
-  "bucket.identity and bucket.secret need bucket.url"
-    (and (or $bucket.identity $bucket.secret) (not $bucket.url))
+  "bucket.identity and bucket.secret need bucket.url or backup.url"
+    (and (or $bucket.identity $bucket.secret) (not $url))
+  "backup.url would lack the history in bucket.url: protect that with the store's versioning or replication"
+    (and $v.backup.url $bucket.url)
+  "backup.restore needs backup.url"
+    (and $v.backup.restore (not $v.backup.url))
   "set bucket.identity or bucket.secret, not both"
     (and $bucket.identity $bucket.secret)
   "for az://, set bucket.identity and bucket.options.account_name, or else bucket.secret"
@@ -36,7 +41,7 @@
 {{- $identities := dict "s3" "^arn:aws[a-z-]*:iam::[0-9]+:role/." "az" "^[0-9a-fA-F-]{36}$" "gs" "@.*\\.gserviceaccount\\.com$" }}
 {{- $_ := set $mistakes
   "bucket.identity must be a role's ARN for s3://, a client ID for az://, or a service account's address for gs://"
-  (and $bucket.identity (not (regexMatch (get $identities (trunc 2 $bucket.url)) $bucket.identity))) }}
+  (and $bucket.identity (not (regexMatch (get $identities (trunc 2 $url)) $bucket.identity))) }}
 
 {{- range keys $bucket.options }}
 {{- $_ = set $mistakes (printf "bucket.options.%s would put a secret in a ConfigMap: use bucket.secret" .)

@@ -6,7 +6,7 @@ metadata:
   labels: {{- include "promlake.labels" . | nindent 4 }}
   {{- with .Values.bucket.identity }}
   annotations:
-    {{ get $annotations (substr 0 2 $.Values.bucket.url) }}: {{ quote . }}
+    {{ get $annotations (substr 0 2 (include "promlake.bucketUrl" $)) }}: {{ quote . }}
   {{- end }}
 # The clouds mount tokens of their own, and promlake never calls the API server.
 automountServiceAccountToken: false

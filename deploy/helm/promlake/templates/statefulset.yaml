@@ -7,7 +7,7 @@ metadata:
   labels: {{- include "promlake.componentLabels" $component | nindent 4 }}
 spec:
   serviceName: {{ $name }}
-  replicas: {{ include "promlake.storerCount" . }}
+  replicas: {{ ternary 0 (include "promlake.storerCount" .) .Values.backup.restore }}
   # Otherwise a pod that cannot start would also hold up the upgrade that mends it.
   podManagementPolicy: Parallel
   selector:
