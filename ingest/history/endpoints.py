@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from promlake.common.errors import BadInputError, PromlakeError
 from promlake.common.http_client import open_client
-from promlake.common.units import MIB, SECOND_MS, format_duration, format_time, parse_duration_ms
+from promlake.common.units import DAY_MS, MIB, SECOND_MS, format_duration, format_time, parse_duration_ms
 from promlake.model.matchers import Selector
 from promlake.model.read_messages import OPERATORS, ReadMatcher, ReadQuery, ReadReply, ReadRequest, SeriesList
 
@@ -107,10 +107,12 @@ class ImportTarget(_Endpoint):
         except (ValueError, KeyError, TypeError):
             raise PromlakeError(f"{self.name} does not tell its retention: is it a promlake?") from None
         if retention_ms and start_ms < now_ms - retention_ms:
+            # Both leave a margin, since the oldest samples go on ageing until they are copied.
+            needed_days, fitting_ms = (now_ms - start_ms) // DAY_MS + 2, retention_ms - retention_ms // 30
             raise BadInputError(
                 f"the range starts at {format_time(start_ms)}, but {self.name} keeps only "
-                f"{format_duration(retention_ms)}. Give a --start after "
-                f"{format_time(now_ms - retention_ms)}, or raise its retention"
+                f"{format_duration(retention_ms)}. Start it with --retention {needed_days}d or more, "
+                f"or leave out the oldest samples with --start now-{format_duration(fitting_ms)}"
             )
 
     def fill_gaps(self, series: bytes, span: TimeSpan) -> Iterator[Written]:

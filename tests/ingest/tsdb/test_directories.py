@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -193,6 +194,17 @@ def test_mistakes_are_refused_before_anything_is_sent(data, tmp_path):
             run = run_promlake("import", *arguments.split(), "--url", server.url)
             assert (run.returncode, said in run.stderr) == (2, True), run.stderr
         assert served(server.url) == {}
+
+
+def test_either_remedy_for_a_short_retention_works_as_printed(data, tmp_path):
+    arguments = ["import", "data", "--match", "constant", "--url"]
+    with Server(tmp_path / "lake", "--retention", "5h") as server:
+        said = run_promlake(*arguments, server.url).stderr
+        longer, later = (re.search(rf"--{flag} \S+", said)[0].split() for flag in ("retention", "start"))
+        assert (run := run_promlake(*arguments, server.url, *later)).returncode == 0, run.stderr
+    with Server(tmp_path / "lake", *longer) as server:
+        assert (run := run_promlake(*arguments, server.url)).returncode == 0, run.stderr
+        assert "Copied 0 " not in run.stdout and "Left out" in run.stdout
 
 
 def test_damaged_files_stay_within_bounds(data):
