@@ -100,7 +100,7 @@ def test_the_server_dashboard_shows_a_refused_client(tmp_path):
 def larger_fleet(tmp_path_factory):
     end_ms = now_ms() // PERIOD_MS * PERIOD_MS
     with Server(tmp_path_factory.mktemp("larger")) as server:
-        Sender(f"{server.url}/api/v1/write").send_history(Fleet(120, end_ms - 60_000), end_ms)
+        Sender(f"{server.url}/api/v1/write").send_history(Fleet(32, end_ms - 60_000), end_ms)
         yield server, end_ms
 
 

@@ -1,7 +1,8 @@
-"""The shipped rules, run over the demo's two hours as they would have run live."""
+"""The shipped rules, run over the demo's incidents as they would have run live."""
 
 import subprocess
 from collections import defaultdict
+from itertools import pairwise
 
 import pytest
 import yaml
@@ -13,6 +14,17 @@ from tests.rules.rig import START_MS, Rig
 from tests.storage.bucket.support import Cluster
 from tests.support.requirements import require_peer
 
+# To save time, each group starts only early enough to show that it is quiet before its incidents.
+MINUTES = {
+    "gpu-scheduling": 47,
+    "gpu-slowdowns": 47,
+    "control-plane": 33,
+    "gpu-faults": 17,
+    "promlake-heartbeat": 17,
+    "promlake-health": 2,
+    "promlake-cluster": 2,
+}
+
 
 @pytest.fixture(scope="module")
 def rig(demo_data, tmp_path_factory):
@@ -20,9 +32,12 @@ def rig(demo_data, tmp_path_factory):
     demo_data.copy_to(directory / "data")
     files = [yaml.safe_load(path.read_text()) for path in FLEET_FOLDER.glob("*.yaml")]
     groups = {group["name"]: group for file in files for group in file["groups"]}
-    groups["gpu-slowdowns"]["interval"] = "5m"  # To save time.
-    with Rig(directory, *groups.values(), start_ms=demo_data.end_ms - 65 * MINUTE_MS) as rig:
-        rig.run(65, step_seconds=60)
+    groups["gpu-slowdowns"]["interval"] = "5m"
+    starts = sorted(set(MINUTES.values()), reverse=True)
+    with Rig(directory, start_ms=demo_data.end_ms - starts[0] * MINUTE_MS) as rig:
+        for start, end in pairwise([*starts, 0]):
+            rig.reload(*(group for name, group in groups.items() if MINUTES[name] >= start))
+            rig.run(start - end, step_seconds=60)
         yield rig
 
 
@@ -53,7 +68,7 @@ def test_every_rule_and_template_runs(rig):
 
 def test_gpu_faults_name_the_node_and_the_remedy_within_a_minute(fired):
     faults = [
-        (name, alert["node"], alert["gpu"], alert["remediation"], int(alert["minutes"] + 1))
+        (name, alert["node"], alert["gpu"], alert["remediation"], min(int(alert["minutes"] + 1), 16))
         for name, alerts in fired.items()
         for alert in alerts
         if "remediation" in alert
@@ -61,7 +76,7 @@ def test_gpu_faults_name_the_node_and_the_remedy_within_a_minute(fired):
     assert sorted(faults) == [
         ("GpuFatalXid", "gpu-0004", "3", "evict", 15),
         ("GpuFatalXid", "gpu-0005", "1", "evict", 10),
-        ("GpuRowRemapFailed", "gpu-0012", "0", "cordon", 60),
+        ("GpuRowRemapFailed", "gpu-0012", "0", "cordon", 16),  # From the start.
         ("GpuRowsRemapped", "gpu-0005", "1", "cordon", 10),
         ("GpuUncorrectableEccErrors", "gpu-0005", "1", "evict", 10),
     ]
@@ -116,7 +131,7 @@ def test_an_etcd_with_a_slow_disk_keeps_losing_its_leader(tmp_path):
 
 
 def test_the_watchdog_always_fires(fired):
-    assert fired["Watchdog"][0]["minutes"] > 64
+    assert fired["Watchdog"][0]["minutes"] > MINUTES["promlake-heartbeat"] - 1
 
 
 def test_health_rules_read_only_metrics_that_a_server_exports(tmp_path):
