@@ -66,7 +66,10 @@ class Bench:
         for kind in (kind for kind in self.options.servers if issubclass(kind, tuple(only))):
             self._server_name = kind.name
             self._result.servers[kind.name] = ServerResult(
-                machine=_describe_machine(), date=date.today().isoformat(), parameters=self._parameters
+                machine=_describe_machine(),
+                date=date.today().isoformat(),
+                size=self.options.size,
+                parameters=self._parameters,
             )
             # Not in the system's temporary folder, which may be in memory.
             self.options.results.mkdir(parents=True, exist_ok=True)

@@ -40,7 +40,8 @@ def table_of(result: ScenarioResult) -> str:
 
 def _remarks(result: ScenarioResult) -> Iterator[str]:
     for run in list(result.servers.values())[:1]:
-        yield ", ".join([*(f"{key}={value:.0f}" for key, value in run.parameters.items()), run.date])
+        parameters = (f"{key}={value:.0f}" for key, value in run.parameters.items())
+        yield ", ".join([f"`{result.scenario} --size {run.size}`", *parameters, run.date])
     for name in result.names:
         if notes := result.servers[name].notes:
             yield f"{name}: {'; '.join(notes)}"

@@ -34,6 +34,7 @@ class ServerResult(BaseModel):
     version: str = ""
     machine: str = ""
     date: str = ""
+    size: str = "full"
     parameters: dict[str, float] = {}
     values: dict[str, float] = {}
     notes: list[str] = []

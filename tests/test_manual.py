@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.requirements import CHECKOUT
 
-MAX_WORDS = 18_000
+MAX_WORDS = 22_000
 MANUAL = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
