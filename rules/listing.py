@@ -105,10 +105,10 @@ def _rules_within(group: Group, within: Sequence[Selector]) -> list[_SeenRule]:
 
 
 def _claims(selector: Selector, rule: RuleSpec) -> bool:
-    """Not merely because the rule lacks a label, as most do: its text may then be about anyone."""
-    labels = {**rule.labels, METRIC_NAME: "ALERTS" if isinstance(rule, AlertSpec) else rule.name}
-    is_match = all(matcher.matches(labels.get(matcher.name, "")) for matcher in selector)
-    return is_match and not all(matcher.matches_empty for matcher in selector)
+    """Only if its own labels settle every matcher. Otherwise its text may be about anyone."""
+    labels = {name: value for name, value in rule.labels.items() if "{{" not in value}
+    labels[METRIC_NAME] = "ALERTS" if isinstance(rule, AlertSpec) else rule.name
+    return all(matcher.name in labels and matcher.matches(labels[matcher.name]) for matcher in selector)
 
 
 def _alerts_within(state: RuleState, within: Sequence[Selector]) -> list[Alert]:

@@ -32,6 +32,7 @@ groups:
       - {alert: Quiet, expr: 'last_over_time(busy[1h]) < 0', labels: {namespace: vision}}
 """
 SECRET_RULES = """\
+      - {alert: SecretQuiet, expr: 'busy{pod="secret-0"} < 0', labels: {namespace: '{{ $labels.pod }}'}}
       - {alert: SecretAlert, expr: 'last_over_time(busy{namespace="secret"}[1h])'}
   - name: secret-group
     rules: [{record: 'secret:sum', expr: 'sum(secret_loss)'}]
@@ -299,6 +300,12 @@ def test_a_reader_can_only_narrow_itself(pair, client, in_url, in_body, pods):
         "result"
     ]
     assert sorted(each["metric"]["pod"] for each in result) == pods
+
+
+@pytest.mark.parametrize("selector", ['{__name__=~".+", namespace!="secret"}', '{namespace=~".+", pod=""}'])
+def test_a_rule_is_not_in_a_view_for_lacking_a_label(pair, selector):
+    reply = pair.shared.get("/api/v1/rules", {"extra_filters[]": selector})
+    assert reply.is_success and not SECRET.search(reply.content)
 
 
 def test_sql_can_be_narrowed_too(pair):
