@@ -25,6 +25,8 @@ def trim(table: Histograms, thresholds: Floats, keeps_lower: bool) -> Histograms
     widths, old_zeros = table.totals[:, ZERO_THRESHOLD], table.totals[:, ZERO_COUNT]
     zero_bounds = np.where(signs > 0, 0, -widths), np.where(signs < 0, 0, widths)
     zero_shares, zero_middles = _kept(*zero_bounds, np.True_, thresholds, keeps_lower)
+    if keeps_lower:  # As in Prometheus, a zero bucket without a width goes at a cut of 0.
+        zero_shares[thresholds <= zero_bounds[0]] = 0
     zeros = np.where(old_zeros > 0, old_zeros * zero_shares, 0)
 
     totals = table.totals.copy()

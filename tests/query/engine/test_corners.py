@@ -35,6 +35,7 @@ DATA = [
     series("k_negative", {0: custom([-1, 2], 1, 2, 1)}),
     series("k_boundless", {0: custom([], 4)}),
     series("wide_zero", {0: Histogram(3, 5.0, 1, 0.8, 1, {0: 1}, {0: 1})}),
+    series("exact_zeros", {0: Histogram(3, 2.0, 0, 0, 1, {0: 2})}),
     series("with_nan", {0: Histogram(20, NAN, 0, 0, 0, {0: 4, 1: 4, 3: 4})}),
     series("nan_custom", {0: Histogram(9, NAN, CUSTOM_BUCKETS, 0, 0, {0: 4, 1: 3, 2: 1}, {}, [-1, 2, 4])}),
     series("nan_zero", {0: Histogram(9, NAN, 0, 0.01, 4, {}, {0: 4})}),
@@ -191,6 +192,8 @@ def test_right_where_prometheus_3_5_is_wrong(sides, query, right):
         ('count(info(w, {d="D"}))', [2]),
         ('sort(histogram_quantiles(c_bucket, "q", 0.5, scalar(early) / 8))', [0.75, 4 / 3]),
         ("vector(min_of(max_of(NaN, Inf), step() + range() + end() - start() + 1))", [1]),
+        ("histogram_count(exact_zeros </ 0)", [0]),
+        ("histogram_count(exact_zeros >/ 0)", [3]),
         ("sum(m > on (i) group_left fill_right(3) m{i=~'.'})", [4]),
     ],
 )
