@@ -310,3 +310,26 @@ def test_it_needs_the_write_scope_and_outlasts_a_kill(tmp_path):
         server.kill()
         wait_for(lambda: not translator.is_running() or translator.status() == psutil.STATUS_ZOMBIE)
         assert values(server.start(), "kept") == {"kept": 3}
+
+
+def test_a_stop_finishes_the_request_in_hand(tmp_path):
+    with Server(tmp_path / "data") as server, ThreadPoolExecutor(2) as threads:
+        reply = threads.submit(send, server, gauge("in.hand", point(asDouble=3)))
+        wait_for(lambda: any("otlp" in each.cmdline()[-1] for each in psutil.Process(server.pid).children()))
+        translator = translator_of(server)
+        translator.suspend()
+        try:
+            stopped = threads.submit(server.stop)
+            wait_for(lambda: "Stopping" in server.log)
+        finally:
+            translator.resume()
+        assert reply.result().status_code == 200
+        stopped.result()
+        assert not translator.is_running() and values(server.start(), "in_hand") == {"in_hand": 3}
+
+
+def test_a_query_node_has_the_sender_retry(tmp_path):
+    (tmp_path / "bucket").mkdir()
+    with Server(tmp_path / "node", "--role", "query", "--object-store", f"file://{tmp_path}/bucket") as node:
+        reply = send(node, gauge("astray", point(asDouble=1)))
+    assert reply.status_code == 503 and "send them to a writer" in Status.FromString(reply.content).message
