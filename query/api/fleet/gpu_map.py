@@ -171,7 +171,10 @@ class _Map:
     def _utilisation(self) -> Numbers:
         is_read = (self._percent >= 0) & (self._percent <= definition.MAX_PERCENT)
         gpus, size = self._gpu_of_share[: len(is_read)][is_read], len(self._gpus)
-        return ratio(np.bincount(gpus, self._percent[is_read], size), np.bincount(gpus, minlength=size))
+        totals, counts = np.zeros((2, size))
+        np.add.at(totals, gpus, self._percent[is_read])
+        np.add.at(counts, gpus, 1)
+        return ratio(totals, counts)
 
     def _states(
         self, percent: Numbers, held: NDArray[Any], by_placeholder: NDArray[np.bool_]

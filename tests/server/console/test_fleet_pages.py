@@ -230,3 +230,22 @@ def test_what_grew_by_job_metric_and_label_and_what_takes_the_disk(visit, site):
     page.get_by_label("Selector").fill("{job=")
     page.get_by_label("Selector").press("Enter")
     expect(page.get_by_role("alert")).to_contain_text('invalid parameter "match[]"')
+
+
+@pytest.mark.parametrize(
+    ("route", "form", "status"),
+    [
+        *(("fleet", {"time": time}, 200) for time in (0, -1e9, 9e15)),
+        ("fleet", {"time": "soon"}, 400),
+        ("node", {"node": '"\\E)(😀', "cluster": "["}, 200),
+        ("job", {"team": "own", "job": "train", "start": 0, "end": 2e11}, 200),
+        ("job", {"team": "own", "job": "nobody's", "start": 0, "end": 1}, 400),
+        ("job", {"team": "own", "start": 0, "end": 1}, 400),
+        ("teams", {"start": 2, "end": 1}, 400),
+        ("teams", {"start": 0, "end": 9e15}, 400),
+        ("growth", {"start": 0, "end": 1}, 200),
+    ],
+)
+def test_odd_parameters_are_answered_or_refused(site, route, form, status):
+    reply = site.server.post(f"/api/v1/console/{route}", form)
+    assert reply.status_code == status, reply.text
