@@ -9,7 +9,7 @@ import pytest
 from cramjam import snappy
 from prometheus_client.parser import text_string_to_metric_families
 
-from promlake.query.api.remote_read_encoding import varint
+from promlake.common.protobuf_writing import varint
 from promlake.query.guard.refusals import OUTCOMES
 from tests.query.guard.test_regexes import COSTLIER, UUIDS
 from tests.support.peers import free_port
