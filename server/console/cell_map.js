@@ -5,7 +5,7 @@ import { element, fill } from "./dom.js";
 
 // Cells come in strips, each of which is usually one node.
 const STRIP = 8;
-const PITCH = { least: 4, most: 22, withMarks: 11 };
+const PITCH = { least: 4, most: 22, withLines: 7, withMarks: 11 };
 // Cells shrink to keep the map within about this area, or down to their least size.
 const WANTED_PIXELS = 240000;
 const TITLE = { height: 18, width: 130, mostGroups: 400 };
@@ -75,11 +75,12 @@ export class CellMap {
         corners.get(paint).push(block.xOf(index), block.yOf(index));
       });
     }
+    // Between tiny cells, lines would hide the one that differs.
+    const size = pitch >= PITCH.withLines ? pitch - 1 : pitch;
     const markColour = resolved("var(--card)");
     Object.assign(context, { font: `bold ${pitch - 2}px system-ui`, textAlign: "center", textBaseline: "middle" });
     for (const [{ colour, mark }, at] of corners) {
-      // Where a cell has no room for its mark, it stands out by its size.
-      const [hasMark, size] = [mark && pitch >= PITCH.withMarks, mark && pitch < PITCH.withMarks ? pitch : pitch - 1];
+      const hasMark = mark && pitch >= PITCH.withMarks;
       context.fillStyle = resolved(colour);
       for (let i = 0; i < at.length; i += 2) context.fillRect(at[i], at[i + 1], size, size);
       context.fillStyle = markColour;
