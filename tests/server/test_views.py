@@ -8,7 +8,7 @@ import cramjam
 import pytest
 
 from promlake.common.yaml_source import ConfigError
-from promlake.model.read_messages import ReadMatcher, ReadQuery, ReadRequest
+from promlake.model.read_messages import STREAMED_REPLY, ReadMatcher, ReadQuery, ReadRequest
 from promlake.query.sql.connection import METRIC_MACROS, RANGE_MACROS, TABLE_MACROS, VIEWS
 from promlake.server.api import ROUTERS
 from promlake.server.http.credentials import Credentials
@@ -119,7 +119,7 @@ SAME = {
     "/api/v1/alerts": [{}],
     "/api/v1/rules": [{}, {"group_limit": 1}, {"exclude_alerts": "true"}],
     "/api/v1/sql": [{"query": statement} for statement in STATEMENTS],
-    "/api/v1/read": [{}],
+    "/api/v1/read": [{}, {"accepted_replies": [STREAMED_REPLY]}],
     "/federate": [{"match[]": '{pod=~".+", __name__!~"ALERTS.*"}'}],
     "/": [{}],
     "/graph": [{}],
@@ -194,10 +194,12 @@ def ask(server, route, form, headers=None, in_url=None):
         matcher = ReadMatcher(operator=2, name="__name__", value="busy|latency|secret_loss")
         query = ReadQuery(start_ms=START * 1000, end_ms=NOW * 1000, matchers=[matcher.SerializeToString()])
         body = cramjam.snappy.compress_raw(
-            ReadRequest(queries=[query.SerializeToString()]).SerializeToString()
+            ReadRequest(queries=[query.SerializeToString()], **form).SerializeToString()
         )
         reply = server.post(path, content=bytes(body), **options)
-        return reply.status_code, bytes(cramjam.snappy.decompress_raw(reply.content))
+        return reply.status_code, reply.content if form else bytes(
+            cramjam.snappy.decompress_raw(reply.content)
+        )
     reply = server.post(path, form, **options) if "/api/" in path else None
     reply = reply or server.get(path, form | (in_url or {}), headers=headers)
     return reply.status_code, _VARYING.sub(b"", reply.content)
