@@ -50,7 +50,7 @@ class ConnectionLimiter:
         self._open: set[Hashable] = set()
         # Since when each has waited, and how to close it. The longest wait comes first.
         self._waiting: OrderedDict[Hashable, tuple[float, Callable[[], None]]] = OrderedDict()
-        self._handshakes: set[asyncio.Task[None]] = set()
+        self._handshakes: dict[asyncio.Task[None], socket.socket] = {}
         self._next_log = 0.0
 
     def start_accepting(self) -> None:
@@ -61,8 +61,9 @@ class ConnectionLimiter:
     def stop_accepting(self) -> None:
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
         self._listener.close()
-        for handshake in self._handshakes:
-            handshake.cancel()
+        # Cancelled, uvloop would close one without telling its protocol, which uvicorn then awaits for ever.
+        for accepted in self._handshakes.values():
+            _shut_down(accepted)
 
     def note_waiting(self, key: Hashable, close: Callable[[], None]) -> None:
         """From now on it is the client's turn: to shake hands, to begin a request or to finish one."""
@@ -94,8 +95,8 @@ class ConnectionLimiter:
             self._open.add(accepted)
             self.note_waiting(accepted, partial(_shut_down, accepted))
             handshake = asyncio.create_task(self._connect(accepted))
-            self._handshakes.add(handshake)
-            handshake.add_done_callback(self._handshakes.discard)
+            self._handshakes[handshake] = accepted
+            handshake.add_done_callback(self._handshakes.pop)
 
     async def _connect(self, accepted: socket.socket) -> None:
         tls = self._current_tls()
