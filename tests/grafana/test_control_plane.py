@@ -132,8 +132,7 @@ def test_a_flood_of_pods_is_a_backlog_and_shows_in_the_panels(plane):
     [size_bytes] = lasts(panels["chart: etcd database size"])
     assert number(panels["stat: etcd quota used"]) == size_bytes / QUOTA_BYTES
 
-    scraper = SimpleNamespace(get=lambda path, parameters: plane.prometheus.get(path, params=parameters))
-    for title, result in load(scraper, "control-plane", end_ms - MINUTE_MS, end_ms)[1].items():
+    for title, result in load(plane.prometheus, "control-plane", end_ms - MINUTE_MS, end_ms)[1].items():
         assert sorted_numbers(panels[title]) == pytest.approx(sorted_numbers(result)), title
 
 
