@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from functools import cache
 from statistics import mean
 
 import polars as pl
@@ -93,8 +94,13 @@ def gpu_hours():
     return hours
 
 
-def test_teams(server, truth, gpu_hours, cluster):
-    options, panels = load(server, "teams", START_MS, END_MS, cluster=cluster)
+@pytest.fixture(scope="module")
+def teams_dashboard(server):
+    return cache(lambda cluster: load(server, "teams", START_MS, END_MS, cluster=cluster))
+
+
+def test_teams(teams_dashboard, truth, gpu_hours, cluster):
+    options, panels = teams_dashboard(cluster)
     assert empty(panels) == []
     assert sorted(options["team"]) == ["capacity", "foundation", "research", "robotics", "speech", "vision"]
     counts = ["GPUs held", "In use", "Held and idle", "Held by placeholders", "Free, in the whole cluster"]
@@ -292,8 +298,8 @@ def test_the_consoles_promql_examples(server, truth, cluster):
         assert teams == close(by_team(whole, lambda _, holder: holder.percent, mean))
 
 
-def test_gpu_usage_agrees_with_the_teams_dashboard(server, truth, gpu_hours, cluster):
-    _, panels = load(server, "teams", START_MS, END_MS, cluster=cluster)
+def test_gpu_usage_agrees_with_the_teams_dashboard(server, teams_dashboard, cluster):
+    _, panels = teams_dashboard(cluster)
     query = "FROM gpu_usage(epoch_ms(?), epoch_ms(?)) WHERE cluster = ?"
     usage = Client(server.url).sql(query, [START_MS, END_MS, cluster])
     for state, column in {"held": "held", "used": "used", "held and idle": "idle"}.items():

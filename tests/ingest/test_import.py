@@ -1,10 +1,9 @@
 """`promlake import`, from a real Prometheus into a real promlake."""
 
+import os
 import signal
-import subprocess
-import sys
 import time
-from contextlib import closing
+from contextlib import chdir, closing
 
 import pytest
 
@@ -13,6 +12,7 @@ from promlake.ingest.history.endpoints import ImportSource
 from promlake.ingest.history.slices import series_groups
 from promlake.ingest.history.span import TimeSpan
 from promlake.query.promql.parser import parse_selector
+from tests.support.forking import Forked, run_promlake
 from tests.support.peers import Prometheus
 from tests.support.remote_write import STALE, Histogram, write
 from tests.support.server import Server
@@ -59,15 +59,10 @@ def server(tmp_path_factory):
         yield server
 
 
-def start_import(source_url, server, folder, *flags):
-    command = [sys.executable, "-m", "promlake.server", "import", source_url, "--url", server.url, *flags]
-    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
-def run_import(*arguments):
-    process = start_import(*arguments)
-    output, _ = process.communicate(timeout=300)
-    return process.returncode, output
+def run_import(source_url, server, folder, *flags):
+    with chdir(folder):
+        run = run_promlake("import", source_url, "--url", server.url, *flags)
+    return run.returncode, run.stdout + run.stderr
 
 
 def test_an_interrupted_import_resumes_and_leaves_rate_right_across_the_cutover(prometheus, server, tmp_path):
@@ -77,10 +72,12 @@ def test_an_interrupted_import_resumes_and_leaves_rate_right_across_the_cutover(
     cutover_s = TIMES_S[-11]
     arguments = (prometheus.url, server, tmp_path, "--start", "now-6h", "--series-per-read", "5")
 
-    slow = start_import(*arguments, "--samples-per-second", "20")
+    command = ["import", prometheus.url, "--url", server.url, *arguments[3:], "--samples-per-second", "20"]
+    with chdir(tmp_path):
+        slow = Forked(command, dict(os.environ), os.devnull, os.devnull)
     wait_for(lambda: list(tmp_path.glob("*.json")) or slow.poll() is not None)
-    slow.send_signal(signal.SIGKILL)
-    assert "Copied" not in slow.communicate()[0]
+    slow.kill()
+    assert slow.wait() == -signal.SIGKILL
 
     status, output = run_import(*arguments)
     assert (status, "resuming" in output) == (0, True), output

@@ -6,6 +6,7 @@ import sys
 
 import httpx
 
+from tests.support.forking import run_promlake
 from tests.support.server import START_TIMEOUT_SECONDS
 from tests.support.waiting import wait_for
 
@@ -34,7 +35,7 @@ def test_the_demo_serves_history_and_live_data_and_leaves_nothing_behind(tmp_pat
         suggestions = re.findall(r"  (?:uv run )?promlake (.*)", text)
         assert len(suggestions) == 2
         for suggestion in suggestions:
-            run = subprocess.run([*PROMLAKE, *shlex.split(suggestion)], capture_output=True, text=True)
+            run = run_promlake(*shlex.split(suggestion))
             assert "foundation" in run.stdout, run.stderr
         latest = value("max(timestamp(node_load1))")
         wait_for(lambda: value("max(timestamp(node_load1))") > latest)
@@ -48,8 +49,7 @@ def test_the_demo_serves_history_and_live_data_and_leaves_nothing_behind(tmp_pat
 
 def test_the_demo_refuses_a_directory_that_holds_anything(tmp_path):
     (tmp_path / "promlake.json").write_text("{}")
-    command = [*PROMLAKE, "demo", "--data-dir", tmp_path, "--listen", "127.0.0.1:0"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    run = run_promlake("demo", "--data-dir", tmp_path, "--listen", "127.0.0.1:0")
     assert run.returncode == 2
     assert "is not empty" in run.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["promlake.json"]
