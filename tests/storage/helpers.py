@@ -17,6 +17,7 @@ from promlake.query.engine.engine import Engine, Grid
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse, parse_selector
 from promlake.storage.directory_reader import read_directory
+from promlake.storage.read.selection import as_samples
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 
@@ -78,7 +79,7 @@ def read_from(reader, selector="", start_ms=MIN_TIME_MS, end_ms=MAX_TIME_MS, blo
     assert len(set(label_sets)) == len(label_sets)
     found = {}
     for first, end in selection.split(start_ms, end_ms, block_samples):
-        offsets, ts_ms, values = selection.read(first, end, start_ms, end_ms)
+        offsets, ts_ms, values = as_samples(selection.assembled(Table.SAMPLES, first, end, start_ms, end_ms))
         for i, labels in enumerate(label_sets[first:end]):
             rows = slice(offsets[i], offsets[i + 1])
             assert (np.diff(ts_ms[rows]) > 0).all()
