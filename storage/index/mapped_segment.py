@@ -3,11 +3,11 @@
 import ctypes
 import mmap
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from promlake.common.errors import DamagedFileError, RetryLaterError
@@ -44,7 +44,7 @@ class MappedFile(SparseFile):
             _advise(self._address + first * CHUNK_BYTES, (end - first) * CHUNK_BYTES, mmap.MADV_WILLNEED)
         for first, end in runs:
             content = self.memory[max(first * CHUNK_BYTES, HEADER_BYTES) : end * CHUNK_BYTES]
-            if zlib.crc32(content, int(self.checksums[first])) != self.checksums[end]:
+            if crc32(content, int(self.checksums[first])) != self.checksums[end]:
                 if self.mend is None:
                     raise DamagedFileError(f"{self._path} fails its checksum")
                 self.mend()

@@ -5,7 +5,6 @@ import shutil
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -47,9 +46,13 @@ def history(stored, tmp_path):
 def verified(monkeypatch):
     """The size of each piece of an index that is checksummed."""
     sizes = []
-    counting = SimpleNamespace(crc32=lambda data, *start: sizes.append(len(data)) or zlib.crc32(data, *start))
+
+    def counting(data, *start):
+        sizes.append(len(data))
+        return zlib.crc32(data, *start)
+
     for module in (mapped_segment, series_files):
-        monkeypatch.setattr(module, "zlib", counting)
+        monkeypatch.setattr(module, "crc32", counting)
     return sizes
 
 
