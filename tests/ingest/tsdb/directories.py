@@ -40,7 +40,7 @@ ALL_TIME = TimeSpan(START_MS - 60 * MINUTE_MS, END_MS + 60 * MINUTE_MS)
 FLAGS = (
     "--enable-feature=native-histograms,exemplar-storage,metadata-wal-records",
     "--storage.tsdb.min-block-duration=20m",
-    "--storage.tsdb.max-block-duration=1h",
+    "--storage.tsdb.max-block-duration=20m",  # Or the out-of-order block may be merged away.
     "--no-storage.tsdb.allow-overlapping-compaction",
 )
 WITHOUT_NEW_BLOCKS = (
