@@ -24,6 +24,10 @@ class ExecutionError(PromlakeError):
     """A well-formed query has no answer, such as a join with duplicate series."""
 
 
+class SamplesExpiredError(ExecutionError):
+    """A read needs samples of which only hourly rollups are left."""
+
+
 class OverLimitError(ExecutionError):
     """A read is too large to serve; it must be narrowed, or the limit raised."""
 

@@ -1,26 +1,31 @@
 """What the console shows of a GPU, as PromQL."""
 
 from . import definition
-from .promql import POD, TEAM, Gpus, field, presence, selector, utilisation
+from .promql import POD, TEAM, Gpus, Reading, field, presence, selector, utilisation
 
 CELSIUS, WATTS = field("DEV_GPU_TEMP"), field("DEV_POWER_USAGE")
 XID = field("DEV_XID_ERRORS", within="{} > 0")
-_NVLINK_RATES = [
-    field(metric.removeprefix("DCGM_FI_"), within="rate({}[5m])") for metric in definition.NVLINK_ERRORS
-]
-
-# Besides XIDs, the worst first. Each expression has a series for each GPU with the fault.
-FAULTS = {
-    "double-bit ECC errors": [field("DEV_ECC_DBE_VOL_TOTAL", within="{} > 0")()],
-    "a failed row remap": [field("DEV_ROW_REMAP_FAILURE", within="{} > 0")()],
-    "NVLink errors": [f"{rate()} > 0" for rate in _NVLINK_RATES],
-}
 
 
-def node_charts(cluster: str, node: str) -> dict[str, str]:
+def _nvlink_rates(is_hourly: bool) -> list[Reading]:
+    """Hourly rollups cannot answer a window shorter than an hour."""
+    rate = "rate({}[1h])" if is_hourly else "rate({}[5m])"
+    return [field(metric.removeprefix("DCGM_FI_"), within=rate) for metric in definition.NVLINK_ERRORS]
+
+
+def faults(is_hourly: bool) -> dict[str, list[str]]:
+    """Besides XIDs, the worst first. Each expression has a series for each GPU with the fault."""
+    return {
+        "double-bit ECC errors": [field("DEV_ECC_DBE_VOL_TOTAL", within="{} > 0")()],
+        "a failed row remap": [field("DEV_ROW_REMAP_FAILURE", within="{} > 0")()],
+        "NVLink errors": [f"{rate()} > 0" for rate in _nvlink_rates(is_hourly)],
+    }
+
+
+def node_charts(cluster: str, node: str, is_hourly: bool) -> dict[str, str]:
     """By title. Each has a line for each GPU, but for the last."""
     gpus = Gpus(clusters=cluster and rf"\Q{cluster}\E", node=node)
-    errors = " or ".join(f"({gpus.each(rate)} > 0)" for rate in _NVLINK_RATES)
+    errors = " or ".join(f"({gpus.each(rate)} > 0)" for rate in _nvlink_rates(is_hourly))
     charts = {
         "Utilisation, %": gpus.each(utilisation, "avg"),
         "Temperature, °C": gpus.each(CELSIUS),

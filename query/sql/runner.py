@@ -20,6 +20,7 @@ from promlake.common.errors import (
     QueryCancelledError,
     QueryTimeoutError,
     RetryLaterError,
+    SamplesExpiredError,
 )
 from promlake.common.framing import Frame
 from promlake.common.units import MIB, milliseconds
@@ -40,6 +41,7 @@ _MAX_JSON_ROWS = 1_000_000
 _OUTCOMES: dict[type[PromlakeError], str] = {
     BadInputError: "bad_input",
     ExecutionError: "failed",
+    SamplesExpiredError: "failed",
     IncompleteAnswerError: "failed",
     RetryLaterError: "failed",
     OverLimitError: "out_of_memory",

@@ -17,10 +17,12 @@ const minuteOf = (seconds) => formatTime(seconds).slice(5, 16);
 export function jobPage({ team, job, node, gpu, ...state }, signal) {
   const report = new Panel(signal);
   const times = new TimePicker({ range: "6h", ...state }, load, ["range", "start"]);
+  const onMap = link("", "On the map");
   let limit = GPUS.atFirst;
 
   function load({ replace = false } = {}) {
     remember("job", { team, job, node, gpu, ...times.state }, { replace });
+    onMap.href = linkTo("fleet", { search: job, by: "job", end: times.state.end });
     report.load(async (loading) => {
       const { start, end } = times.grid;
       const reply = await get("console/job", { team, job, start, end, limit }, loading);
@@ -34,7 +36,6 @@ export function jobPage({ team, job, node, gpu, ...state }, signal) {
   }
 
   load({ replace: true });
-  const onMap = link(linkTo("fleet", { search: job, by: "job", end: state.end }), "On the map");
   const share = copyButton("Copy link", () => location.href);
   return [row(element("h1", {}, job), quiet(`of ${team}`), onMap, spacer(), times.nodes, share), report.node];
 }

@@ -34,7 +34,8 @@ async def fleet(request: Request) -> Response:
 @router.api_route("/node", methods=GET_AND_POST)
 async def node(request: Request) -> Response:
     params = await read_params(request)
-    return success(node_charts(params.text("cluster"), _required(params, "node")))
+    is_hourly = params.text("hourly") == "true"
+    return success(node_charts(params.text("cluster"), _required(params, "node"), is_hourly))
 
 
 @router.api_route("/examples", methods=GET_AND_POST)

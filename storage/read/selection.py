@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from promlake.common import work
-from promlake.common.errors import ExecutionError
+from promlake.common.errors import SamplesExpiredError
 from promlake.common.lazy import lazy
 from promlake.common.units import HOUR_MS, format_time
 from promlake.model.keys import Keys
@@ -141,7 +141,7 @@ class Selection(ABC):
         """Hours whose samples have expired must not pass for idle ones."""
         if len(hours := self.expired_hours(start_ms, end_ms, rows)):
             first, end = (format_time(int(hour) * HOUR_MS) for hour in (hours[0], hours[-1] + 1))
-            raise ExecutionError(
+            raise SamplesExpiredError(
                 f"This read needs samples from {first} to {end}, where only hourly rollups are kept. "
                 f"{remedy()}, or read only times within the retention of samples."
             )

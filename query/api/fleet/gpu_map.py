@@ -3,20 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import astuple
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 
 from promlake.common import work
+from promlake.common.errors import SamplesExpiredError
 from promlake.common.units import HOUR_MS
 from promlake.model.fleet import definition, readings
 from promlake.model.fleet.promql import selector
 from promlake.model.labels import LabelColumn, LabelTable
 from promlake.query.api.envelope import Envelope
 from promlake.query.api.expressions import ranges_of
-from promlake.query.engine.engine import Engine, Grid, QueryResult
+from promlake.query.engine.engine import Engine, Grid, PreparedQuery, QueryResult
 from promlake.query.engine.labelsets import group
 from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange
 from promlake.query.guard.refusals import check_reply_bytes
@@ -39,10 +40,7 @@ _BYTES_A_SERIES = 600
 _LARGEST_READING = 2**16
 _SOURCES = [selector(source.series) for source in definition.UTILISATION]
 _CELSIUS, _WATTS, _XID = readings.CELSIUS(), readings.WATTS(), readings.XID()
-_QUERIES = [
-    *(*_SOURCES, _CELSIUS, _WATTS, _XID, NODE_LABELS),
-    *(query for queries in readings.FAULTS.values() for query in queries),
-]
+_ON_THE_HOUR = "Only hourly rollups are kept of that time, so the map shows the start of its hour."
 
 Numbers = NDArray[np.float64]
 
@@ -56,30 +54,50 @@ class State(IntEnum):
     MISSING = 5
 
 
+class _Plan(NamedTuple):
+    time_ms: int
+    is_hourly: bool
+    queries: dict[str, PreparedQuery]
+
+
 class FleetMap(Read):
     def __init__(self, engine: Engine, time_ms: int) -> None:
         super().__init__(Kind.CONSOLE, "console/fleet", key=time_ms)
-        self._engine, self._grid = engine, Grid.instant(time_ms)
+        self._engine, self._time_ms = engine, time_ms
 
     def parse(self) -> Sequence[SelectorRange]:
-        self._expressions = list(map(parse, _QUERIES))
-        return [each for expr in self._expressions for each in ranges_of(self._engine, expr, self._grid)]
+        grid = Grid.instant(self._time_ms)
+        return [each for query in _queries(False) for each in ranges_of(self._engine, parse(query), grid)]
 
     def estimate(self, attempt: Attempt) -> Cost:
-        attempt.prepared = [
-            self._engine.prepare(attempt.reader, expr, self._grid, attempt.meter)
-            for expr in self._expressions
-        ]
-        return Cost(*map(sum, zip(*(astuple(each.estimate) for each in attempt.prepared), strict=True)))
+        try:
+            return self._prepare(attempt, self._time_ms, is_hourly=False)
+        except SamplesExpiredError:
+            return self._prepare(attempt, self._time_ms // HOUR_MS * HOUR_MS, is_hourly=True)
+
+    def _prepare(self, attempt: Attempt, time_ms: int, is_hourly: bool) -> Cost:
+        queries = {
+            query: self._engine.prepare(attempt.reader, parse(query), Grid.instant(time_ms), attempt.meter)
+            for query in _queries(is_hourly)
+        }
+        attempt.prepared = _Plan(time_ms, is_hourly, queries)
+        return Cost(*map(sum, zip(*(astuple(each.estimate) for each in queries.values()), strict=True)))
 
     def answer(self, attempt: Attempt) -> Envelope:
-        results = {query: each.run() for query, each in zip(_QUERIES, attempt.prepared, strict=True)}
+        plan: _Plan = attempt.prepared
+        results = {query: each.run() for query, each in plan.queries.items()}
         work.reserve(sum(map(len, results.values())) * _BYTES_A_SERIES)
         is_narrowed = self.view is not None
-        data = _Map(attempt.reader, results, self._grid.start_ms, is_narrowed).describe()
+        data = _Map(attempt.reader, results, plan.time_ms, is_narrowed).describe(plan.is_hourly)
         body = orjson.dumps(data, option=orjson.OPT_SERIALIZE_NUMPY)
         check_reply_bytes(len(body), attempt.settings.max_reply_size)
-        return Envelope(lambda: [body], attempt.reader.warnings)
+        infos = [_ON_THE_HOUR] if plan.time_ms != self._time_ms else []
+        return Envelope(lambda: [body], attempt.reader.warnings, infos)
+
+
+def _queries(is_hourly: bool) -> list[str]:
+    faults = (query for queries in readings.faults(is_hourly).values() for query in queries)
+    return [*_SOURCES, _CELSIUS, _WATTS, _XID, NODE_LABELS, *faults]
 
 
 class _Map:
@@ -126,12 +144,14 @@ class _Map:
             if len(rows := alive[is_absent[alive]]):
                 work.reserve(len(rows) * BYTES_A_RUN)
                 runs = read_runs(selection, rows, window_ms, HOUR_MS, ())
-                np.maximum.at(last_ms, runs.series, runs.last_ms)
+                # An hourly rollup comes whole, even if it has only begun.
+                is_past = runs.last_ms <= self._span_ms[1]
+                np.maximum.at(last_ms, runs.series[is_past], runs.last_ms[is_past])
         latest_first = np.argsort(-last_ms, kind="stable")[: np.count_nonzero(last_ms)]
         rows = latest_first[group(names.take(latest_first), _SLOT).firsts]
         return selection.labels.take(rows), last_ms[rows]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, is_hourly: bool) -> dict[str, Any]:
         nodes = group(self._gpus, NODE)
         node_names = self._gpus.take(nodes.firsts)
         labels = labels_of_nodes(self._labels, self._shares, node_names, self._results[NODE_LABELS].labels)
@@ -165,7 +185,7 @@ class _Map:
                 "watts": _whole(self._highest(_WATTS)),
             },
             "missing": {"gpus": missing, "lastSeen": self._last_ms[missing] // 1000},
-            "faults": self._faults(celsius),
+            "faults": self._faults(celsius, is_hourly),
         }
 
     def _utilisation(self) -> Numbers:
@@ -201,7 +221,7 @@ class _Map:
         np.fmax.at(highest, gpus, np.where(values < _LARGEST_READING, values, np.nan))
         return highest
 
-    def _faults(self, celsius: Numbers) -> list[dict[str, Any]]:
+    def _faults(self, celsius: Numbers, is_hourly: bool) -> list[dict[str, Any]]:
         """The serious ones first."""
         gpus, codes = self._found(_XID)
         xids = {int(code): gpus[codes == code] for code in np.unique(codes[codes < _LARGEST_READING])}
@@ -209,7 +229,7 @@ class _Map:
             *((f"fatal XID {code}", True, xids[code]) for code in xids if code in definition.FATAL_XIDS),
             *(
                 (name, True, np.concatenate([self._found(query)[0] for query in queries]))
-                for name, queries in readings.FAULTS.items()
+                for name, queries in readings.faults(is_hourly).items()
             ),
             (
                 f"{definition.HOT_CELSIUS} °C or more",

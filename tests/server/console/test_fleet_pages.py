@@ -9,12 +9,14 @@ import yaml
 from playwright.sync_api import expect
 
 from promlake.common.units import HOUR_MS, MINUTE_MS, now_ms
+from promlake.model.fleet.definition import NVLINK_ERRORS
 from promlake.rules.files import FLEET_FOLDER
 from promlake.server.demo.fleet import PERIOD_MS, Fleet
 from tests.server.console.pages import MARKUP, cut_off, link, minute_of
 from tests.support.demo import NODES
 from tests.support.remote_write import write
 from tests.support.server import Server
+from tests.support.waiting import wait_for
 
 ADMIN = {"Authorization": "Bearer made-up"}
 CLIENTS = """
@@ -206,6 +208,40 @@ def test_teams_have_the_true_hours_and_the_download_has_every_job(visit, site):
         saved[row["team"]] += float(row["held_hours"])
     assert saved.pop(f"'{FORMULA}") == pytest.approx(65 / 60) and saved.pop("own")
     assert saved == pytest.approx(held, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    "state", [{"name": "node", "node": "a"}, {"name": "job", "team": "own", "job": "train"}]
+)
+def test_the_way_to_the_map_keeps_a_time_that_was_changed(visit, site, state):
+    page = visit(**state)
+    page.get_by_label("End time").fill(site.small_end)
+    page.get_by_label("End time").press("Enter")
+    page.get_by_role("link", name="On the map").click()
+    expect(page.locator(".counts")).to_contain_text(f"5 GPUs at {site.small_end}")
+
+
+def test_where_only_rollups_are_left_the_pages_show_whole_hours(open_page, tmp_path):
+    hour_ms = (now_ms() // HOUR_MS - 72) * HOUR_MS
+    end_ms = hour_ms + 40 * MINUTE_MS
+    fleet = small_fleet(end_ms)
+    labels, samples = fleet[0]
+    errors = labels | {"__name__": NVLINK_ERRORS[0]}, [(time_ms, n) for n, (time_ms, _) in enumerate(samples)]
+    with Server(tmp_path, "--rollup-retention", "30d") as server:
+        write(server.url, [*fleet, errors])
+        server.flush()
+    with Server(tmp_path, "--retention", "1d", "--external-url", "http://127.0.0.1/lake") as server:
+        wait_for(lambda: not list(tmp_path.glob("samples/*/*/*.parquet")))
+        page = open_page(server, "lake/" + link("fleet", end=minute_of(end_ms)))
+        # The GPU that comes later in that hour is not missing.
+        expect(page.locator(".counts")).to_have_text(f"5 GPUs at {minute_of(hour_ms)}:00: 4 working, 1 idle")
+        expect(page.get_by_role("status")).to_contain_text("the start of its hour")
+        page.locator("tr", has_text="NVLink errors").get_by_role("button", name="a GPU 0").click()
+        page.get_by_role("link", name="Charts of a").click()
+        expect(page.get_by_role("status")).to_contain_text("on whole hours")
+        expect(page.locator(".card", has_text="Utilisation")).to_contain_text('{gpu="1"}')
+        page.get_by_role("link", name="NVLink errors").click()
+        expect(page.locator("tbody tr")).to_contain_text('{gpu="0"}')
 
 
 def test_without_gpus_the_pages_say_what_to_send(visit):
