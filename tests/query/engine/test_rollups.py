@@ -262,7 +262,7 @@ class TestAfterTheSamplesExpire:
         ]:
             with pytest.raises(ExecutionError, match=f"nly hourly rollups are kept.*{remedy}"):
                 ask(expired, query, grid)
-        with expired.reader() as reader, pytest.raises(ExecutionError, match="before 2026-03-02T01:00"):
+        with expired.reader() as reader, pytest.raises(ExecutionError, match="19:00:00Z to 2026-03-02T01"):
             reader.select(selectors("util"), FIRST_MS, LAST_MS).read(0, 2, FIRST_MS, LAST_MS)
 
 
