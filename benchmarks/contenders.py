@@ -102,7 +102,7 @@ class Promlake(Contender):
         super().finish_starting()
 
     def wait_for_rollups(self) -> None:
-        self._wait_for_zero("promlake_rollup_backlog_hours")
+        self._wait_for_zero("promlake_rollup_backlog_seconds")
         self.finish_background_work()
 
     def flush(self) -> None:

@@ -55,8 +55,8 @@ class StorageMetrics:
         )
         self.backlog_rows = self.gauge("compaction_backlog_rows", "Rows in merges and seals that are due.")
         self.rollup_cpu_seconds = self._counter("rollup_cpu_seconds", "CPU time spent on writing rollups.")
-        self.rollup_backlog_hours = self.gauge(
-            "rollup_backlog_hours", "Sealed hours that may still lack their rollups.", "width"
+        self.rollup_backlog_seconds = self.gauge(
+            "rollup_backlog_seconds", "Sealed time that may still lack its rollups.", "width"
         )
 
     def gauge(self, name: str, description: str, *labels: str) -> Gauge:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from promlake.common import durable
 from promlake.common.errors import DamagedFileError
-from promlake.common.units import DAY_MS, HOUR_MS, now_ms
+from promlake.common.units import DAY_MS, HOUR_MS, SECOND_MS, now_ms
 from promlake.model.keys import Keys
 from promlake.model.rollups import FIVE_MINUTES_MS, WIDTHS_MS
 from promlake.storage.catalog.catalog import Catalog
@@ -62,8 +62,8 @@ class RollupBuilder:
         self._seen: dict[int, _Seen] = {}
         self._failed_at: dict[int, float] = {}
         for width_ms, label in WIDTH_NAMES.items():
-            backlog = functools.partial(self._backlog_hours, width_ms)
-            self.metrics.rollup_backlog_hours.labels(label).set_function(backlog)
+            backlog = functools.partial(self._backlog_seconds, width_ms)
+            self.metrics.rollup_backlog_seconds.labels(label).set_function(backlog)
 
     def step(self) -> bool:
         """Write the most pressing run, if one is due: the newest first, and last a day that keeps failing."""
@@ -151,7 +151,7 @@ class RollupBuilder:
         seen = self._seen.get(day)
         return seen is not None and seen.version == self._version(day) and time.monotonic() < seen.idle_until
 
-    def _backlog_hours(self, width_ms: int) -> int:
+    def _backlog_seconds(self, width_ms: int) -> int:
         """A day that has not been looked at since the start, or since new demand, counts whole."""
         hours = 0
         for day in self.catalog.days:
@@ -160,7 +160,7 @@ class RollupBuilder:
                 hours += seen.lacking_hours[width_ms].bit_count()
             elif width_ms == HOUR_MS or self.demand.metrics_of(day):
                 hours += 24
-        return hours
+        return hours * HOUR_MS // SECOND_MS
 
     def _next_job(self, day: int, is_patient: bool) -> Job | None:
         self.checkpoint()

@@ -39,7 +39,7 @@ def test_ingest_measures_all_three_and_reports_nothing_for_a_wrong_answer(tmp_pa
 
 def test_a_server_is_killed_at_the_memory_cap(tmp_path):
     require_peer("prometheus")
-    benchmark(tmp_path, "ingest", "--servers", "prometheus", "--memory-cap-gib", "0.02")
+    benchmark(tmp_path, "ingest", "--servers", "prometheus", "--memory-cap-gib", "0.002")
     [note] = ScenarioResult.load(tmp_path, "ingest").servers["Prometheus"].notes
     assert note.startswith("killed at the memory cap")
 

@@ -2,9 +2,12 @@
 
 import math
 import re
+import sys
+from dataclasses import replace
 
 from promlake.query.promql.nodes import Aggregate, Call, unwrap
 from promlake.query.promql.parser import parse
+from promlake.query.promql.printer import to_text
 from tests.differential.known import NEW_NOTES
 
 # Sums in another order, and another maths library, differ in their last digits.
@@ -36,6 +39,15 @@ def difference(query, ours, theirs):
     if theirs["resultType"] in ("scalar", "string"):
         return _value_difference(ours["result"], theirs["result"])
     return _series_difference(ours["result"], theirs["result"]) or _order_difference(query, ours, theirs)
+
+
+def faint_spreads(query):
+    """For a `stddev` or `stdvar`, a query for where the values' own rounding exceeds the tolerance."""
+    match root := unwrap(parse(query)):
+        case Aggregate(op="stddev" | "stdvar"):
+            spread, mean = (to_text(replace(root, op=op)) for op in ("stddev", "avg"))
+            return f"({spread} > 0) < abs({mean}) * {sys.float_info.epsilon / RELATIVE_TOLERANCE}"
+    return None
 
 
 def _error(reply):

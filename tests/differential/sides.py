@@ -1,12 +1,13 @@
 """A real promlake and a real Prometheus that hold the same data, and the tally of comparing them."""
 
+import re
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from promlake.common.units import HOUR_MS
-from tests.differential.answers import difference, is_empty
+from tests.differential.answers import difference, faint_spreads, is_empty
 from tests.differential.known import change_behind, meets_a_known_fault
 from tests.differential.untidy import PART_BOUNDS_MS
 from tests.support.peers import Prometheus
@@ -51,7 +52,7 @@ class Sides:
     def compare(self, tally, endpoint, parameters):
         """Returns whether they agreed on an answer that is not empty."""
 
-        def ask(side):
+        def ask(side, parameters=parameters):
             path = f"/api/v1/{endpoint}"
             is_query = "query" in parameters
             return (
@@ -64,6 +65,10 @@ class Sides:
         if found := difference(query, ours, theirs):
             other = ask(self.reversed_prometheus)
             is_arbitrary = difference(query, other, theirs) or meets_a_known_fault(query, theirs)
+            if re.search(r"\bvalues?: ", found) and (faint := faint_spreads(query)):
+                is_arbitrary = is_arbitrary or not is_empty(
+                    ask(self.prometheus, parameters | {"query": faint})
+                )
             if is_arbitrary and ours.get("errorType") in (None, "execution"):
                 tally.arbitrary += 1
             elif (change := change_behind(query, ours, theirs)) and ours.get("errorType") in (

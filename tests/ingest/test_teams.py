@@ -41,6 +41,7 @@ def server(tmp_path_factory):
     (folder / "auth.yaml").write_text(CLIENTS)
     (folder / "settings.yaml").write_text(RELABELLING)
     flags = ("--auth-file", folder / "auth.yaml", "--config", folder / "settings.yaml")
+    flags += ("--lookback-delta", "2h")  # NOW_MS is when the tests were collected.
     with Server(folder / "data", *flags, headers=as_client("root")) as running:
         yield running
 

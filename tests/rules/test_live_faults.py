@@ -136,6 +136,7 @@ def test_a_dead_writer_keeps_its_alerts_and_a_new_query_pod_takes_them_over(
     cluster = stack.enter_context(Cluster(tmp_path))
     a, b = cluster.writer("a"), cluster.writer("b")
     first, second = (stack.enter_context(Agent(*pair)) for pair in ((a, "a"), (b, "b")))
+    wait_for(lambda: all(writer.query("temperature")["result"] for writer in (a, b)))  # Or b is absent.
     flags = ["--rules", rules, "--unreachable-writers", "error", *alerting_flags]
     node = cluster.query_node(*flags)
     first.extra = own_metrics

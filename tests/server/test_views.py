@@ -175,6 +175,7 @@ def pair(tmp_path_factory):
     for name, text in {"auth": CLIENTS, "alone": RULES, "shared": RULES + SECRET_RULES}.items():
         (folder / f"{name}.yaml").write_text(text)
     flags = ["--max-active-series-per-job", "0", "--max-active-series-per-metric", "0", "--enable-admin-api"]
+    flags += ["--lookback-delta", "2h"]  # NOW is when the tests were collected.
     alone = Server(folder / "alone", "--rules", folder / "alone.yaml", *flags)
     flags += ["--rules", folder / "shared.yaml", "--auth-file", folder / "auth.yaml"]
     shared = Server(folder / "shared", *flags, headers=as_client("root"))
@@ -339,7 +340,7 @@ def test_a_query_node_keeps_to_the_view_and_a_reload_changes_it_at_once(pair, tm
     (tmp_path / "bucket").mkdir()
     bucket = ("--object-store", f"file://{tmp_path}/bucket")
     first, second = (Server(tmp_path / name, *bucket, "--writer-id", name) for name in "ab")
-    flags = (*bucket, "--role", "query", "--auth-file", auth)
+    flags = (*bucket, "--role", "query", "--auth-file", auth, "--lookback-delta", "2h")
     with first, second:
         for writer in (first, second):
             fill(writer.url, with_secrets=True)

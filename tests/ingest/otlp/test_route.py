@@ -35,6 +35,7 @@ from tests.support.waiting import wait_for
 PATH = "/api/v1/otlp/v1/metrics"
 PROTOBUF, JSON = {"content-type": "application/x-protobuf"}, {"content-type": "application/json"}
 NOW = int(time.time()) - 60
+LONG_LOOKBACK = ("--lookback-delta", "2h")  # NOW is when the tests were collected.
 CUMULATIVE, DELTA = 2, 1
 
 
@@ -46,7 +47,7 @@ def server(tmp_path_factory):
         "write_relabel_configs: [{action: labeldrop, regex: secret}]\n"
         "max_write_decompressed_size: 1MiB\nmax_write_queue_size: 1MiB\nmax_label_size: 20KiB\n"
     )
-    with Server(root / "data", "--config", root / "settings.yaml") as running:
+    with Server(root / "data", "--config", root / "settings.yaml", *LONG_LOOKBACK) as running:
         yield running
 
 
@@ -309,7 +310,7 @@ def test_it_needs_the_write_scope_and_outlasts_a_kill(tmp_path):
         translator = translator_of(server)
         server.kill()
         wait_for(lambda: not translator.is_running() or translator.status() == psutil.STATUS_ZOMBIE)
-        assert values(server.start(), "kept") == {"kept": 3}
+        assert values(server.start(), "kept", NOW) == {"kept": 3}
 
 
 def test_a_stop_finishes_the_request_in_hand(tmp_path):
@@ -325,7 +326,7 @@ def test_a_stop_finishes_the_request_in_hand(tmp_path):
             translator.resume()
         assert reply.result().status_code == 200
         stopped.result()
-        assert not translator.is_running() and values(server.start(), "in_hand") == {"in_hand": 3}
+        assert not translator.is_running() and values(server.start(), "in_hand", NOW) == {"in_hand": 3}
 
 
 def test_a_query_node_has_the_sender_retry(tmp_path):

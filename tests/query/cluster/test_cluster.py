@@ -38,7 +38,7 @@ END_MS = START_MS + 6 * HOUR_MS
 RANGE = {"start": START_MS / 1000, "end": END_MS / 1000, "step": 300}
 QUERY = "stddev by (zone) (rate(jobs_total[10m]))"
 # Subqueries make work out of little data: a moment of it in several tasks, and hours of it.
-SLOW = {"query": 'avg by (zone) (mad_over_time(jobs_total{i=~"."}[10m:5s]))', "step": 1500}
+SLOW = {"query": 'avg by (zone) (mad_over_time(jobs_total{i=~"."}[10m:200ms]))', "step": 1500}
 ENDLESS = 'sum(sum_over_time(mad_over_time(jobs_total{i="0"}[5h:100ms])[5h:100ms]))'
 
 

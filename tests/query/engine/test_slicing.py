@@ -68,7 +68,8 @@ def compare(store, monkeypatch, query, grid):
         "increase(requests_total[2m] anchored) + rate(requests_total[2m] smoothed) + requests_total smoothed",
         "rate(rpc_seconds[2m] smoothed) + rpc_seconds smoothed or changes(migrating[5m] anchored)",
         "(requests_total > 500) * on (job, instance) group_left () fill(2) (up == 1)",
-        'histogram_quantiles(latency_seconds_bucket or rpc_seconds, "q", 0.9, time() % 3 / 4)',
+        'histogram_quantiles(latency_seconds_bucket, "q", 0.9, time() % 3 / 4)',
+        'histogram_quantiles(rpc_seconds, "q", 0.9, time() % 3 / 4)',
     ],
 )
 def test_each_kind_of_operator(store, monkeypatch, query):

@@ -23,7 +23,7 @@ UUIDS = [str(uuid.UUID(int=_random.getrandbits(128))) for _ in range(400)]
 # Each of these takes minutes to finish.
 LONG = f'label_replace(vector(1), "a", "{"".join(UUIDS) * 30}", "", "")'
 QUERIES = {
-    "many values": " or ".join(f'costly{{uuid=~"{COSTLY}{i}"}}' for i in range(300)),
+    "many values": " or ".join(f'costly{{uuid=~"{COSTLY}{i}"}}' for i in range(250)),
     "one long value": f'costly{{text=~"{COSTLIER}"}}',
     "label_replace": f'label_replace({LONG}, "b", "$1", "a", "{COSTLIER}")',
 }

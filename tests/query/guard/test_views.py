@@ -14,10 +14,10 @@ from promlake.query.engine.engine import Grid
 from promlake.query.engine.provisional import PROVISIONAL_NOTE, Layer
 from promlake.query.guard.requester import Requester
 from promlake.query.guard.view import View
-from tests.query.guard.support import END, GPUS, body_of
+from tests.query.guard.support import END, GPUS, HeldRead, body_of, until
 
 
-def ask_together(reads, text, filters):
+def ask_together(reads, text, filters, busy_threads=0):
     async def ask(text_of_view):
         client = Requester(identity="grafana", view=View((text_of_view,)) if text_of_view else None)
         read = Query(reads.results, reads.provisional, text, Grid.instant(END * 1000))
@@ -25,14 +25,19 @@ def ask_together(reads, text, filters):
         return [int(each["value"][1]) for each in reply["data"]["result"]], reply.get("infos", [])
 
     async def ask_all():
-        return await asyncio.gather(*map(ask, filters))
+        # Every thread is taken, so that none ends before the last has arrived.
+        held = [await HeldRead(reads, 0).started() for _ in range(busy_threads)]
+        answers = asyncio.gather(*map(ask, filters))
+        await until(lambda: not held or len(reads.ledger.running) == len(held) + len(filters))
+        await asyncio.gather(*(read.finish() for read in held))
+        return await answers
 
     return asyncio.run(ask_all())
 
 
 def test_only_requests_with_one_view_share_a_run(make_reads, registry):
     reads = make_reads(is_remote=True)  # So that none is answered at once.
-    answers = ask_together(reads, "count(gpu_util)", ["", '{gpu="0"}', '{gpu=~"1|2"}', '{gpu="0"}'])
+    answers = ask_together(reads, "count(gpu_util)", ["", '{gpu="0"}', '{gpu=~"1|2"}', '{gpu="0"}'], 4)
     assert [values for values, _ in answers] == [[GPUS], [GPUS // 8], [GPUS // 4], [GPUS // 8]]
     assert registry.get_sample_value("promlake_reads_shared_total") == 1
 

@@ -23,6 +23,7 @@ from promlake.query.sql.source import stored_scan
 from promlake.query.sql.source.reader_source import ReaderSource
 from promlake.storage.directory_reader import read_directory
 from promlake.storage.read import selection
+from promlake.storage.read.restricted_reader import RestrictedReader
 from promlake.storage.settings import StoreSettings
 from promlake.storage.store import Store
 from tests.storage.helpers import STALE, batch_of, series
@@ -225,27 +226,8 @@ def test_promql_joins_a_users_own_table(db):
             db.execute(query.format(step), [text])
 
 
-class Restricted:
-    """A reader as a team's might be."""
-
-    def __init__(self, reader, matcher):
-        self._reader, self._matcher = reader, matcher
-
-    def __getattr__(self, name):
-        method = getattr(self._reader, name)
-        if name in ("days", "warnings"):
-            return method
-        at = name == "label_values"
-
-        def restricted(*arguments, **options):
-            selectors = [[*selector, self._matcher] for selector in arguments[at] or [[]]]
-            return method(*arguments[:at], selectors, *arguments[at + 1 :], **options)
-
-        return restricted
-
-
 def test_a_statement_reaches_only_what_its_reader_selects(directory):
-    reader = Restricted(read_directory(directory), Matcher("k", MatchOp.EQUAL, "x"))
+    reader = RestrictedReader(read_directory(directory), [(Matcher("k", MatchOp.EQUAL, "x"),)])
     with open_database() as db:
         add_model(db, OneStatement(Scans(ReaderSource(reader, Meter(), None).ask)))
         for view in ("samples", "series", "rollups", "counter_steps('a_total')"):

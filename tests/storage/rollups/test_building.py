@@ -150,11 +150,11 @@ def test_the_backlog_counts_down(tmp_path, store):
     store.close()
     shutil.rmtree(tmp_path / "rollups")
     with open_store(tmp_path, registry=(registry := CollectorRegistry())) as again:
-        backlog = [metric_value(registry, "rollup_backlog_hours", width="1h")]
+        backlog = [metric_value(registry, "rollup_backlog_seconds", width="1h")]
         while again.components.rollups.step():
-            backlog.append(metric_value(registry, "rollup_backlog_hours", width="1h"))
+            backlog.append(metric_value(registry, "rollup_backlog_seconds", width="1h"))
         assert backlog == sorted(backlog, reverse=True) and backlog[-1] > 0
-        assert metric_value(registry, "rollup_backlog_hours", width="1h") == 0
+        assert metric_value(registry, "rollup_backlog_seconds", width="1h") == 0
 
 
 def test_five_minute_rollups_follow_demand(tmp_path, store, clock):
