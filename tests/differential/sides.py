@@ -63,8 +63,11 @@ class Sides:
         ours, theirs = ask(self.promlake), ask(self.prometheus)
         tally.asked += 1
         if found := difference(query, ours, theirs):
-            other = ask(self.reversed_prometheus)
-            is_arbitrary = difference(query, other, theirs) or meets_a_known_fault(query, theirs)
+            # Some orders are those of a Go map, which change from one request to the next.
+            others = map(ask, [self.reversed_prometheus, self.prometheus] * 10)
+            is_arbitrary = any(difference(query, other, theirs) for other in others) or meets_a_known_fault(
+                query, theirs
+            )
             if re.search(r"\bvalues?: ", found) and (faint := faint_spreads(query)):
                 is_arbitrary = is_arbitrary or not is_empty(
                     ask(self.prometheus, parameters | {"query": faint})

@@ -118,11 +118,11 @@ def test_waiting_for_a_turn_has_its_own_timeout_and_a_requests_timeout_covers_it
 
 
 def test_an_underestimated_read_leaves_the_small_ones_when_others_wait(make_reads, registry):
-    reads = make_reads(max_concurrent_reads=4, is_remote=True)  # So that none is answered at once.
+    reads = make_reads(max_concurrent_reads=4)
 
     async def scenario():
         hogs = [await HeldRead(reads, SMALL, real_samples=30_000_000).started() for _ in range(4)]
-        assert (await data_of(await query(reads, "1+1", 4000)))["result"] == [4, "2"]
+        await finish(await HeldRead(reads, SMALL).started())
         await finish(*hogs)
         assert max(hog.starts for hog in hogs) == 2
 

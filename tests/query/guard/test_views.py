@@ -37,7 +37,7 @@ def ask_together(reads, text, filters, busy_threads=0):
 
 def test_only_requests_with_one_view_share_a_run(make_reads, registry):
     reads = make_reads(is_remote=True)  # So that none is answered at once.
-    answers = ask_together(reads, "count(gpu_util)", ["", '{gpu="0"}', '{gpu=~"1|2"}', '{gpu="0"}'], 4)
+    answers = ask_together(reads, "count(gpu_util)", ["", '{gpu="0"}', '{gpu=~"1|2"}', '{gpu="0"}'], 16)
     assert [values for values, _ in answers] == [[GPUS], [GPUS // 8], [GPUS // 4], [GPUS // 8]]
     assert registry.get_sample_value("promlake_reads_shared_total") == 1
 
