@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.arrays import numpy_of
+from promlake.common.cache_hints import will_read
 from promlake.common.jit import I64, MutI64, kernel
 from promlake.common.units import KIB
 from promlake.model.rollups import FLOAT_COLUMNS, ROLLUP_SCHEMA, Rollups
+from promlake.model.rows import SERIES_AHEAD
 from promlake.storage.parquet.columns import reporting_damage, value_cells
 from promlake.storage.parquet.footers import chunk_span
 from promlake.storage.parquet.parts import (
@@ -27,6 +30,9 @@ from promlake.storage.parquet.parts import (
 from promlake.storage.parquet.sample_pages import decode_cells, decode_integers
 
 _BYTES_WORTH_A_READ = 64 * KIB
+_UNIFORM_PAGE_BYTES = 128
+# A day of hourly rows is too short a run for the processor to fetch ahead by itself.
+_HINTED_ROWS, _ROWS_A_CACHE_LINE = 32, 8
 _NUMBERS = {name: number for number, name in enumerate(ROLLUP_SCHEMA.names)}
 
 
@@ -110,11 +116,25 @@ def _decode_pages(
         return None
     columns = []
     for name, page in zip(names, _read_spans(path, spans), strict=True):
-        decode = decode_cells if name in FLOAT_COLUMNS else decode_integers
-        if (column := decode(page, footer.row_counts[group])) is None:
+        is_float, rows = name in FLOAT_COLUMNS, footer.row_counts[group]
+        is_uniform = len(page) <= _UNIFORM_PAGE_BYTES and name != "series_id"
+        column = _decode_uniform(bytes(page), rows, is_float) if is_uniform else _decode(page, rows, is_float)
+        if column is None:
             return None
         columns.append(column)
     return columns
+
+
+def _decode(page: bytes | memoryview, rows: int, is_float: bool) -> NDArray[np.int64] | None:
+    return decode_cells(page, rows) if is_float else decode_integers(page, rows)
+
+
+@functools.lru_cache(maxsize=8)
+def _decode_uniform(page: bytes, rows: int, is_float: bool) -> NDArray[np.int64] | None:
+    """A column of one value, such as `sum_error` of whole numbers, is the same page in most row groups."""
+    if (column := _decode(page, rows, is_float)) is not None:
+        column.flags.writeable = False
+    return column
 
 
 def _read_spans(path: PartFile, spans: Sequence[tuple[int, int]]) -> list[memoryview]:
@@ -163,6 +183,10 @@ def _copy_rows(
 ) -> None:
     """At most one of the runs of each target has rows."""
     for i in range(len(targets)):
+        later = min(i + SERIES_AHEAD, len(targets) - 1)
+        for k in range(0, min(ends[later] - starts[later], _HINTED_ROWS), _ROWS_A_CACHE_LINE):
+            will_read(cells, starts[later] + k)
+            will_read(out, cursors[targets[later]] + k)
         # Unsigned indexes need no check for wrapping, which lets the loop vectorise.
         source, target = np.uint64(starts[i]), np.uint64(cursors[targets[i]])
         for k in range(np.uint64(ends[i] - starts[i])):
