@@ -85,6 +85,7 @@ class LabelTable:
 
     @classmethod
     def concatenate(cls, tables: Sequence[LabelTable]) -> LabelTable:
+        tables = [table for table in tables if table.size] or tables[:1]
         if len(tables) <= 1:
             return tables[0] if tables else cls.from_columns(0, {})
         size = sum(table.size for table in tables)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.model.labels import LabelTable
+from promlake.model.labels import FEW_NAMES, LabelTable
 from promlake.query.engine.blocks import Block, Rows
 from promlake.query.engine.cells import ABSENT
 from promlake.query.engine.grid import Grid
@@ -14,15 +14,35 @@ from promlake.query.promql.nodes import VectorMatching
 
 from .base import OfVector, Operator, Task, ready, then
 from .gather import Holding
-from .joins import signatures
+from .joins import signature_names, signatures
 from .renaming import Merged, identical_rows
+
+
+def _are_apart(one: LabelTable, other: LabelTable, matching: VectorMatching) -> bool:
+    """Whether a side is empty, or always has a label that the other never has.
+
+    That is usual for an `or` of the forms that a metric can take, and spares reading every label.
+    """
+    if not one.size or not other.size:
+        return True
+    own = [
+        (side, name)
+        for side, opposite in ((one, other), (other, one))
+        for name in signature_names(side, matching)
+        if not opposite.has(name)
+    ]
+    return len(own) <= FEW_NAMES and any(side.peek(name).codes.all() for side, name in own)
 
 
 class _Presence:
     """Where the `marker` has values, for the signatures that it shares with the `subject`."""
 
     def __init__(self, marker: Operator, subject: Operator, matching: VectorMatching) -> None:
-        marker_signatures, subject_signatures, count = signatures(marker, subject, matching)
+        if _are_apart(marker.labels, subject.labels, matching):
+            marker_signatures, count = np.zeros(marker.labels.size, np.int64), 1
+            subject_signatures = np.ones(subject.labels.size, np.int64)
+        else:
+            marker_signatures, subject_signatures, count = signatures(marker, subject, matching)
         marker.context.meter.reserve(8 * (marker.labels.size + subject.labels.size))
         is_shared = np.zeros(count + 1, np.bool_)
         subject_signatures = np.minimum(subject_signatures, count)
