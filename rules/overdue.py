@@ -249,11 +249,12 @@ def _following(
     old_ids, new_ids = _sample_ids(old.keys, old.due_ms), _sample_ids(new.keys, new.due_ms)
     if np.array_equal(old_ids, new_ids):
         return old
-    is_kept = np.isin(new_ids, old_ids)
-    changes_ms = np.concatenate([old.due_ms[~np.isin(old_ids, unarrived)], new.due_ms[~is_kept]])
+    is_in = functools.partial(np.isin, assume_unique=True)
+    is_kept = is_in(new_ids, old_ids)
+    changes_ms = np.concatenate([old.due_ms[~is_in(old_ids, unarrived)], new.due_ms[~is_kept]])
     unchanged = new.due_ms.searchsorted(changes_ms.min(initial=MAX_TIME_MS))
     versions = new.keys + np.uint64(now_ms)
-    versions[:unchanged] = old.versions[np.isin(old_ids, new_ids)][:unchanged]
+    versions[:unchanged] = old.versions[is_in(old_ids, new_ids)][:unchanged]
     series = labels.take(rows).to_rows()
     nodes = functools.cache(functools.partial(_nodes_of, series, new.due_ms))
     return new._replace(versions=versions, series=LabelSets(series), nodes=nodes)
@@ -263,6 +264,8 @@ def _nodes_of(labels: LabelRows, due_ms: NDArray[np.int64]) -> dict[str, int]:
     nodes: dict[str, int] = {}
     is_unnamed = np.ones(len(labels), np.bool_)
     for name in (*NODE_LABELS, "job", METRIC_NAME):
+        if not is_unnamed.any():
+            break
         column = labels.column(name)
         rows = np.flatnonzero(is_unnamed & (column.codes > 0))
         is_unnamed[rows] = False
