@@ -27,7 +27,7 @@ _QUERIES = {
 
 def run(bench: Bench) -> None:
     nodes, minutes = bench.sized("nodes", 2, 16, 200), bench.sized("minutes", 5, 30, 60)
-    rounds, requests = bench.sized("rounds", 1, 5, 15), bench.sized("requests", 100, 400, 1000)
+    rounds, requests = bench.sized("rounds", 1, 5, 7), bench.sized("requests", 100, 200, 200)
     start_ms = start_before_now(minutes * MINUTE_MS)
     end_ms = start_ms + minutes * MINUTE_MS
 
