@@ -19,14 +19,14 @@ from promlake.ingest.otlp import wire
 from promlake.ingest.otlp.translator import Translated
 from promlake.model.tables import Table
 from promlake.server.http.access import OTLP_PATH
-from promlake.server.http.asgi import BufferBudget, ClientLeftError, send_reply
+from promlake.server.http.asgi import ClientLeftError, send_reply
 from promlake.server.http.front import Headers
 from promlake.server.http.metrics import HttpMetrics
 from promlake.server.http.statuses import JSON, SmallReply, WrongMethodError, error_reply
 from promlake.server.services import Services
 
 from .narrowing import labels_to_add
-from .write import team_of
+from .write import body_budget, team_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,7 @@ class OtlpRoute:
     def __init__(self, services: Services, metrics: HttpMetrics) -> None:
         self._services = services
         self._metrics = metrics
-        self._budget = BufferBudget(
-            lambda: services.settings.max_write_body_size,
-            lambda size_bytes: services.receiver.check_body_size(size_bytes),
-        )
+        self._budget = body_budget(services)
         self._queued_bytes = 0
 
     async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:

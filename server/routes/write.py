@@ -26,14 +26,19 @@ _SHOWN_SELECTOR_CHARACTERS = 300
 _VMAGENT_HEADER = b"x-victoriametrics-remote-write-version"
 
 
+def body_budget(services: Services) -> BufferBudget:
+    """Each route has its own, so that one's large bodies never push out the other's."""
+    return BufferBudget(
+        lambda: services.settings.max_write_body_size,
+        lambda size_bytes: services.receiver.check_body_size(size_bytes),
+    )
+
+
 class WriteRoute:
     def __init__(self, services: Services, metrics: HttpMetrics) -> None:
         self._services = services
         self._metrics = metrics
-        self._budget = BufferBudget(
-            lambda: services.settings.max_write_body_size,
-            lambda size_bytes: services.receiver.check_body_size(size_bytes),
-        )
+        self._budget = body_budget(services)
 
     async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         started = time.perf_counter()

@@ -22,10 +22,10 @@ from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.state import Clocks
 from promlake.storage.layout import PartLocation
 from promlake.storage.metrics import StorageMetrics
-from promlake.storage.parquet.parts import Part
+from promlake.storage.parquet.parts import Part, runs_of
 from promlake.storage.write.writer import Writer
 
-from .merge import Erasure, MergeResult, merge_parts, runs_of
+from .merge import Erasure, MergeResult, merge_parts
 from .repair import take_out_damaged
 
 logger = logging.getLogger(__name__)

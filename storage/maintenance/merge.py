@@ -13,7 +13,7 @@ from promlake.model.rows import Assembled, Repeats, assemble, erase
 from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.layout import PartLocation
 from promlake.storage.parquet.part_writer import PartWriter
-from promlake.storage.parquet.parts import Footer, Part, read_keyed
+from promlake.storage.parquet.parts import Footer, Part, read_keyed, runs_of
 from promlake.storage.write.collisions import CollisionReporter
 
 from .late_rows import might_hold, without_stored
@@ -38,17 +38,6 @@ class MergeResult(NamedTuple):
     parts: list[Part]
     repeats: int
     erased: int
-
-
-def runs_of(parts: Sequence[Part]) -> list[list[Part]]:
-    """Group the parts that one flush or merge wrote, which follow each other in key order."""
-    runs: list[list[Part]] = []
-    for part in parts:
-        if runs and runs[-1][-1].location == part.location and runs[-1][-1].last_key < part.first_key:
-            runs[-1].append(part)
-        else:
-            runs.append([part])
-    return runs
 
 
 def merge_parts(
