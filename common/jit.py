@@ -61,7 +61,7 @@ MutF64x2D = Annotated[NDArray[np.float64], _array("float64", 2, writable=True)]
 Int = int | np.int64
 
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _compile_lock = threading.RLock()
@@ -70,9 +70,10 @@ _compile_lock = threading.RLock()
 class Kernel:
     """A function that is compiled, or loaded from the cache, when it is first needed."""
 
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: FunctionType, releases_gil: bool = True) -> None:
         functools.update_wrapper(self, function)
         self._function = function
+        self._options = {**_OPTIONS, "nogil": releases_gil}
         self._compiled: Callable[..., Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
@@ -108,10 +109,10 @@ class Kernel:
         # numba keys its cache on the kernel's own file alone, so the rest goes into the name.
         self._function.__qualname__ += "_" + _dependency_digest(self._function)
         try:
-            return numba.njit(cache=True, **_OPTIONS)(self._function)
+            return numba.njit(cache=True, **self._options)(self._function)
         except RuntimeError:  # Neither the package nor the home folder is writable.
             numba.config.CACHE_DIR = str(_private_temporary_folder())
-            return numba.njit(cache=True, **_OPTIONS)(self._function)
+            return numba.njit(cache=True, **self._options)(self._function)
 
 
 KERNELS: list[Kernel] = []
@@ -120,6 +121,12 @@ KERNELS: list[Kernel] = []
 def kernel(function: _Function) -> _Function:
     """Compile a function that Python calls, with positional arguments. It releases the GIL."""
     KERNELS.append(Kernel(cast(FunctionType, function)))
+    return cast(_Function, KERNELS[-1])
+
+
+def brief_kernel(function: _Function) -> _Function:
+    """A kernel that keeps the GIL, since on a busy server getting it back takes longer than its work."""
+    KERNELS.append(Kernel(cast(FunctionType, function), releases_gil=False))
     return cast(_Function, KERNELS[-1])
 
 
