@@ -269,7 +269,8 @@ class Receiver:
         request.gaps_ms = submission.gaps_ms
         if not self._relabeller.follows(settings):
             self._relabeller = Relabeller(settings)
-        self._relabeller.apply(request, now_ms())
+        is_trusted = not (submission.team and submission.team.selectors)
+        self._relabeller.apply(request, now_ms(), is_trusted)
         return request
 
     def _store_group(self, group: list[tuple[_Submission, WriteRequest]]) -> None:

@@ -39,17 +39,19 @@ class Relabeller:
             self._rules == settings.write_relabel_configs and self._cache_size == settings.relabel_cache_size
         )
 
-    def apply(self, request: WriteRequest, now_ms: int) -> None:
+    def apply(self, request: WriteRequest, now_ms: int, is_trusted: bool = True) -> None:
+        """A request that is not trusted may have chosen its fingerprints, so it does without the cache."""
         if not self._rules:
             return
         sent_labels_of, minute = request.labels_of, now_ms // MINUTE_MS
         outcomes = np.zeros_like(request.fingerprints)
         fresh, fresh_labels = np.empty(0, np.int64), None
-        if _look_up(self._entries, request.fingerprints, minute, outcomes):
+        if not is_trusted or _look_up(self._entries, request.fingerprints, minute, outcomes):
             fresh = np.flatnonzero(_is_marked(outcomes, _UNKNOWN) & request.series_with_points())
             if len(fresh):
                 fresh_labels, outcomes[fresh] = self._evaluate(sent_labels_of(fresh))
-                self._remember(np.hstack([request.fingerprints[fresh], outcomes[fresh]]), minute)
+                if is_trusted:
+                    self._remember(np.hstack([request.fingerprints[fresh], outcomes[fresh]]), minute)
             if (is_nameless := _is_marked(outcomes, _NAMELESS)).any():
                 request.refuse_series(is_nameless * np.uint8(NAME_RELABELLED_AWAY))
             is_dropped = _is_marked(outcomes, _DROPPED)

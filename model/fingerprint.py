@@ -27,15 +27,18 @@ _AVALANCHE_2 = np.uint64(0xC4CEB9FE1A85EC53)
 
 def fingerprints_of(rows: LabelRows) -> NDArray[np.uint64]:
     """One row of two halves for each label set."""
-    separator = pa.scalar(bytes([SEPARATOR]), pa.binary())
-    joined = pc.binary_join_element_wise(
-        rows.names.view(pa.binary()), rows.values.view(pa.binary()), separator
-    )
+    joined = label_texts(rows)
     bounds, text = string_buffers(joined)
     padded = np.concatenate([text, np.zeros(PADDING_BYTES, np.uint8)])
     fingerprints = np.zeros((len(rows), 2), np.uint64)
     _sum_hashes(rows.offsets, rows.pairs, bounds, padded, np.empty((len(joined), 2), np.uint64), fingerprints)
     return fingerprints
+
+
+def label_texts(rows: LabelRows) -> pa.BinaryArray:
+    """What is hashed for each pair."""
+    separator = pa.scalar(bytes([SEPARATOR]), pa.binary())
+    return pc.binary_join_element_wise(rows.names.view(pa.binary()), rows.values.view(pa.binary()), separator)
 
 
 @helper

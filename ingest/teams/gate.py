@@ -1,4 +1,7 @@
-"""Takes out of a request, after relabelling, what its client may not write."""
+"""Takes out of a request, after relabelling, what its client may not write.
+
+The rest gets strong fingerprints, so that labels in the client's view cannot pass for a series outside it.
+"""
 
 import functools
 import itertools
@@ -16,6 +19,7 @@ from promlake.model.batch import MetricMetadata
 from promlake.model.labels import METRIC_NAME, LabelTable
 from promlake.model.matchers import Matcher, MatchOp, Selector, matching_any
 from promlake.model.refusals import RefusalLog
+from promlake.model.strong_fingerprint import strong_fingerprints_of
 from promlake.model.tables import STALE_BITS, Table
 from promlake.storage.layout import Layout
 from promlake.storage.read.reader import Reader
@@ -58,7 +62,10 @@ class TeamGate:
         """If only the index can judge its metadata, this returns what must be done before it is stored."""
         if team.selectors:
             series = np.flatnonzero(request.series_with_points())
-            labels = LabelTable.from_rows(request.labels_of(series))
+            rows = request.labels_of(series)
+            labels = LabelTable.from_rows(rows)
+            request.fingerprints = np.zeros_like(request.fingerprints)
+            request.fingerprints[series] = strong_fingerprints_of(rows)
             outside = series[~matching_any(labels, team.selectors)]
             _refuse(request, outside, OUTSIDE_SELECTOR, selector=team.text)
         if team.max_active_series:

@@ -8,9 +8,6 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
-from promlake.model.keys import group_fingerprints
 from promlake.model.matchers import intersect
 from promlake.query.engine.timing import SelectorRange
 from promlake.query.meter import Meter
@@ -53,9 +50,9 @@ class WorkerStore:
             selectors = intersect([wanted.selector.matchers], task.within)
             self._selected = wanted, self._reader.select(selectors, *shard.selected_ms)
         selection = self._selected[1]
-        numbers, _ = group_fingerprints(np.concatenate([selection.fingerprints, task.fingerprints]))
-        is_here = numbers[len(selection) :] < len(selection)
-        own = selection.only(task.fingerprints[is_here])
+        own = selection.only(task.fingerprints)
+        if not (is_here := own.is_present).all():
+            own = selection.only(task.fingerprints[is_here])
         return shard._replace(targets=shard.targets[is_here]), SeriesRange(own, 0, len(own))
 
     @property

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from promlake.common import work
 from promlake.common.arrays import numpy_of, offsets_of
-from promlake.model.fingerprint import fingerprints_of
 from promlake.model.labels import (
     FEW_NAMES,
     METRIC_NAME,
@@ -25,6 +24,7 @@ from promlake.model.labels import (
     LabelTable,
     sorted_dictionary,
 )
+from promlake.model.strong_fingerprint import label_set_hashes
 
 from .kernels.hashing import number_keys
 
@@ -110,7 +110,7 @@ def group(labels: LabelTable, names: Iterable[str], marks_count: bool = False) -
     """Rows that agree on these labels. `DROP_MARK` is ignored unless `marks_count`."""
     wanted = sorted(name for name in set(names) if labels.has(name) and (marks_count or name != DROP_MARK))
     if len(wanted) > FEW_NAMES and (sparse := labels.view(names=wanted)).is_sparse:
-        return _group_by_fingerprint(sparse)
+        return _group_by_hash(sparse)
 
     def columns() -> Iterator[tuple[NDArray[Any], int]]:
         for name in wanted:
@@ -121,11 +121,11 @@ def group(labels: LabelTable, names: Iterable[str], marks_count: bool = False) -
     return group_codes(labels.size, columns())
 
 
-def _group_by_fingerprint(labels: LabelTable) -> Groups:
+def _group_by_hash(labels: LabelTable) -> Groups:
     with work.holding(64 * labels.size):
         halves = np.empty((2, labels.size), np.uint64)
         for first, rows in labels.passes():
-            halves[:, first : first + len(rows)] = fingerprints_of(rows).T
+            halves[:, first : first + len(rows)] = label_set_hashes(rows).T
         groups = [group_keys(half.view(np.int64)) for half in halves]
         return group_codes(labels.size, [(half.ids, half.size) for half in groups])
 

@@ -14,7 +14,7 @@ from promlake.common.jit import I64, U32, I64x2D, MutBools, MutI64, MutI64x2D, M
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Selector
 
-from .segment import Segment
+from .segment import Segment, fingerprint_fields
 from .segment_kernels import BASE, FIRST_BIT, FIRST_COLUMN, FIRST_ROW, METRIC, NAME, WIDTH, bits_at
 
 
@@ -73,7 +73,7 @@ class CarriedSegment(Segment):
             "columns": columns[: blocks[block_count, FIRST_COLUMN]],
             "words": words[: bit_count // 32 + 2],
             "ids": self.ids_of(rows),
-            "fingerprints": self.fingerprints_of(rows),
+            **fingerprint_fields(self.fingerprints_of(rows)),
         }
         return Segment(self.name, self.day, kept)
 

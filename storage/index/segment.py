@@ -25,6 +25,7 @@ from promlake.model.labels import (
     sorted_dictionary,
 )
 from promlake.model.matchers import Matcher, Selector
+from promlake.model.strong_fingerprint import are_strong
 from promlake.storage.wal.records import SeriesRecord
 
 from . import segment_kernels as kernels
@@ -33,6 +34,8 @@ from . import segment_kernels as kernels
 TARGET_SERIES = 256 * 1024
 _PAIRS_PER_PASS = 1 << 20
 _NO_ROWS = np.empty(0, np.int64)
+# An empty field, whose presence spares readers of other segments a look at the fingerprints.
+_STRONG = "has_strong_fingerprints"
 
 
 class Segment:
@@ -50,6 +53,7 @@ class Segment:
         # The name of a segment of the day before whose files hold exactly these series, if that is known.
         self.same_series_as: str | None = None
         self.use_arrays(fields)
+        self.has_strong_fingerprints = _STRONG in fields
         self.names: list[str] = fields["names"].to_pylist()
         self._name_numbers = dict(zip(self.names, range(len(self.names)), strict=True))
         self._block_metrics = np.ascontiguousarray(fields["blocks"][:-1, kernels.METRIC])
@@ -332,5 +336,9 @@ def _encode(records: Sequence[SeriesRecord]) -> dict[str, Any]:
         "columns": columns,
         "words": words,
         "ids": ids[order],
-        "fingerprints": np.concatenate([record.fingerprints for record in records])[order],
+        **fingerprint_fields(np.concatenate([record.fingerprints for record in records])[order]),
     }
+
+
+def fingerprint_fields(fingerprints: NDArray[np.uint64]) -> dict[str, Any]:
+    return {"fingerprints": fingerprints} | ({_STRONG: _NO_ROWS} if are_strong(fingerprints).any() else {})

@@ -7,11 +7,15 @@ a uint32 for each series, as `hours.py` defines it, under zstd.
 So that a piece can be verified alone, an index ends with the CRC-32 of all that lies between the header and
 each multiple of CHUNK_BYTES, as uint32 from the zeroth to the header's own, and then `_TRAILER`. An index of
 format 1 lacks these until maintenance adds them.
+
+The Parquet file has only plain fingerprints. Its metadata says which rows have a strong one in the index.
 """
 
+import base64
 import os
 import struct
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,6 +32,7 @@ from promlake.common.errors import DamagedFileError
 from promlake.common.packing import pack, unpack
 from promlake.common.units import KIB
 from promlake.model.labels import METRIC_NAME, sorted_dictionary
+from promlake.model.strong_fingerprint import plain_fingerprints, strong_fingerprints_of
 from promlake.storage.parquet.columns import reporting_damage
 
 from .segment import Segment
@@ -40,6 +45,8 @@ _INDEX_MAGIC, _HOURS_MAGIC = b"PLKINDEX", b"PLKHOURS"
 _TRAILER = struct.Struct("<Q8s")  # Where the checksums start, and a magic.
 _TRAILER_MAGIC = b"PLKCHUNK"
 CHUNK_BYTES = 16 * KIB
+# A bit for each row, under zstd and Base64.
+_STRONG_ROWS = "promlake.strong_rows"
 # A process may have only so many mappings.
 LEAST_MAPPED_BYTES = 64 * KIB
 
@@ -119,6 +126,11 @@ def decode_hours(encoded: bytes, origin: object) -> NDArray[np.uint32]:
 def write_series_parquet(path: Path, segment: Segment) -> None:
     labels = segment.label_rows(with_metric=False)
     metrics = segment.column(METRIC_NAME, np.arange(len(segment)))
+    fingerprints = plain_fingerprints(segment.fingerprints, lambda rows: segment.record_of(rows).labels)
+    metadata = {"promlake": f'{{"version":{_VERSION}}}'}
+    if segment.has_strong_fingerprints:
+        bits = np.packbits(fingerprints[:, 0] != segment.fingerprints[:, 0])
+        metadata[_STRONG_ROWS] = base64.b64encode(cramjam.zstd.compress(bits)).decode()
 
     def by_dictionary(strings: pa.StringArray) -> pa.DictionaryArray:
         codes, distinct = sorted_dictionary(strings)
@@ -127,7 +139,7 @@ def write_series_parquet(path: Path, segment: Segment) -> None:
     columns = {
         "series_id": arrow_of(segment.ids),
         "metric": pa.DictionaryArray.from_arrays(arrow_of(metrics.codes), metrics.values, safe=False),
-        "fingerprint": fingerprint_column(segment.fingerprints),
+        "fingerprint": fingerprint_column(fingerprints),
         "labels": pa.MapArray.from_arrays(
             arrow_of(labels.offsets.astype(np.int32)),
             by_dictionary(labels.names),
@@ -148,15 +160,28 @@ def write_series_parquet(path: Path, segment: Segment) -> None:
         store_schema=False,
     ) as writer:
         writer.write_table(pa.table(list(columns.values()), schema=schema), row_group_size=len(segment))
-        writer.add_key_value_metadata({"promlake": f'{{"version":{_VERSION}}}'})
+        writer.add_key_value_metadata(metadata)
     durable.sync(path)
 
 
 def read_series_parquet(path: Path, day: int) -> Segment:
     with reporting_damage(path):
-        batches = pq.ParquetFile(path, page_checksum_verification=True).iter_batches(16384, use_threads=False)
-        records = [record_of_series(day, batch) for batch in batches]
+        file = pq.ParquetFile(path, page_checksum_verification=True)
+        is_strong, records = _strong_rows(file.metadata), []
+        for batch in file.iter_batches(16384, use_threads=False):
+            record = record_of_series(day, batch)
+            if len(rows := np.flatnonzero(is_strong[: len(batch)])):
+                record = replace(record, fingerprints=record.fingerprints.copy())
+                record.fingerprints[rows] = strong_fingerprints_of(record.labels.take(rows))
+            is_strong = is_strong[len(batch) :]
+            records.append(record)
         return Segment.build(records, path.stem)
+
+
+def _strong_rows(metadata: pq.FileMetaData) -> NDArray[np.uint8]:
+    text = (metadata.metadata or {}).get(_STRONG_ROWS.encode())
+    bits = bytes(cramjam.zstd.decompress(base64.b64decode(text))) if text else b""
+    return np.unpackbits(np.frombuffer(bits, np.uint8))
 
 
 def _read_trailer(file: BinaryIO, file_bytes: int) -> tuple[int, NDArray[np.uint32]] | None:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.model.fingerprint import fingerprints_of
 from promlake.model.keys import Keys, group_fingerprints, unite
-from promlake.model.labels import LabelTable
+from promlake.model.labels import LabelRows, LabelTable
+from promlake.model.strong_fingerprint import are_strong, strong_fingerprints_of, with_twins_joined
 from promlake.storage.index.segment import Segment
 
 Match = tuple[Segment, NDArray[np.int64]]
@@ -45,14 +47,26 @@ class MatchedSeries:
 
     def series(self) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
         """Each key's series and each series' first key; None if no series has had two ids."""
-        if len({segment.day if self._one_id_a_day else segment.name for segment, _ in self._sources}) <= 1:
+        places = {segment.day if self._one_id_a_day else segment.name for segment, _ in self._sources}
+        if len(places) <= 1 and not self._may_have_twins:
             return None
-        groups, firsts = group_fingerprints(self.fingerprints())
+        groups, firsts = group_fingerprints(self.joined_fingerprints())
         return None if len(firsts) == len(groups) else (groups, firsts)
 
     def fingerprints(self) -> NDArray[np.uint64]:
         found = [segment.fingerprints_of(rows) for segment, rows in self._sources]
         return np.concatenate([*found, np.empty((0, 2), np.uint64)])[self._origins]
+
+    def joined_fingerprints(self) -> NDArray[np.uint64]:
+        """The same for all keys with the same labels."""
+        fingerprints = self.fingerprints()
+        if not self._may_have_twins:
+            return fingerprints
+        return with_twins_joined(fingerprints, lambda keys: self.labels(keys).to_rows())
+
+    @property
+    def _may_have_twins(self) -> bool:
+        return any(segment.has_strong_fingerprints for segment, _ in self._sources)
 
     def labels(self, positions: NDArray[np.int64] | slice) -> LabelTable:
         origins = self._origins[positions]
@@ -60,3 +74,25 @@ class MatchedSeries:
             return self._sources[0][0].labels(self._sources[0][1])
         whole = LabelTable.concatenate([segment.labels(rows) for segment, rows in self._sources])
         return whole.view(origins)
+
+
+def ids_of_series(
+    segments: Sequence[Segment], fingerprints: NDArray[np.uint64], labels: LabelRows
+) -> NDArray[np.int64]:
+    """A row of the series' ids in a day's segments, and one of their twins' ids. -1 is none."""
+    ids, is_strong = np.full((2, len(fingerprints)), -1, np.int64), are_strong(fingerprints)
+    for segment in segments:
+        segment.look_up(fingerprints, ids[0])
+    if is_strong.any():
+        plain = fingerprints_of(labels)
+        for segment in segments:
+            rows = segment.rows_of(plain)
+            if len(found := np.flatnonzero(is_strong & (rows >= 0))):
+                stored = segment.record_of(rows[found])
+                is_twin = strong_fingerprints_of(stored.labels)[:, 0] == fingerprints[found, 0]
+                ids[1, found[is_twin]] = stored.ids[is_twin]
+    elif mixed := [segment for segment in segments if segment.has_strong_fingerprints]:
+        strong = strong_fingerprints_of(labels)
+        for segment in mixed:
+            segment.look_up(strong, ids[1])
+    return ids

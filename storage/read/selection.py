@@ -18,6 +18,7 @@ from promlake.model.keys import Keys
 from promlake.model.labels import LabelTable
 from promlake.model.rollups import Rollups, summarise
 from promlake.model.rows import Assembled, Piece, Rows, Samples, assemble, erase
+from promlake.model.strong_fingerprint import plain_fingerprints
 from promlake.model.tables import PAYLOADS, Table
 from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
@@ -65,6 +66,10 @@ class Selection(ABC):
     @property
     @abstractmethod
     def fingerprints(self) -> NDArray[np.uint64]: ...
+
+    def plain_fingerprints(self) -> NDArray[np.uint64]:
+        """As users know them."""
+        return plain_fingerprints(self.fingerprints, lambda rows: self.labels.view(rows).to_rows())
 
     @abstractmethod
     def has_rows(self, table: Table) -> bool:
@@ -225,7 +230,7 @@ class StoredSelection(Selection):
 
     @property
     def fingerprints(self) -> NDArray[np.uint64]:
-        return self._matched.fingerprints()[self._firsts]
+        return self._matched.joined_fingerprints()[self._firsts]
 
     def lowest_ids(self) -> NDArray[np.int64]:
         return self._keys.lowest_ids(len(self))

@@ -30,7 +30,7 @@ from promlake.storage.index.hours import hour_bits
 from promlake.storage.index.segment import Segment
 
 from .lives import Lives
-from .matched_series import Match, MatchedSeries
+from .matched_series import Match, MatchedSeries, ids_of_series
 from .reader import DaySeries, Reader
 from .scanner import VALUE_TABLES, Scanner
 from .selection import StoredSelection
@@ -145,18 +145,16 @@ class StoredReader(Reader):
     def rows_of_series(
         self, fingerprints: NDArray[np.uint64], labels: LabelRows, start_ms: int, end_ms: int
     ) -> dict[Table, Assembled]:
-        """The samples and histograms of series known by distinct fingerprints, as those of a write are."""
+        """The samples and histograms of series known by distinct fingerprints, and of their twins."""
         pieces: dict[Table, list[Piece]] = {table: [] for table in VALUE_TABLES}
         scanner, metrics = self.scanner, labels.column(METRIC_NAME)
         for day in filter(scanner.has_series, scanner.days(start_ms, end_ms)):
-            ids = np.full(len(fingerprints), -1, np.int64)
-            for segment in self._segments(day):
-                segment.look_up(fingerprints, ids)
-            if len(known := np.flatnonzero(ids >= 0)):
-                known = known[np.lexsort((ids[known], metrics.codes[known]))]
-                span_ms = max(start_ms, day * DAY_MS), min(end_ms, (day + 1) * DAY_MS - 1)
-                for table, found in pieces.items():
-                    found += scanner.pieces(table, Keys(metrics.take(known), ids[known]), known, *span_ms)
+            for ids in ids_of_series(list(self._segments(day)), fingerprints, labels):
+                if len(known := np.flatnonzero(ids >= 0)):
+                    known = known[np.lexsort((ids[known], metrics.codes[known]))]
+                    span_ms = max(start_ms, day * DAY_MS), min(end_ms, (day + 1) * DAY_MS - 1)
+                    for table, found in pieces.items():
+                        found += scanner.pieces(table, Keys(metrics.take(known), ids[known]), known, *span_ms)
         rows = {table: assemble(found, len(fingerprints))[0] for table, found in pieces.items()}
         for tombstone in self._view.tombstones:
             if tombstone.overlaps(start_ms, end_ms):

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from promlake.common.jit import F64, I64, MutF64, MutF64x2D, MutI64, MutI64x2D, kernel
 from promlake.model.keys import group_fingerprints
+from promlake.model.labels import LabelTable
+from promlake.model.strong_fingerprint import with_twins_joined
+from promlake.storage.read.selection import Selection
 
 # What is kept for each series, and the copies made when more are added.
 BYTES_A_SERIES = 128
@@ -41,16 +44,25 @@ class Counters:
         self._fingerprints = np.empty((0, 2), np.uint64)
         self._integers = np.empty((0, 2), np.int64)  # The last sample's time and position.
         self._floats = np.empty((0, 2))  # Its value, and what was lost.
+        # The series that were last asked for, by number and by label.
+        self._latest = np.empty(0, np.int64), LabelTable.from_columns(0, {})
 
     def __len__(self) -> int:
         return len(self._fingerprints)
 
-    def numbers_of(self, fingerprints: NDArray[np.uint64]) -> NDArray[np.int64]:
-        """A series keeps its number, whatever its id on each date."""
-        known, everyone = len(self), np.concatenate([self._fingerprints, fingerprints])
+    def numbers_of(self, selection: Selection) -> NDArray[np.int64]:
+        """A series keeps its number, whatever its id on each date, and if its twin takes over from it."""
+        latest, labels = self._latest
+        both = np.concatenate([self._fingerprints[latest], selection.fingerprints])
+        both = with_twins_joined(
+            both, lambda rows: LabelTable.concatenate([labels, selection.labels]).view(rows).to_rows()
+        )
+        self._fingerprints[latest] = both[: len(latest)]
+        known, everyone = len(self), np.concatenate([self._fingerprints, both[len(latest) :]])
         numbers, firsts = group_fingerprints(everyone)
         self._fingerprints, more = everyone[firsts], ((0, len(firsts) - known), (0, 0))
         self._integers, self._floats = np.pad(self._integers, more), np.pad(self._floats, more)
+        self._latest = numbers[known:], selection.labels
         return numbers[known:]
 
     def follow(

@@ -100,7 +100,7 @@ class StoredScan:
 
     def _series_blocks(self, series: DaySeries, span_ms: Span) -> Iterator[pa.RecordBatch]:
         selection = series.selection
-        fingerprints = np.ascontiguousarray(selection.fingerprints)
+        fingerprints = np.ascontiguousarray(selection.plain_fingerprints())
         is_listed = (
             self._have_rows(selection, span_ms) if series.has_deletes else np.ones(len(selection), bool)
         )
@@ -114,7 +114,7 @@ class StoredScan:
         selection = series.selection
         numbers = np.arange(len(selection))
         if self._counters is not None:
-            numbers = self._counters.numbers_of(selection.fingerprints)
+            numbers = self._counters.numbers_of(selection)
             self._holdings.reserve(len(self._counters) * BYTES_A_SERIES)
         read = self._rollups if self._relation is Relation.ROLLUPS else self._stored_rows
         read = self._totals if self._wants(*TOTAL_COLUMNS) else read

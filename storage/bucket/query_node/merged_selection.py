@@ -12,6 +12,7 @@ from promlake.model.ha_rule import LONGEST_SPACING_MS
 from promlake.model.keys import group_fingerprints, unite
 from promlake.model.labels import LabelColumn, LabelTable
 from promlake.model.rows import Assembled, Piece, assemble, erase
+from promlake.model.strong_fingerprint import with_twins_joined
 from promlake.model.tables import Table
 from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
@@ -102,15 +103,19 @@ class MergedSelection(Selection):
         super().__init__()
         self._groups, self._span_ms, self._note_demand = groups, span_ms, note_demand
         found = [found for group in groups for share in group for _, found in share.found]
-        everyone = np.concatenate([np.empty((0, 2), np.uint64), *(each.fingerprints for each in found)])
+        # A wanted series that nobody has takes the last labels, which are none.
+        whole = LabelTable.concatenate([*(each.labels for each in found), LabelTable.from_columns(1, {})])
+        key_count, asked = whole.size - 1, np.empty((0, 2), np.uint64) if wanted is None else wanted
+        given = np.concatenate([*(each.fingerprints for each in found), asked])
+        joined = with_twins_joined(given, lambda keys: whole.view(keys).to_rows(), len(asked))
+        everyone = joined[:key_count]
         if wanted is None:
             series_of_key, origins = _number_series(everyone, found, limit)
             self._fingerprints = everyone[origins]
         else:
-            series_of_key, origins = _find_series(everyone, wanted)
+            series_of_key, origins = _find_series(everyone, joined[key_count:])
             self._fingerprints = wanted
-        # A wanted series that nobody has takes the last labels, which are none.
-        whole = LabelTable.concatenate([*(each.labels for each in found), LabelTable.from_columns(1, {})])
+        self.is_present = origins < key_count
         self.labels = whole.view(origins)
         numbers = iter(np.split(series_of_key, np.cumsum([len(each.keys) for each in found], dtype=np.int64)))
 

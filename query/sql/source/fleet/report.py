@@ -160,7 +160,7 @@ class Report:
     def _rises(self, series: JobSeries, of_gpus: NDArray[np.int64], shares: Shares | None = None) -> Matrix:
         """`of_gpus` has each GPU's number among `series.rows`. NaN for a GPU without such a counter."""
         counters, totals = Counters(), np.zeros(self._size)
-        numbers = counters.numbers_of(series.selection.fingerprints)
+        numbers = counters.numbers_of(series.selection)
         for periods in self._periods(series, COUNTER_COLUMNS):
             runs = periods.runs
             first = Ends(runs.first_ms, runs.columns["first_value"])
