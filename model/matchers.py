@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 import numpy as np
@@ -35,16 +35,36 @@ class MatchOp(StrEnum):
     NOT_REGEX = "!~"
 
 
-@dataclass(frozen=True)
+_EQUALITIES, _NEGATIONS = (MatchOp.EQUAL, MatchOp.NOT_EQUAL), (MatchOp.NOT_EQUAL, MatchOp.NOT_REGEX)
+
+
+@dataclass(frozen=True, init=False)
 class Matcher:
-    """Raises BadInputError for an invalid regular expression. A missing label matches as ""."""
+    """Raises BadInputError for an invalid regular expression. A missing label matches as "".
+
+    If it accepts just one value, which is not "", `pair` has its name and that value.
+    """
 
     name: str
     op: MatchOp
     value: str
+    is_negated: bool = field(init=False, compare=False, repr=False)
+    is_pattern: bool = field(init=False, compare=False, repr=False)
+    pair: tuple[str, str] | None = field(init=False, compare=False, repr=False)
 
-    def __post_init__(self) -> None:
-        if self.is_pattern:
+    def __init__(self, name: str, op: MatchOp, value: str) -> None:
+        is_negated = op in _NEGATIONS
+        listed = value if op in _EQUALITIES else _unescaped_literals(value)
+        is_one = listed and not is_negated and (op in _EQUALITIES or "|" not in listed)
+        vars(self).update(
+            name=name,
+            op=op,
+            value=value,
+            is_negated=is_negated,
+            is_pattern=listed is None,
+            pair=(name, listed) if is_one else None,
+        )
+        if listed is None:
             _ = self._regex
 
     @lazy
@@ -52,36 +72,23 @@ class Matcher:
         return Regex.whole(self.value)
 
     @lazy
-    def is_pattern(self) -> bool:
-        return self.op in (MatchOp.REGEX, MatchOp.NOT_REGEX) and self.literals is None
-
-    @lazy
-    def is_negated(self) -> bool:
-        return self.op in (MatchOp.NOT_EQUAL, MatchOp.NOT_REGEX)
-
-    @lazy
     def literals(self) -> pa.StringArray | None:
         """The values that it names, unless it is a real pattern."""
-        if self.op in (MatchOp.EQUAL, MatchOp.NOT_EQUAL):
+        if self.op in _EQUALITIES:
             return pa.array([self.value], pa.string())
-        text = self.value
-        if text.startswith("(") and text.endswith(")"):
-            text = text[1:-1].removeprefix("?:")
-        if not _LITERALS.fullmatch(text):
-            return None
-        unescaped = _ESCAPE.sub(r"\1", text) if "\\\\" in text else text.replace("\\", "")
-        return pc.split_pattern(pa.array([unescaped], pa.string()), "|").values
+        listed = _unescaped_literals(self.value)
+        return None if listed is None else pc.split_pattern(pa.array([listed], pa.string()), "|").values
 
     @lazy
     def matches_empty(self) -> bool:
-        if self.op in (MatchOp.EQUAL, MatchOp.NOT_EQUAL):
+        if self.pair or self.op in _EQUALITIES:
             return bool(self.value) == self.is_negated
         return bool(self.accepts(ONLY_EMPTY)[0])
 
     @lazy
     def _literal_buffers(self) -> StringBuffers | None:
-        if self.op in (MatchOp.EQUAL, MatchOp.NOT_EQUAL):
-            text = self.value.encode()
+        if self.pair or self.op in _EQUALITIES:
+            text = (self.pair[1] if self.pair else self.value).encode()
             return np.array([0, len(text)], np.int32), np.frombuffer(text, np.uint8)
         return None if self.literals is None else string_buffers(self.literals)
 
@@ -105,6 +112,15 @@ class Matcher:
 
 
 Selector = Sequence[Matcher]
+
+
+def _unescaped_literals(pattern: str) -> str | None:
+    """With `|` between them. None if it is a real pattern."""
+    if pattern.startswith("(") and pattern.endswith(")"):
+        pattern = pattern[1:-1].removeprefix("?:")
+    if not _LITERALS.fullmatch(pattern):
+        return None
+    return _ESCAPE.sub(r"\1", pattern) if "\\\\" in pattern else pattern.replace("\\", "")
 
 
 def intersect(these: Sequence[Selector], those: Sequence[Selector]) -> Sequence[Selector]:

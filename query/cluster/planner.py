@@ -33,7 +33,7 @@ class RayPlanner(Planner):
         node = unwrap(expr)
         fold = node if isinstance(node, Aggregate) and node.param is None else None
         inner = node if fold is None else fold.expr
-        if self._is_in_operand or (grid.size > 1 and self._is_timeless(expr)) or not is_per_series(inner):
+        if self._is_in_operand or (grid.size > 1 and expr.is_timeless) or not is_per_series(inner):
             return super().vector(expr, grid)
         points_before = self._context.subquery_points
         self._is_in_operand = True

@@ -8,7 +8,7 @@ from promlake.model.matchers import MatchOp
 from promlake.query.promql import nodes
 from promlake.query.promql.functions import ValueType
 from promlake.query.promql.literals import valid_utf8
-from promlake.query.promql.nodes import TRIM_OPERATORS, Expr, children, unwrap, walk
+from promlake.query.promql.nodes import TRIM_OPERATORS, Expr, unwrap, walk
 
 from .context import Context, Overwrite
 from .grid import Grid
@@ -19,7 +19,7 @@ from .operators.base import Operator, RangeVector, Scalar, Windows
 from .operators.buckets import Estimated, Question
 from .operators.counting import count_values
 from .operators.edges import Smoothed, WithEdges, check_function
-from .operators.elementwise import DATE_FUNCTIONS, ELEMENTWISE_FUNCTIONS, Mapped, step_time
+from .operators.elementwise import ELEMENTWISE_FUNCTIONS, Mapped, step_time
 from .operators.fills import filled
 from .operators.info import add_info
 from .operators.joins import join
@@ -44,7 +44,7 @@ from .operators.sets import Filtered, union
 from .operators.sorting import sort_by_labels, sort_by_value
 from .operators.windows import PICKING_FUNCTIONS, WINDOW_FUNCTIONS, Windowed
 
-_READ_THE_CLOCK = frozenset({"time", "timestamp", "predict_linear", *DATE_FUNCTIONS})
+_MAY_READ_TO_PLAN = ("count_values", "info", "histogram_quantiles")
 _READ_TOTALS = ("histogram_count", "histogram_sum", "histogram_avg")
 _READ_BUCKETS = ("histogram_quantile", "histogram_quantiles", "histogram_fraction")
 _WITH_PARAMETER: dict[str, Callable[[nodes.Aggregate, Operator, Scalar], Operator]] = {
@@ -57,7 +57,7 @@ _WITH_PARAMETER: dict[str, Callable[[nodes.Aggregate, Operator, Scalar], Operato
 
 
 def reads_samples_to_plan(expr: Expr) -> bool:
-    return any(map(_has_labels_from_samples, walk(expr)))
+    return not expr.calls.isdisjoint(_MAY_READ_TO_PLAN) and any(map(_has_labels_from_samples, walk(expr)))
 
 
 def _has_labels_from_samples(node: Expr) -> bool:
@@ -77,7 +77,6 @@ class Planner:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._timing = context.timing
-        self._timeless: dict[int, bool] = {}
         self._path: list[Expr] = []  # From the root to what is being planned.
 
     def scalar(self, expr: Expr, grid: Grid) -> Scalar:
@@ -102,7 +101,7 @@ class Planner:
 
     def vector(self, expr: Expr, grid: Grid) -> Operator:
         self._context.checkpoint()
-        if grid.size > 1 and self._is_timeless(expr):
+        if grid.size > 1 and expr.is_timeless:
             return subqueries.Pinned(self.vector(expr, Grid.instant(grid.start_ms)), grid.start_ms)
         self._path.append(unwrap(expr))
         planned = self._vector(self._path[-1], grid)
@@ -158,17 +157,6 @@ class Planner:
         )
         self._context.reads_histograms |= stored.may_hold_histograms
         return stored
-
-    def _is_timeless(self, expr: Expr) -> bool:
-        """Whether it has the same value at every step, as when every selector has `@`."""
-        if id(expr) not in self._timeless:
-            if isinstance(expr, nodes.VectorSelector | nodes.Subquery):
-                self._timeless[id(expr)] = expr.at is not None
-            elif isinstance(expr, nodes.Call) and expr.name in _READ_THE_CLOCK:
-                self._timeless[id(expr)] = False
-            else:
-                self._timeless[id(expr)] = all(map(self._is_timeless, children(expr)))
-        return self._timeless[id(expr)]
 
     def _binary(self, node: nodes.Binary, grid: Grid) -> Operator:
         if node.matching is None:
@@ -256,6 +244,8 @@ def local_planner(context: Context, root: Expr) -> Planner:
 
 def _needs_only_totals(path: list[Expr]) -> bool:
     """There Prometheus reads no buckets, and marks each counter reset as it reads instead."""
+    if not path or path[0].calls.isdisjoint(_READ_TOTALS):
+        return False
     needs_totals = False
     for node in path:
         match node:

@@ -29,6 +29,7 @@ class Signature:
 
 _SCALAR, _VECTOR, _MATRIX, _STRING = ValueType
 
+_DATE_NAMES = "day_of_month day_of_week day_of_year days_in_month hour minute month year"
 _NAMES_BY_SIGNATURE = {
     Signature((_VECTOR,)): """
         abs absent ceil exp floor ln log10 log2 sgn sqrt sort sort_desc timestamp
@@ -41,9 +42,7 @@ _NAMES_BY_SIGNATURE = {
         max_over_time min_over_time present_over_time stddev_over_time stdvar_over_time sum_over_time
         ts_of_first_over_time ts_of_last_over_time ts_of_max_over_time ts_of_min_over_time
     """,
-    Signature(
-        (_VECTOR,), variadic=1
-    ): "day_of_month day_of_week day_of_year days_in_month hour minute month year",
+    Signature((_VECTOR,), variadic=1): _DATE_NAMES,
     Signature((), _SCALAR): "pi time start end step range",
     Signature((_SCALAR, _SCALAR), _SCALAR): "max_of min_of",
     Signature((_VECTOR, _SCALAR, _SCALAR)): "clamp",
@@ -66,6 +65,8 @@ _NAMES_BY_SIGNATURE = {
 FUNCTIONS = {name: signature for signature, names in _NAMES_BY_SIGNATURE.items() for name in names.split()}
 # These describe the query's range, and are replaced by numbers once that is known.
 QUERY_FUNCTIONS = frozenset({"start", "end", "step", "range"})
+# These may read the time of the step.
+CLOCK_FUNCTIONS = frozenset({"time", "timestamp", "predict_linear", *_DATE_NAMES.split()})
 # The sides that each of these fills.
 FILL_MODIFIERS = {"fill": {"left", "right"}, "fill_left": {"left"}, "fill_right": {"right"}}
 

@@ -14,7 +14,7 @@ from typing import Literal
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp
 
-from .functions import FUNCTIONS, QUERY_FUNCTIONS, ValueType
+from .functions import CLOCK_FUNCTIONS, FUNCTIONS, QUERY_FUNCTIONS, ValueType
 
 MAX_DEPTH = 256
 _NO_FUNCTIONS = frozenset[str]()
@@ -72,27 +72,39 @@ class Arithmetic:
         object.__setattr__(self, "query_functions", (QUERY_FUNCTIONS & {self.op}).union(*inner))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Node:
     """`position` is where the node starts. `height` counts the levels from it down to its deepest leaf.
 
-    `query_functions` are those of `QUERY_FUNCTIONS` that it or anything in it calls: see `binding`.
+    `query_functions` are those of `QUERY_FUNCTIONS` that it or anything in it calls: see `binding`. `calls`
+    has the names of all functions and aggregations there. It `is_timeless` if it has the same value at every
+    step, as when every selector has `@`. None of these depends on a matcher's value: see `shapes`.
     """
 
     position: Position = field(default=(1, 1), compare=False, repr=False)
     height: int = field(init=False, compare=False, repr=False)
     query_functions: frozenset[str] = field(init=False, compare=False, repr=False)
+    calls: frozenset[str] = field(init=False, compare=False, repr=False)
+    is_timeless: bool = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         below = children(self)
-        own = QUERY_FUNCTIONS & {self.name} if isinstance(self, Call) else _NO_FUNCTIONS
+        name = self.name if isinstance(self, Call) else self.op if isinstance(self, Aggregate) else None
+        calls = frozenset([name]) if name else _NO_FUNCTIONS
+        for child in below:
+            calls = calls | child.calls if calls else child.calls
+        if isinstance(self, VectorSelector | Subquery):
+            is_timeless = self.at is not None
+        else:
+            is_timeless = name not in CLOCK_FUNCTIONS and all(child.is_timeless for child in below)
+        own = frozenset([name]) if name in QUERY_FUNCTIONS else _NO_FUNCTIONS
         for part in (*below, *arithmetic_of(self).values()):
             own = own | part.query_functions if part.query_functions else own
-        object.__setattr__(self, "height", 1 + max((child.height for child in below), default=0))
-        object.__setattr__(self, "query_functions", own)
+        height = 1 + max((child.height for child in below), default=0)
+        vars(self).update(height=height, query_functions=own, calls=calls, is_timeless=is_timeless)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class NumberLiteral(Node):
     """A duration such as `5m` is a number of seconds."""
 
@@ -102,7 +114,7 @@ class NumberLiteral(Node):
     type = ValueType.SCALAR
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StringLiteral(Node):
     """Escapes can spell bytes that are not UTF-8. `value` holds those as surrogate escapes."""
 
@@ -111,7 +123,7 @@ class StringLiteral(Node):
     type = ValueType.STRING
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class VectorSelector(Node):
     """`matchers` is complete. `name` is the metric name if written before the braces, else "".
 
@@ -135,7 +147,7 @@ class VectorSelector(Node):
         return next(named, None)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class MatrixSelector(Node):
     """Its modifiers are on `selector`."""
 
@@ -146,7 +158,7 @@ class MatrixSelector(Node):
     type = ValueType.MATRIX
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Subquery(Node):
     """`step_ms` is 0 when the step is left to the server."""
 
@@ -162,7 +174,7 @@ class Subquery(Node):
     type = ValueType.MATRIX
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Paren(Node):
     expr: Expr
 
@@ -171,7 +183,7 @@ class Paren(Node):
         return self.expr.type
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Unary(Node):
     """`op` is "-" or "+". A sign before a number is part of the number instead."""
 
@@ -183,7 +195,7 @@ class Unary(Node):
         return self.expr.type
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Binary(Node):
     """`op` is in lower case. `matching` is set exactly when both sides are vectors."""
 
@@ -200,7 +212,7 @@ class Binary(Node):
         return ValueType.SCALAR if is_scalar else ValueType.VECTOR
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Call(Node):
     """`name` is a key of `FUNCTIONS`. Any argument may be in parentheses: see `unwrap`."""
 
@@ -212,7 +224,7 @@ class Call(Node):
         return FUNCTIONS[self.name].returns
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Aggregate(Node):
     """`op` is a key of `AGGREGATIONS`. `grouping` is as written: unsorted, perhaps with repeats."""
 

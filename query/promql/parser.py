@@ -39,6 +39,7 @@ from .nodes import (
     VectorSelector,
     walk,
 )
+from .shapes import Shape, split_values
 from .typecheck import check_types
 
 # A short pattern can be slow to compile, so no limit on length bounds this.
@@ -64,33 +65,38 @@ _GROUP_SIDES = {"group_left": Cardinality.MANY_TO_ONE, "group_right": Cardinalit
 _EDGES: dict[str, Edges] = {"anchored": "anchored", "smoothed": "smoothed"}
 _CALLABLE = (TokenKind.IDENTIFIER, "start", "end")
 
-# Dashboards send the same texts again and again, and a tree never changes.
-_trees: Cache[Expr] = Cache(16 * MIB)
+# Dashboards send the same shapes again and again, and a tree never changes.
+_shapes: Cache[Shape] = Cache(16 * MIB)
 _REMEMBERED_CHARACTERS = 4096
 _PART_BYTES, _CHARACTER_BYTES = 2000, 16
 
 
 def parse(text: str) -> Expr:
     """Raises ParseError, a BadInputError, unless the query is well-formed and well-typed."""
-    expr = _trees.get(text)
-    if expr is None:
-        expr = _parse(text)
-        if len(text) <= _REMEMBERED_CHARACTERS:
-            parts = sum(
-                1 + len(node.matchers) if isinstance(node, VectorSelector) else 1 for node in walk(expr)
-            )
-            _trees.put(text, expr, parts * _PART_BYTES + len(text) * _CHARACTER_BYTES)
+    if len(text) > _REMEMBERED_CHARACTERS:
+        return _parse(text)[0]
+    key, values = split_values(text)
+    if (shape := _shapes.get(key)) is not None:
+        return shape.filled(values)
+    if (shape := _shapes.get(text)) is not None:
+        return shape.tree
+    expr, matchers = _parse(text)
+    if (shape := Shape.of(text, expr, matchers)) is None:
+        key, shape = text, Shape(expr, [], [])
+    parts = sum(1 + len(node.matchers) if isinstance(node, VectorSelector) else 1 for node in walk(expr))
+    _shapes.put(key, shape, parts * _PART_BYTES + len(text) * _CHARACTER_BYTES)
     return expr
 
 
-def _parse(text: str) -> Expr:
+def _parse(text: str) -> tuple[Expr, dict[Position, Matcher]]:
     lexer = Lexer(text)
     if lexer.next.kind == TokenKind.END:
         raise ParseError((1, 1), "no expression found in input")
-    expr = _Parser(lexer).expression()
+    parser = _Parser(lexer)
+    expr = parser.expression()
     lexer.expect(TokenKind.END)
     check_types(expr)
-    return expr
+    return expr, parser.matchers
 
 
 def parse_selector(text: str) -> tuple[Matcher, ...]:
@@ -108,6 +114,7 @@ class _Parser:
     def __init__(self, lexer: Lexer) -> None:
         self._lexer = lexer
         self._depth = 0
+        self.matchers: dict[Position, Matcher] = {}  # By where their values start.
         self._cpu_deadline = work.cpu_seconds() + MAX_MATCHER_CPU_SECONDS
 
     def expression(self, lowest_precedence: int = 1) -> Expr:
@@ -274,7 +281,7 @@ class _Parser:
             if lexer.next.kind not in _MATCH_OPS:
                 lexer.unexpected("label matching", "label matching operator")
         op = MatchOp(lexer.take().kind)
-        value = valid_utf8(unquote(lexer.expect(TokenKind.STRING, "label matching", "string").text))
+        value = lexer.expect(TokenKind.STRING, "label matching", "string")
         work.checkpoint()
         if work.cpu_seconds() > self._cpu_deadline:
             raise ParseError(
@@ -283,9 +290,10 @@ class _Parser:
                 "use fewer or simpler ones",
             )
         try:
-            return Matcher(name, op, value)
+            matcher = self.matchers[value.position] = Matcher(name, op, valid_utf8(unquote(value.text)))
         except BadInputError as error:
             raise ParseError(position, str(error)) from None
+        return matcher
 
     def _modified(self, expr: Expr) -> Expr:
         """`expr` with the ranges and modifiers that follow it."""

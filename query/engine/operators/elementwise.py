@@ -107,7 +107,7 @@ def _days_in_month(values: Cells) -> NDArray[np.int64]:
     return ((month + np.timedelta64(1, "M")).astype("datetime64[D]") - month).astype(np.int64)
 
 
-DATE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_DATE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "minute": lambda values: _second_of_day(values) // 60 % 60,
     "hour": lambda values: _second_of_day(values) // 3600,
     "day_of_week": lambda values: (_calendar(values, "D").astype(np.int64) + 4) % 7,
@@ -121,7 +121,7 @@ DATE_FUNCTIONS: dict[str, Callable[..., Any]] = {
 _NUMPY_NAMES = "abs ceil floor exp sqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
-    **DATE_FUNCTIONS,
+    **_DATE_FUNCTIONS,
     "ln": np.log,
     "log2": _log2,
     "log10": lambda values: np.log(values) * math.log10(math.e),

@@ -1,0 +1,60 @@
+"""A tree that is filled in from another query's must be the one that parsing gives."""
+
+import random
+
+import pytest
+
+from promlake.query.promql import parser
+from promlake.query.promql.lexer import ParseError
+from promlake.query.promql.nodes import walk
+
+TEMPLATES = [
+    'sum by (a) (rate(m{a="@",b!="@"}[1m])) / on (a) topk(2, -n{a=~"@"} offset 1m)',
+    'max_over_time((m{\n  a!~"@"} > 1)[5m:])\n+ {a=~"@"}',
+    'label_replace(m{a="@"}, "b", "c="@", "d", "e")',
+    'label_join(m{a="@"}, "b", "=", "@")',
+    """m{a='x="@"', b=`="@"`} # c="@"\n or n{"a"="@"}""",
+    'm{é="@"} or m{a="é", b="@"}',
+]
+VALUES = [
+    "abcd",
+    "a-12",
+    "a|bc",
+    "abc|",
+    "(ab)",
+    "(ab|",
+    r"a\\.",
+    r"\x61",
+    "a.*b",
+    'a"+"',
+    "a\nbc",
+    "ab",
+    "é12",
+]
+
+
+def outcome(text):
+    try:
+        tree = parser.parse(text)
+    except ParseError as error:
+        return str(error)
+    return tree, [(node.position, node.height, node.calls, node.is_timeless) for node in walk(tree)]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_any_values_give_the_tree_or_the_error_of_a_parse(template, monkeypatch):
+    rng, (first, *rest) = random.Random(1), template.split("@")
+    for _ in range(100):
+        text = first + "".join(rng.choice(VALUES[: rng.choice([2, None])]) + part for part in rest)
+        filled = outcome(text)
+        with monkeypatch.context() as patch:
+            patch.setattr(parser, "_REMEMBERED_CHARACTERS", 0)
+            assert filled == outcome(text)
+
+
+def test_another_node_needs_no_parse(monkeypatch):
+    parser.parse(r'rate(m{node="gpu-01",instance=~"10\\.1:80"}[1m])')
+    monkeypatch.delattr(parser, "Lexer")
+    tree = parser.parse(r'rate(m{node="gpu-02",instance=~"10\\.2:80"}[1m])')
+    pairs = [matcher.pair for matcher in tree.args[0].selector.matchers]
+    assert pairs == [("node", "gpu-02"), ("instance", "10.2:80"), ("__name__", "m")]
