@@ -25,7 +25,8 @@ from promlake.common.yaml_source import ConfigError
 from . import runtime
 from .configuration import SettingsSource
 from .http.access import OTLP_PATH, WRITE_PATH, Access
-from .http.front import Front, Handler
+from .http.exchange import Handler
+from .http.front import Front
 from .http.listener import exposure_warning, is_loopback, listen, url_of
 from .http.server import HttpServer
 from .settings import Settings
@@ -58,6 +59,8 @@ def serve(source: SettingsSource, on_ready: OnReady | None = None) -> None:
 
 
 class _Process:
+    _http: HttpServer
+
     def __init__(
         self, source: SettingsSource, settings: Settings, listener: socket.socket, on_ready: OnReady | None
     ) -> None:
@@ -67,7 +70,6 @@ class _Process:
         self._listener = listener
         self._on_ready = on_ready
         self._url = url_of(listener, settings)
-        self._http = HttpServer(self._front, listener)
         self._services: Services | None = None
         self._stopping = threading.Event()
         self._has_started = threading.Event()
@@ -76,6 +78,7 @@ class _Process:
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
+        self._http = HttpServer(self._front, self._listener)
         loop.add_signal_handler(signal.SIGTERM, self._stop)
         loop.add_signal_handler(signal.SIGINT, self._stop)
         loop.add_signal_handler(signal.SIGHUP, self._spawn, self._reload)
@@ -99,7 +102,7 @@ class _Process:
             except BaseException as error:
                 self._failure = self._failure or error
                 self._stopping.set()
-                self._http.should_exit = True
+                self._http.stop()
 
         thread = threading.Thread(target=run, name=f"promlake-{work.__name__.strip('_')}", daemon=True)
         self._threads = [*(other for other in self._threads if other.is_alive()), thread]
@@ -145,10 +148,10 @@ class _Process:
         metrics = HttpMetrics(self._services.registry)
         self._front.on_refusal = metrics.observe_refusal
         writes: dict[str, Handler] = {
-            WRITE_PATH: WriteRoute(self._services, metrics),
-            OTLP_PATH: OtlpRoute(self._services, metrics),
+            WRITE_PATH: WriteRoute(self._services, metrics).handle,
+            OTLP_PATH: OtlpRoute(self._services, metrics).handle,
         }
-        handlers = writes, Api(self._services, metrics)
+        handlers = writes, Api(self._services, metrics).handle
         runtime.settle_process()
         self._front.handlers = handlers
 
@@ -174,7 +177,7 @@ class _Process:
         logger.info("Stopping: finishing the requests in hand")
         self._stopping.set()
         self._front.is_closed = True
-        self._http.should_exit = True
+        self._http.stop()
         timeout = (self._services.settings if self._services else self._settings).shutdown_timeout
         asyncio.get_running_loop().call_later(timeout.total_seconds(), self._http.drop_connections)
 

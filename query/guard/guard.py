@@ -160,7 +160,7 @@ class Guard:
             raise
         request.reply_bytes = run.pieces.plain_bytes
         self._close(request, shared, None)
-        return Reply(run.pieces.current, run.pieces.is_gzip)
+        return Reply(run.pieces.current, run.pieces.is_gzip, request.settings)
 
     def _answer_at_once(self, request: ReadRequest, read: Read) -> Reply | None:
         """It is charged afterwards."""
@@ -184,7 +184,7 @@ class Guard:
             self._charge(request, price)
         request.reply_bytes = tiny.pieces.plain_bytes
         self._metrics.count_tiny(tiny.cost)
-        return Reply(tiny.pieces.current, tiny.pieces.is_gzip)
+        return Reply(tiny.pieces.current, tiny.pieces.is_gzip, request.settings)
 
     def _open(self, client: Requester, read: Read, timeout_ms: int | None) -> ReadRequest:
         if self._is_closed:

@@ -13,6 +13,7 @@ from .pieces import PIECE_BYTES, Pieces
 from .refusals import SlowReaderError
 from .request import ReadRequest
 from .run import Run
+from .settings import GuardSettings
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -24,9 +25,10 @@ _BUFFER_BYTES = 2 * MIB
 class Reply:
     """A small reply is whole in `body`. Otherwise `body` is None, and it must be sent or closed."""
 
-    def __init__(self, body: bytes | None, is_gzip: bool) -> None:
+    def __init__(self, body: bytes | None, is_gzip: bool, settings: GuardSettings) -> None:
         self.body = body
         self.is_gzip = is_gzip
+        self.patience_seconds = settings.slow_reader_timeout.total_seconds()
 
     async def send(self, write: Write) -> None:
         await write(self.body or b"")
@@ -42,7 +44,7 @@ class LongReply(Reply):
         self, request: ReadRequest, run: Run, on_close: Callable[[BaseException | None], None]
     ) -> None:
         assert run.pieces
-        super().__init__(None, run.pieces.is_gzip)
+        super().__init__(None, run.pieces.is_gzip, request.settings)
         self._request, self._run = request, run
         self._on_close: Callable[[BaseException | None], None] | None = on_close
         self._seconds_behind = 0.0

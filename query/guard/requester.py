@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .view import View
 
 # Headers are kept in tables and logs, so their size must not be the client's choice.
 _MAX_HEADER_CHARACTERS = 200
+_HEADERS = (
+    *(b"x-grafana-user", b"x-dashboard-uid", b"x-dashboard-title", b"x-panel-id", b"x-panel-title"),
+    *(b"x-rule-name", b"fromalert"),
+)
 
 ClientKey = tuple[str, str, str]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Requester:
     """`identity` is an authenticated name, and `view` what it may see. The rest of it can be forged."""
 
@@ -28,39 +32,28 @@ class Requester:
     is_alert: bool = False
     accepts_gzip: bool = False
     view: View | None = None
+    # Requests with one key share their budgets.
+    key: ClientKey = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.key = self.identity or self.address, self.user, self.dashboard
 
     @classmethod
     def from_headers(
         cls,
         address: str,
         identity: str,
-        headers: Mapping[str, str],
+        headers: Mapping[bytes, bytes],
         accepts_gzip: bool = False,
         view: View | None = None,
     ) -> Requester:
         """`headers` must answer to lower-case names."""
-
-        def header(name: str) -> str:
-            return headers.get(name, "")[:_MAX_HEADER_CHARACTERS]
-
-        return cls(
-            address=address,
-            identity=identity,
-            user=header("x-grafana-user"),
-            dashboard=header("x-dashboard-uid"),
-            dashboard_title=header("x-dashboard-title"),
-            panel=header("x-panel-id"),
-            panel_title=header("x-panel-title"),
-            rule=header("x-rule-name"),
-            is_alert=header("fromalert").lower() == "true",
-            accepts_gzip=accepts_gzip,
-            view=view,
-        )
-
-    @property
-    def key(self) -> ClientKey:
-        """Requests with one key share their budgets."""
-        return self.identity or self.address, self.user, self.dashboard
+        user, dashboard, dashboard_title, panel, panel_title, rule, from_alert = [
+            headers[name][:_MAX_HEADER_CHARACTERS].decode("latin-1") if name in headers else ""
+            for name in _HEADERS
+        ]
+        named = user, dashboard, dashboard_title, panel, panel_title, rule
+        return cls(address, identity, *named, from_alert.lower() == "true", accepts_gzip, view)
 
     @property
     def name(self) -> str:

@@ -52,18 +52,22 @@ class ConnectionLimiter:
         self._waiting: OrderedDict[Hashable, tuple[float, Callable[[], None]]] = OrderedDict()
         self._handshakes: dict[asyncio.Task[None], socket.socket] = {}
         self._next_log = 0.0
+        self.is_stopped = False
 
     def start_accepting(self) -> None:
         if self._listener.fileno() >= 0:
             self._listener.setblocking(False)
             asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
 
-    def stop_accepting(self) -> None:
+    def stop_accepting(self) -> list[asyncio.Task[None]]:
+        """Returns the handshakes that are still to end."""
+        self.is_stopped = True
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
         self._listener.close()
-        # Cancelled, uvloop would close one without telling its protocol, which uvicorn then awaits for ever.
+        # Cancelled, uvloop would close one without telling its protocol, which would then never end.
         for accepted in self._handshakes.values():
             _shut_down(accepted)
+        return list(self._handshakes)
 
     def note_waiting(self, key: Hashable, close: Callable[[], None]) -> None:
         """From now on it is the client's turn: to shake hands, to begin a request or to finish one."""

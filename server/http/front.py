@@ -4,19 +4,14 @@ It imports nothing heavy, so that it can answer while the rest is still loading.
 """
 
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from urllib.parse import quote
-
-from starlette.types import Receive, Scope, Send
 
 from promlake.common.errors import PromlakeError, RetryLaterError
 
 from .access import WRITE_PATH, Access
-from .asgi import send_reply
+from .exchange import Exchange, Handler
 from .statuses import SmallReply, error_reply, text_reply
-
-Headers = Mapping[bytes, bytes]
-Handler = Callable[[Scope, Headers, Receive, Send], Awaitable[None]]
 
 HEALTHY_PATH = "/-/healthy"
 READY_PATH = "/-/ready"
@@ -36,28 +31,26 @@ class Front:
         self.handlers: tuple[Mapping[str, Handler], Handler] | None = None
         self.is_closed = False
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def handle(self, exchange: Exchange) -> None:
+        access, headers = self.access, exchange.headers
         # Before all else, so that access control and the routes see one and the same path.
-        path = scope["path"] = self._without_prefix(scope["path"])
-        headers = dict(scope["headers"])
+        path = exchange.path = self._without_prefix(exchange.path)
         try:
-            self.access.check_host(headers)
+            access.check_host(headers)
             if not path:  # The console's links are relative, and need the slash.
-                location = quote(self.access.path_prefix) + "/"
-                await send_reply(send, SmallReply(302, {"location": location}, b""))
+                exchange.send(SmallReply(302, {"location": quote(access.path_prefix) + "/"}, b""))
                 return
             if path in (HEALTHY_PATH, READY_PATH):
-                await send_reply(send, self._probe(path))
+                exchange.send(self._probe(path))
                 return
-            account = self.access.admit(path, headers)
-            scope["state"].update(account=account, identity=account.name, view=account.view)
+            account = exchange.account = access.admit(path, headers)
+            exchange.view = account.view
             writes, others = self._handlers_if_ready()
         except PromlakeError as error:
-            reply = error_reply(error, as_text=path == WRITE_PATH)
-            self.on_refusal(reply.status)
-            await send_reply(send, reply)
+            exchange.send(error_reply(error, as_text=path == WRITE_PATH))
+            self.on_refusal(exchange.status)
             return
-        await writes.get(path, others)(scope, headers, receive, send)
+        await writes.get(path, others)(exchange)
 
     def _without_prefix(self, path: str) -> str:
         """Routes answer under the path of `external_url`, and also without it."""

@@ -22,8 +22,11 @@ _ENDS_OF_TIME = {
     "-292273086-05-16T16:47:06Z": MIN_TIME_MS,
     "292277025-08-18T07:12:54.999999999Z": MAX_TIME_MS,
 }
+# Whole seconds of no more digits are within the ends of time.
+_SAFE_DIGITS = 10
 _LONGEST_DURATION_MS = 2**63 // 1_000_000
 _ESCAPED_CHARACTER = re.compile(r"__|_([0-9a-fA-F]{1,6})_|_")
+_PERCENT = ord("%")
 _STRAY_PERCENT = re.compile(rb"%(?![0-9a-fA-F]{2})")
 
 
@@ -32,12 +35,20 @@ class Parameters:
 
     def __init__(self, *forms: bytes) -> None:
         self._values: dict[str, list[str]] = {}
-        for form in forms:
+        self.names = self._values.keys()
+        for form in filter(None, forms):
             if form.count(b"&") >= MAX_PARAMETERS:
                 raise BadInputError(f"the request has more than {MAX_PARAMETERS:,} parameters; split it")
-            for pair in filter(None, form.split(b"&")):
+            if _STRAY_PERCENT.search(form):  # urllib lets that pass, but Prometheus does not.
+                raise BadInputError("error parsing form values: invalid URL escape; write % as %25")
+            for pair in filter(None, form.replace(b"+", b" ").split(b"&")):
                 name, _, value = pair.partition(b"=")
-                self._values.setdefault(_unquote(name), []).append(_unquote(value))
+                if _PERCENT in pair:
+                    name, value = _unquote(name), _unquote(value)
+                try:
+                    self._values.setdefault(name.decode(), []).append(value.decode())
+                except UnicodeDecodeError:
+                    raise BadInputError("error parsing form values: invalid UTF-8") from None
 
     def texts(self, name: str) -> list[str]:
         return self._values.get(name, [])
@@ -88,6 +99,8 @@ def invalid(name: str, reason: str) -> BadInputError:
 
 def parse_time_ms(text: str) -> int:
     """Unix seconds, rounded to a millisecond, or RFC 3339, cut to one."""
+    if len(text) <= _SAFE_DIGITS and text.isascii() and text.isdigit():
+        return int(text) * 1000
     if _NUMBER.fullmatch(text[:100]) and len(text) <= 100 and math.isfinite(seconds := float(text)):
         fraction, whole = math.modf(seconds)
         time_ms = int(whole) * 1000 + int(fraction * 1000 + math.copysign(0.5, fraction))
@@ -135,15 +148,6 @@ def _quoted(text: str) -> str:
     return orjson.dumps(text[:100]).decode()
 
 
-def _unquote(field: bytes) -> str:
-    """urllib runs Python for each escape, and lets a stray % pass, which Prometheus refuses."""
-    field = field.replace(b"+", b" ")
-    if b"%" in field:
-        if _STRAY_PERCENT.search(field):
-            raise BadInputError("error parsing form values: invalid URL escape; write % as %25")
-        # Quoted-printable has the same escapes, with = for %.
-        field = binascii.a2b_qp(field.replace(b"=", b"=3D").replace(b"%", b"="))
-    try:
-        return field.decode()
-    except UnicodeDecodeError:
-        raise BadInputError("error parsing form values: invalid UTF-8") from None
+def _unquote(field: bytes) -> bytes:
+    """urllib runs Python for each escape. Quoted-printable has the same escapes, with = for %."""
+    return binascii.a2b_qp(field.replace(b"=", b"=3D").replace(b"%", b"=")) if _PERCENT in field else field

@@ -1,28 +1,36 @@
-"""One HTTP connection: uvicorn's own, with what uvicorn has no setting for.
+"""One HTTP/1.1 connection. httptools parses it, and one task answers its requests in turn.
 
 - A URL may be longer than the 65,535 bytes that httptools parses, as Grafana's are on a large fleet.
 - The head of a request, which is its URL and headers, is limited in size and in time.
 - A client that never sends a request, or stops taking its reply, is cut off.
 - `ConnectionLimiter` learns when it is the client's turn, and closes those that have waited longest.
-- A route can break off its reply, through `abort_connection` in the request's state.
 
-Each method runs on the event loop, and adds to uvicorn's method of the same name. Those are not uvicorn's
-public interface, so pyproject.toml allows only its tested release.
+All of it runs on the event loop. The parser calls the methods whose names start with `on_`.
 """
 
 import asyncio
-from collections.abc import Callable, Hashable
-from typing import Any
+import logging
+from collections import deque
+from collections.abc import Hashable
+from typing import cast
+from urllib.parse import unquote
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
 
-from promlake.common.units import MIB, format_bytes
+from promlake.common.units import KIB, MIB, format_bytes
 
 from .connections import STALL_SECONDS, ConnectionLimiter
+from .exchange import Exchange, Handler
+from .statuses import text_reply
+
+logger = logging.getLogger(__name__)
 
 # Grafana puts a variable with every node of a fleet into a GET URL: 300 KB for 7,500 nodes.
 MAX_HEAD_BYTES = 4 * MIB
 MAX_UNFINISHED_HEAD_BYTES = 64 * MIB
+_MOST_UNREAD_BYTES = 128 * KIB
+# Longer than Prometheus keeps an idle connection, so that it never writes to one that is being closed.
+_KEEP_ALIVE_SECONDS = 330
 _TLS_GOODBYE_SECONDS = 1.0
 
 
@@ -48,120 +56,244 @@ class UnfinishedHeads:
         self._total_bytes -= self._bytes_of.pop(transport, 0)
 
 
-class _Deadline:
-    """Starting it again while it runs does not put it off."""
+class Connection(asyncio.Protocol):
+    """`key` is how `limiter` knows it. It is in `opened` until it is lost and its last handler has ended."""
 
-    _timer: asyncio.TimerHandle | None = None
-
-    def start(self, seconds: float, on_expiry: Callable[[], None]) -> None:
-        self._timer = self._timer or asyncio.get_running_loop().call_later(seconds, on_expiry)
-
-    def cancel(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
-
-class Connection(HttpToolsProtocol):
-    """`key` is how `connections` knows it."""
-
-    # A route may change this for its connection, through `allow_write_stall` in the request's state.
+    transport: asyncio.Transport
+    task: asyncio.Task[None]
+    # A route may change this for its connection.
     write_stall_seconds = STALL_SECONDS
 
     def __init__(
-        self, connections: ConnectionLimiter, key: Hashable, heads: UnfinishedHeads, **uvicorn_arguments: Any
+        self,
+        handle: Handler,
+        limiter: ConnectionLimiter,
+        key: Hashable,
+        heads: UnfinishedHeads,
+        opened: set["Connection"],
     ) -> None:
-        super().__init__(**uvicorn_arguments)
-        self._all_connections = connections
-        self._key = key
-        self._heads = heads
-        self._is_in_head = False
-        self._head_deadline, self._write_deadline = _Deadline(), _Deadline()
+        self._handle, self._limiter, self._key, self._heads = handle, limiter, key, heads
+        self._opened = opened
+        self._loop = asyncio.get_running_loop()
+        self.address = ""
+        self.is_lost = False
+        self.is_writable = asyncio.Event()
+        self.is_writable.set()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._wait_for_client()
-        self._close_when_idle()
+        # The head that is arriving. The parser fills these without running any Python.
+        self._url: list[bytes] = []
+        self._fields: dict[bytes, bytes] = {}
+        self.on_url, self.on_header = self._url.append, self._fields.__setitem__
+        self._is_in_head = False
+        self._parser = httptools.HttpRequestParser(self)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # It is ignored.
+
+        # Those that are not answered yet, and the one whose body is arriving, which may have been.
+        self._unanswered: deque[Exchange] = deque()
+        self._arriving: Exchange | None = None
+        self._input: asyncio.Future[None] | None = None
+        self._is_paused = False
+        self._active_at = self._loop.time()
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._head_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        if peer := transport.get_extra_info("peername"):
+            self.address = peer[0].removeprefix("::ffff:")
+        self._opened.add(self)
+        self.task = self._loop.create_task(self._serve())
+        self.task.add_done_callback(self._forget)
+        self._limiter.note_waiting(self._key, self.transport.abort)
+        self._close_if_idle()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._all_connections.note_closed(self._key)
-        self._end_head()
-        self._write_deadline.cancel()
-        if self.timeout_keep_alive_task is not None:
-            self.timeout_keep_alive_task.cancel()
-        super().connection_lost(exc)
+        self.is_lost = True
+        self._limiter.note_closed(self._key)
+        if self._head_timer is not None:
+            self._end_slow_head()
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        self.resume_writing()
+        self._wake()
+        if self._unanswered and self._unanswered[0].is_cancellable:
+            self.task.cancel()
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self.transport.is_closing():
-            return
-        if self._is_in_head:
+        self._active_at = self._loop.time()
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade:
+            self._decline_upgrade()
+        except httptools.HttpParserError:
+            self._refuse("This is not a valid HTTP/1.1 request.")
+        # Fields after a body are trailers, which are bounded like a head and then dropped.
+        if (self._is_in_head or self._fields) and not self.transport.is_closing():
             self._limit_head(len(data))
-        elif not self._owes_reply():
-            # Blank lines, or the body of a request that was refused.
-            self._close_when_idle()
+        if unanswered := self._unanswered:
+            if len(unanswered) > 1 or unanswered[0].unread_bytes > _MOST_UNREAD_BYTES:
+                self._pause_reading()
+            self._wake()
+
+    def pause_writing(self) -> None:
+        self.is_writable.clear()
+        self._write_timer = self._loop.call_later(self.write_stall_seconds, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        self.is_writable.set()
+        if self._write_timer is not None:
+            self._write_timer.cancel()
 
     def on_message_begin(self) -> None:
         self._is_in_head = True
-        if not self._owes_reply():
-            self._wait_for_client()
-        super().on_message_begin()
+        if not self._unanswered:
+            self._limiter.note_waiting(self._key, self.transport.abort)
 
     def on_headers_complete(self) -> None:
-        self._end_head()
+        self._is_in_head = False
+        if self._head_timer is not None:
+            self._end_slow_head()
         # httptools is given only the path, which is short.
-        self.url, _, query = self.url.partition(b"?")
-        super().on_headers_complete()
-        self.scope["query_string"] = query
-        self.scope["state"]["abort_connection"] = self.transport.abort
-        self.scope["state"]["allow_write_stall"] = self._allow_write_stall
+        target, _, query = b"".join(self._url).partition(b"?")
+        path = httptools.parse_url(target).path.decode("ascii")
+        headers = {name.lower(): value.rstrip(b" \t") for name, value in self._fields.items()}
+        self._url.clear()
+        self._fields.clear()
+        parser = self._parser
+        exchange = self._arriving = Exchange(
+            self, parser.get_method().decode(), unquote(path) if "%" in path else path, query, headers
+        )
+        exchange.keeps_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
+        exchange.awaits_continue = headers.get(b"expect", b"").lower() == b"100-continue"
+        self._unanswered.append(exchange)
+
+    def on_body(self, piece: bytes) -> None:
+        if (exchange := self._arriving) is not None and not exchange.is_answered:
+            exchange.unread.append(piece)
+            exchange.unread_bytes += len(piece)
 
     def on_message_complete(self) -> None:
-        if self._owes_reply():
-            self._all_connections.note_serving(self._key)
-        super().on_message_complete()
+        self._fields.clear()
+        if self._head_timer is not None:
+            self._end_slow_head()
+        if self._arriving is not None:
+            self._arriving.is_whole, self._arriving = True, None
+        if self._unanswered:
+            self._limiter.note_serving(self._key)
 
-    def on_response_complete(self) -> None:
-        self._wait_for_client()
-        super().on_response_complete()
+    def write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._write_deadline.start(self.write_stall_seconds, self.transport.abort)
+    def more_input(self) -> asyncio.Future[None]:
+        """It is done when more of a request has arrived, or the connection is lost."""
+        if self._is_paused:
+            self._resume_reading()
+        self._input = self._loop.create_future()
+        return self._input
 
-    def resume_writing(self) -> None:
-        self._write_deadline.cancel()
-        super().resume_writing()
+    def shut_down(self) -> None:
+        """After the request in hand, if there is one."""
+        if self._unanswered:
+            self._unanswered[0].keeps_alive = False
+        else:
+            self._close()
 
-    def shutdown(self) -> None:
-        super().shutdown()
+    async def _serve(self) -> None:
+        unanswered = self._unanswered
+        while not self.is_lost:
+            if not unanswered:
+                await self.more_input()
+            elif not self.is_writable.is_set():
+                await self.is_writable.wait()
+            else:
+                # Only a connection that is being read shows a hang-up.
+                if self._is_paused and len(unanswered) == 1 and unanswered[0].is_whole:
+                    self._resume_reading()
+                try:
+                    await self._handle(unanswered[0])
+                except Exception:
+                    logger.exception("A request failed")
+                self._end_exchange()
+                if unanswered:
+                    await asyncio.sleep(0)  # Other connections get their turn.
+
+    def _end_exchange(self) -> None:
+        exchange = self._unanswered.popleft()
+        self._active_at = self._loop.time()
+        if not (self._unanswered and self._unanswered[0].is_whole):
+            self._limiter.note_waiting(self._key, self.transport.abort)
+        if not exchange.is_answered:
+            self._unanswered.clear()
+            self.transport.abort()
+        elif not exchange.keeps_alive:
+            self._unanswered.clear()
+            self._close()
+        elif exchange.unread:
+            exchange.take_arrived()
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._opened.discard(self)
+        self._unanswered.clear()
+        self._arriving = None
+        self._url.clear()
+        self._fields.clear()
+        del self._parser  # It holds this object, and perhaps a long header.
+        if not self.is_lost:
+            self.transport.abort()
+
+    def _wake(self) -> None:
+        if self._input is not None and not self._input.done():
+            self._input.set_result(None)
+
+    def _pause_reading(self) -> None:
+        if not (self._is_paused or self.transport.is_closing()):
+            self._is_paused = True
+            self.transport.pause_reading()
+
+    def _resume_reading(self) -> None:
+        self._is_paused = False
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def _close(self) -> None:
         # Closing TLS waits for the peer's goodbye, which an idle client may never send.
-        if self.scheme == "https" and not self._owes_reply():
-            self.loop.call_later(_TLS_GOODBYE_SECONDS, self.transport.abort)
+        if self.transport.get_extra_info("sslcontext") and self._limiter.is_stopped:
+            self._loop.call_later(_TLS_GOODBYE_SECONDS, self.transport.abort)
+        self.transport.close()
 
-    def _owes_reply(self) -> bool:
-        """uvicorn's `cycle` is the latest request whose head has arrived."""
-        return self.cycle is not None and not self.cycle.response_complete
+    def _close_if_idle(self) -> None:
+        """One timer that looks now and then costs less than a new one for each request."""
+        idle_seconds = 0 if self._unanswered else self._loop.time() - self._active_at
+        if idle_seconds >= _KEEP_ALIVE_SECONDS:
+            self.transport.abort()
+        else:
+            self._idle_timer = self._loop.call_later(_KEEP_ALIVE_SECONDS - idle_seconds, self._close_if_idle)
 
-    def _wait_for_client(self) -> None:
-        self._all_connections.note_waiting(self._key, self.transport.abort)
+    def _decline_upgrade(self) -> None:
+        """The parser has stopped after the head, so it has lost any body and what follows."""
+        exchange = self._unanswered[-1]
+        exchange.keeps_alive = False
+        if int(exchange.headers.get(b"content-length", 0)) or b"transfer-encoding" in exchange.headers:
+            self._refuse("This server speaks only HTTP/1.1: send a body without an Upgrade header.")
 
-    def _allow_write_stall(self, seconds: float) -> None:
-        self.write_stall_seconds = seconds
-
-    def _close_when_idle(self) -> None:
-        """uvicorn starts this timer only after a reply, and cancels it when anything arrives."""
-        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+    def _refuse(self, reason: str) -> None:
+        """A request that cannot be read ends the connection, and any other request on it."""
+        if not (self._unanswered and self._unanswered[0].status):
+            refused = Exchange(self, "", "", b"", {})
+            refused.keeps_alive = False
+            refused.send(text_reply(400, reason))
+        self.transport.close()
 
     def _limit_head(self, added_bytes: int) -> None:
-        self._head_deadline.start(STALL_SECONDS, self.transport.abort)
-        if self._heads.add(self.transport, added_bytes) > MAX_HEAD_BYTES and not self.transport.is_closing():
+        self._head_timer = self._head_timer or self._loop.call_later(STALL_SECONDS, self.transport.abort)
+        if self._heads.add(self.transport, added_bytes) > MAX_HEAD_BYTES:
             limit = format_bytes(MAX_HEAD_BYTES)
-            self.send_400_response(
-                f"The URL and headers are larger than {limit}: use POST, with a form body."
-            )
+            self._refuse(f"The URL and headers are larger than {limit}: use POST, with a form body.")
 
-    def _end_head(self) -> None:
-        self._is_in_head = False
+    def _end_slow_head(self) -> None:
+        assert self._head_timer
         self._heads.remove(self.transport)
-        self._head_deadline.cancel()
+        self._head_timer.cancel()
+        self._head_timer = None

@@ -15,7 +15,7 @@ from promlake.server.http.parameters import Parameters
 
 from .narrowing import narrow_view
 from .replies import ReplyResponse
-from .requests import GET_AND_POST, client_of, read_params, services_of
+from .requests import GET_AND_POST, client_of, exchange_of, read_params, services_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ async def federate(request: Request) -> Response:
 
 @router.post("/api/v1/read")
 async def remote_read(request: Request) -> Response:
-    services = services_of(request)
-    narrow_view(request.scope, Parameters(request.scope["query_string"]))
+    services, exchange = services_of(request), exchange_of(request)
+    narrow_view(exchange, Parameters(exchange.query))
     read = await asyncio.to_thread(RemoteRead, await request.body(), services.settings.external_labels)
     reply = await services.reads.serve(client_of(request), read)
     if read.is_streamed:

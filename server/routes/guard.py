@@ -16,7 +16,7 @@ from promlake.server.http.credentials import Account, Permission
 from promlake.server.http.statuses import NotFoundError
 
 from .replies import success
-from .requests import GET_AND_POST, client_of, read_params, services_of
+from .requests import GET_AND_POST, client_of, exchange_of, read_params, services_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _HIDDEN = "(another account's: it needs the admin scope)"
 
 @router.api_route("/status/running_queries", methods=GET_AND_POST)
 async def running_queries(request: Request) -> Response:
-    return success(_shown(request.state.account, services_of(request).reads.ledger.list_running()))
+    return success(_shown(exchange_of(request).account, services_of(request).reads.ledger.list_running()))
 
 
 @router.api_route("/status/expensive_queries", methods=GET_AND_POST)
@@ -52,7 +52,7 @@ async def cancel_query(request: Request) -> Response:
 
 
 async def _ranking(request: Request, top: Callable[[int, int], list[dict[str, Any]]]) -> Response:
-    account, limit = request.state.account, (await read_params(request)).count("limit", _DEFAULT_LIMIT)
+    account, limit = exchange_of(request).account, (await read_params(request)).count("limit", _DEFAULT_LIMIT)
     entries = top(limit if limit and account.view is None else MAX_ENTRIES, now_ms())
     return success(_shown(account, entries)[: limit or None])
 

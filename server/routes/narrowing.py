@@ -1,42 +1,41 @@
 """`extra_label` and `extra_filters[]`, with which a request narrows its own view, as in VictoriaMetrics."""
 
-from starlette.types import Scope
-
 from promlake.common.errors import BadInputError
 from promlake.query.guard.view import View
+from promlake.server.http.exchange import Exchange
 from promlake.server.http.parameters import Parameters, invalid
 from promlake.server.http.team_routes import keeps_to_view
 
+_NAMES = frozenset({"extra_label", "extra_filters[]", "extra_filters"})
 _MOST_VALUES = 100
 _MOST_CHARACTERS = 16_384
 
 
-def narrow_view(scope: Scope, params: Parameters) -> Parameters:
+def narrow_view(exchange: Exchange, params: Parameters) -> Parameters:
     """Returns `params`. The URL wins over the body, so that a caller cannot widen what a proxy put there."""
-    labels, filters = _extras(params)
-    if not (labels or filters):
+    if _NAMES.isdisjoint(params.names):
         return params
-    if not keeps_to_view(scope["path"]):
+    labels, filters = _extras(params)
+    if not keeps_to_view(exchange.path):
         raise BadInputError(
-            f"{scope['path'][:200]} cannot apply extra_label or extra_filters[]: leave them out"
+            f"{exchange.path[:200]} cannot apply extra_label or extra_filters[]: leave them out"
         )
-    url_labels, url_filters = _extras(Parameters(scope["query_string"]))
+    url_labels, url_filters = _extras(Parameters(exchange.query))
     labels, filters = url_labels or labels, url_filters or filters
     if len(labels + filters) > _MOST_VALUES or sum(map(len, labels + filters)) > _MOST_CHARACTERS:
         raise BadInputError(
             f"extra_label and extra_filters[] may have {_MOST_VALUES} values and {_MOST_CHARACTERS:,} "
             "characters in all: put the rest in the query"
         )
-    state = scope["state"]
-    state["view"] = View(tuple(filters), tuple(map(_label, labels)), state["account"].view)
+    exchange.view = View(tuple(filters), tuple(map(_label, labels)), exchange.account.view)
     return params
 
 
-def labels_to_add(scope: Scope) -> dict[str, str]:
+def labels_to_add(exchange: Exchange) -> dict[str, str]:
     """On a write, `extra_label` sets a label."""
-    if b"extra_" not in scope["query_string"]:
+    if b"extra_" not in exchange.query:
         return {}
-    labels, filters = _extras(Parameters(scope["query_string"]))
+    labels, filters = _extras(Parameters(exchange.query))
     if filters:
         raise BadInputError("a write cannot apply extra_filters[]: give its client a selector instead")
     return dict(map(_label, labels))

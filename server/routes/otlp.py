@@ -1,11 +1,10 @@
-"""OTLP over HTTP. Like remote write, it is plain ASGI."""
+"""OTLP over HTTP. Like remote write, it is outside FastAPI."""
 
 import asyncio
 import logging
 import time
 
 import orjson
-from starlette.types import Receive, Scope, Send
 
 from promlake.common.errors import (
     BadInputError,
@@ -19,8 +18,7 @@ from promlake.ingest.otlp import wire
 from promlake.ingest.otlp.translator import Translated
 from promlake.model.tables import Table
 from promlake.server.http.access import OTLP_PATH
-from promlake.server.http.asgi import ClientLeftError, send_reply
-from promlake.server.http.front import Headers
+from promlake.server.http.exchange import ClientLeftError, Exchange
 from promlake.server.http.metrics import HttpMetrics
 from promlake.server.http.statuses import JSON, SmallReply, WrongMethodError, error_reply
 from promlake.server.services import Services
@@ -42,11 +40,11 @@ class OtlpRoute:
         self._budget = body_budget(services)
         self._queued_bytes = 0
 
-    async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        started = time.perf_counter()
+    async def handle(self, exchange: Exchange) -> None:
+        started, headers = time.perf_counter(), exchange.headers
         media_type = headers.get(b"content-type", b"").decode("latin-1").partition(";")[0].strip().lower()
         try:
-            rejected, message = await self._export(scope, headers, receive, media_type)
+            rejected, message = await self._export(exchange, media_type)
             reply = _success(rejected, message, media_type == JSON)
         except ClientLeftError:
             return
@@ -54,23 +52,21 @@ class OtlpRoute:
             if not isinstance(error, PromlakeError):
                 logger.exception("An OTLP request failed")
             reply = _failure(error, media_type == JSON)
-        await send_reply(send, reply)
+        exchange.send(reply)
         self._metrics.observe(OTLP_PATH, reply.status, time.perf_counter() - started)
 
-    async def _export(
-        self, scope: Scope, headers: Headers, receive: Receive, media_type: str
-    ) -> tuple[int, str]:
+    async def _export(self, exchange: Exchange, media_type: str) -> tuple[int, str]:
         """How many data points were refused, and why."""
-        if scope["method"] != "POST":
-            raise WrongMethodError(f"{OTLP_PATH} takes POST, not {scope['method']}")
-        encoding = headers.get(b"content-encoding", b"").decode("latin-1").strip().lower()
+        if exchange.method != "POST":
+            raise WrongMethodError(f"{OTLP_PATH} takes POST, not {exchange.method}")
+        encoding = exchange.headers.get(b"content-encoding", b"").decode("latin-1").strip().lower()
         if media_type not in (_PROTOBUF, JSON):
             raise UnsupportedMediaError(
                 f"Content-Type must be {_PROTOBUF} or {JSON}, not {media_type[:100]!r}"
             )
         if encoding not in ("", "identity", "gzip"):
             raise UnsupportedMediaError(f"Content-Encoding must be gzip or absent, not {encoding[:100]!r}")
-        body = await self._budget.read_body(headers, receive)
+        body = await self._budget.read_body(exchange)
         self._budget.give_back(len(body))
         size_bytes, settings = max(len(body), _MIN_REQUEST_BYTES), self._services.settings
         if self._queued_bytes and self._queued_bytes + size_bytes > settings.max_write_queue_size // 4:
@@ -78,7 +74,7 @@ class OtlpRoute:
         self._queued_bytes += size_bytes
         try:
             translated = await self._translate(body, media_type == JSON, encoding == "gzip")
-            return await self._store(translated, scope)
+            return await self._store(translated, exchange)
         finally:
             self._queued_bytes -= size_bytes
 
@@ -92,7 +88,7 @@ class OtlpRoute:
             services.receiver.note_failure(error)
             raise
 
-    async def _store(self, translated: Translated, scope: Scope) -> tuple[int, str]:
+    async def _store(self, translated: Translated, exchange: Exchange) -> tuple[int, str]:
         for refusal in translated.refusals:
             self._services.receiver.note_refusal(refusal)
         held_bytes = sum(map(len, translated.bodies + translated.info_bodies))
@@ -100,7 +96,7 @@ class OtlpRoute:
         try:
             # Together, so that they can share a write to the disk.
             (written, errors), (_, info_errors) = await asyncio.gather(
-                self._submit(translated.bodies, scope), self._submit(translated.info_bodies, scope)
+                self._submit(translated.bodies, exchange), self._submit(translated.info_bodies, exchange)
             )
         finally:
             self._queued_bytes -= held_bytes
@@ -110,9 +106,9 @@ class OtlpRoute:
         rejected = sum(refusal.points for refusal in translated.refusals) + translated.samples - written
         return min(rejected, translated.points), "\n".join(lines)
 
-    async def _submit(self, bodies: list[bytes], scope: Scope) -> tuple[int, list[str]]:
+    async def _submit(self, bodies: list[bytes], exchange: Exchange) -> tuple[int, list[str]]:
         """How many samples were written, and why the others were not."""
-        team, extra_labels, written, errors = team_of(scope), labels_to_add(scope), 0, []
+        team, extra_labels, written, errors = team_of(exchange), labels_to_add(exchange), 0, []
         for body in bodies:  # In turn, so that remote write comes in between.
             stored = self._services.receiver.submit(body, "", "snappy", team=team, extra_labels=extra_labels)
             outcome = await asyncio.wrap_future(stored)

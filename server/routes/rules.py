@@ -11,7 +11,7 @@ from promlake.rules.listing import RuleFilter, list_alerts, list_rules
 from promlake.server.http.parameters import Parameters, invalid
 
 from .replies import success
-from .requests import GET_AND_POST, read_params, services_of
+from .requests import GET_AND_POST, exchange_of, read_params, services_of
 
 router = APIRouter()
 
@@ -60,7 +60,7 @@ async def alertmanagers(request: Request) -> Response:
 
 
 def _selectors_of_view(request: Request) -> Sequence[Selector]:
-    return view.selectors if (view := request.state.view) else ()
+    return view.selectors if (view := exchange_of(request).view) else ()
 
 
 def _filter_of(params: Parameters, within: Sequence[Selector]) -> RuleFilter:

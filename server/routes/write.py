@@ -1,18 +1,16 @@
-"""Remote write. It is the busiest route by far, so it is plain ASGI, outside FastAPI."""
+"""Remote write. It is the busiest route by far, so it is outside FastAPI."""
 
 import asyncio
 import logging
 import time
 from urllib.parse import parse_qs
 
-from starlette.types import Receive, Scope, Send
-
 from promlake.common.errors import BadInputError, PromlakeError
 from promlake.ingest.teams.gate import Team
 from promlake.model.tables import Table
 from promlake.server.http.access import WRITE_PATH
-from promlake.server.http.asgi import BufferBudget, ClientLeftError, send_reply
-from promlake.server.http.front import Headers
+from promlake.server.http.bodies import BufferBudget
+from promlake.server.http.exchange import ClientLeftError, Exchange
 from promlake.server.http.metrics import HttpMetrics
 from promlake.server.http.statuses import SmallReply, WrongMethodError, error_reply, text_reply
 from promlake.server.services import Services
@@ -40,35 +38,33 @@ class WriteRoute:
         self._metrics = metrics
         self._budget = body_budget(services)
 
-    async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+    async def handle(self, exchange: Exchange) -> None:
         started = time.perf_counter()
         written: dict[Table, int] = {}
         try:
-            reply, written = await self._write(scope, headers, receive)
+            reply, written = await self._write(exchange)
         except ClientLeftError:
             return
         except Exception as error:
             if not isinstance(error, PromlakeError):
                 logger.exception("A write failed")
             reply = error_reply(error, as_text=True)
-        if reply.status == 400 and _VMAGENT_HEADER in headers:
+        if reply.status == 400 and _VMAGENT_HEADER in exchange.headers:
             # It would take 400 for a refusal of zstd, and send Snappy from then on. 409 only drops the batch.
             reply = reply._replace(status=409)
         for table, header in _WRITTEN_HEADERS.items():
             reply.headers[header] = str(written.get(table, 0))
-        await send_reply(send, reply)
+        exchange.send(reply)
         self._metrics.observe(WRITE_PATH, reply.status, time.perf_counter() - started)
 
-    async def _write(
-        self, scope: Scope, headers: Headers, receive: Receive
-    ) -> tuple[SmallReply, dict[Table, int]]:
-        options = scope["query_string"].split(b"&")
+    async def _write(self, exchange: Exchange) -> tuple[SmallReply, dict[Table, int]]:
+        headers, options = exchange.headers, exchange.query.split(b"&")
         if b"get_vm_proto_version=1" in options:  # An older vmagent, asking whether it may send zstd.
             return SmallReply(200, {}, b"1"), {}
-        if scope["method"] != "POST":
-            raise WrongMethodError(f"{WRITE_PATH} takes POST, not {scope['method']}")
-        receiver, gaps_ms = self._services.receiver, _range_to_fill(scope["query_string"])
-        body = await self._budget.read_body(headers, receive)
+        if exchange.method != "POST":
+            raise WrongMethodError(f"{WRITE_PATH} takes POST, not {exchange.method}")
+        receiver, gaps_ms = self._services.receiver, _range_to_fill(exchange.query)
+        body = await self._budget.read_body(exchange)
         # From here on, the receiver's own bound on its queue holds.
         self._budget.give_back(len(body))
         stored = receiver.submit(
@@ -76,8 +72,8 @@ class WriteRoute:
             headers.get(b"content-type", b"").decode("latin-1"),
             headers.get(b"content-encoding", b"").decode("latin-1"),
             gaps_ms=gaps_ms,
-            team=team_of(scope),
-            extra_labels=labels_to_add(scope),
+            team=team_of(exchange),
+            extra_labels=labels_to_add(exchange),
         )
         outcome = await asyncio.wrap_future(stored)
         reply = SmallReply(204, {}, b"") if outcome.error is None else text_reply(400, outcome.error)
@@ -87,8 +83,8 @@ class WriteRoute:
         return reply, outcome.written
 
 
-def team_of(scope: Scope) -> Team | None:
-    account = scope["state"]["account"]
+def team_of(exchange: Exchange) -> Team | None:
+    account = exchange.account
     if account.view is None:
         return Team(account.name, (), "", account.max_active_series) if account.max_active_series else None
     text = " or ".join(account.view.filters)[:_SHOWN_SELECTOR_CHARACTERS]

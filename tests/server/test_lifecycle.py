@@ -132,4 +132,4 @@ def test_a_reply_that_fails_midway_cannot_pass_as_whole(tmp_path):
             wait_for(lambda: "Broke off a reply" in server.log)
             with pytest.raises((IncompleteRead, ConnectionResetError)):
                 read_reply(connection)
-        assert "Traceback" not in server.log and "ASGI" not in server.log
+        assert "Traceback" not in server.log and "A request failed" not in server.log

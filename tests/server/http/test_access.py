@@ -13,6 +13,7 @@ from promlake.common.yaml_source import ConfigError
 from promlake.server.api import ROUTERS
 from promlake.server.http.access import Access
 from promlake.server.http.credentials import Credentials
+from promlake.server.http.exchange import Exchange
 from promlake.server.http.front import Front
 from promlake.server.http.listener import exposure_warning, listen
 from promlake.server.http.statuses import ForbiddenError
@@ -119,13 +120,13 @@ def test_everything_answers_under_the_path_of_the_external_url(locked):
 def test_a_prefix_that_is_also_the_start_of_a_route_hides_nothing(own_path):
     prefix, seen = "/" + own_path.split("/")[1], []
 
-    async def handle(scope, *_):
-        seen.append(scope["path"])
+    async def handle(exchange):
+        seen.append(exchange.path)
 
     front = Front(Access(Settings(external_url=f"http://metrics.example{prefix}")))
     front.handlers = ({}, handle)
     for path in (own_path, prefix + own_path):
-        asyncio.run(front({"path": path, "headers": [], "state": {}}, None, None))
+        asyncio.run(front.handle(Exchange(None, "GET", path, b"", {})))
     assert seen == [own_path, own_path]
 
 

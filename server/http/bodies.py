@@ -1,22 +1,16 @@
-"""Reading a request's body and sending a small reply, in plain ASGI."""
+"""Reading a request's body, within bounds of size and time."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-
-from starlette.types import Receive, Send
 
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import MIB
 
-from .statuses import SmallReply
+from .exchange import Exchange
 
 BODY_TIMEOUT_SECONDS = 60
 _MIN_BUDGET_BYTES = 64 * MIB
-
-
-class ClientLeftError(Exception):
-    """Nobody is there to answer."""
 
 
 @dataclass(eq=False, slots=True)
@@ -55,13 +49,17 @@ class BufferBudget:
     def give_back(self, size_bytes: int) -> None:
         self._held_bytes -= size_bytes
 
-    async def read_body(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytes:
+    async def read_body(self, exchange: Exchange) -> bytes:
         """The caller gives its length back. Bytes count as they arrive, so a mere promise holds nothing."""
-        self._check_size(int(headers.get(b"content-length", 0)))
+        if exchange.is_whole:
+            self._check_size(exchange.unread_bytes)
+            self.take(exchange.unread_bytes)
+            return exchange.take_arrived()
+        self._check_size(int(exchange.headers.get(b"content-length", 0)))
         body = _UnfinishedBody(asyncio.timeout(BODY_TIMEOUT_SECONDS))
         try:
             async with body.deadline:
-                return await self._receive_all(body, receive)
+                return await self._receive_all(body, exchange)
         except TimeoutError:
             if body.is_dropped:
                 raise RetryLaterError(
@@ -71,17 +69,14 @@ class BufferBudget:
         finally:
             self._release(body)
 
-    async def _receive_all(self, body: _UnfinishedBody, receive: Receive) -> bytes:
+    async def _receive_all(self, body: _UnfinishedBody, exchange: Exchange) -> bytes:
         while not body.is_dropped:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeftError
-            piece = message["body"]
+            piece = await exchange.receive()
             self._check_size(len(body.content) + len(piece))
             self.take(len(piece))
             if body.is_dropped:
                 self.give_back(len(piece))
-            elif message["more_body"]:
+            elif not exchange.is_whole:
                 body.content += piece
                 self._unfinished[body] = None
             else:
@@ -94,11 +89,3 @@ class BufferBudget:
         self._unfinished.pop(body, None)
         self.give_back(len(body.content))
         body.content.clear()
-
-
-async def send_reply(send: Send, reply: SmallReply) -> None:
-    headers = [(name.encode(), value.encode()) for name, value in reply.headers.items()]
-    if reply.status != 204:
-        headers.append((b"content-length", b"%d" % len(reply.body)))
-    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-    await send({"type": "http.response.body", "body": reply.body})

@@ -1,0 +1,98 @@
+"""HTTP/1.1 as clients and proxies speak it, on a raw connection."""
+
+import json
+import random
+
+import pytest
+
+from promlake.server.http.exchange import header_lines
+from tests.support.raw_http import connect
+
+FORM = b"POST /api/v1/query HTTP/1.1\r\nContent-Type: application/x-www-form-urlencoded\r\n"
+READY = b"GET /-/ready HTTP/1.1\r\n\r\n"
+
+
+def next_reply(stream, has_body=True):
+    """Unlike http.client's, it takes nothing of the reply that follows."""
+    status, lines = int(stream.readline().split()[1]), iter(stream.readline, b"\r\n")
+    headers = dict(line.decode().rstrip().split(": ", 1) for line in lines)
+    return status, headers, stream.read(int(headers.get("content-length", 0)) * has_body)
+
+
+def value_of(reply):
+    return json.loads(reply[2])["data"]["result"][1]
+
+
+@pytest.fixture
+def wire(server):
+    with connect(server.url) as connection, connection.makefile("rb") as stream:
+        yield connection.sendall, stream
+
+
+def test_requests_are_answered_in_order_however_they_are_cut(wire):
+    (send, stream), chance, requests = wire, random.Random(1), []
+    for number in range(60):
+        # The longest go to a thread, and must not be overtaken.
+        form = b"query=%d%b" % (number, b"+" * chance.choice([0, 0, 5000]))
+        chunks = b"3\r\n%b\r\n%x\r\n%b\r\n0\r\n" % (form[:3], len(form) - 3, form[3:])
+        ways = [
+            b"GET /api/v1/qu%%65ry?%b HTTP/1.1\r\n\r\n" % form,
+            b"\r\nGET http://localhost/api/v1/query?%b HTTP/1.1\r\n\r\n" % form,
+            FORM + b"CONTENT-length: %d \r\n\r\n%b" % (len(form), form),
+            FORM + b"Transfer-Encoding: chunked\r\n\r\n%bHost: trailer.example\r\n\r\n" % chunks,
+        ]
+        requests.append(chance.choice(ways))
+    rest = b"".join(requests)
+    while rest:
+        size = chance.choice([1, 7, 300, 9000])
+        send(rest[:size])
+        rest = rest[size:]
+    assert [value_of(next_reply(stream)) for _ in requests] == [str(number) for number in range(60)]
+
+
+def test_a_body_is_asked_for_only_if_it_is_wanted(wire):
+    send, stream = wire
+    send(FORM + b"Expect: 100-continue\r\nContent-Length: 7\r\n\r\n")
+    assert next_reply(stream)[0] == 100
+    send(b"query=7")
+    assert value_of(next_reply(stream)) == "7"
+    send(FORM + b"Expect: 100-continue\r\nContent-Length: 7000000000\r\n\r\n")
+    status, headers, _ = next_reply(stream)
+    assert (status, headers["connection"], stream.read()) == (400, "close", b"")
+
+
+def test_a_refused_body_and_a_head_request_leave_the_connection_usable(wire):
+    send, stream = wire
+    send(FORM + b"Host: stranger.example\r\nContent-Length: 3000000\r\n\r\n" + bytes(3_000_000))
+    send(b"HEAD /-/ready HTTP/1.1\r\n\r\n" + READY)
+    assert next_reply(stream)[0] == 403
+    assert next_reply(stream, has_body=False)[0] == 200
+    status, headers, body = next_reply(stream)
+    assert (status, body) == (200, b"promlake is ready.\n") and headers["date"].endswith("GMT")
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (b"GET /-/ready HTTP/1.0\r\n\r\n", 200),
+        (b"GET /-/ready HTTP/1.1\r\nConnection: close\r\n\r\n", 200),
+        (b"GET /-/ready HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n", 200),
+        (FORM + b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 7\r\n\r\nquery=1", 400),
+        (FORM + b"Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 400),
+        (FORM + b"Transfer-Encoding: chunked\r\n\r\nno size\r\n", 400),
+        (b"GET /\xff HTTP/1.1\r\n\r\n", 400),
+        (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400),
+        (b"\x16\x03\x01", 400),
+    ],
+)
+def test_these_get_one_reply_and_end_their_connection(server, wire, sent, status):
+    send, stream = wire
+    send(sent + READY)
+    found, headers, _ = next_reply(stream)
+    assert (found, headers["connection"], stream.read()) == (status, "close", b"")
+    assert "Traceback" not in server.log
+
+
+def test_no_header_of_a_reply_can_hold_another():
+    with pytest.raises(ValueError, match="control character"):
+        header_lines([(b"location", b"/\r\nset-cookie: a")])
