@@ -5,13 +5,14 @@ An alert that gives the same answer with and without the assumption does not dep
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.model.matchers import Selector
+from promlake.model.matchers import Matcher, MatchOp, Selector
 from promlake.model.rows import Assembled, assemble
 from promlake.model.tables import Table
 from promlake.query.engine.provisional import amended
@@ -21,7 +22,11 @@ from promlake.storage.read.stored_rollups import Span, Unproved
 from promlake.storage.rollups.reading import RollupPiece
 
 from .last_samples import runs_of
+from .lineage import NODE_LABELS, SelectorUse, SharedLabels
 from .overdue import Overdue
+
+_MOST_NARROWING_VALUES = 2000
+_PUNCTUATION = re.compile(r"[\\.+*?()\[\]{}^$]")
 
 
 class Assumption(Enum):
@@ -44,6 +49,25 @@ def assuming(reader: Reader, assumption: Assumption, overdue: Mapping[Selector, 
         return _AssumedSelection(stored, shift_of_row_ms, assumption)
 
     return reader if assumption is Assumption.NONE else amended(reader, select)
+
+
+def feeding(reader: Reader, uses: Iterable[SelectorUse], results: Collection[Mapping[str, str]]) -> Reader:
+    """Leaves out the nodes that cannot feed these results. Any other result may then be wrong."""
+    shared: dict[Selector, SharedLabels] = {}
+    for use in uses:
+        shared[use.selector.matchers] = shared.get(use.selector.matchers, use.shared) & use.shared
+    filters = []
+    for name in NODE_LABELS:
+        values = {labels.get(name, "") for labels in results}
+        if any(values) and len(values) <= _MOST_NARROWING_VALUES and "|" not in "".join(values):
+            filters.append(Matcher(name, MatchOp.REGEX, _PUNCTUATION.sub(r"\\\g<0>", "|".join(values))))
+
+    def select(selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Selection:
+        if (labels := shared.get(selectors[0])) is not None:
+            selectors = [(*selectors[0], *(each for each in filters if labels.keeps(each.name)))]
+        return reader.select(selectors, start_ms, end_ms)
+
+    return amended(reader, select) if filters else reader
 
 
 class _AssumedSelection(Selection):

@@ -8,16 +8,24 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from promlake.common.arrays import offsets_of
+from promlake.common.arrays import arrow_of, offsets_of
 from promlake.common.lazy import lazy
 from promlake.model.fingerprint import fingerprints_of
-from promlake.model.labels import LabelRows
+from promlake.model.labels import METRIC_NAME, LabelRows
 
 from .lineage import NO_LABELS, NODE_LABELS, SharedLabels
+
+
+class Series(Protocol):
+    def hashes(self, shared: SharedLabels) -> NDArray[np.uint64]: ...
+
+    def lose_their_node(self, shared: SharedLabels) -> bool: ...
 
 
 class LabelSets:
@@ -46,6 +54,19 @@ class LabelSets:
         return bool(self._node_labels) and not any(map(shared.keeps, self._node_labels))
 
     @lazy
+    def nodes(self) -> NDArray[np.object_]:
+        """The label that says best where each set is from, as the log shows it."""
+        nodes, is_unnamed = np.full(len(self.labels), "", object), np.ones(len(self.labels), np.bool_)
+        for name in (*NODE_LABELS, "job", METRIC_NAME):
+            if not is_unnamed.any():
+                break
+            column = self.labels.column(name)
+            rows = np.flatnonzero(is_unnamed & (column.codes > 0))
+            texts = np.array([f"{name}={value!r}" for value in column.values.to_pylist()], object)
+            nodes[rows], is_unnamed[rows] = texts[column.codes[rows]], False
+        return nodes
+
+    @lazy
     def _node_labels(self) -> set[str]:
         return set(NODE_LABELS).intersection(self.labels.names.unique().to_pylist())
 
@@ -62,14 +83,21 @@ class Doubt:
     While a writer is unreachable, nobody knows which series are missing. The doubt then `is_unreadable`,
     `series` are those that are present, and it affects every result but those of their nodes.
 
-    Two doubts are equal as long as nothing that was missing has arrived.
+    Two doubts are equal as long as nothing that was missing has arrived. `members` tells apart the sets of
+    series that are awaited, however many of their samples have come.
     """
 
     cause: Hashable
     shared: SharedLabels = NO_LABELS
     is_unreadable: bool = False
-    series: LabelSets | None = field(default=None, compare=False)
+    series: Series | None = field(default=None, compare=False)
     count: int | None = field(default=None, compare=False)
+    members: int | None = field(default=None, compare=False)
+
+    @property
+    def subject(self) -> Hashable:
+        """Doubts that have the same one affect the same results."""
+        return self if self.members is None else (self.members, self.shared)
 
     def through(self, shared: SharedLabels) -> Doubt:
         return replace(self, shared=self.shared & shared)
@@ -84,7 +112,10 @@ class Doubt:
             return np.zeros(len(results.labels), np.bool_)
         if self.series is None or self.shared == NO_LABELS:
             return np.ones(len(results.labels), np.bool_)
-        is_fed = np.isin(results.hashes(self.shared), self.series.hashes(self.shared)[: self.count])
+        hashes, feeding = results.hashes(self.shared), self.series.hashes(self.shared)[: self.count]
+        if len(hashes) < len(feeding):  # A table of the few is far quicker to build.
+            feeding = feeding[is_among(feeding, hashes)]
+        is_fed = is_among(hashes, feeding)
         return ~(is_fed & results.keep_their_node(self.shared)) if self.is_unreadable else is_fed
 
 
@@ -103,6 +134,19 @@ def in_doubt(labels: LabelRows, doubts: Iterable[Doubt]) -> NDArray[np.bool_]:
         if not found.all():
             found |= doubt.affects(results)
     return found
+
+
+def is_among(keys: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    """`np.isin` sorts, which takes several times as long."""
+    return np.asarray(pc.is_in(arrow_of(keys), value_set=arrow_of(others)))
+
+
+def awaited_count(doubts: Doubts) -> int:
+    return sum(doubt.count or 0 for doubt in doubts)
+
+
+def subjects_of(doubts: Doubts) -> set[Hashable]:
+    return {doubt.subject for doubt in doubts}
 
 
 def any_unreadable(doubts: Doubts) -> bool:

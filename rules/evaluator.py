@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -21,7 +21,7 @@ from promlake.query.promql.parser import parse
 from promlake.storage.read.reader import Reader
 
 from .alerts import NO_ALERTS, Alerts, Findings, alerts_of, keys_in_doubt
-from .assumptions import Assumption, assuming
+from .assumptions import Assumption, assuming, feeding
 from .doubts import OVERDUE_ELSEWHERE, UNREACHABLE, Doubts, any_unreadable
 from .files import AlertSpec
 from .inputs import Missing, Rule
@@ -37,6 +37,7 @@ _CLOCKS = ("time", "start", "end")
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_LabelSets = Collection[Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ class _Evaluation:
             return _samples_of(result, self._evaluator.settings.max_alerts_per_rule, "max_alerts_per_rule")
 
         def supposing(assumption: Assumption) -> Alerts | None:
-            samples = self._try_assuming(assumption, alerts_in)
+            """Right only for the alerts that overdue series feed."""
+            samples = self._try_assuming(assumption, alerts_in, [candidates[key].labels for key in late])
             return None if samples is None else alerts_of(spec, self._data_of(samples), self._time_ms)
 
         at_hand = alerts_of(
@@ -111,7 +113,12 @@ class _Evaluation:
             # The age of a value that is merely old says nothing.
             reads_clock = any(isinstance(node, Call) and node.name in _CLOCKS for node in walk(spec.expr))
             if (spec.for_ms or reads_clock) and (agreed := (late & at_hand.keys()) - refused):
-                unproven = agreed - (supposing(Assumption.DROPPED) or NO_ALERTS).keys()
+                # Proof that they have lasted is of no use to alerts that fire already.
+                needs_proof = reads_clock or any(
+                    active.get(key, at_hand[key]).fired_at_ms is None for key in agreed
+                )
+                proven = supposing(Assumption.DROPPED) if needs_proof else None
+                unproven = agreed - (proven or NO_ALERTS).keys()
                 refused |= unproven if reads_clock else set()
         found = {key: alert for key, alert in at_hand.items() if key not in refused}
         is_waiting = bool(unproven or late - cleared - found.keys())
@@ -126,21 +133,27 @@ class _Evaluation:
     def _output_of(self, result: QueryResult) -> Output:
         return recorded_output(self._rule.spec, result, self._rule.group.limit)
 
-    def _run_assuming(self, assumption: Assumption, convert: Callable[[QueryResult], T]) -> T:
+    def _run_assuming(
+        self, assumption: Assumption, convert: Callable[[QueryResult], T], only: _LabelSets = ()
+    ) -> T:
+        """With `only`, no results but those need be right."""
         readers, layers = [], self._missing.layers(assumption)
 
         def through(reader: Reader) -> Reader:
             readers.append(reader)
+            reader = feeding(reader, self._rule.uses, only) if only else reader
             return with_layers(assuming(reader, assumption, self._missing.overdue), layers)
 
         with self._query(self._rule.spec.expr, self._rule.spec.query, through) as result:
             self._note_warnings(readers[-1])
             return convert(result)
 
-    def _try_assuming(self, assumption: Assumption, convert: Callable[[QueryResult], T]) -> T | None:
+    def _try_assuming(
+        self, assumption: Assumption, convert: Callable[[QueryResult], T], only: _LabelSets = ()
+    ) -> T | None:
         """None if the assumption leads to an error, as when a series and its successor then overlap."""
         try:
-            return self._run_assuming(assumption, convert)
+            return self._run_assuming(assumption, convert, only)
         except ExecutionError:
             return None
 

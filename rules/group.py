@@ -29,6 +29,7 @@ class Group:
         self.behind_since_ms: int | None = None
         # When to see again whether its open intervals can be settled.
         self.revisit_ms = MAX_TIME_MS
+        self.has_runs_left = False
         self.sources: list[Group] = []
         self.watches: list[SelectorWatch] = []
 

@@ -56,6 +56,11 @@ class Rule:
         )
 
     @lazy
+    def uses(self) -> list[SelectorUse]:
+        """With the labels that a series shares with what the rule makes of its result."""
+        return list(uses_of(self.spec.expr, self._shared))
+
+    @lazy
     def bound(self) -> Bound:
         """How its results compare with the true ones while some series cannot be read."""
         return self._bound(frozenset())
@@ -95,7 +100,7 @@ class Rule:
                     found |= {late.doubt_at(scan.end_ms), None if is_replaced else late.unreadable}
                     if earliest_due_ms <= scan.end_ms:
                         found.add(OVERDUE_ELSEWHERE)
-                doubts.update(doubt.through(shared & self._shared) for doubt in found if doubt is not None)
+                doubts.update(doubt.through(shared) for doubt in found if doubt is not None)
         if len(doubts) > 1:
             doubts.discard(OVERDUE_ELSEWHERE)
         return Missing(frozenset(doubts), overdue, list(provisional.values()))
@@ -127,7 +132,7 @@ def link_rules(
     watches: dict[Selector, SelectorWatch] = {}
     for rule in rules:
         rule.has_namesake = len(by_name[rule.spec.name]) > 1
-        for use in uses_of(rule.spec.expr):
+        for use in rule.uses:
             matchers, metric = use.selector.matchers, use.selector.metric_name
             names = [metric] if metric else [name for name in writers if may_select(matchers, name)]
             own = {name for name in names if name in writers}

@@ -36,6 +36,8 @@ WORKERS = 4
 SAVE_EVERY_MS = 5 * SECOND_MS
 STATE_VERSION = 1
 _BUSY_POLL_MS, _IDLE_POLL_MS = 250, SECOND_MS
+# A report on lagging senders takes longer the more of them there are.
+_PAUSE_PER_REPORT, _LONGEST_REPORT_PAUSE_MS = 200, 15 * SECOND_MS
 
 log = logging.getLogger(__name__)
 
@@ -172,8 +174,9 @@ class RuleManager:
 
     def _report(self) -> None:
         if (now_ms := self._clock()) >= self._report_at_ms:
-            self._report_at_ms = now_ms + SECOND_MS
             self._senders.update([watch.overdue for watch in self._watches.values()], now_ms)
+            pause_ms = (self._clock() - now_ms) * _PAUSE_PER_REPORT
+            self._report_at_ms = now_ms + min(max(pause_ms, SECOND_MS), _LONGEST_REPORT_PAUSE_MS)
 
     def _claim(self) -> list[tuple[Group, bool]]:
         """The groups whose turn it is, each with whether its next evaluation is due. Those come first."""

@@ -16,15 +16,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, SECOND_MS
-from promlake.model.labels import METRIC_NAME, LabelRows, LabelTable
+from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Selector
 from promlake.query.meter import Meter
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 
 from . import last_samples
-from .doubts import Doubt, LabelSets
-from .lineage import ALL_LABELS, NODE_LABELS
+from .awaited import Awaited, LabelStock
+from .doubts import Doubt, LabelSets, is_among
+from .lineage import ALL_LABELS
 
 # A series with longer gaps is sparse: nobody can say when it is due.
 LONGEST_SPACING_MS = 5 * MINUTE_MS
@@ -50,7 +51,7 @@ class Overdue(NamedTuple):
     # Each changes when that series, or one before it, arrives or is added. Giving one up changes none,
     # or pods that end without stale markers would have every open interval run again and again.
     versions: NDArray[np.uint64] = np.empty(0, np.uint64)
-    series: LabelSets | None = None
+    series: Awaited | None = None
     # When each node fell due. Worked out on demand, since most series come before anyone asks.
     nodes: Callable[[], dict[str, int]] = dict
     live_count: int = 0
@@ -67,7 +68,8 @@ class Overdue(NamedTuple):
     def doubt_at(self, time_ms: int) -> Doubt | None:
         if not (count := self.count_at(time_ms)):
             return None
-        return Doubt(int(self.versions[count - 1]), ALL_LABELS, False, self.series, count)
+        version, members = int(self.versions[count - 1]), int(self.keys[:count].sum())
+        return Doubt(version, ALL_LABELS, False, self.series, count, members)
 
 
 class Downtime(NamedTuple):
@@ -89,6 +91,7 @@ class SelectorWatch:
         self._downtime = downtime
         self._lock = threading.Lock()
         self._known = np.empty(0, _KNOWN)  # Sorted by key.
+        self._labels = LabelStock()
         self._swept_ms = MIN_TIME_MS
         self._whole_ms: int | None = None  # The last refresh at which every writer answered.
 
@@ -105,7 +108,8 @@ class SelectorWatch:
         selection = reader.select([self.selector], *span_ms)
         with meter.holding(len(selection) * _SERIES_BYTES):
             keys = selection.fingerprints[:, 0]
-            before, was_known = self._recall(keys)
+            by_key = np.argsort(keys)
+            before, was_known = self._recall(keys, by_key)
             found = self._read(selection, meter, before, was_known, span_ms, now_ms)
             known = self._follow(keys, before, was_known, found, now_ms)
             newest_ms, spacing_ms = found[:, last_samples.NEWEST_MS], found[:, last_samples.SPACING_MS]
@@ -113,12 +117,15 @@ class SelectorWatch:
             is_live = known["is_live"] & (spacing_ms > 0) & (spacing_ms <= LONGEST_SPACING_MS)
             is_live &= ~self._is_own(selection)
             overdue = Overdue()
-            if len(rows := np.flatnonzero(is_live & (due_ms <= horizon_ms))):
+            if len(rows := by_key[(is_live & (due_ms <= horizon_ms))[by_key]]):
                 unarrived = _sample_ids(keys[rows], due_ms[rows])
-                rows = rows[now_ms < self._give_up_ms(known[rows], due_ms[rows], hold_ms)]
-                rows = rows[np.lexsort((keys[rows], due_ms[rows]))]
+                rows = rows[now_ms < self._give_up_ms(known.take(rows), due_ms[rows], hold_ms)]
+                rows = rows[np.argsort(due_ms[rows], kind="stable")]
+            if len(rows):
                 overdue = Overdue(keys[rows], due_ms[rows], spacing_ms[rows])
-                overdue = _following(self.overdue, overdue, unarrived, selection.labels, rows, now_ms)
+                overdue = self._following(overdue, unarrived, selection, rows, now_ms)
+            else:
+                self._labels = LabelStock()
             unreadable, is_whole, absent = None, True, reader.absent_writers(*span_ms)
             if reader.warnings:
                 # Series that have vanished or gone back in time are on a writer or in a file that is lost.
@@ -141,13 +148,37 @@ class SelectorWatch:
                         selection, ~has_receded & (due_ms >= horizon_ms - _RECENT_MS)
                     )
                     known = np.concatenate([known[~np.isin(keys, lost["key"])], lost])
+                    by_key = np.argsort(known["key"])
         self.overdue = overdue._replace(live_count=int(is_live.sum()), unreadable=unreadable, absent=absent)
         self.horizon_ms, self.refreshed_ms = horizon_ms, now_ms
-        self._known = known[np.argsort(known["key"])]
+        self._known = known.take(by_key)
         if is_whole:
             self._whole_ms = now_ms
         elif unreadable is not None:
             self._downtime = Downtime(downtime.start_ms if self._whole_ms is None else self._whole_ms, now_ms)
+
+    def _following(
+        self,
+        new: Overdue,
+        unarrived: NDArray[np.uint64],
+        selection: Selection,
+        rows: NDArray[np.int64],
+        now_ms: int,
+    ) -> Overdue:
+        """Complete `new`, whose series are these `rows`. `unarrived` also has those that are given up."""
+        old = self.overdue
+        old_ids, new_ids = _sample_ids(old.keys, old.due_ms), _sample_ids(new.keys, new.due_ms)
+        if np.array_equal(old_ids, new_ids):
+            return old
+        versions = new.keys + np.uint64(now_ms)
+        arrived_ms = old.due_ms[~is_among(old_ids, unarrived)].min(initial=MAX_TIME_MS)
+        if count := new.due_ms.searchsorted(arrived_ms):
+            added_ms = new.due_ms[:count][~is_among(new_ids[:count], old_ids)].min(initial=arrived_ms)
+            unchanged = new.due_ms.searchsorted(added_ms)
+            versions[:unchanged] = old.versions[is_among(old_ids, new_ids[:unchanged])]
+        series = self._labels.awaited(new.keys, selection.labels, rows)
+        nodes = functools.cache(functools.partial(_nodes_of, series, new.due_ms))
+        return new._replace(versions=versions, series=series, nodes=nodes)
 
     def _give_up_ms(
         self, known: NDArray[np.void], due_ms: NDArray[np.int64], hold_ms: int
@@ -156,12 +187,14 @@ class SelectorWatch:
         excused_ms = np.maximum(downtime.end_ms - np.maximum(due_ms, downtime.start_ms), 0)
         return np.asarray(due_ms + np.minimum(live_ms * _PATIENCE_PER_TIME_LIVE, hold_ms) + excused_ms)
 
-    def _recall(self, keys: NDArray[np.uint64]) -> tuple[NDArray[np.void], NDArray[np.bool_]]:
+    def _recall(
+        self, keys: NDArray[np.uint64], by_key: NDArray[np.int64]
+    ) -> tuple[NDArray[np.void], NDArray[np.bool_]]:
         """What the last refresh knew of each series, and whether it knew of it at all."""
         if not len(self._known):
             return np.zeros(len(keys), _KNOWN), np.zeros(len(keys), np.bool_)
-        order, positions = np.argsort(keys), np.empty(len(keys), np.int64)
-        positions[order] = self._known["key"].searchsorted(keys[order])
+        positions = np.empty(len(keys), np.int64)
+        positions[by_key] = self._known["key"].searchsorted(keys[by_key])
         before = self._known.take(positions, mode="clip")
         was_known = before["key"] == keys
         before["is_live"] &= was_known
@@ -235,41 +268,5 @@ def _sample_ids(keys: NDArray[np.uint64], due_ms: NDArray[np.int64]) -> NDArray[
     return keys + due_ms.astype(np.uint64)
 
 
-def _following(
-    old: Overdue,
-    new: Overdue,
-    unarrived: NDArray[np.uint64],
-    labels: LabelTable,
-    rows: NDArray[np.int64],
-    now_ms: int,
-) -> Overdue:
-    """Complete `new`, whose series are these `rows`. `unarrived` also has those that are given up."""
-    if not len(rows):
-        return new
-    old_ids, new_ids = _sample_ids(old.keys, old.due_ms), _sample_ids(new.keys, new.due_ms)
-    if np.array_equal(old_ids, new_ids):
-        return old
-    is_in = functools.partial(np.isin, assume_unique=True)
-    is_kept = is_in(new_ids, old_ids)
-    changes_ms = np.concatenate([old.due_ms[~is_in(old_ids, unarrived)], new.due_ms[~is_kept]])
-    unchanged = new.due_ms.searchsorted(changes_ms.min(initial=MAX_TIME_MS))
-    versions = new.keys + np.uint64(now_ms)
-    versions[:unchanged] = old.versions[is_in(old_ids, new_ids)][:unchanged]
-    series = labels.take(rows).to_rows()
-    nodes = functools.cache(functools.partial(_nodes_of, series, new.due_ms))
-    return new._replace(versions=versions, series=LabelSets(series), nodes=nodes)
-
-
-def _nodes_of(labels: LabelRows, due_ms: NDArray[np.int64]) -> dict[str, int]:
-    nodes: dict[str, int] = {}
-    is_unnamed = np.ones(len(labels), np.bool_)
-    for name in (*NODE_LABELS, "job", METRIC_NAME):
-        if not is_unnamed.any():
-            break
-        column = labels.column(name)
-        rows = np.flatnonzero(is_unnamed & (column.codes > 0))
-        is_unnamed[rows] = False
-        codes, firsts = np.unique(column.codes[rows], return_index=True)
-        values = column.values.take(codes).to_pylist()
-        nodes |= zip((f"{name}={value!r}" for value in values), due_ms[rows[firsts]].tolist(), strict=True)
-    return nodes
+def _nodes_of(series: Awaited, due_ms: NDArray[np.int64]) -> dict[str, int]:
+    return dict(zip(series.nodes()[::-1].tolist(), due_ms[::-1].tolist(), strict=True))

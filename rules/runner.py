@@ -28,7 +28,7 @@ from .timeline import Timeline
 _MOST_BEHIND_MS = 10 * SECOND_MS
 # Earlier intervals run for this long at a time, so that they hold up no alert.
 _REVISIT_SLICE_MS = SECOND_MS
-# A group spends about this share of its time finding that nothing has arrived.
+# All groups together spend about this share of the time looking for samples that have arrived.
 _POLLING_SHARE = 0.05
 _POLLS_PER_INTERVAL = 12
 _WATCHES_PER_READ = 64
@@ -50,6 +50,7 @@ class GroupRunner:
         self._watches = watches
         self._timeline, self._evaluator, self._announcer = timeline, evaluator, announcer
         self._metrics = metrics
+        self._polling: set[Group] = set()
         self._clock = clock
         self._started_ms = started_ms
         self._hold_ms = milliseconds(evaluator.settings.rule_max_hold)
@@ -60,7 +61,7 @@ class GroupRunner:
         """True if some rule now has a position that is worth saving at once."""
         is_new = any(rule.state.evaluated_ms is None for rule in group.rules)
         if is_due or self._clock() >= group.revisit_ms:
-            refresh_ms = self._refresh_watches(group, is_due)
+            refresh_ms = self._refresh_watches(group, is_due) if is_due or not group.has_runs_left else 0
             self._timeline.earliest_due_ms = min(
                 (watch.overdue.earliest_due_ms for watch in self._watches), default=MAX_TIME_MS
             )
@@ -192,10 +193,13 @@ class GroupRunner:
         now_ms = self._clock()
         oldest_ms = min((rule.state.open[0].time_ms for rule in group.rules if rule.state.open), default=None)
         self._metrics.unsettled.labels(group.metric_label).set((now_ms - (oldest_ms or now_ms)) / SECOND_MS)
+        group.has_runs_left = not (is_done or is_behind)
         if oldest_ms is None:
+            self._polling.discard(group)
             group.revisit_ms = MAX_TIME_MS
-        elif is_done or is_behind:
-            spent_ms = refresh_ms + now_ms - started_ms
+        elif not group.has_runs_left:
+            self._polling.add(group)
+            spent_ms = (refresh_ms + now_ms - started_ms) * len(self._polling)
             poll_ms = max(SECOND_MS, group.spec.interval_ms // _POLLS_PER_INTERVAL)
             group.revisit_ms = now_ms + max(min(poll_ms, MINUTE_MS), int(spent_ms / _POLLING_SHARE))
         else:

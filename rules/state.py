@@ -71,6 +71,9 @@ class Interval:
     stored: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
     needs_storing: bool = False
     provisional: Provisional | None = None
+    # When some of the series that it awaits were seen to have come, while it awaits others.
+    outdated_at_ms: int | None = None
+    free_runs_used: int = 0
 
 
 class Settled(NamedTuple):
@@ -107,6 +110,7 @@ class RuleState:
     # Resolutions that the announcer has not seen yet.
     ended: Alerts = field(default_factory=dict)
     announced: Mapping[AlertKey, Announced] = field(default_factory=dict)
+    spare_runs: float = 0  # See `Ration`.
     needs_recovery: bool = False
     health: str = "unknown"
     error: str = ""

@@ -28,12 +28,15 @@ from .doubts import (
     UNREACHABLE,
     Doubts,
     any_unreadable,
+    awaited_count,
     in_doubt,
+    subjects_of,
 )
 from .evaluator import Evaluator
 from .files import AlertSpec
 from .inputs import Missing, Rule
 from .output import Destination, Output, SeriesSet
+from .ration import Ration, earn_runs
 from .state import Interval, Outcome, Provisional, Settled
 
 _PAUSE_PER_FAILED_WRITE = 10
@@ -64,6 +67,7 @@ class Timeline:
         outcome = self._evaluate(rule, interval, self._missing(rule, interval), len(state.open))
         interval.outcome, state.evaluated_ms = outcome, time_ms
         state.open.append(interval)
+        earn_runs(state)
         self._derive_results(rule, len(state.open) - 1)
         self._store_settled(rule, interval)
         self._close_settled(rule)
@@ -97,7 +101,7 @@ class Timeline:
 
     def revisit(self, rule: Rule, may_run: Callable[[Interval], bool]) -> bool:
         """Run again, in order, the intervals for which samples have come. False if `may_run` left some."""
-        state = rule.state
+        state, ration = rule.state, Ration(rule.state, self._clock())
         follows_a_change = False  # An interval's alerts and stale markers depend on the one before.
         is_done = is_in_order = True
         may_retry = may_store = True  # After one failure, the later intervals would fail too.
@@ -108,8 +112,11 @@ class Timeline:
             elif is_in_order and interval.withheld:
                 missing = self._missing(rule, interval)
                 is_retry = old is not None and old.is_partial and old.doubts - {UNREACHABLE} == missing.doubts
-                if self._is_outdated(old, missing.doubts) or (is_retry and may_retry):
+                if not (is_outdated := self._is_outdated(old, missing.doubts)):
+                    interval.outdated_at_ms = None
+                if (is_outdated and ration.allows(interval, missing.doubts)) or (is_retry and may_retry):
                     if old is None or may_run(interval):
+                        ration.spend_on(interval, missing.doubts)
                         new = self._evaluate(rule, interval, missing, index)
                         may_retry &= not new.is_partial
                         # Less may be known now than was then.
@@ -121,7 +128,8 @@ class Timeline:
                     else:
                         is_done = is_in_order = False
                 elif old is not None and old.doubts != interval.withheld and not old.is_partial:
-                    follows_a_change = True  # It was withheld only because of earlier intervals.
+                    # It may be withheld only because of earlier intervals.
+                    follows_a_change |= interval.withheld != self._withheld(rule, index, old)
             if has_run or follows_a_change:
                 follows_a_change = self._derive_results(rule, index)
             if interval.needs_storing:
@@ -160,7 +168,9 @@ class Timeline:
         if outcome is None:
             return True
         is_waiting = outcome.findings is not None and outcome.findings.is_waiting
-        if is_waiting and 0 < _awaited(doubts) < _awaited(outcome.doubts):  # Some have been given up.
+        if is_waiting and 0 < awaited_count(doubts) < awaited_count(
+            outcome.doubts
+        ):  # Some have been given up.
             return not any_unreadable(doubts)
         return outcome.doubts - {UNREACHABLE} != doubts and (
             any_unreadable(outcome.doubts) or not any_unreadable(doubts)
@@ -201,9 +211,10 @@ class Timeline:
             interval.withheld, interval.outputs = frozenset({NOT_RUN}), None
             interval.active = self._active_before(rule, index)
         elif isinstance(rule.spec, AlertSpec):
+            interval.withheld = self._withheld(rule, index, outcome)
             self._advance_alerts(rule, rule.spec, index, outcome)
         else:
-            interval.withheld = outcome.doubts | {PARTIAL} if outcome.is_partial else outcome.doubts
+            interval.withheld = self._withheld(rule, index, outcome)
             interval.outputs = outcome.outputs
         if interval.outputs is None:
             interval.series = before
@@ -220,17 +231,23 @@ class Timeline:
         has_same_series = series is old_series or bool(series and old_series and series.equals(old_series))
         return not has_same_series or old != (interval.active, interval.withheld, interval.series.keys())
 
+    def _withheld(self, rule: Rule, index: int, outcome: Outcome) -> Doubts:
+        if not isinstance(rule.spec, AlertSpec):
+            return outcome.doubts | {PARTIAL} if outcome.is_partial else outcome.doubts
+        withheld = outcome.doubts | {PARTIAL} if rule.state.needs_recovery else outcome.doubts
+        # An alert's state depends on the intervals before, so it is no more settled than they are.
+        if index and (earlier := rule.state.open[index - 1]).outcome:
+            doubts = self._missing(rule, earlier).doubts
+            subjects = subjects_of(doubts)
+            outdated = {doubt for doubt in earlier.withheld - doubts if doubt.subject not in subjects}
+            # New series may have come, and any alert may then be older than it seems.
+            return withheld | ({NOT_RUN} if OVERDUE_ELSEWHERE in outdated else outdated)
+        return withheld
+
     def _advance_alerts(self, rule: Rule, spec: AlertSpec, index: int, outcome: Outcome) -> None:
         state = rule.state
         interval, active = state.open[index], self._active_before(rule, index)
-        interval.outputs, interval.withheld = None, outcome.doubts
-        if state.needs_recovery:
-            interval.withheld |= {PARTIAL}
-        # An alert's state depends on the intervals before, so it is no more settled than they are.
-        earlier = state.open[index - 1] if index else None
-        if earlier and earlier.outcome and earlier.withheld != self._missing(rule, earlier).doubts:
-            # New series may have come, and any alert may then be older than it seems.
-            interval.withheld |= {NOT_RUN} if OVERDUE_ELSEWHERE in earlier.withheld else earlier.withheld
+        interval.outputs = None
         if outcome.findings is not None:
             active, resolved = advance(spec, active, outcome.findings, outcome.doubts, interval.time_ms)
             if 0 < rule.group.limit < len(active):
@@ -316,10 +333,6 @@ class Timeline:
 def _sharing_series(output: Output, series: SeriesSet | None) -> Output:
     """Open intervals mostly have the same series, whose labels are then kept once."""
     return replace(output, series=series) if series is not None and series.equals(output.series) else output
-
-
-def _awaited(doubts: Doubts) -> int:
-    return sum(doubt.count or 0 for doubt in doubts)
 
 
 def _is_withheld(rule: Rule, interval: Interval, labels: LabelRows) -> NDArray[np.bool_]:

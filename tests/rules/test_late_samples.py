@@ -8,6 +8,7 @@ import pytest
 from promlake.common.durable import write_document
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import MINUTE_MS, SECOND_MS
+from promlake.rules.evaluator import Evaluator
 from tests.rules.rig import START_MS, Rig, group
 from tests.rules.webhook import Webhook
 from tests.support.remote_write import Histogram, Series
@@ -52,6 +53,11 @@ def firing(rig):
 
 def stored(rig, selector):
     return [value for series in rig.query(f"{selector}[1h]", stored=True) for _, value in series.floats]
+
+
+def reads(rig):
+    families = (family for family in rig.registry.collect() if family.name == "promlake_reads")
+    return sum(each.value for family in families for each in family.samples if each.name.endswith("total"))
 
 
 def is_firing(posted, rig):
@@ -336,19 +342,33 @@ def test_pods_that_end_without_stale_markers_do_not_multiply_the_work(tmp_path):
         pods = range(number, number + 6)
         rig.write([({"__name__": "temperature", "pod": f"p{pod}"}, [(rig.now_ms, 1)]) for pod in pods])
 
-    def reads():
-        families = (family for family in rig.registry.collect() if family.name == "promlake_reads")
-        return sum(
-            each.value for family in families for each in family.samples if each.name.endswith("total")
-        )
-
     with Rig(tmp_path, group(TOTAL), rule_max_hold="5m") as rig:
         rig.run(8, step)
-        before = reads()
+        before = reads(rig)
         rig.run(2, step)
-        assert 8 <= reads() - before <= 8 * 5
+        assert 8 <= reads(rig) - before <= 8 * 5
         assert 240 < rig.unsettled_seconds() <= 330
         assert len(stored(rig, "total")) >= 18
+
+
+def test_senders_that_lag_for_good_do_not_multiply_the_work_or_silence_an_alert(tmp_path, monkeypatch):
+    def step():
+        """Node n is scraped n steps into each interval, and falls 3 minutes behind. Node 0 dies."""
+        elapsed_ms = rig.now_ms - START_MS
+        lag_ms = min(max(elapsed_ms - 2 * MINUTE_MS, 0), 3 * MINUTE_MS)
+        node = elapsed_ms // (5 * SECOND_MS) % 6
+        if (not lag_ms or lag_ms == 3 * MINUTE_MS) and (node or not lag_ms):
+            value = 90 if node == 3 and lag_ms else 20
+            labels = {"__name__": "temperature", "node": f"gpu[{node}].a"}
+            rig.write([(labels, [(rig.now_ms - lag_ms, value)])])
+
+    with Rig(tmp_path, group(HOT | {"for": "1m"}, interval="30s")) as rig:
+        rig.run(6, step, step_seconds=5)
+        runs, evaluate = [], Evaluator.evaluate
+        monkeypatch.setattr(Evaluator, "evaluate", lambda *given: runs.append(1) or evaluate(*given))
+        rig.run(2, step, step_seconds=5)
+        assert 4 < len(runs) <= 4 * 4
+        assert firing(rig) == ["Hotgpu[3].a"]
 
 
 def test_a_recording_rule_over_a_removed_file_stores_nothing_and_says_why(tmp_path):
