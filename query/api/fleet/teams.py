@@ -15,8 +15,8 @@ FROM {_usage(start_ms, end_ms)}
 GROUP BY GROUPING SETS ((team), (team, job))
 HAVING grouping(job) = 1 OR held_hours > reserved_hours
 QUALIFY job IS NULL OR row_number() OVER (
-    PARTITION BY job IS NULL ORDER BY idle_hours DESC, held_hours - used_hours DESC) <= {_WASTEFUL_JOBS}
-ORDER BY idle_hours DESC, held_hours - used_hours DESC"""
+    PARTITION BY job IS NULL ORDER BY idle_hours DESC, held_hours - used_hours DESC, team, job) <= {_WASTEFUL_JOBS}
+ORDER BY idle_hours DESC, held_hours - used_hours DESC, team, job"""
 
 
 def every_job(start_ms: int, end_ms: int) -> str:
