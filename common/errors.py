@@ -40,6 +40,10 @@ class RetryLaterError(PromlakeError):
         self.retry_after_seconds = retry_after_seconds
 
 
+class UnreachableError(RetryLaterError):
+    """A writer or the bucket has failed. The message names it."""
+
+
 class RateLimitedError(RetryLaterError):
     """This client has spent its budget for reads."""
 

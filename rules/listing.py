@@ -68,6 +68,8 @@ def list_rules(
             )
         groups = groups[tokens.index(first_token) :]
     listed: list[dict[str, Any]] = []
+    # A rule reads everyone's series.
+    untimed = {"evaluationTime": 0} if within else {}
     for group in groups:
         rules = [rule for rule in seen[group] if wanted.accepts(group, rule.spec)]
         if rules and 0 < group_limit == len(listed):
@@ -77,12 +79,13 @@ def list_rules(
                 {
                     "name": group.spec.name,
                     "file": group.spec.file,
-                    "rules": [_rule(*rule, with_alerts) for rule in rules],
+                    "rules": [_rule(*rule, with_alerts) | untimed for rule in rules],
                     "interval": _seconds(group.spec.interval_ms),
                     "limit": group.spec.limit,
                     "evaluationTime": group.seconds,
                     "lastEvaluation": _time(group.evaluated_ms),
                 }
+                | untimed
             )
     return {"groups": listed}
 

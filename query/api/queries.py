@@ -80,6 +80,8 @@ class Query(ExpressionRead):
 
     def estimate(self, attempt: Attempt) -> Cost:
         start, meter, cached = time.monotonic(), attempt.meter, self._cached
+        if self._stats:
+            attempt.reader.will_show_costs()
         if cached is None or (attempt.is_tiny and cached.look_up(attempt.reader)[0] is None):
             reader = with_layers(attempt.reader, self._layers)
             attempt.prepared = self._engine.prepare(reader, self._expr, self._grid, meter, self._lookback_ms)

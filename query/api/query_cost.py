@@ -17,6 +17,7 @@ class QueryCost(ExpressionRead):
 
     def answer(self, attempt: Attempt) -> Envelope:
         reader, meter = attempt.reader, attempt.meter
+        reader.will_show_costs()
         estimate = self._engine.prepare(reader, self._expr, self._grid, meter, self._lookback_ms).estimate
         counts = {"seriesTouched": estimate.series, "samplesScanned": estimate.samples}
         data: dict[str, Any] = {

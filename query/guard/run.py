@@ -14,11 +14,12 @@ from enum import IntEnum, auto
 
 from prometheus_client import Counter
 
-from promlake.common.errors import PromlakeError, QueryCancelledError
+from promlake.common.errors import PromlakeError, QueryCancelledError, RetryLaterError, UnreachableError
 from promlake.common.units import MIB
 from promlake.query.meter import Cost, Meter
 from promlake.storage.read.reader import Readable, Reader
 from promlake.storage.read.restricted_reader import RestrictedReader
+from promlake.storage.read.team_reader import TeamReader
 
 from .lanes import SMALL_LOOKUP_SECONDS, FairQueue, Lane, Lanes, Size, lane_of, size_of
 from .memory import MemoryPool
@@ -33,11 +34,14 @@ from .settings import GuardSettings
 
 Observer = Callable[[Kind, str, Sequence[SelectorRange]], None]
 
+_UNREACHABLE = "Some of the data cannot be reached. Try again shortly, or ask this server's operator."
 # A longer text takes too long to parse among the small reads.
 _SMALL_TEXT_CHARACTERS = 16_384
 # Paced replies leave slowly, and would pile up if new background reads kept starting.
 _BACKGROUND_UNSENT_BYTES = 32 * MIB
 _POLL_SECONDS = 0.02
+# A refusal tells its estimate, and a query adds up those of several selectors.
+_SELECTORS_TO_REACH_CAP = 16
 
 
 class RunState(IntEnum):
@@ -71,6 +75,8 @@ class RunContext:
         """The only way to the store, so that no read can forget its client's view."""
         within = client.view.selectors if client.view else ()
         reader = self._store.reader(checkpoint=meter.checkpoint)
+        if client.view and client.view.is_of_team:
+            return TeamReader(reader, within, self.settings.max_query_samples // _SELECTORS_TO_REACH_CAP)
         return RestrictedReader(reader, within) if within else reader
 
 
@@ -310,6 +316,8 @@ class Run:
             # A piece that fails is one client's loss. Before the answer, a failure is everybody's.
             if self.state is not RunState.ANSWERED:
                 self._stopped.set()
+            if isinstance(error, UnreachableError) and self.client.view and self.client.view.is_of_team:
+                raise RetryLaterError(_UNREACHABLE, error.retry_after_seconds) from error
             raise
         finally:
             with self._lock:

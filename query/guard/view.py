@@ -21,6 +21,12 @@ class View:
     filters: tuple[str, ...] = ()
     labels: tuple[tuple[str, str], ...] = ()
     wider: View | None = None
+    # From the auth file, and not just a reader's own choice.
+    is_imposed: bool = False
+
+    @property
+    def is_of_team(self) -> bool:
+        return self.is_imposed or (self.wider is not None and self.wider.is_of_team)
 
     @lazy
     def key(self) -> Hashable:

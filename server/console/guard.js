@@ -74,7 +74,8 @@ function runningTable(entries, cancel) {
     { title: "Memory", value: memory, show: (entry) => formatBytes(memory(entry)), isNumber: true },
     { title: "", show: (entry) => button("Cancel", () => cancel(entry), { ariaLabel: `Cancel read ${entry.id}` }) },
   ];
-  return table(columns, entries, "Nothing is running.");
+  // A team is told neither memory nor ids.
+  return table(entries.every((entry) => "id" in entry) ? columns : columns.slice(0, -2), entries, "Nothing is running.");
 }
 
 function byQuery(expensive, refused) {

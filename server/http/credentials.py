@@ -140,7 +140,7 @@ def _view(node: Node) -> View:
             raise item.error(f"selector is not valid: {error}") from None
         if not matchers:
             raise item.error("selector is empty: write one such as '{namespace=\"vision\"}', or leave it out")
-    return View(tuple(item.text("selector") for item in items))
+    return View(tuple(item.text("selector") for item in items), is_imposed=True)
 
 
 def _limit(node: Node) -> int:

@@ -8,9 +8,10 @@ _FILTERED = """
     status/tsdb status/limits status/running_queries status/expensive_queries status/refused_queries
     console/fleet console/job console/teams console/growth console/values console/node console/examples
 """
-_WITHOUT_SERIES = (
-    "features format_query parse_query status/buildinfo status/runtimeinfo targets alertmanagers"
-)
+_WITHOUT_SERIES = r"""
+    features format_query parse_query openapi\.yaml status/buildinfo status/runtimeinfo
+    targets scrape_pools alertmanagers
+"""
 _UNDER_API = "|".join((_FILTERED + _WITHOUT_SERIES).split())
 _PATHS = re.compile(rf"/api/v1/(?:{_UNDER_API})|/federate|/|/graph|/console/[^/]+", re.DOTALL)
 

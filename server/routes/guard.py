@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 router = APIRouter(prefix="/api/v1")
 
 _DEFAULT_LIMIT = 20
+# Ids count everyone's reads, and memory follows from an estimate that others' series sway.
+_NOT_FOR_TEAMS = ("id", "peakMemoryBytes")
 _HIDDEN = "(another account's: it needs the admin scope)"
 
 
@@ -61,7 +63,10 @@ def _shown(account: Account, entries: list[dict[str, Any]]) -> list[dict[str, An
     """What another account asked is for admins. Rules are secret only from a team, which sees just itself."""
     own = account.name
     if account.view is not None:
-        return [each for each in entries if each["kind"] != Kind.RULE and each["client"]["identity"] == own]
+        entries = [
+            each for each in entries if each["kind"] != Kind.RULE and each["client"]["identity"] == own
+        ]
+        return [{name: each[name] for name in each if name not in _NOT_FOR_TEAMS} for each in entries]
     if Permission.ADMIN not in account.permissions:
         for entry in entries:
             if entry["kind"] != Kind.RULE and entry["client"]["identity"] != own:

@@ -6,6 +6,7 @@ import platform
 import socket
 import threading
 
+import yaml
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
@@ -14,6 +15,7 @@ from promlake.common.units import format_time, now_ms
 from promlake.query.api.cardinality import CardinalityLookup
 from promlake.query.api.limits import LimitsReport
 from promlake.server.features import features_of
+from promlake.server.openapi import openapi_text
 from promlake.server.services import VERSION
 from promlake.server.setting_forms import shown_settings, value_text
 
@@ -63,6 +65,24 @@ async def flags(request: Request) -> Response:
     return success({name.replace("_", "-"): text for name, text in shown.items()})
 
 
+@router.api_route("/api/v1/status/config", methods=GET_AND_POST)
+async def configuration(request: Request) -> Response:
+    """The settings that Prometheus's own file has too, in its form. Tools look here for external labels."""
+    settings = services_of(request).settings
+    shared = {
+        "evaluation_interval": value_text("rule_interval", settings.rule_interval),
+        "rule_query_offset": value_text("rule_query_offset", settings.rule_query_offset),
+        "external_labels": dict(settings.external_labels),
+    }
+    return success({"yaml": yaml.safe_dump({"global": shared, "rule_files": list(settings.rules)})})
+
+
+@router.api_route("/api/v1/openapi.yaml", methods=GET_AND_POST)
+async def specification(request: Request) -> Response:
+    version = (await read_params(request)).text("openapi_version", "3.1")
+    return CompressibleResponse(await asyncio.to_thread(openapi_text, version), media_type="application/yaml")
+
+
 @router.api_route("/api/v1/status/runtimeinfo", methods=GET_AND_POST)
 async def runtime_info(request: Request) -> Response:
     services = services_of(request)
@@ -74,7 +94,7 @@ async def runtime_info(request: Request) -> Response:
             "serverTime": format_time(now_ms()),
             "reloadConfigSuccess": services.is_last_reload_successful,
             "lastConfigTime": format_time(services.configured_ms),
-            "threadCount": threading.active_count(),
+            **({} if client_of(request).view else {"threadCount": threading.active_count()}),
             "storageRetention": value_text("retention", services.settings.retention),
         }
     )
@@ -103,3 +123,8 @@ async def limits(request: Request) -> Response:
 async def targets(request: Request) -> Response:
     """promlake scrapes nothing."""
     return success({"activeTargets": [], "droppedTargets": [], "droppedTargetCounts": {}})
+
+
+@router.api_route("/api/v1/scrape_pools", methods=GET_AND_POST)
+async def scrape_pools(request: Request) -> Response:
+    return success({"scrapePools": []})

@@ -7,6 +7,7 @@ may record a finding; a lock guards the changes, and `findings` is replaced whol
 
 import filecmp
 import logging
+import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 _KIND, _VERSION = "damage", 1
 _NOTE = ".note.json"
 _MOST_WARNINGS = 5
+_NAMED_FILE = re.compile(r"The file (?!log/(?!\S+\.log ))")
 _Result = TypeVar("_Result")
 
 
@@ -50,6 +52,11 @@ class Finding(NamedTuple):
         bounded = self.start_ms > MIN_TIME_MS and self.end_ms < MAX_TIME_MS
         span = f" from {format_time(self.start_ms)} to {format_time(self.end_ms)}" if bounded else ""
         return f"Data{span} may be incomplete."
+
+
+def names_a_file(warning: str) -> bool:
+    """What a writer lost with its disk is noted under a name in `log/` that no file ever had."""
+    return _NAMED_FILE.search(warning) is not None
 
 
 NOTHING_LOST = (0, -1)

@@ -63,6 +63,9 @@ class Reader(ABC):
     def accept_partial(self) -> None:  # noqa: B027
         """From now on an unreachable writer is only a warning, whatever the settings say."""
 
+    def will_show_costs(self) -> None:  # noqa: B027
+        """Its client will see the estimates of later selections, or figures that follow from them."""
+
     def absent_writers(self, start_ms: int, end_ms: int) -> frozenset[str]:
         """Those that could not be asked, and may have more for this range."""
         return frozenset()

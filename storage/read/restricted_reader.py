@@ -43,7 +43,6 @@ class RestrictedReader(Reader):
 
     @property
     def warnings(self) -> list[str]:
-        """They name times, files and writers, never series."""
         return self._reader.warnings
 
     def without_warnings(self) -> AbstractContextManager[None]:

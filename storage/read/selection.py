@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.rollups.reading import RollupPiece, join
 
+from .counted_estimate import counted_estimate
 from .lives import Lives
 from .matched_series import MatchedSeries
 from .scanner import VALUE_TABLES, Scanner
@@ -56,6 +58,8 @@ class Selection(ABC):
     """
 
     labels: LabelTable
+    # A higher estimate is made again, from these series alone.
+    most_shared_estimate: float = math.inf
 
     def __init__(self) -> None:
         self._estimates: dict[tuple[int, int], int] = {}
@@ -88,8 +92,13 @@ class Selection(ABC):
         """Floats and histograms."""
         if len(self) and (start_ms, end_ms) not in self._estimates:
             rows = sum(self._estimate_rows(table, start_ms, end_ms) for table in VALUE_TABLES)
+            if rows > self.most_shared_estimate:
+                rows = counted_estimate(self.lives, start_ms, end_ms, self._count_samples)
             self._estimates[start_ms, end_ms] = round(rows)
         return self._estimates.get((start_ms, end_ms), 0)
+
+    def _count_samples(self, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> int:
+        return sum(len(self.assembled_of(table, rows, start_ms, end_ms).ts_ms) for table in VALUE_TABLES)
 
     def split(self, start_ms: int, end_ms: int, max_samples: int) -> list[tuple[int, int]]:
         """Consecutive ranges of series, each with about `max_samples` or fewer."""

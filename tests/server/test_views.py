@@ -9,9 +9,12 @@ import pytest
 
 from promlake.common.yaml_source import ConfigError
 from promlake.model.read_messages import STREAMED_REPLY, ReadMatcher, ReadQuery, ReadRequest
+from promlake.query.guard.view import View
 from promlake.query.sql.connection import METRIC_MACROS, RANGE_MACROS, TABLE_MACROS, VIEWS
 from promlake.server.api import ROUTERS
-from promlake.server.http.credentials import Credentials
+from promlake.server.http.credentials import Account, Credentials
+from promlake.server.routes.guard import _shown
+from tests.model.test_fingerprint import documented_fingerprint
 from tests.support.remote_write import Exemplar, Histogram, Metadata, Series, write
 from tests.support.server import Server
 from tests.support.waiting import wait_for
@@ -114,6 +117,8 @@ SAME = {
     "/api/v1/console/examples": [{}],
     "/api/v1/status/buildinfo": [{}],
     "/api/v1/targets": [{}],
+    "/api/v1/scrape_pools": [{}],
+    "/api/v1/openapi.yaml": [{}],
     "/api/v1/features": [{}],
     "/api/v1/alertmanagers": [{}],
     "/api/v1/alerts": [{}],
@@ -223,7 +228,7 @@ def test_a_view_answers_as_a_server_with_only_its_series(pair, route):
             assert ask(pair.shared, route, form) == everyones, form
         differs_without_a_view |= everyones != expected
     has_no_series = route.endswith(("_query", "buildinfo", "targets", "managers", "/", "graph", "{name}"))
-    has_no_series |= route.endswith(("/node", "/examples", "/features"))
+    has_no_series |= route.endswith(("/node", "/examples", "/features", "_pools", ".yaml"))
     assert differs_without_a_view != has_no_series
 
 
@@ -251,6 +256,17 @@ def test_the_statements_cover_every_macro_and_the_reads_use_rollups_and_the_cach
     assert hits() > before
 
 
+def test_a_teams_series_ids_join_and_tell_nothing_of_other_series(pair):
+    query = (
+        "SELECT list(DISTINCT series_id ORDER BY series_id) FROM samples JOIN series "
+        "USING (date, metric, series_id) WHERE metric = 'vision_loss'"
+    )
+    reply = pair.shared.post("/api/v1/sql", {"query": query, "format": "csv"}, headers=as_client("vision"))
+    own = [each.labels for each in series_of("vision", 2) if each.labels["__name__"] == "vision_loss"]
+    ids = sorted(documented_fingerprint(labels)[0] % 2**53 for labels in own)
+    assert re.findall(r"\d+", reply.text) == list(map(str, ids))
+
+
 def test_every_other_route_is_refused_whatever_the_scopes(pair):
     routes = [route for router in ROUTERS for route in router.routes]
     assert {*SAME, *OF_THE_SERVER} < {route.path for route in routes}
@@ -259,6 +275,12 @@ def test_every_other_route_is_refused_whatever_the_scopes(pair):
             reply = pair.shared.request(method, route.path, headers=as_client("vision"))
             assert reply.status_code == 403, f"compare {route.path} with its twin's reply, or refuse it"
             assert "vision has a selector" in reply.text
+
+
+def test_a_team_is_not_told_the_numbers_of_reads():
+    entry = {"id": 7, "kind": "query", "client": {"identity": "vision"}, "peakMemoryBytes": 1}
+    account = Account("vision", frozenset(), View((FILTERS[0],), is_imposed=True))
+    assert _shown(account, [entry]) == [{"kind": "query", "client": {"identity": "vision"}}]
 
 
 def test_the_guards_pages_show_a_team_only_itself(pair):
@@ -272,7 +294,10 @@ def test_the_guards_pages_show_a_team_only_itself(pair):
     assert (
         len(pair.shared.get(OF_THE_SERVER[2], {"limit": 1}, headers=as_client("vision")).json()["data"]) == 1
     )
-    assert not SECRET.search(pair.shared.get(OF_THE_SERVER[0], headers=as_client("vision")).content)
+    runtime = pair.shared.get(OF_THE_SERVER[0], headers=as_client("vision")).content
+    assert not SECRET.search(runtime) and b"threadCount" not in runtime
+    rules = pair.shared.get("/api/v1/rules", headers=as_client("vision")).text
+    assert set(re.findall(r'"evaluationTime":([^,}]+)', rules)) == {"0"}
 
 
 @pytest.mark.parametrize(
@@ -353,6 +378,10 @@ def test_a_query_node_keeps_to_the_view_and_a_reload_changes_it_at_once(pair, tm
             assert node.post("/-/reload").is_success
             route, form = "/api/v1/query_range", {"query": "busy"} | STEPS
             assert ask(node, route, form, as_client("vision")) == ask(node, route, form, as_client("secret"))
+            second.kill()
+            for client in ("root", "vision"):
+                (warning,) = node.get("/api/v1/labels", headers=as_client(client)).json()["warnings"]
+                assert "may be missing" in warning and ("'b'" in warning) == (client == "root")
 
 
 @pytest.mark.parametrize(

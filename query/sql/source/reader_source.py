@@ -7,7 +7,6 @@ reader that hides some series hides them here too, with their labels and names.
 import difflib
 import functools
 import itertools
-import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +25,7 @@ from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Aggregate, Expr, children
 from promlake.query.promql.parser import parse
 from promlake.query.sql.scan_request import Relation, ScanRequest
+from promlake.storage.catalog.damage import names_a_file
 from promlake.storage.read.reader import Reader
 
 from .blocks import MOST_SERIES, block_of, label_columns
@@ -39,9 +39,6 @@ Evaluate = Callable[[str, int, int, int], QueryResult]
 
 _FLEET_SCANS: dict[str, Any] = {Relation.GPU_USAGE: GpuUsage, Relation.JOB_REPORT: JobReport}
 _QUESTIONS = ("label_names", "metadata", "promql", "open", "next", "gaps")
-# A warning that names a file. What a writer lost with its disk is noted under a name in `log/` that no file
-# ever had, and is a gap, like a writer that is down.
-_DAMAGE = re.compile(r"The file (?!log/(?!\S+\.log ))")
 _RESULT_POINTS_A_BLOCK = 2**17
 _LONGEST_SHOWN_NAME = 200
 
@@ -144,7 +141,7 @@ class ReaderSource:
             yield block
 
     def _require_undamaged(self) -> None:
-        for warning in filter(_DAMAGE.search, self._reader.warnings):
+        for warning in filter(names_a_file, self._reader.warnings):
             raise IncompleteAnswerError(f"{warning} Queries that leave out those hours still work.")
 
     def _unknown(self, metric: str, known: set[str]) -> PromlakeError:

@@ -9,7 +9,12 @@ from typing import Any
 
 import httpx
 
-from promlake.common.errors import BadInputError, DataDirectoryError, OverLimitError, RetryLaterError
+from promlake.common.errors import (
+    BadInputError,
+    DataDirectoryError,
+    OverLimitError,
+    UnreachableError,
+)
 from promlake.common.prefetch import awaited, in_background
 from promlake.storage.bucket.settings import BucketSettings
 
@@ -21,7 +26,7 @@ _CALL_SECONDS = 120.0
 _LONG_CALL_SECONDS = 3600.0
 
 
-class WriterError(RetryLaterError):
+class WriterError(UnreachableError):
     pass
 
 

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from promlake.common import durable
-from promlake.common.errors import DataDirectoryError, RetryLaterError
+from promlake.common.errors import DataDirectoryError, UnreachableError
 from promlake.common.units import MIB
 from promlake.storage.bucket.settings import BucketSettings
 
@@ -49,7 +49,7 @@ _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_"}
 Version = dict[str, str]
 
 
-class BucketError(RetryLaterError):
+class BucketError(UnreachableError):
     pass
 
 
