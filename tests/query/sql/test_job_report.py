@@ -121,6 +121,21 @@ def job(percent_at, peers_at=lambda _: 95, kind="Job", cluster="a"):
     return points
 
 
+def test_a_gpu_that_the_job_held_only_just_outside_the_range_has_no_row(tmp_path):
+    spells = [
+        during(0, 20, 95, None),
+        during(0, 240, 95),
+        during(90, 100, 95, None),
+        during(110, 240, 95, None),
+    ]
+    points = [point for gpu, spell in enumerate(spells) for point in readings("GPU_UTIL", gpu, spell)]
+    with open_store(tmp_path) as store:
+        write(store, points + [point for point in job(spells[1]) if ("owner_name", "j") in point[0]])
+    span = ", ".join(f"epoch_ms({START_MS + minute * MINUTE_MS})" for minute in (30, 105))
+    with connect(tmp_path) as db:
+        assert db.sql(f"SELECT gpu FROM job_report('t', 'j', {span})").fetchall() == [("1",), ("2",)]
+
+
 def during(first, end, value, otherwise=95):
     return lambda minute: value if first <= minute < end else otherwise
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from promlake.common import work
 from promlake.common.errors import BadInputError, IncompleteAnswerError, PromlakeError
+from promlake.common.units import HOUR_MS
 from promlake.model.fleet import definition
 from promlake.model.fleet.definition import AS_SENT, CLUSTER_LABEL, HOLDER_FORMS, JOB_LABEL
 from promlake.model.labels import METRIC_NAME, LabelTable
@@ -20,6 +21,8 @@ from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 
 from .naming import GPU, POD, find, gpus_of, keys_of, lower_case, pods_of, selector_of, to_percent
+from .periods import windows_of
+from .runs import BYTES_A_RUN, read_runs
 
 NODE_NAMES = definition.Selection("node_uname_info")
 
@@ -49,6 +52,7 @@ class Job:
         self._pod_keys = keys_of(owned, POD)
         self._pod_names = [name, *owned.column("pod").compact().values[1:].to_pylist()]
         selection, names, is_own = self._held([selector_of(each.series) for each in definition.UTILISATION])
+        is_own[self._without_samples(selection, np.flatnonzero(is_own))] = False
         if not is_own.any():
             raise self._unknown()
 
@@ -87,6 +91,17 @@ class Job:
         selection = self._reader.select(selectors, *self.span_ms)
         work.reserve(len(selection) * _BYTES_A_SERIES)
         return selection
+
+    def _without_samples(self, selection: Selection, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A selection is exact only to the hour. Most series are settled by the first that is read."""
+        for window_ms in windows_of(self._reader, self.span_ms, 1):
+            if not len(rows):
+                break
+            alive = np.intersect1d(rows, selection.lives.rows_between(*window_ms), assume_unique=True)
+            if len(alive):
+                with work.holding(len(alive) * BYTES_A_RUN):
+                    rows = np.setdiff1d(rows, read_runs(selection, alive, window_ms, HOUR_MS, ()).series)
+        return rows
 
     def _owned_pods(self, owners: definition.Selection) -> LabelTable:
         named = Matcher(JOB_LABEL, MatchOp.EQUAL, self._name)
