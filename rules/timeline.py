@@ -349,5 +349,7 @@ def _provisional_of(rule: Rule, interval: Interval, before: dict[Assumption, Ser
     layers = {}
     for assumption, output in (interval.outputs or {}).items():
         previous = before.get(assumption, before.get(Assumption.NONE))
-        layers[assumption] = Layer(interval.read_ms, output.batches(previous, interval.read_ms, is_unstored))
+        batches = output.batches(previous, interval.read_ms, is_unstored)
+        is_partial = PARTIAL in interval.withheld or any_unreadable(interval.withheld)
+        layers[assumption] = Layer(interval.read_ms, batches, is_partial)
     return Provisional(interval.time_ms, interval.read_ms, interval.withheld, layers)

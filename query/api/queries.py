@@ -12,7 +12,13 @@ from promlake.model.matchers import intersect
 from promlake.query.cache.results import CachedQuery, Refresh, ResultCache
 from promlake.query.engine.encoding import result_chunks
 from promlake.query.engine.engine import Grid, QueryResult
-from promlake.query.engine.provisional import PROVISIONAL_NOTE, Layer, ProvisionalResults, with_layers
+from promlake.query.engine.provisional import (
+    PARTIAL_WARNING,
+    PROVISIONAL_NOTE,
+    Layer,
+    ProvisionalResults,
+    with_layers,
+)
 from promlake.query.guard.read import Attempt, Kind, SelectorRange, SeriesCount
 from promlake.query.guard.refusals import check_bare_selector, check_listing, check_reply
 from promlake.query.meter import Cost, Meter
@@ -102,6 +108,8 @@ class Query(ExpressionRead):
             queued_seconds = start - self._arrived - self._planning_seconds
             stats = _stats(attempt.meter, queued_seconds, self._planning_seconds, time.monotonic() - start)
         warnings = [*result.warnings, *attempt.reader.warnings]
+        if any(layer.is_partial for layer in self._layers):
+            warnings.append(PARTIAL_WARNING)
         if self._stats not in ("", "true", "all"):
             warnings.append(_OTHER_STATS.format(orjson.dumps(self._stats).decode()))
         infos = [*result.infos, PROVISIONAL_NOTE] if self._layers else result.infos

@@ -25,13 +25,17 @@ from promlake.storage.rollups.reading import RollupPiece
 PROVISIONAL_NOTE = (
     "Some results of rules are provisional: they were computed while samples were overdue, and may change."
 )
+PARTIAL_WARNING = (
+    "Some results of rules may be incomplete: they were computed while a writer or a file could not be read."
+)
 
 
 class Layer(NamedTuple):
-    """What a rule would write at one time."""
+    """What a rule would write at one time. If it `is_partial`, some stored samples could not be read."""
 
     time_ms: int
     batches: Sequence[WriteBatch]
+    is_partial: bool = False
 
     def has_any(self, selectors: Sequence[Selector]) -> bool:
         labels = (batch.labels_of(np.arange(len(batch.fingerprints))) for batch in self.batches)
@@ -90,7 +94,7 @@ def with_layers(reader: Reader, layers: Sequence[Layer]) -> Reader:
 
     def select(selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Selection:
         stored = reader.select(selectors, start_ms, end_ms)
-        batches = [batch for at_ms, written in layers if start_ms <= at_ms <= end_ms for batch in written]
+        batches = [batch for each in layers if start_ms <= each.time_ms <= end_ms for batch in each.batches]
         return _LayeredSelection(stored, intersect(selectors, reader.within), batches) if batches else stored
 
     return amended(reader, select) if layers else reader

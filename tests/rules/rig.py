@@ -55,7 +55,7 @@ class Rig:
         self._receiver = parts.enter_context(closing(Receiver(self.store, self.settings)))
         self._engine = parts.enter_context(closing(Engine(self.settings)))
         reads = Reads(self.store, self._engine, self.settings, self.registry)
-        self._reads = parts.enter_context(closing(reads))
+        self.reads = parts.enter_context(closing(reads))
         groups = load_rules(self.settings)
         self.manager = RuleManager(
             self.store, reads, self.settings, groups, self.registry, clock=lambda: self.now_ms
@@ -84,7 +84,7 @@ class Rig:
         """With `stored`, provisional results are left out."""
         grid = Grid.instant(self.now_ms if time_ms is None else time_ms)
         expr = parse(text)
-        layers = [] if stored else self._reads.provisional.layers_for(self._reads.scans_of(expr, grid.end_ms))
+        layers = [] if stored else self.reads.provisional.layers_for(self.reads.scans_of(expr, grid.end_ms))
         with self.store.reader() as reader:
             return self._engine.prepare(with_layers(reader, layers), expr, grid, Meter()).run().to_series()
 

@@ -3,16 +3,21 @@
 import asyncio
 from contextlib import closing
 
+import orjson
 import pytest
 
 from promlake.common.errors import IncompleteAnswerError
-from promlake.common.units import now_ms
+from promlake.common.units import HOUR_MS, now_ms
 from promlake.query.api.completeness import only_if_complete
+from promlake.query.api.queries import Query
 from promlake.query.api.reads import Reads
-from promlake.query.engine.engine import Engine
+from promlake.query.engine.engine import Engine, Grid
+from promlake.query.engine.provisional import PARTIAL_WARNING
 from promlake.query.engine.settings import EngineSettings
 from promlake.query.guard.read import Kind, Read
 from promlake.query.guard.requester import Requester
+from tests.query.guard.support import body_of
+from tests.rules.rig import Rig, group
 from tests.server.test_export import PROTOBUF, request_for
 from tests.storage.helpers import batch_of, open_store, series
 from tests.support.remote_write import compress, write
@@ -91,6 +96,21 @@ def test_exports_fail_on_damage(tmp_path):
         damage(tmp_path)
         for reply in exports(server):
             assert reply.status_code == 503 and ".parquet" in reply.text
+
+
+def test_a_value_that_a_rule_computed_from_part_of_its_samples_warns_wherever_it_is_read(tmp_path):
+    async def ask(reads, time_ms):
+        read = Query(reads.results, reads.provisional, "total", Grid.instant(time_ms))
+        return orjson.loads(await body_of(await reads.serve(Requester(), read)))
+
+    with Rig(tmp_path, group({"record": "total", "expr": "count_over_time(up[3h])"})) as rig:
+        rig.write([({"__name__": "up"}, [(rig.now_ms - 2 * HOUR_MS, 1.0)])])
+        rig.store.flush()
+        damage(rig.data_dir)
+        rig.write([({"__name__": "up"}, [(rig.now_ms, 1.0)])])
+        rig.run(1)
+        reply = asyncio.run(ask(rig.reads, rig.now_ms))
+    assert (reply["data"]["result"][0]["value"][1], reply["warnings"]) == ("1", [PARTIAL_WARNING])
 
 
 def test_a_warning_that_appears_midway_breaks_the_reply_off(tmp_path):
