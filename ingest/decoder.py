@@ -1,19 +1,16 @@
 """From a compressed remote-write body to columns."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.common.arrays import arrow_of, expand_ranges, offsets_of, strings_of
 from promlake.common.words import PADDING_BYTES
 from promlake.model.batch import Points
-from promlake.model.labels import LabelRows
 from promlake.model.tables import STALE_BITS, Table
 from promlake.storage.write.screening import take_points
 
 from . import parsing
 from .compression import Decompressor
+from .decoded_labels import DecodedLabels
 from .exemplars import DecodedExemplars
 from .histograms import DecodedHistograms
 from .metadata import KnownMetadata, read_metadata
@@ -22,35 +19,6 @@ from .request import WriteRequest
 from .settings import IngestSettings
 
 _MIN_ROOM = 256
-
-
-@dataclass(slots=True)
-class DecodedLabels:
-    """Series `i` has the pairs `labels[ends[i]:ends[i + 1]]`; parsing.py describes a pair's columns."""
-
-    ends: NDArray[np.int64]
-    labels: NDArray[np.int32]
-    pairs: NDArray[np.int32]
-    hashes: NDArray[np.uint64]
-    text: NDArray[np.uint8]
-
-    def rows(self, positions: NDArray[np.int64]) -> LabelRows:
-        lengths = self.ends[positions + 1] - self.ends[positions]
-        labels = self.labels[expand_ranges(self.ends[positions], lengths)]
-        # Only the pairs in use become strings: the others need not be UTF-8.
-        is_used = np.zeros(len(self.pairs), np.bool_)
-        is_used[labels] = True
-        used = self.pairs[is_used]
-        bounds = np.zeros(4 * len(used) + 1, np.int32)
-        bounds[1::4] = used[:, parsing.TEXT_START]
-        bounds[2::4] = bounds[1::4] + used[:, parsing.NAME_LENGTH]
-        bounds[3::4] = bounds[2::4] + 1
-        bounds[4::4] = bounds[3::4] + used[:, parsing.VALUE_LENGTH]
-        # Four pieces for each pair: whatever precedes it, its name, the separator and its value.
-        pieces = strings_of(bounds, self.text)
-        names, values = (pieces.take(arrow_of(np.arange(first, len(pieces), 4))) for first in (1, 3))
-        renumbered = np.cumsum(is_used, dtype=np.int32) - np.int32(1)
-        return LabelRows(offsets_of(lengths), renumbered.take(labels), names, values)
 
 
 class Decoder:

@@ -7,8 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from promlake.common.arrays import string_buffers, strings_of
-from promlake.common.jit import I32, I64, U8, MutI32, MutU8, helper, kernel
+from promlake.common.arrays import arrow_of, string_buffers, strings_of
+from promlake.common.jit import I32, I64, U8, MutI32, MutU8, brief_kernel, helper, kernel
+
+from .labels import ONLY_EMPTY
 
 
 def unite_dictionaries(
@@ -24,6 +26,51 @@ def unite_dictionaries(
     scratch = np.zeros(len(dictionaries), np.int32), np.empty(2 * most, np.int32)
     count = _unite(codes, sizes, offsets, data, *scratch, out_offsets, out)
     return strings_of(out_offsets[: count + 1].copy(), out[: out_offsets[count]].copy())
+
+
+def column_of_pairs(
+    offsets: NDArray[np.int64],
+    pairs: NDArray[np.int32],
+    names: pa.StringArray,
+    values: pa.StringArray,
+    name: str,
+) -> tuple[NDArray[np.int32], pa.StringArray]:
+    """The codes and the dictionary of one label of `LabelRows`."""
+    codes, wanted = np.empty(len(offsets) - 1, np.int32), np.empty(len(names), np.int32)
+    numbers, text = np.zeros(len(names), np.int32), np.frombuffer(name.encode(), np.uint8)
+    count = _find_label(offsets, pairs, *string_buffers(names), text, numbers, wanted, codes)
+    found = pa.concat_arrays([ONLY_EMPTY, values.take(arrow_of(wanted[:count]))])
+    # As a column of its own, the "" makes the values be sorted.
+    return codes, unite_dictionaries(codes, np.array([0, 1, len(codes), count]), found)
+
+
+@brief_kernel
+def _find_label(
+    offsets: I64,
+    pairs: I32,
+    name_offsets: I32,
+    names: U8,
+    name: U8,
+    numbers: MutI32,
+    wanted: MutI32,
+    codes: MutI32,
+) -> int:
+    """List the pairs with that name, and give each set its pair's place in the list, or -1."""
+    count = 0
+    for pair in range(len(numbers)):
+        is_same = name_offsets[pair + 1] - name_offsets[pair] == len(name)
+        for k in range(len(name) if is_same else 0):
+            is_same &= names[name_offsets[pair] + k] == name[k]
+        if is_same:
+            wanted[count] = pair
+            numbers[pair] = count = count + 1
+    for row in range(len(codes)):
+        codes[row] = -1
+        for at in range(offsets[row], offsets[row + 1]):
+            if numbers[pairs[at]]:
+                codes[row] = numbers[pairs[at]] - 1
+                break
+    return count
 
 
 @helper

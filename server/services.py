@@ -208,8 +208,10 @@ class Services:
             raise ConfigError("tls_cert_file was added or removed; turning TLS on or off takes a restart")
 
     def _is_ingest_behind(self) -> bool:
-        queued_bytes = self._receiver.queued_bytes if self._receiver else 0
-        return queued_bytes > self.settings.max_write_queue_size // 4
+        if self._writer is None or self._receiver is None:
+            return False
+        is_queue_long = self._receiver.queued_bytes > self.settings.max_write_queue_size // 4
+        return is_queue_long or self._writer.keeps_senders_behind
 
     def _new_registry(self) -> CollectorRegistry:
         disable_created_metrics()

@@ -95,6 +95,11 @@ class Store:
         return self.components.writer.registrar.series.active
 
     @property
+    def keeps_senders_behind(self) -> bool:
+        """Samples come late, and other work slows their writes."""
+        return self.components.writer.crowding.keeps_senders_behind
+
+    @property
     def change_count(self) -> int:
         """Rises before any write or delete is acknowledged."""
         return self.components.writer.changes.count

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from promlake.common.jit import U8, I32x2D, MutBools, MutI32, MutI64, MutU64x2D, U64x2D, kernel
 from promlake.common.words import PADDING_BYTES, as_int, same_bytes
-from promlake.ingest.decoder import DecodedLabels
+from promlake.ingest.decoded_labels import DecodedLabels
 from promlake.ingest.parsing import NAME_LENGTH, TEXT_START
 from promlake.ingest.request import WriteRequest
 

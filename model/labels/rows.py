@@ -9,16 +9,13 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from promlake.common import work
 from promlake.common.arrays import (
     arrow_of,
     expand_ranges,
-    numpy_of,
     offsets_of,
-    text_scalar,
 )
 
 from .column import LabelColumn, sorted_dictionary, string_bytes
@@ -94,15 +91,10 @@ class LabelRows:
         return LabelRows(some.offsets, renumbered[some.pairs], self.names.take(kept), self.values.take(kept))
 
     def column(self, name: str) -> LabelColumn:
-        wanted = numpy_of(pc.indices_nonzero(pc.equal(self.names, text_scalar(name))), np.int64)
-        values = LabelColumn.from_strings(self.values.take(arrow_of(wanted)))
-        code_of_pair = np.zeros(len(self.names), np.int32)
-        code_of_pair[wanted] = values.codes
-        found = np.flatnonzero((code_of_pair > 0).take(self.pairs))
-        codes = np.zeros(len(self), np.int32)
-        rows = slice(None) if len(found) == len(self) else self.offsets.searchsorted(found, "right") - 1
-        codes[rows] = code_of_pair[self.pairs[found]]
-        return LabelColumn(codes, values.values)
+        # SQL's processes use this module too, and do without numba.
+        from promlake.model.dictionaries import column_of_pairs
+
+        return LabelColumn(*column_of_pairs(self.offsets, self.pairs, self.names, self.values, name))
 
     @classmethod
     def of_used(

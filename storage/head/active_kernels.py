@@ -19,6 +19,7 @@ from promlake.common.jit import (
     MutI32x2D,
     MutI64,
     MutI64x2D,
+    brief_kernel,
     helper,
     kernel,
 )
@@ -224,7 +225,7 @@ def insert(
     return size, active, next_id
 
 
-@kernel
+@brief_kernel
 def find_flushed(
     table: I32,
     entries: I64x2D,

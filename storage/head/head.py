@@ -19,6 +19,7 @@ from promlake.common.jit import (
     MutI64,
     MutI64x2D,
     MutU32,
+    brief_kernel,
     helper,
     kernel,
     store_fence,
@@ -189,7 +190,7 @@ def _list_ids(rows: I64x2D, buckets: I32, ids: MutI64) -> None:
             row = rows[row, _LINK] & _PREVIOUS
 
 
-@kernel
+@brief_kernel
 def _link_rows(rows: MutI64x2D, buckets: MutI32, first: int, ids: I64, ts_ms: I64, cells: I64) -> None:
     mask = len(buckets) - 1
     for i in range(len(ids)):

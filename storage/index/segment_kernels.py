@@ -19,6 +19,7 @@ from promlake.common.jit import (
     MutI64x2D,
     MutU32,
     U64x2D,
+    brief_kernel,
     helper,
     kernel,
 )
@@ -255,7 +256,7 @@ def fill_lookup(fingerprints: U64x2D, table: MutU32) -> None:
         table[at] = _tag(fingerprints[row, 1]) | (row + 1)
 
 
-@kernel
+@brief_kernel
 def look_up_ids(fingerprints: U64x2D, ids: I64, table: U32, wanted: U64x2D, found: MutI64) -> None:
     """Where `found` is still negative, fill in the id of the row with that fingerprint, if there is one.
 

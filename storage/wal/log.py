@@ -214,13 +214,11 @@ def _read_records(file: BinaryIO, size_bytes: int) -> Iterator[Record | TornTail
         offset += _HEADER_BYTES + length
 
 
-def _frame(record: Record) -> list[bytes | memoryview]:
-    kind, min_ts_ms, max_ts_ms, body = encode(record)
-    checksum = 0
-    for piece in body:
-        checksum = crc32(piece, checksum)
-    fields = _FIELDS.pack(_MAGIC, _VERSION, kind, sum(map(len, body)), min_ts_ms, max_ts_ms, checksum)
-    pieces: list[bytes | memoryview] = [fields, crc32(fields).to_bytes(4, "little"), *body]
+def _frame(record: Record) -> list[bytes]:
+    kind, min_ts_ms, max_ts_ms, arrays = encode(record)
+    body = b"".join(arrays)  # Each checksum lets go of the GIL.
+    fields = _FIELDS.pack(_MAGIC, _VERSION, kind, len(body), min_ts_ms, max_ts_ms, crc32(body))
+    pieces = [fields, crc32(fields).to_bytes(4, "little"), body]
     # Twice, since all later rows of these series would be lost with it.
     return 2 * pieces if isinstance(record, Registration) else pieces
 

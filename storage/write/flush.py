@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS
-from promlake.model.keys import Keys, unite
+from promlake.model.keys import Keys, unite, united_in_parts
 from promlake.model.rows import assemble
 from promlake.model.tables import Table
 from promlake.storage.catalog.catalog import Catalog
@@ -31,6 +31,7 @@ from promlake.storage.wal.log import remove_log
 from .writer import Writer
 
 _BLOCK_ROWS = 256 * 1024
+_UNITED_FROM_A_SEGMENT = 16 * 1024
 _SMALL_SEGMENTS_ON_DISK = 6
 _FEW_DAYS = 4
 
@@ -119,7 +120,7 @@ class Flusher:
         with self.catalog.staging(day) as staged:
             parts, counts = [], []
             for table, head in heads.items():
-                written, repeats = self._write_rows(table, head, day, unite(keys.pop(table))[0], staged)
+                written, repeats = self._write_rows(table, head, day, keys.pop(table), staged)
                 parts += written
                 counts.append((table, repeats))
             self.catalog.replace_recent(day, staged, parts)
@@ -130,7 +131,7 @@ class Flusher:
         return written_rows + sum(repeats for _, repeats in counts)
 
     def _write_rows(
-        self, table: Table, head: HeadView, day: int, keys: Keys, staged: Path
+        self, table: Table, head: HeadView, day: int, sources: Sequence[Keys], staged: Path
     ) -> tuple[list[Part], int]:
         manifest = self.catalog.manifest(day)
         writers = {
@@ -140,11 +141,9 @@ class Flusher:
             for hour in head.hours
             if hour // 24 == day
         }
-        block_series = max(_BLOCK_ROWS * len(keys) // max(head.size, 1), 1)
         read_rows = repeats = 0
         try:
-            for first in range(0, len(keys), block_series):
-                block = keys.take(slice(first, first + block_series))
+            for block in _blocks_of(sources, head.size):
                 piece = head.read(block.ids, np.arange(len(block)), day * DAY_MS, (day + 1) * DAY_MS - 1)
                 rows, block_repeats = assemble([piece], len(block))
                 read_rows += len(piece.ts_ms)
@@ -163,6 +162,14 @@ class Flusher:
         finally:
             for writer in writers.values():
                 writer.abandon()
+
+
+def _blocks_of(sources: Sequence[Keys], rows: int) -> Iterator[Keys]:
+    """All the keys in order, so many at a time that they have about `_BLOCK_ROWS` of the rows."""
+    block_series = max(_BLOCK_ROWS * sum(map(len, sources)) // max(rows, 1), 1)
+    for keys in united_in_parts(sources, _UNITED_FROM_A_SEGMENT):
+        for first in range(0, len(keys), block_series):
+            yield keys.take(slice(first, first + block_series))
 
 
 def _heads_by_day(

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.arrays import arrow_of
+from promlake.common.jit import I64, brief_kernel
 from promlake.common.units import MINUTE_MS, format_time, now_ms
 from promlake.model.batch import Points, Refusal, WriteBatch
 from promlake.model.labels import LabelTable
@@ -21,6 +22,15 @@ def take_points(points: Points, rows: NDArray[Any]) -> Points:
     return Points(points.series[rows], points.ts_ms[rows], payload)
 
 
+@brief_kernel
+def time_span(ts_ms: I64) -> tuple[int, int]:
+    """The earliest and the latest of one or more."""
+    earliest_ms = latest_ms = ts_ms[0]
+    for i in range(len(ts_ms)):
+        earliest_ms, latest_ms = min(earliest_ms, ts_ms[i]), max(latest_ms, ts_ms[i])
+    return earliest_ms, latest_ms
+
+
 def refusal_of(batch: WriteBatch, series: int, reason: str, points: int, cause: str) -> Refusal:
     name, metric = name_and_metric(batch.labels_of(np.array([series], np.int64)))
     return Refusal(reason, points, f"{name} {cause}", metric)
@@ -28,7 +38,7 @@ def refusal_of(batch: WriteBatch, series: int, reason: str, points: int, cause: 
 
 def screen(batch: WriteBatch, points: Points, policy: Policy, refusals: list[Refusal]) -> Points:
     """The points to store."""
-    min_ts_ms, max_ts_ms = int(points.ts_ms.min()), int(points.ts_ms.max())
+    min_ts_ms, max_ts_ms = time_span(points.ts_ms)
     latest_ms = now_ms() + MOST_AHEAD_MS
     tombstones = policy.deletes_under_way(min_ts_ms, max_ts_ms)
     might_have_expired = min_ts_ms < max(policy.cutoffs_ms())

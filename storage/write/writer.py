@@ -30,9 +30,10 @@ from promlake.storage.wal.log import LogWriter
 from promlake.storage.wal.records import MetadataRecord, PointsRecord, Record
 
 from .collisions import CollisionReporter
+from .crowding import Crowding
 from .recovery import apply_record
 from .registrar import LimitUse, Registrar
-from .screening import screen, take_points
+from .screening import screen, take_points, time_span
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class Writer:
         # The last takes writes. One before it is being flushed. Replaced whole, so readers need no lock.
         self.generations: tuple[Generation, ...] = (Generation(1, self.head_samples),)
         self.changes = Changes()
+        self.crowding = Crowding()
         self.collisions = CollisionReporter(self.registrar.index, self.metrics)
         self._refusal_log = RefusalLog()
         # What `changes.count` is if nothing but complete appends has happened since the last one began.
@@ -80,6 +82,7 @@ class Writer:
         with self.lock:
             try:
                 self._warm()
+                self.crowding.start()
                 self._wait_for_room()
                 if self._failing:  # Before taking on any more series that cannot be logged.
                     self._commit([])
@@ -193,9 +196,7 @@ class Writer:
             result.written[table] += len(points)
             if len(points):
                 ts_ms = points.ts_ms
-                records.append(
-                    PointsRecord(table, ids, ts_ms, points.payload, int(ts_ms.min()), int(ts_ms.max()))
-                )
+                records.append(PointsRecord(table, ids, ts_ms, points.payload, *time_span(ts_ms)))
         for refusal in result.refusals:
             self._refusal_log.note(refusal.reason, refusal.metric, refusal.message)
         known = self.state.metadata
@@ -212,14 +213,15 @@ class Writer:
             return False
         started = time.monotonic()
         size_bytes = self.log.append([*series, *records])
-        self.metrics.log_seconds.observe(time.monotonic() - started)
+        self.metrics.log_seconds.observe(log_seconds := time.monotonic() - started)
         current.add_log(self.log.path, size_bytes)
         for generation in self.generations:
             generation.unlogged.clear()
         for record in records:
             apply_record(record, current, self.registrar, self.state)
         # Exemplars are often old, and no expression reads them.
-        points = (r for r in records if isinstance(r, PointsRecord) and r.table is not Table.EXEMPLARS)
+        points = [r for r in records if isinstance(r, PointsRecord) and r.table is not Table.EXEMPLARS]
+        self.crowding.finish(points, log_seconds)
         self.changes.note(min((record.min_ts_ms for record in points), default=MAX_TIME_MS))
         return True
 
