@@ -28,6 +28,13 @@ def unite_dictionaries(
     return strings_of(out_offsets[: count + 1].copy(), out[: out_offsets[count]].copy())
 
 
+def positions_in(dictionary: pa.StringArray, wanted: pa.StringArray) -> NDArray[np.int32]:
+    """-1 for a string that it lacks."""
+    positions = np.empty(len(wanted), np.int32)
+    _find_all(*string_buffers(dictionary), *string_buffers(wanted), positions)
+    return positions
+
+
 def column_of_pairs(
     offsets: NDArray[np.int64],
     pairs: NDArray[np.int32],
@@ -82,6 +89,25 @@ def compare_strings(a_offsets: I32, a: U8, i: np.int32 | int, b_offsets: I32, b:
         if a[a_start + k] != b[b_start + k]:
             return -1 if a[a_start + k] < b[b_start + k] else 1
     return a_length - b_length
+
+
+@helper
+def find_string(offsets: I32, data: U8, wanted_offsets: I32, wanted: U8, i: int) -> int:
+    """The position of wanted string `i` in a dictionary, or -1."""
+    low, high = 0, len(offsets) - 1
+    while low < high:
+        middle = (low + high) >> 1
+        order = compare_strings(offsets, data, middle, wanted_offsets, wanted, i)
+        if order == 0:
+            return middle
+        low, high = (middle + 1, high) if order < 0 else (low, middle)
+    return -1
+
+
+@brief_kernel
+def _find_all(offsets: I32, data: U8, wanted_offsets: I32, wanted: U8, positions: MutI32) -> None:
+    for i in range(len(positions)):
+        positions[i] = find_string(offsets, data, wanted_offsets, wanted, i)
 
 
 @kernel

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from promlake.common import work
 from promlake.common.arrays import StringBuffers, string_buffers
 from promlake.common.errors import OverLimitError
-from promlake.common.jit import I32, U8, MutBools, kernel
+from promlake.common.jit import I32, U8, MutBools, brief_kernel
 from promlake.common.lazy import lazy
 from promlake.common.regex import Regex
 
-from .dictionaries import compare_strings
+from .dictionaries import find_string
 from .labels import ONLY_EMPTY, LabelTable
 
 # Grafana spells a multi-value variable as (a|b|...), with punctuation escaped. That is a set, not a pattern.
@@ -155,17 +155,8 @@ def matching_rows(labels: LabelTable, selector: Selector) -> NDArray[np.bool_]:
     return matched
 
 
-@kernel
+@brief_kernel
 def _mark_present(wanted_offsets: I32, wanted: U8, offsets: I32, data: U8, found: MutBools) -> None:
     for i in range(len(wanted_offsets) - 1):
-        low, high = 0, len(found)
-        while low < high:
-            middle = (low + high) >> 1
-            order = compare_strings(offsets, data, middle, wanted_offsets, wanted, i)
-            if order == 0:
-                found[middle] = True
-                break
-            if order < 0:
-                low = middle + 1
-            else:
-                high = middle
+        if (position := find_string(offsets, data, wanted_offsets, wanted, i)) >= 0:
+            found[position] = True

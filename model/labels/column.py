@@ -90,6 +90,24 @@ class LabelColumn:
         dictionaries = pa.concat_arrays([column.values for column in columns])
         return cls(codes, _unite(codes, sizes, dictionaries))
 
+    @classmethod
+    def within_largest(cls, columns: Sequence[LabelColumn]) -> LabelColumn | None:
+        """As `concatenate`, if one dictionary has the values of the other columns, which are short."""
+        from promlake.model.dictionaries import positions_in  # As in `_unite`.
+
+        largest, codes = max((column.values for column in columns), key=len), []
+        for column in columns:
+            if column.values is largest or len(column.values) == 1:
+                codes.append(column.codes)
+            elif 8 * len(column.codes) > len(largest):
+                return None
+            else:
+                used = column.compact()
+                if (positions := positions_in(largest, used.values)).min() < 0:
+                    return None
+                codes.append(positions[used.codes])
+        return cls(np.concatenate(codes), largest)
+
     @property
     def _is_sparse(self) -> bool:
         return len(self.values) > 8 * len(self.codes) + _SPARSE_VALUES

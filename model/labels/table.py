@@ -84,7 +84,10 @@ class LabelTable:
         return cls.from_rows(LabelRows.from_dicts(label_sets))
 
     @classmethod
-    def concatenate(cls, tables: Sequence[LabelTable]) -> LabelTable:
+    def concatenate(
+        cls, tables: Sequence[LabelTable], shortcut: Callable[[str], LabelColumn | None] = lambda name: None
+    ) -> LabelTable:
+        """`shortcut` may have a quicker way to a whole column."""
         tables = [table for table in tables if table.size] or tables[:1]
         if len(tables) <= 1:
             return tables[0] if tables else cls.from_columns(0, {})
@@ -95,12 +98,16 @@ class LabelTable:
         def load(name: str) -> LabelColumn:
             if name in large:
                 return large[name]
+            if (whole := shortcut(name)) is not None:
+                return whole
             columns = [table.peek(name) for table in tables]
             filled = {id(column.values): column.values for column in columns if len(column.values) > 1}
             if len(filled) < 2 or sum(map(text_size, filled.values())) <= SMALL_TEXT_BYTES:
                 return LabelColumn.concatenate(columns)
             work.checkpoint()
             with work.holding(3 * sum(column.used_bytes() for column in columns)):
+                if (joined := LabelColumn.within_largest(columns)) is not None:
+                    return joined
                 joined = LabelColumn.concatenate([column.compact() for column in columns])
             work.reserve(joined.size_bytes)
             return large.setdefault(name, joined)

@@ -82,7 +82,7 @@ class PartialSegment(Segment):
     def column(self, name: str, rows: NDArray[np.int64]) -> LabelColumn:
         if len(rows) > FEW_ROWS or not self._lacks_large_dictionary(name):
             return super().column(name, rows)
-        codes = self._codes(name, rows)
+        codes = self.codes(name, rows)
         used = np.unique(codes[codes > 0])
         self._need_pairs(pairs := self._first_pair(name) + used)
         values = pa.concat_arrays([ONLY_EMPTY, self.fields["values"].take(arrow_of(pairs))])
@@ -114,10 +114,7 @@ class PartialSegment(Segment):
         return not self._file.is_whole and name in self._name_numbers and name not in self._values
 
     def _lacks_large_dictionary(self, name: str) -> bool:
-        if not self._lacks_dictionary(name):
-            return False
-        first, end = self.fields["first_pairs"][self._name_numbers[name] :][:2].tolist()
-        return 32 * (end - first) > self._cheap_bytes
+        return self._lacks_dictionary(name) and 32 * self.count_values(name) > self._cheap_bytes
 
     def _first_pair(self, name: str) -> np.int64:
         return np.int64(self.fields["first_pairs"][self._name_numbers[name]])

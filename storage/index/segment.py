@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from numpy.typing import NDArray
 
 from promlake.common import durable, work
 from promlake.common.arrays import StringBuffers, arrow_of, offsets_of, ranges_within, string_buffers
+from promlake.common.cache import Cache
 from promlake.common.lazy import lazy
+from promlake.common.units import KIB, MIB
 from promlake.model.keys import Keys, table_size
 from promlake.model.labels import (
     FEW_NAMES,
@@ -34,6 +37,8 @@ from . import segment_kernels as kernels
 TARGET_SERIES = 256 * 1024
 _PAIRS_PER_PASS = 1 << 20
 _NO_ROWS = np.empty(0, np.int64)
+# Dashboards and rules repeat their patterns, which take longer over a dictionary than the scan does.
+_accepted_by_pattern: Cache[NDArray[np.bool_]] = Cache(8 * MIB)
 # An empty field, whose presence spares readers of other segments a look at the fingerprints.
 _STRONG = "has_strong_fingerprints"
 
@@ -50,6 +55,7 @@ class Segment:
     ) -> None:
         self.name = name
         self.day = day
+        self._identity = object()  # A key that keeps no arrays alive.
         # The name of a segment of the day before whose files hold exactly these series, if that is known.
         self.same_series_as: str | None = None
         self.use_arrays(fields)
@@ -105,6 +111,11 @@ class Segment:
             self._values[name] = self.fields["values"].slice(first, end - first)
         return self._values[name]
 
+    def count_values(self, name: str) -> int:
+        """The length of `values`, without reading them."""
+        number, first_pairs = self._name_numbers.get(name), self.fields["first_pairs"]
+        return 1 if number is None else int(first_pairs[number + 1] - first_pairs[number])
+
     def match(self, selectors: Sequence[Selector]) -> NDArray[np.int64]:
         """The rows that match any of the selectors; with none, every row."""
         if len(selectors) <= 1:
@@ -116,7 +127,14 @@ class Segment:
         return np.flatnonzero(matched)
 
     def column(self, name: str, rows: NDArray[np.int64]) -> LabelColumn:
-        return LabelColumn(self._codes(name, rows), self.values(name))
+        return LabelColumn(self.codes(name, rows), self.values(name))
+
+    def codes(self, name: str, rows: NDArray[np.int64]) -> NDArray[np.int32]:
+        """Positions in `values`."""
+        codes = np.zeros(len(rows), np.int32)
+        if name in self._name_numbers:
+            kernels.read_column(*self._columns, self._name_numbers[name], rows, codes)
+        return codes
 
     def names_used(self, rows: NDArray[np.int64]) -> list[str]:
         used = np.zeros(len(self.names), np.bool_)
@@ -205,12 +223,6 @@ class Segment:
             self._need_pairs(pairs)
             return LabelRows.of_used(offsets, pairs, self.pairs, self.fields["values"])
 
-    def _codes(self, name: str, rows: NDArray[np.int64]) -> NDArray[np.int32]:
-        codes = np.zeros(len(rows), np.int32)
-        if name in self._name_numbers:
-            kernels.read_column(*self._columns, self._name_numbers[name], rows, codes)
-        return codes
-
     def _need_columns(self, blocks: NDArray[np.int64], names: Sequence[int]) -> None:
         """Called before these labels are matched in these blocks, for a segment that is not all in memory."""
 
@@ -221,6 +233,12 @@ class Segment:
         """Which entries of its label's dictionary match."""
         if matcher.name not in self._name_numbers:
             return np.array([matcher.matches_empty])
+        if matcher.is_pattern:
+            if (accepted := _accepted_by_pattern.get((self._identity, matcher))) is None:
+                accepted = matcher.accepts(self.values(matcher.name))
+                size_bytes = len(accepted) + sys.getsizeof(matcher.value) + KIB
+                _accepted_by_pattern.put((self._identity, matcher), accepted, size_bytes)
+            return accepted
         values = self.values(matcher.name)
         if matcher.name not in self._buffers:
             self._buffers[matcher.name] = string_buffers(values)

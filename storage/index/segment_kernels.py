@@ -180,7 +180,7 @@ def match_rows(
     return count
 
 
-@kernel
+@brief_kernel
 def read_column(blocks: I64x2D, columns: I64x2D, words: U32, name: int, rows: I64, out: MutI32) -> None:
     """The codes of one label for rising rows. `out` is zeroed."""
     i = 0
@@ -197,7 +197,7 @@ def read_column(blocks: I64x2D, columns: I64x2D, words: U32, name: int, rows: I6
             i += 1
 
 
-@kernel
+@brief_kernel
 def mark_names(blocks: I64x2D, columns: I64x2D, words: U32, rows: I64, used: MutBools) -> None:
     """Mark each label that any of the rising rows has."""
     end = 0

@@ -4,6 +4,8 @@ from promlake.common.cache import Cache, CacheBudget
 from promlake.storage.parquet.parts import Footer, RowGroup
 from promlake.storage.rollups.reading import RollupGroup
 
+from .shared_dictionaries import SharedDictionary
+
 
 class ReadCaches:
     """They share one budget. The small entries that save the most work are protected from large scans."""
@@ -11,5 +13,6 @@ class ReadCaches:
     def __init__(self, budget_bytes: int) -> None:
         self.budget = CacheBudget(budget_bytes)
         self.footers: Cache[Footer] = Cache(self.budget, protected=True)
+        self.dictionaries: Cache[SharedDictionary] = Cache(self.budget, protected=True)
         self.row_groups: Cache[RowGroup] = Cache(self.budget)
         self.rollup_groups: Cache[RollupGroup] = Cache(self.budget)

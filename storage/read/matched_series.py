@@ -1,24 +1,28 @@
 """The series that selectors matched in several segments, each listed once."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common.cache import Cache
 from promlake.model.fingerprint import fingerprints_of
 from promlake.model.keys import Keys, group_fingerprints, unite
 from promlake.model.labels import LabelRows, LabelTable
 from promlake.model.strong_fingerprint import are_strong, strong_fingerprints_of, with_twins_joined
 from promlake.storage.index.segment import Segment
 
-Match = tuple[Segment, NDArray[np.int64]]
+from .shared_dictionaries import LEAST_ROWS, Match, SharedDictionary, shared_column
+
 _NO_KEYS = Keys.none()
 
 
 class MatchedSeries:
     """Distinct keys, collected from the segments of one day after another."""
 
-    def __init__(self, *, one_id_a_day: bool = True) -> None:
+    def __init__(self, dictionaries: Cache[SharedDictionary], *, one_id_a_day: bool = True) -> None:
+        self._dictionaries = dictionaries
         self._one_id_a_day = one_id_a_day
         self.keys = _NO_KEYS
         self._sources: list[Match] = []
@@ -72,8 +76,11 @@ class MatchedSeries:
         origins = self._origins[positions]
         if len(self._sources) == 1 and len(origins) == len(self._sources[0][1]):
             return self._sources[0][0].labels(self._sources[0][1])
-        whole = LabelTable.concatenate([segment.labels(rows) for segment, rows in self._sources])
-        return whole.view(origins)
+        tables = [segment.labels(rows) for segment, rows in self._sources]
+        if len(origins) < LEAST_ROWS:
+            return LabelTable.concatenate(tables).view(origins)
+        shared = functools.partial(shared_column, self._dictionaries, tuple(self._sources))
+        return LabelTable.concatenate(tables, shared).view(origins)
 
 
 def ids_of_series(

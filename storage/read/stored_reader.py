@@ -120,7 +120,7 @@ class StoredReader(Reader):
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
     ) -> MatchedSeries:
         """The keys of those series, or of at least `limit` of them."""
-        matched = MatchedSeries(one_id_a_day=self._view.one_id_a_day)
+        matched = MatchedSeries(self.scanner.caches.dictionaries, one_id_a_day=self._view.one_id_a_day)
         waiting: list[Match] = []
         waiting_rows = 0
         for segment, rows in self._matches(selectors, start_ms, end_ms):

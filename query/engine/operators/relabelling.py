@@ -69,7 +69,9 @@ def label_join(vector: Operator, target: str, separator: str, sources: Sequence[
     check_name(target, "destination", "label_join")
     labels, context = vector.labels, vector.context
     joined = LabelColumn.absent(labels.size)
-    if sources:
+    if len(sources) == 1:
+        joined = labels.column(sources[0])
+    elif sources:
         groups = labelsets.group(labels, sources)
         separator, uses = valid_utf8(separator), Counter(filter(labels.has, sources))
         size_bytes = len(separator.encode()) * (len(sources) - 1) * groups.size
