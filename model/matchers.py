@@ -158,5 +158,6 @@ def matching_rows(labels: LabelTable, selector: Selector) -> NDArray[np.bool_]:
 @brief_kernel
 def _mark_present(wanted_offsets: I32, wanted: U8, offsets: I32, data: U8, found: MutBools) -> None:
     for i in range(len(wanted_offsets) - 1):
-        if (position := find_string(offsets, data, wanted_offsets, wanted, i)) >= 0:
+        position = find_string(offsets, data, wanted_offsets, wanted, i)
+        if position >= 0:
             found[position] = True
