@@ -10,18 +10,16 @@ import orjson
 from numpy.typing import NDArray
 
 from promlake.common.arrays import offsets_of, string_buffers
-from promlake.common.jit import I8, I64, U8, MutI8, MutU8, helper, kernel
+from promlake.common.jit import F64, I64, U8, Bools, MutU8, brief_kernel, helper
 from promlake.common.numbers import format_number
-from promlake.common.words import PADDING_BYTES, copy_bytes
+from promlake.common.words import PADDING_BYTES, borrowed, copy_bytes
 from promlake.model.labels import LabelTable
-from promlake.query.engine.cells import holds_histogram
 from promlake.query.engine.histograms.table import Histograms
 from promlake.query.engine.kernels.integers import signed, unsigned
-from promlake.query.engine.labelsets import group_keys
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
 
-from .digits import time_texts, value_texts
+from .digits import LONGEST_VALUE, LOWEST_PLAIN, LOWEST_SCIENTIFIC, respell, shortest_digits, write_time
 from .histograms import histogram_strings
 from .labels import LabelWriter
 from .texts import Texts, bytes_of, room_for
@@ -32,7 +30,8 @@ _COMMA = ord(",")
 
 # Flags for a point. A series' histograms start a list of their own, after its floats.
 _HISTOGRAM, _STARTS_SERIES, _STARTS_LIST, _ENDS_SERIES = 1, 2, 4, 8
-_MOST_BESIDE_A_VALUE = 64  # Bytes of time and punctuation.
+_MOST_POINT_BYTES = LONGEST_VALUE + 64  # With its time and punctuation.
+_NO_FLAGS, _NO_TEXTS = np.empty(0, np.bool_), Texts.blank(np.zeros(1, np.int64))
 
 
 def _punctuation(is_matrix: bool) -> Texts:
@@ -82,42 +81,26 @@ def _as_array(chunks: Iterator[NDArray[np.uint8]]) -> Iterator[bytes]:
 
 
 def _series_chunks(result: QueryResult) -> Iterator[NDArray[np.uint8]]:
-    if not len(result):
+    points_per_chunk, is_histogram, table = _POINTS_PER_CHUNK, _NO_FLAGS, result.histograms
+    if not result.labels.size:
         return
-    points_per_chunk = _POINTS_PER_CHUNK
-    if result.histograms is not None:
-        points_per_chunk //= min(1 + int(np.diff(result.histograms.offsets).max(initial=0)), points_per_chunk)
+    if table is not None:
+        points_per_chunk //= min(1 + int(np.diff(table.offsets).max(initial=0)), points_per_chunk)
         result = _floats_first(result)
+        is_histogram = result.is_histogram
     for first_row, labels in LabelWriter(result.labels).batches(_LABEL_BYTES_PER_CHUNK):
         offsets = result.offsets[first_row : first_row + len(labels.offsets)]
-        end = int(offsets[-1])
-        for first in range(offsets[0], end, points_per_chunk):
-            yield _chunk(result, labels, offsets, first, min(first + points_per_chunk, end))
-
-
-def _chunk(
-    result: QueryResult, labels: Texts, offsets: NDArray[np.int64], first: int, end: int
-) -> NDArray[np.uint8]:
-    """The points `first:end`, which belong to some of the series that have these labels and offsets."""
-    cells, ts_ms, flags = result.values[first:end], result.ts_ms[first:end], np.zeros(end - first, np.int8)
-    low, high = _mark_series(offsets, first, flags)
-    if result.histograms is None:
-        values = value_texts(cells)
-    else:
-        is_histogram = holds_histogram(cells)
-        follows_float = ~np.append(holds_histogram(result.values[first - 1]), is_histogram[:-1])
-        flags[is_histogram] |= _HISTOGRAM
-        flags[is_histogram & follows_float] |= _STARTS_LIST
-        values = _mixed_texts(cells, is_histogram, result.histograms)
-    distinct = group_keys(ts_ms)
-    times, label_offsets = time_texts(ts_ms[distinct.firsts]), labels.offsets[low : high + 1]
-    out = room_for(
-        values.offsets[-1] + label_offsets[-1] - label_offsets[0] + _MOST_BESIDE_A_VALUE * len(flags)
-    )
-    size = _write_points(
-        flags, *_PUNCTUATION[result.kind], label_offsets, labels.data, distinct.ids, *times, *values, out
-    )
-    return out[:size]
+        last = offsets.item(-1)
+        for first in range(offsets.item(0), last, points_per_chunk):
+            end = min(first + points_per_chunk, last)
+            cells, ts_ms = np.ascontiguousarray(result.values[first:end]), result.ts_ms[first:end]
+            histograms = _NO_TEXTS if table is None else _histogram_texts(table.of_cells(cells))
+            out = room_for(len(labels.data) + len(histograms.data) + _MOST_POINT_BYTES * len(cells))
+            size = _write_points(
+                *(offsets, first, np.ascontiguousarray(ts_ms), cells, shortest_digits(cells), is_histogram),
+                *(*_PUNCTUATION[result.kind], *labels, *histograms, out),
+            )
+            yield out[:size]
 
 
 def _floats_first(result: QueryResult) -> QueryResult:
@@ -127,29 +110,11 @@ def _floats_first(result: QueryResult) -> QueryResult:
     return replace(result, ts_ms=result.ts_ms[order], values=result.values[order])
 
 
-def _mixed_texts(cells: NDArray[np.float64], is_histogram: NDArray[np.bool_], table: Histograms) -> Texts:
-    floats = value_texts(cells[~is_histogram])
-    offsets, data = string_buffers(histogram_strings(table.of_cells(cells)))
-    lengths = np.empty(len(cells), np.int64)
-    lengths[~is_histogram], lengths[is_histogram] = np.diff(floats.offsets), np.diff(offsets)
-    texts, is_histogram_byte = Texts.blank(offsets_of(lengths)), np.repeat(is_histogram, lengths)
-    texts.content[~is_histogram_byte] = floats.content
-    texts.content[is_histogram_byte] = data[: offsets[-1]]
+def _histogram_texts(table: Histograms) -> Texts:
+    offsets, data = string_buffers(histogram_strings(table))
+    texts = Texts.blank(offsets.astype(np.int64))
+    texts.content[:] = data[: offsets[-1]]
     return texts
-
-
-@kernel
-def _mark_series(offsets: I64, first: int, flags: MutI8) -> tuple[int, int]:
-    """Flag the ends of series among the points from `first` on. Returns the range of those that start."""
-    low = high = 0
-    for row in range(len(offsets)):
-        at = offsets[row] - first
-        low, high = low + (at < 0), high + (at < len(flags))
-        if 0 <= at < len(flags):
-            flags[at] |= _STARTS_SERIES
-        if 0 < at <= len(flags):
-            flags[at - 1] |= _ENDS_SERIES
-    return low, high
 
 
 @helper
@@ -159,30 +124,50 @@ def _append(offsets: I64, data: U8, number: int, out: MutU8, at: int) -> int:
     return at + size
 
 
-@kernel
+@brief_kernel
 def _write_points(
-    flags: I8,
+    offsets: I64,
+    first: int,
+    ts_ms: I64,
+    values: F64,
+    digits: U8,
+    is_histogram: Bools,
     mark_offsets: I64,
     marks: U8,
     label_offsets: I64,
     labels: U8,
-    time_numbers: I64,
-    time_offsets: I64,
-    times: U8,
-    value_offsets: I64,
-    values: U8,
+    histogram_offsets: I64,
+    histograms: U8,
     out: MutU8,
 ) -> int:
-    at = row = signed(0)
-    for i in range(len(flags)):
-        mark = 4 * flags[i]
-        if flags[i] & _STARTS_SERIES:
-            at = _append(mark_offsets, marks, mark, out, at)
-            at = _append(label_offsets, labels, row, out, at)
+    """Some points from `first` on, of the series that have these `offsets` and labels. Returns the size.
+
+    `is_histogram` is for all of the result's points, or else empty.
+    """
+    mark_offsets, marks, digits, out = (
+        borrowed(mark_offsets),
+        borrowed(marks),
+        borrowed(digits),
+        borrowed(out),
+    )
+    at = row = histogram = signed(0)
+    start, lowest_plain, lowest_scientific = signed(1), signed(LOWEST_PLAIN), signed(LOWEST_SCIENTIFIC)
+    for i in range(len(values)):
+        point = first + i
+        while offsets[unsigned(row + 1)] <= point:
             row += 1
-        at = _append(mark_offsets, marks, mark + 1, out, at)
-        at = _append(time_offsets, times, time_numbers[i], out, at)
-        at = _append(mark_offsets, marks, mark + 2, out, at)
-        at = _append(value_offsets, values, i, out, at)
-        at = _append(mark_offsets, marks, mark + 3, out, at)
+        flags = _STARTS_SERIES * (point == offsets[unsigned(row)])
+        flags |= _ENDS_SERIES * (point + 1 == offsets[unsigned(row + 1)])
+        if len(is_histogram) and is_histogram[point]:
+            flags |= _HISTOGRAM if is_histogram[point - 1] else _HISTOGRAM | _STARTS_LIST
+        if flags & _STARTS_SERIES:
+            at = _append(mark_offsets, marks, 4 * flags, out, at)
+            at = _append(label_offsets, labels, row, out, at)
+        at = write_time(ts_ms[i], out, _append(mark_offsets, marks, 4 * flags + 1, out, at))
+        at = _append(mark_offsets, marks, 4 * flags + 2, out, at)
+        start, end = respell(values[i], digits, start, lowest_plain, lowest_scientific, out, at)
+        if flags & _HISTOGRAM:  # In place of its NaN.
+            end = _append(histogram_offsets, histograms, histogram, out, at)
+            histogram += 1
+        at = _append(mark_offsets, marks, 4 * flags + 3, out, end)
     return at

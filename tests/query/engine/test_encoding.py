@@ -10,7 +10,7 @@ from promlake.common.arrays import offsets_of
 from promlake.common.numbers import format_general, format_number, format_value
 from promlake.model.labels import LabelTable
 from promlake.query.engine.encoding import label_set_chunks, result_chunks
-from promlake.query.engine.encoding.digits import plain_strings, time_texts, value_texts
+from promlake.query.engine.encoding.digits import plain_strings, value_texts
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
 
@@ -57,9 +57,13 @@ def test_bulk_spelling_agrees_with_single_spelling_at_every_magnitude():
 
 def test_times_have_three_decimals_or_none():
     ts_ms = np.array([0, 1, -1, 1500, -1050, 1_700_000_000_000, 1_700_000_000_010, -(2**61)])
-    assert time_texts(ts_ms).to_arrow().to_pylist() == [
+    ts_ms = np.append(ts_ms, [10**12 - 1, 10**12, 9_876_543_210_000, 10**13 - 1, 10**13, -1_234_567_890_123])
+    labels, offsets = LabelTable.from_dicts([{}]), np.array([0, len(ts_ms)])
+    text = b"".join(result_chunks(QueryResult(ValueType.MATRIX, labels, offsets, ts_ms, np.ones(len(ts_ms)))))
+    assert [time for time, _ in json.loads(text, parse_float=str, parse_int=str)[0]["values"]] == [
         *("0", "0.001", "-0.001", "1.500", "-1.050", "1700000000", "1700000000.010"),
-        "-2305843009213693.952",
+        *("-2305843009213693.952", "999999999.999", "1000000000", "9876543210", "9999999999.999"),
+        *("10000000000", "-1234567890.123"),
     ]
 
 
