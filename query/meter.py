@@ -9,7 +9,7 @@ from promlake.common.units import HOUR_MS
 from promlake.model.rollups import FIVE_MINUTES_MS
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Cost:
     """`points` is the size of the reply; `memory_bytes` is the peak. `samples` includes the rollup rows."""
 
@@ -48,12 +48,12 @@ class Meter:
 
     # The most that this read may scan, return, and hold at once. Work sizes its slices to fit.
     max_samples = max_reply_bytes = memory_limit_bytes = 2**62
+    remote = RemoteCost()
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.series = self.samples = self.hourly_rows = self.five_minute_rows = 0
         self.memory_bytes = self.peak_memory_bytes = 0
-        self.remote = RemoteCost()
 
     @property
     def cost(self) -> Cost:

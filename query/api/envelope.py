@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Envelope:
     """Each client of a shared run iterates over it, and so calls `data` for chunks of its own."""
 
@@ -24,7 +24,5 @@ class Envelope:
     def __iter__(self) -> Iterator[bytes]:
         yield b'{"status":"success","data":'
         yield from self.data()
-        for name, notes in ((b"warnings", self.warnings), (b"infos", self.infos)):
-            if notes:
-                yield b',"%b":%b' % (name, orjson.dumps(list(notes)))
-        yield b"}"
+        ending = b',"warnings":%b' % orjson.dumps(list(self.warnings)) if self.warnings else b""
+        yield ending + (b',"infos":%b}' % orjson.dumps(list(self.infos)) if self.infos else b"}")

@@ -1,7 +1,7 @@
 """A PromQL query, at an instant or over a range."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import orjson
@@ -66,15 +66,10 @@ class Query(ExpressionRead):
         if self._layers and self.view:
             seen = intersect([each.selector for each in ranges], self.view.selectors)
             self._layers = [layer for layer in self._layers if layer.has_any(seen)]
-        # Stats describe the whole query, and provisional results change without a write.
-        self._cached = None
-        if not self._stats and not self._layers:
-            view = self.view and self.view.key
-            self._cached = self._cache.query(self.text, self._expr, self._grid, self._lookback_ms, view)
         return ranges
 
     def count(self, attempt: Attempt) -> SeriesCount:
-        ranges = self.ranges
+        ranges, self._cached = self.ranges, self._cached_query()
         if self._cached is not None:
             _, steps = self._cached.look_up(attempt.reader)
             ranges = ranges_of(self._engine, self._expr, steps, self._lookback_ms)
@@ -88,10 +83,13 @@ class Query(ExpressionRead):
         start, meter, cached = time.monotonic(), attempt.meter, self._cached
         if self._stats:
             attempt.reader.will_show_costs()
+        if attempt.is_tiny and self._cache.has(self.text, self._grid, self._lookback_ms, self._view_key):
+            cached = self._cached_query()
         if cached is None or (attempt.is_tiny and cached.look_up(attempt.reader)[0] is None):
             reader = with_layers(attempt.reader, self._layers)
             attempt.prepared = self._engine.prepare(reader, self._expr, self._grid, meter, self._lookback_ms)
-            if cached is not None and attempt.prepared.estimate.samples > _SAMPLES_NOT_WORTH_KEEPING:
+            is_worth_keeping = attempt.prepared.estimate.samples > _SAMPLES_NOT_WORTH_KEEPING
+            if attempt.is_tiny and is_worth_keeping and self._cached_query() is not None:
                 raise work.TooSlowHere
         else:
             attempt.prepared = Refresh(cached, attempt.reader, meter)
@@ -115,9 +113,19 @@ class Query(ExpressionRead):
         infos = [*result.infos, PROVISIONAL_NOTE] if self._layers else result.infos
         return Envelope(lambda: _data_chunks(result, stats), warnings, infos)
 
+    @property
+    def _view_key(self) -> Hashable:
+        return self.view and self.view.key
+
+    def _cached_query(self) -> CachedQuery | None:
+        # Stats describe the whole query, and provisional results change without a write.
+        if self._stats or self._layers:
+            return None
+        return self._cache.query(self.text, self._expr, self._grid, self._lookback_ms, self._view_key)
+
 
 def _data_chunks(result: QueryResult, stats: dict[str, Any] | None) -> Iterator[bytes]:
-    yield b'{"resultType":"%b","result":' % result.kind.value.encode()
+    yield b'{"resultType":"%b","result":' % result.kind.encode()
     yield from result_chunks(result)
     yield b"}" if stats is None else b',"stats":%b}' % orjson.dumps(stats)
 

@@ -36,6 +36,10 @@ class _Key(NamedTuple):
     view: Hashable
 
 
+def _key_of(text: str, grid: Grid, lookback_ms: int | None, view: Hashable) -> _Key:
+    return _Key(text, grid.step_ms, grid.start_ms % grid.step_ms, lookback_ms, view)
+
+
 class _Entry(NamedTuple):
     """`result` includes every change up to `change_count`."""
 
@@ -72,6 +76,10 @@ class ResultCache:
             "promlake_result_cache_bytes", "Memory that kept results hold.", registry=registry
         ).set_function(lambda: self.entries.size_bytes)
 
+    def has(self, text: str, grid: Grid, lookback_ms: int | None, view: Hashable) -> bool:
+        """Whether any range of it is kept. Unlike `query`, this need not go through the expression."""
+        return not grid.is_instant and self.entries.get(_key_of(text, grid, lookback_ms, view)) is not None
+
     def query(
         self, text: str, expr: Expr, grid: Grid, lookback_ms: int | None, view: Hashable = None
     ) -> CachedQuery | None:
@@ -91,8 +99,7 @@ class ResultCache:
         ):
             self.count("uncacheable", 0, grid.size)
             return None
-        key = _Key(text, grid.step_ms, grid.start_ms % grid.step_ms, lookback_ms, view)
-        return CachedQuery(self, key, expr, grid, lead)
+        return CachedQuery(self, _key_of(text, grid, lookback_ms, view), expr, grid, lead)
 
     def count(self, outcome: str, reused_steps: int, evaluated_steps: int) -> None:
         self._queries.labels(outcome).inc()

@@ -4,7 +4,7 @@ import ipaddress
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -58,33 +58,51 @@ class Budget(StrEnum):
 class Budgets:
     def __init__(self) -> None:
         self.buckets = TokenBuckets()
+        self._settings: GuardSettings | None = None
+        # For those settings, by the place in `client_limits`, the budget and whether the read is wide.
+        self._allowances: dict[tuple[int | None, Budget, bool], tuple[Allowance, ...]] = {}
 
     def refusal(
         self, client: Requester, budget: Budget, price: Price, settings: GuardSettings
     ) -> RateLimitedError | None:
-        for owner, allowance in _allowances(client, budget, price, settings).items():
+        for owner, allowance in self._owners(client, budget, price.is_wide, settings):
             left = self.buckets.spend((owner, budget, price.is_wide), allowance, 0, time.monotonic())
             if left < 0:
                 return _refusal(client if owner else None, budget, price, allowance, -left / allowance.rate)
         return None
 
     def spend(self, client: Requester, budget: Budget, price: Price, settings: GuardSettings) -> None:
-        for owner, allowance in _allowances(client, budget, price, settings).items():
+        for owner, allowance in self._owners(client, budget, price.is_wide, settings):
             self.buckets.spend((owner, budget, price.is_wide), allowance, price.seconds, time.monotonic())
+
+    def _owners(
+        self, client: Requester, budget: Budget, is_wide: bool, settings: GuardSettings
+    ) -> Iterator[tuple[ClientKey | None, Allowance]]:
+        if settings is not self._settings:
+            self._settings, self._allowances = settings, {}
+        entries = settings.client_limits
+        place = (
+            next((i for i, each in enumerate(entries) if _applies(each, client)), None) if entries else None
+        )
+        if (key := (place, budget, is_wide)) not in self._allowances:
+            self._allowances[key] = _allowances(
+                None if place is None else entries[place], budget, is_wide, settings
+            )
+        return zip((client.key, None), self._allowances[key], strict=False)
 
 
 def _allowances(
-    client: Requester, budget: Budget, price: Price, settings: GuardSettings
-) -> dict[ClientKey | None, Allowance]:
-    """The client's own, then the global one."""
+    limits: ClientLimits | None, budget: Budget, is_wide: bool, settings: GuardSettings
+) -> tuple[Allowance, ...]:
+    """The client's own, then the global one. An unlimited client has neither."""
     rate, burst = f"{budget}_rate", f"{budget}_burst"
     default = own = Allowance(getattr(settings, rate), getattr(settings, burst))
-    if limits := next((limits for limits in settings.client_limits if _applies(limits, client)), None):
+    if limits is not None:
         if limits.unlimited:
-            return {}
+            return ()
         own = Allowance(getattr(limits, rate) or default.rate, getattr(limits, burst) or default.burst)
-    share = settings.wide_read_share if price.is_wide else 1.0
-    return {client.key: own.scaled(share), None: default.scaled(settings.global_budget_factor * share)}
+    share = settings.wide_read_share if is_wide else 1.0
+    return own.scaled(share), default.scaled(settings.global_budget_factor * share)
 
 
 def _applies(limits: ClientLimits, client: Requester) -> bool:

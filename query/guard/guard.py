@@ -21,13 +21,13 @@ from promlake.storage.read.reader import Readable
 from .budgets import Budgets
 from .lanes import Lanes, Size, lane_of
 from .ledger import Ledger
-from .loops import Loops
+from .loops import FloodKeys, Loops, flood_keys
 from .memory import MemoryPool
 from .metrics import GuardMetrics
 from .pacing import Pacer
 from .prices import Price, is_cheap_lookup, reply_seconds
 from .read import Kind, Read
-from .refusals import REFUSALS, SERVED, outcome_of
+from .refusals import REFUSALS, outcome_of
 from .reply import LongReply, Reply
 from .request import ReadRequest, shown
 from .requester import Requester
@@ -37,6 +37,8 @@ from .sharing import SharedRun
 from .tiny import TinyReads
 
 logger = logging.getLogger(__name__)
+
+_FREE = Price(0)
 
 
 class Guard:
@@ -50,7 +52,7 @@ class Guard:
         ingest_is_behind: Callable[[], bool],
         is_remote: bool,
     ) -> None:
-        self.ledger = Ledger()
+        self.settings, self.ledger = settings, Ledger()
         pool, lanes = MemoryPool(settings), Lanes(settings, is_remote)
         pacer = Pacer(settings.wide_read_share, ingest_is_behind)
         self._metrics = GuardMetrics(registry, lanes, pacer, pool, self.ledger)
@@ -60,14 +62,10 @@ class Guard:
         self._latest_runs: dict[Hashable, SharedRun] = {}
         self._is_closed = False
 
-    @property
-    def settings(self) -> GuardSettings:
-        return self._context.settings
-
     def reconfigure(self, settings: GuardSettings) -> None:
         """Reads in progress keep the caps that they began with."""
         context = self._context
-        context.settings = settings
+        self.settings = context.settings = settings
         context.pacer.background_share = settings.wide_read_share
         context.pool.reconfigure(settings)
         context.lanes.reconfigure(settings)
@@ -86,13 +84,15 @@ class Guard:
 
     async def serve(self, client: Requester, read: Read, timeout_ms: int | None = None) -> Reply:
         """Cancelling the calling task stops the work, unless an identical request still waits for it."""
+        keys = flood_keys(client, read) if read.kind.is_lookup else ()
+        is_flood = bool(keys) and self._loops.begin_lookup(keys)
         try:
-            if not read.kind.is_lookup or self.settings.rate_limits_observe_only:
-                return await self._serve(client, read, timeout_ms, is_flood=False)
-            with self._loops.looking_up(client, read) as is_flood:
-                if is_flood:
+            try:
+                if is_flood := is_flood and not self.settings.rate_limits_observe_only:
                     await self._hold("repeated", in_step=True)
-                return await self._serve(client, read, timeout_ms, is_flood)
+                return await self._serve(client, read, timeout_ms, keys, is_flood)
+            finally:
+                self._loops.end_lookup(keys)
         except PromlakeError as error:
             is_refusal = outcome_of(error) in REFUSALS and not read.kind.is_internal
             if is_refusal and self._loops.is_refused_often(client):
@@ -127,16 +127,19 @@ class Guard:
             self._metrics.count_scanned(run.cost)
             self._record(request, failure)
 
-    async def _serve(self, client: Requester, read: Read, timeout_ms: int | None, is_flood: bool) -> Reply:
+    async def _serve(
+        self, client: Requester, read: Read, timeout_ms: int | None, keys: FloodKeys, is_flood: bool
+    ) -> Reply:
         if self.ledger.running:
             # Even a refusal needs the event loop. If background work slows that down, connections pile up
             # unaccepted, and the cheap reads among them are never seen.
             self._context.pacer.note_demand()
         request, shared = self._open(client, read, timeout_ms), None
+        request.flood_keys = keys
         try:
             # A lookup may turn out to be cheap, and so pass on an empty budget.
             if not read.kind.is_lookup:
-                self._check_budget(request, Price(0))
+                self._check_budget(request, _FREE)
             if read.may_be_tiny and not is_flood and (reply := self._answer_at_once(request, read)):
                 self._record(request, None)
                 return reply
@@ -165,25 +168,25 @@ class Guard:
     def _answer_at_once(self, request: ReadRequest, read: Read) -> Reply | None:
         """It is charged afterwards."""
         client, kind, context = request.client, read.kind, self._context
-        if kind.is_lookup and self._tiny_reads.are_busy and not self._loops.is_calm(client, read):
+        if kind.is_lookup and self._tiny_reads.are_busy and not self._loops.is_calm(request.flood_keys):
             return None
         queue = context.lanes.queues[lane_of(kind, Size.SMALL, client.is_alert, False), Size.SMALL]
         if (tiny := self._tiny_reads.attempt(read, client, queue)) is None:
             return None
         context.pacer.note_demand()
-        request.first_lane, request.tiny_seconds = queue.lane.value, tiny.seconds
+        request.first_lane, request.tiny_seconds = queue.lane, tiny.seconds
         request.check_wanted()
         if tiny.pieces is None:
             return None
         price = Price(tiny.seconds + reply_seconds(tiny.pieces.plain_bytes))
         if is_cheap_lookup(kind, price, self.settings):
-            self._loops.count_cheap_lookup(client, read, price.seconds)
+            self._loops.count_cheap_lookup(request.flood_keys, price.seconds)
         else:
             if kind.is_lookup:
                 self._check_budget(request, price)
             self._charge(request, price)
         request.reply_bytes = tiny.pieces.plain_bytes
-        self._metrics.count_tiny(tiny.cost)
+        self._metrics.count_scanned(tiny.cost, is_tiny=True)
         return Reply(tiny.pieces.current, tiny.pieces.is_gzip, request.settings)
 
     def _open(self, client: Requester, read: Read, timeout_ms: int | None) -> ReadRequest:
@@ -246,7 +249,7 @@ class Guard:
             # Catch-alls give way in any case, and their storm must not count against other lookups.
             is_particular = run.state is not RunState.NEW and not run.has_catch_all
             if is_particular and is_cheap_lookup(request.kind, price, self.settings):
-                self._loops.count_cheap_lookup(request.client, run.read, price.seconds)
+                self._loops.count_cheap_lookup(request.flood_keys, price.seconds)
             shared.request_count -= 1
             if not shared.request_count:
                 shared.end()
@@ -259,23 +262,19 @@ class Guard:
 
     def _record(self, request: ReadRequest, error: BaseException | None) -> None:
         del self.ledger.running[request.id]
-        metrics, outcome, seconds = self._metrics, outcome_of(error), request.seconds
+        outcome, seconds, elapsed_seconds = (
+            outcome_of(error),
+            request.seconds,
+            time.monotonic() - request.started,
+        )
         message = shown(str(error)) if isinstance(error, PromlakeError) else ""
-        metrics.reads(request.kind, outcome).inc()
-        if outcome == SERVED:
-            metrics.by_lane(request.lane).inc()
+        self._metrics.count_read(request, outcome, seconds, elapsed_seconds)
         if seconds:
             self.ledger.expensive.add(request, seconds, outcome, message)
-            metrics.cost(request.kind).inc(seconds)
-            metrics.reply_bytes.inc(request.reply_bytes)
-
-        elapsed_seconds = time.monotonic() - request.started
         if outcome in REFUSALS:
             self.ledger.refused.add(request, 1, outcome, message)
-        else:
-            metrics.duration(request.kind).observe(elapsed_seconds)
         if 0 < self.settings.slow_query_threshold.total_seconds() < elapsed_seconds:
-            metrics.slow.inc()
+            self._metrics.slow.inc()
             logger.warning("slow query: %s", _json(request, outcome=outcome))
 
     async def _hold(self, reason: str, in_step: bool = False) -> None:

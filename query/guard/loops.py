@@ -5,9 +5,7 @@ Used only on the event loop. No person or dashboard reaches these allowances.
 
 import re
 import time
-from collections import Counter
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 
 from .budgets import Allowance, TokenBuckets
 from .read import Read
@@ -27,11 +25,13 @@ _QUOTED = re.compile(r'"[^"]*"?')
 _PARTICULAR = re.compile(r'[\w:]\{|[{,] *"[^"]*" *[,}]|[^!]= *"[^"]|=~ *"[^.\[]')
 _CATCH_ALL_SHAPE = None
 
+FloodKeys = tuple[tuple[Hashable, ...], ...]
+
 
 class Loops:
     def __init__(self) -> None:
         self._buckets = TokenBuckets()
-        self._in_progress: Counter[Hashable] = Counter()
+        self._in_progress: dict[Hashable, int] = {}
 
     def is_refused_often(self, client: Requester) -> bool:
         # Not by the client's key: a loop could vary its headers.
@@ -40,40 +40,37 @@ class Loops:
     def may_log(self) -> bool:
         return self._take(None, _LOG_LINES)
 
-    @contextmanager
-    def looking_up(self, client: Requester, read: Read) -> Iterator[bool]:
-        """Says whether this lookup is one of a flood that no budget would stop.
+    def begin_lookup(self, keys: FloodKeys) -> bool:
+        """Says whether this lookup is one of a flood that no budget would stop. `end_lookup` must follow.
 
         That is a flood of cheap lookups, or of catch-alls, whose clients may hang up before they are priced.
         """
-        keys, now = _flood_keys(client, read), time.monotonic()
+        is_flood, now = False, time.monotonic()
         if keys[0][-1] is _CATCH_ALL_SHAPE:
             self._spend(keys[0], _FLOOD_LIMITS[0][0], _LEAST_LOOKUP_SECONDS, now)
-        is_flood = any(
-            self._in_progress[key] >= at_once and self._buckets.spend(key, allowance, 0, now) < 0
-            for key, (allowance, at_once) in zip(keys, _FLOOD_LIMITS, strict=True)
-        )
-        self._in_progress.update(keys)
-        try:
-            yield is_flood
-        finally:
-            for key in keys:
-                self._in_progress[key] -= 1
-                if not self._in_progress[key]:
-                    del self._in_progress[key]
+        for key, (allowance, at_once) in zip(keys, _FLOOD_LIMITS, strict=True):
+            others = self._in_progress.get(key, 0)
+            self._in_progress[key] = others + 1
+            is_flood = is_flood or (others >= at_once and self._buckets.spend(key, allowance, 0, now) < 0)
+        return is_flood
 
-    def is_calm(self, client: Requester, read: Read) -> bool:
+    def end_lookup(self, keys: FloodKeys) -> None:
+        for key in keys:
+            if others := self._in_progress.pop(key) - 1:
+                self._in_progress[key] = others
+
+    def is_calm(self, keys: FloodKeys) -> bool:
         """Whether no flood can be starting. One shows only among lookups that wait side by side."""
-        keys, now = _flood_keys(client, read), time.monotonic()
+        now = time.monotonic()
         return keys[0][-1] is not _CATCH_ALL_SHAPE and all(
             self._buckets.spend(key, allowance, 0, now) >= 0
             for key, (allowance, _) in zip(keys, _FLOOD_LIMITS, strict=True)
         )
 
-    def count_cheap_lookup(self, client: Requester, read: Read, seconds: float) -> None:
+    def count_cheap_lookup(self, keys: FloodKeys, seconds: float) -> None:
         """A flood of one shape counts against that alone, which spares the client's other lookups."""
         now = time.monotonic()
-        for key, (allowance, _) in zip(_flood_keys(client, read), _FLOOD_LIMITS, strict=True):
+        for key, (allowance, _) in zip(keys, _FLOOD_LIMITS, strict=True):
             if not self._spend(key, allowance, max(seconds, _LEAST_LOOKUP_SECONDS), now):
                 return
 
@@ -90,7 +87,7 @@ class Loops:
         return has_token
 
 
-def _flood_keys(client: Requester, read: Read) -> list[tuple[Hashable, ...]]:
+def flood_keys(client: Requester, read: Read) -> FloodKeys:
     """A lookup's shape is its text without the label values. All that look like catch-alls have one shape.
 
     They are told by their text, since even parsing each of a storm's lookups would slow the dashboards.
@@ -99,4 +96,4 @@ def _flood_keys(client: Requester, read: Read) -> list[tuple[Hashable, ...]]:
     text = read.text[:_SHAPE_CHARACTERS]
     is_catch_all = text.endswith("}") and not _PARTICULAR.search(text)
     shape = _CATCH_ALL_SHAPE if is_catch_all else _QUOTED.sub("", text)
-    return [(client.key, read.kind, shape), (client.key, read.kind)]
+    return (client.key, read.kind, shape), (client.key, read.kind)

@@ -15,7 +15,9 @@ _POLL_SECONDS = 0.05
 
 class MemoryPool:
     def __init__(self, settings: GuardSettings) -> None:
-        self._freed = threading.Condition()
+        self._lock = threading.RLock()
+        self._freed = threading.Condition(self._lock)
+        self._waiting_count = 0
         self.used_bytes = 0
         self.reconfigure(settings)
 
@@ -26,7 +28,7 @@ class MemoryPool:
 
     def try_take(self, size_bytes: int, may_use_reserve: bool) -> bool:
         limit_bytes = self.size_bytes if may_use_reserve else self._unreserved_bytes
-        with self._freed:
+        with self._lock:
             if self.used_bytes + size_bytes > limit_bytes:
                 return False
             self.used_bytes += size_bytes
@@ -36,15 +38,18 @@ class MemoryPool:
         """Wait until it is free, or until `checkpoint` raises."""
         while not self.try_take(size_bytes, may_use_reserve):
             checkpoint()
-            with self._freed:
+            with self._lock:
+                self._waiting_count += 1
                 self._freed.wait(_POLL_SECONDS)
+                self._waiting_count -= 1
 
     def overdraw(self, size_bytes: int) -> None:
         """For a small buffer whose work is already done: it holds up new reads instead of failing."""
-        with self._freed:
+        with self._lock:
             self.used_bytes += size_bytes
 
     def give_back(self, size_bytes: int) -> None:
-        with self._freed:
+        with self._lock:
             self.used_bytes -= size_bytes
-            self._freed.notify_all()
+            if self._waiting_count:
+                self._freed.notify_all()

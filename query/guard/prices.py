@@ -15,6 +15,8 @@ _SERIES_SECONDS = 300e-9
 _LABEL_LOOKUP_SERIES_SECONDS = 10e-9
 _REPLY_BYTE_SECONDS = 8e-9
 _TYPICAL_LABEL_SET_BYTES = 300
+_LABEL_LOOKUPS = (Kind.LABEL_NAMES, Kind.LABEL_VALUES, Kind.COMPLETION)
+_LISTINGS = (Kind.SERIES, Kind.FEDERATE)
 
 
 class Price(NamedTuple):
@@ -28,8 +30,7 @@ def is_cheap_lookup(kind: Kind, price: Price, settings: GuardSettings) -> bool:
 
 
 def work_seconds(kind: Kind, cost: Cost) -> float:
-    is_label_lookup = kind in (Kind.LABEL_NAMES, Kind.LABEL_VALUES, Kind.COMPLETION)
-    series_seconds = _LABEL_LOOKUP_SERIES_SECONDS if is_label_lookup else _SERIES_SECONDS
+    series_seconds = _LABEL_LOOKUP_SERIES_SECONDS if kind in _LABEL_LOOKUPS else _SERIES_SECONDS
     rollup_rows = cost.hourly_rows + cost.five_minute_rows
     row_seconds = (cost.samples - rollup_rows) * _SAMPLE_SECONDS + rollup_rows * _ROLLUP_ROW_SECONDS
     return cost.series * series_seconds + row_seconds
@@ -41,6 +42,5 @@ def reply_seconds(size_bytes: int) -> float:
 
 def estimated_seconds(kind: Kind, estimate: Cost) -> float:
     """A query's reply is paid for once it is known: its estimate ignores filters and topk."""
-    is_listing = kind in (Kind.SERIES, Kind.FEDERATE)
-    reply_bytes = estimate.series * _TYPICAL_LABEL_SET_BYTES if is_listing else 0
+    reply_bytes = estimate.series * _TYPICAL_LABEL_SET_BYTES if kind in _LISTINGS else 0
     return work_seconds(kind, estimate) + reply_seconds(reply_bytes)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from promlake.common.lazy import lazy
 from promlake.model.matchers import MatchOp, Selector
 from promlake.query.meter import Cost, Meter
 
@@ -43,20 +44,11 @@ class Kind(StrEnum):
     # A query node's call to a writer. The query node has admitted and charged the read that it is part of.
     FORWARDED = "forwarded"
 
-    @property
-    def is_lookup(self) -> bool:
-        """Answered from the index alone."""
-        return self in _LOOKUPS
-
-    @property
-    def is_internal(self) -> bool:
-        """No budget and no blocked pattern applies to it, and it is never wide."""
-        return self in (Kind.RULE, Kind.FORWARDED)
-
-
-_LOOKUPS = frozenset(
-    {Kind.SERIES, Kind.LABEL_NAMES, Kind.LABEL_VALUES, Kind.METADATA, Kind.CARDINALITY, Kind.COMPLETION}
-)
+    def __init__(self, name: str) -> None:
+        # Answered from the index alone.
+        self.is_lookup = name in ("series", "labels", "label_values", "metadata", "cardinality", "completion")
+        # No budget and no blocked pattern applies to it, and it is never wide.
+        self.is_internal = name in ("rule", "forwarded")
 
 
 class SelectorRange(NamedTuple):
@@ -69,12 +61,12 @@ class SelectorRange(NamedTuple):
     @property
     def names_a_value(self) -> bool:
         """Whether a matcher asks for exact values, as in `up` or {job=~"a|b"}, not just for a pattern."""
-        return any(
-            bool(matcher.value)
-            if matcher.op is MatchOp.EQUAL
-            else matcher.op is MatchOp.REGEX and matcher.literals is not None and not matcher.matches_empty
-            for matcher in self.selector
-        )
+        for matcher in self.selector:
+            if matcher.op is MatchOp.EQUAL and matcher.value:
+                return True
+            if matcher.op is MatchOp.REGEX and matcher.literals is not None and not matcher.matches_empty:
+                return True
+        return False
 
     @property
     def is_catch_all(self) -> bool:
@@ -104,7 +96,10 @@ class Attempt:
         self.estimate = Cost()
         # Whatever `Read.estimate` has built for `Read.answer`.
         self.prepared: Any = None
-        self.resources = ExitStack()
+
+    @lazy
+    def resources(self) -> ExitStack:
+        return ExitStack()
 
     def close(self) -> None:
         self.prepared = None

@@ -10,10 +10,12 @@ from contextlib import suppress
 from typing import Any
 
 from promlake.common.errors import QueryCancelledError, RetryLaterError
+from promlake.common.lazy import lazy
 from promlake.common.units import format_duration, format_time, milliseconds, now_ms
 from promlake.query.meter import Cost
 
 from .budgets import Budget
+from .loops import FloodKeys
 from .prices import Price, reply_seconds
 from .read import Kind
 from .refusals import timed_out
@@ -53,13 +55,18 @@ class ReadRequest:
         self.is_exempt = kind.is_internal
         # The part of a shared run that other requests have paid for.
         self.prepaid_seconds = 0.0
+        # Of a lookup.
+        self.flood_keys: FloodKeys = ()
         self.reply_bytes = 0
         # Spent waiting for the client to take its reply, which no timeout counts.
         self.network_seconds = 0.0
         self._timeout_ms = timeout_ms
         self._run_seconds_before = 0.0
         self._is_cancelled = False
-        self._woken = asyncio.Event()
+
+    @lazy
+    def _woken(self) -> asyncio.Event:
+        return asyncio.Event()
 
     @property
     def seconds(self) -> float:
@@ -69,7 +76,7 @@ class ReadRequest:
 
     @property
     def lane(self) -> str:
-        return self.run.queue.lane.value if self.run else self.first_lane
+        return self.run.queue.lane if self.run else self.first_lane
 
     @property
     def is_being_worked_on(self) -> bool:

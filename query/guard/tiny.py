@@ -87,7 +87,6 @@ class TinyRun:
             context.pool.give_back(meter.budget_bytes)
         self.seconds = (time.thread_time() - meter.started_cpu) / CLOCK_TOLERANCE
         if self.pieces is not None:
-            self.cost = meter.cost
             self.seconds = max(self.seconds, work_seconds(read.kind, self.cost))
 
     def _answer(self, meter: TinyMeter) -> Pieces:
@@ -101,14 +100,18 @@ class TinyRun:
             if read.kind.is_lookup:  # That is all its estimate. A query's selects its series anyway.
                 attempt.series = read.count(attempt).series
             estimate = attempt.estimate = read.estimate(attempt)
-            _require(estimated_seconds(read.kind, estimate) <= _MOST_PRICE_SECONDS)
-            _require(estimate.points <= _MOST_POINTS and estimate.series <= settings.max_reply_series)
+            _require(
+                estimated_seconds(read.kind, estimate) <= _MOST_PRICE_SECONDS
+                and estimate.points <= _MOST_POINTS
+                and estimate.series <= settings.max_reply_series
+            )
             check_scanned(estimate, settings, is_estimate=True)
             may_gzip = self._client.accepts_gzip and read.may_compress
             pieces = Pieces(read.answer(attempt), may_gzip, meter.checkpoint, meter.max_reply_bytes)
             pieces.close()
         _require(pieces.is_whole)
-        check_scanned(meter.cost, settings, is_estimate=False)
+        self.cost = meter.cost
+        check_scanned(self.cost, settings, is_estimate=False)
         for observer in context.observers:
             observer(read.kind, read.text, read.ranges)
         return pieces

@@ -74,7 +74,7 @@ class Exchange:
 
     def send_whole(self, status: int, lines: bytes, body: bytes) -> None:
         """`lines` are from `header_lines`."""
-        length = b"" if status == HTTPStatus.NO_CONTENT else b"content-length: %d\r\n" % len(body)
+        length = b"" if status == 204 else b"content-length: %d\r\n" % len(body)
         head = self._head(status, lines + length)
         self.connection.write(head if self.method == "HEAD" else head + body)
         self.is_answered = True

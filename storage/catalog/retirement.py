@@ -6,7 +6,7 @@ The catalog retires and collects them, and any thread may be `reading`. One lock
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +39,14 @@ class Retirement:
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Meanwhile no file is removed that a manifest has listed since this began."""
+        yield from self._read()
+
+    def begin_reading(self) -> Callable[[], None]:
+        """Likewise, until what it returns is called or forgotten."""
+        next(reading := self._read())
+        return reading.close
+
+    def _read(self) -> Generator[None, None, None]:
         with self._lock:
             self._readers.add(began := next(self._ticks))
         try:

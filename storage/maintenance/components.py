@@ -10,7 +10,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from promlake.common.background import StoppingError
@@ -102,8 +102,7 @@ class Components:
     def reader(self, checkpoint: Callable[[], None] = lambda: None) -> StoredReader:
         catalog, changes = self.catalog, self.writer.changes
         change_count = changes.count  # Taken first, so that the snapshot holds every change up to it.
-        reading = ExitStack()
-        reading.enter_context(catalog.retirement.reading())
+        release = catalog.retirement.begin_reading()
         tombstones, metadata = self.policy.pending_tombstones, self.state.metadata
         view = StoreView(
             Scanner(catalog, self.caches, self.writer.views(), checkpoint),
@@ -111,7 +110,7 @@ class Components:
             tombstones,
             metadata,
             catalog.damage.warnings,
-            reading.close,
+            release,
             one_id_a_day=not catalog.files.has_bucket,
             note_demand=self.rollups.demand.note,
         )
