@@ -28,10 +28,15 @@ _MOST_MEMORY_BYTES = 8 * MIB
 _MOST_POINTS = PIECE_BYTES // 24
 # For all tiny reads between two looks at the sockets. Any more go to the queues, where clients take turns.
 _ROUND_SECONDS = 0.025
+# A panel that overran would do so at each refresh, and be worked out twice.
+_SPARED_SECONDS = 300
+_MOST_SPARED = 1024
 
 
 class TinyMeter(Meter):
     """It belongs to one thread, and raises TooSlowHere past its budget."""
+
+    has_overrun = False
 
     def __init__(self, context: RunContext) -> None:
         super().__init__()
@@ -50,6 +55,7 @@ class TinyMeter(Meter):
         # The thread's own clock is a system call, and cannot be ahead of the other.
         if time.monotonic() > self._next_look:
             if (left := self.started_cpu + _MOST_CPU_SECONDS - time.thread_time()) <= 0:
+                self.has_overrun = True
                 raise work.TooSlowHere
             self._next_look = time.monotonic() + left
 
@@ -70,6 +76,8 @@ class TinyRun:
     pieces: Pieces | None = None
     seconds = 0.0
     cost = Cost()
+    # Whether it was given up only when much of the work was done.
+    has_overrun = False
 
     def __init__(self, read: Read, client: Requester, context: RunContext) -> None:
         self._read, self._client, self._context = read, client, context
@@ -85,6 +93,7 @@ class TinyRun:
             pass
         finally:
             context.pool.give_back(meter.budget_bytes)
+        self.has_overrun |= meter.has_overrun
         self.seconds = (time.thread_time() - meter.started_cpu) / CLOCK_TOLERANCE
         if self.pieces is not None:
             self.seconds = max(self.seconds, work_seconds(read.kind, self.cost))
@@ -109,6 +118,7 @@ class TinyRun:
             may_gzip = self._client.accepts_gzip and read.may_compress
             pieces = Pieces(read.answer(attempt), may_gzip, meter.checkpoint, meter.max_reply_bytes)
             pieces.close()
+        self.has_overrun = not pieces.is_whole
         _require(pieces.is_whole)
         self.cost = meter.cost
         check_scanned(self.cost, settings, is_estimate=False)
@@ -123,6 +133,8 @@ class TinyReads:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._round_seconds = 0.0
+        # Until when each client's read, by their hash, goes straight to its lane. The oldest first.
+        self._spared: dict[int, float] = {}
 
     @property
     def are_busy(self) -> bool:
@@ -131,9 +143,10 @@ class TinyReads:
 
     def attempt(self, read: Read, client: Requester, queue: FairQueue) -> TinyRun | None:
         """`queue` is where it would wait, and it overtakes nobody there."""
-        context = self._context
+        context, key, started = self._context, hash((client.key, read.kind, read.text)), time.monotonic()
         if (
             len(read.text) > _MOST_CHARACTERS
+            or self._spared.get(key, 0) > started
             or context.is_remote
             or queue.queued
             or self._round_seconds > _ROUND_SECONDS
@@ -142,9 +155,14 @@ class TinyReads:
             return None
         if not self.are_busy:
             asyncio.get_running_loop().call_soon(self._end_round)
-        tiny, started = TinyRun(read, client, context), time.monotonic()
+        tiny = TinyRun(read, client, context)
         tiny.run()
         self._round_seconds += time.monotonic() - started
+        if tiny.has_overrun:
+            self._spared.pop(key, None)
+            self._spared[key] = started + _SPARED_SECONDS
+            if len(self._spared) > _MOST_SPARED:
+                del self._spared[next(iter(self._spared))]
         return tiny
 
     def _end_round(self) -> None:

@@ -148,6 +148,26 @@ def test_one_that_overruns_its_time_starts_again_on_a_thread(make_reads, registr
     assert at_once(registry) == 0
 
 
+@pytest.mark.parametrize(("spared_seconds", "served"), [(300, 1), (0, 2)])
+def test_one_that_overran_is_not_tried_again_for_a_while(
+    make_reads, registry, monkeypatch, spared_seconds, served
+):
+    monkeypatch.setattr(tiny, "_SPARED_SECONDS", spared_seconds)
+    reads = make_reads()
+
+    async def scenario():
+        await panel(reads, f"sum({NODE})")
+        before = at_once(registry)
+        with monkeypatch.context() as patch:
+            patch.setattr(tiny, "_MOST_CPU_SECONDS", 0)
+            await panel(reads)
+        await panel(reads)
+        await panel(reads, f"max({NODE})")
+        assert at_once(registry) - before == served
+
+    asyncio.run(scenario())
+
+
 def test_it_gives_way_to_writes_and_overtakes_nobody(make_reads, registry):
     behind = [True]
     reads = make_reads(ingest_is_behind=lambda: behind[0])
