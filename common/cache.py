@@ -6,7 +6,7 @@ The budget owns the entries, and its lock guards them. Any thread may use a cach
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from . import work
@@ -26,13 +26,14 @@ class CacheBudget:
         self._protected_bytes = 0
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, protected: bool) -> Any:
-        entries = self._protected if protected else self._ordinary
+    def get(self, tag: object, keys: Iterable[Hashable], protected: bool) -> list[Any]:
+        entries, found = self._protected if protected else self._ordinary, []
         with self._lock:
-            if (entry := entries.get(key)) is None:
-                return None
-            entries.move_to_end(key)
-            return entry[0]
+            for key in keys:
+                if entry := entries.get((tag, key)):
+                    entries.move_to_end((tag, key))
+                found.append(entry and entry[0])
+        return found
 
     def put(self, key: Hashable, value: object, size_bytes: int, protected: bool) -> None:
         with self._lock:
@@ -75,7 +76,10 @@ class Cache(Generic[_Value]):
         return self.budget.size_bytes
 
     def get(self, key: Hashable) -> _Value | None:
-        return self.budget.get((self._tag, key), self._protected)
+        return self.budget.get(self._tag, (key,), self._protected)[0]
+
+    def get_all(self, keys: Iterable[Hashable]) -> list[_Value | None]:
+        return self.budget.get(self._tag, keys, self._protected)
 
     def put(self, key: Hashable, value: _Value, size_bytes: int) -> None:
         self.budget.put((self._tag, key), value, size_bytes, self._protected)

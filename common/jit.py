@@ -146,6 +146,22 @@ def store_fence(typing_context):  # type: ignore[no-untyped-def]
     return numba.void(), generate
 
 
+@numba.extending.intrinsic
+def integers_at(typing_context, address, size):  # type: ignore[no-untyped-def]
+    """In a kernel: the `I64` array at an address, for one that takes any number of arrays. Python owns it."""
+    kind = _array("int64")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, item_bytes = context.make_array(kind)(context, builder), context.get_constant(numba.intp, 8)
+        data = builder.inttoptr(arguments[0], array.data.type)
+        context.populate_array(
+            array, data=data, shape=[arguments[1]], strides=[item_bytes], itemsize=item_bytes, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(numba.int64, numba.int64), generate
+
+
 def _dependency_digest(function: FunctionType) -> str:
     """A digest of the helpers' files and the constants that `function` uses, and of bounds checking."""
     digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())

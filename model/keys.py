@@ -21,7 +21,7 @@ from .labels import LabelColumn
 Key = tuple[str, int]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Keys:
     """Sorted and without repeats."""
 
@@ -43,6 +43,23 @@ class Keys:
     @classmethod
     def none(cls) -> Keys:
         return cls(LabelColumn.absent(0), np.empty(0, np.int64))
+
+    @classmethod
+    def of_metric(cls, name: str, metrics: LabelColumn, ids: NDArray[np.int64]) -> Keys:
+        """At least one, all known to have that metric."""
+        keys = cls(metrics, ids)
+        vars(keys).update(
+            _metric_runs=([name], [0, len(ids)]), span=((name, ids.item(0)), (name, ids.item(-1)))
+        )
+        return keys
+
+    @lazy
+    def listed(self) -> list[Key]:
+        """For a few."""
+        (names, starts), ids, listed = self._metric_runs, self.ids.tolist(), list[Key]()
+        for name, first, end in zip(names, starts, starts[1:], strict=False):
+            listed += zip(itertools.repeat(name), ids[first:end])
+        return listed
 
     def take(self, rows: NDArray[Any] | slice) -> Keys:
         return Keys(self.metrics.take(rows), self.ids[rows])

@@ -98,8 +98,12 @@ def assemble(pieces: Sequence[Piece], series_count: int) -> tuple[Assembled, Rep
     payload = None
     if pieces and pieces[0].payload is not None:
         pieces, payload = _share_payload(pieces)
-    rows = _joined(pieces, series_count, payload)
-    offsets, ts_ms, cells, _ = rows
+    return in_time_order(_joined(pieces, series_count, payload))
+
+
+def in_time_order(rows: Assembled) -> tuple[Assembled, Repeats]:
+    """The last step of `assemble`, for series whose rows come in any order. It may change the arrays."""
+    offsets, ts_ms, cells, payload = rows
     if not (longest := _longest_unordered(offsets, ts_ms)):
         return rows, Repeats()
     if payload is not None:

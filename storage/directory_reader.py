@@ -111,9 +111,6 @@ class _FollowingScanner(Scanner):
     def pieces(self, *arguments: Any) -> list[Piece]:
         return self.following(super().pieces, *arguments)
 
-    def pieces_at_hand(self, *arguments: Any) -> list[Piece] | None:
-        return self.following(super().pieces_at_hand, *arguments)
-
     def might_hold(self, *arguments: Any) -> bool:
         return self.following(super().might_hold, *arguments)
 

@@ -58,7 +58,7 @@ def _unite(
     return unite_dictionaries(codes, sizes, dictionaries)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Never changed, but a frozen one takes three times as long to make.
 class LabelColumn:
     """One label of many series: series `i` has `values[codes[i]]`.
 

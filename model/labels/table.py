@@ -25,6 +25,7 @@ from promlake.common.arrays import (
 )
 
 from .column import ONLY_EMPTY, SMALL_TEXT_BYTES, LabelColumn, sorted_dictionary, text_size
+from .packed import MOST_PACKED_SETS, PackedLabels
 from .rows import PAIR_BYTES, LabelRows
 
 # Up to this many names, going through every column is the quickest way to whole label sets.
@@ -32,6 +33,7 @@ FEW_NAMES = 64
 SETS_PER_PASS = 4096
 _SAMPLED_SETS = 512
 _FEW_CELLS = 4096
+_MOST_PACKED_TABLES = 8
 # A column of fewer sets is not worth reserving.
 _SMALL_COLUMN_SETS = 1024
 _LARGEST_KEPT_SETS, _LARGEST_KEPT_CELLS = 100_000, 100_000 * FEW_NAMES
@@ -42,9 +44,10 @@ class LabelTable:
 
     `names` is sorted, and may include labels that no series in the table has. Whatever needs all the labels
     of a table that `is_sparse` reads them by row, at a cost that follows the labels that are present.
+    A small table may also be `packed`, and its views then are too.
     """
 
-    __slots__ = ("_columns", "_known", "_load", "_load_rows", "_width", "names", "size")
+    __slots__ = ("_columns", "_known", "_load", "_load_rows", "_width", "names", "packed", "size")
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class LabelTable:
         self._load_rows = load_rows if len(self.names) > FEW_NAMES else None
         self._width = len(self.names) if width is None else min(width, len(self.names))
         self._columns: dict[str, LabelColumn] = {}
+        self.packed: PackedLabels | None = None
 
     def __len__(self) -> int:
         return self.size
@@ -70,6 +74,12 @@ class LabelTable:
     def from_columns(cls, size: int, columns: Mapping[str, LabelColumn]) -> LabelTable:
         table = cls(size, columns, columns.__getitem__)
         table._columns = dict(columns)
+        return table
+
+    @classmethod
+    def from_packed(cls, packed: PackedLabels) -> LabelTable:
+        table = cls(packed.codes.shape[1], packed.names, packed.column)
+        table.packed = packed
         return table
 
     @classmethod
@@ -92,6 +102,10 @@ class LabelTable:
         if len(tables) <= 1:
             return tables[0] if tables else cls.from_columns(0, {})
         size = sum(table.size for table in tables)
+        packed = [table.packed for table in tables if table.packed]
+        is_small = size <= 2 * MOST_PACKED_SETS and len(packed) == len(tables) <= _MOST_PACKED_TABLES
+        if is_small and len({name for table in tables for name in table.names}) <= FEW_NAMES:
+            return cls.from_packed(PackedLabels.concatenate(packed))
         # Columns with large dictionaries of their own. Others come to share those, so they stay reserved.
         large: dict[str, LabelColumn] = {}
 
@@ -180,6 +194,8 @@ class LabelTable:
     ) -> LabelTable:
         """Some of the sets, with some of the labels. None means all."""
         kept = self._known if names is None else self._known.intersection(names)
+        if self.packed and (rows is None or len(rows) <= 2 * MOST_PACKED_SETS):
+            return LabelTable.from_packed(self.packed.view(rows, None if names is None else kept))
 
         def load_rows(wanted: NDArray[np.int64]) -> LabelRows:
             found = self.rows(wanted if rows is None else rows[wanted].astype(np.int64, copy=False))

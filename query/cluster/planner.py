@@ -50,7 +50,7 @@ class RayPlanner(Planner):
         self, expr: Expr, vector: Operator, grid: Grid, subquery_points: int, least_samples: int
     ) -> Operand | None:
         context = self._context
-        wanted = next(context.timing.selector_ranges(expr, grid), None)
+        wanted = next(iter(context.timing.selector_ranges(expr, grid)), None)
         if wanted is None or not vector.labels.size:
             return None
         selection, samples = context.select(wanted), context.estimate_samples(wanted) + subquery_points

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -83,7 +84,7 @@ class SampleBlock(NamedTuple):
 
     def trimmed(self) -> SampleBlock:
         """Without empty series and unused histograms."""
-        filled = np.flatnonzero(self.lengths)
+        filled = self.lengths.nonzero()[0]
         if len(filled) == len(self.rows) and self.histograms is None:
             return self
         pool = HistogramPool()
@@ -102,7 +103,7 @@ def stored_floats(
 ) -> SampleBlock:
     """A stored NaN must not pass for a histogram's cell. Most blocks have none, which `min` shows."""
     samples = SampleBlock(rows, offsets, ts_ms, values)
-    if not len(values) or not np.isnan(values.min()):
+    if not len(values) or not math.isnan(np.minimum.reduce(values)):
         return samples
     nans = values[np.isnan(values)]
     if holds_histogram(nans).any():
@@ -112,7 +113,7 @@ def stored_floats(
 
 def _keep_present(samples: SampleBlock, shared_times: bool) -> SampleBlock:
     count = np.count_nonzero(present(samples.cells))
-    offsets, ts_ms, cells = np.empty_like(samples.offsets), np.empty(count + 1, np.int64), np.empty(count + 1)
+    offsets, ts_ms, cells = samples.offsets.copy(), np.empty(count + 1, np.int64), np.empty(count + 1)
     keep_present(samples.offsets, samples.ts_ms, shared_times, samples.cells, offsets, ts_ms, cells)
     return SampleBlock(samples.rows, offsets, ts_ms[:count], cells[:count], samples.histograms)
 

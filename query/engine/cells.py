@@ -22,7 +22,9 @@ _NUMBER_MASK = (1 << _TAG_SHIFT) - 1
 
 
 def absent_cells(*shape: int) -> Cells:
-    return np.full(shape, ABSENT_BITS, np.int64).view(np.float64)
+    bits = np.empty(shape, np.int64)
+    bits.fill(ABSENT_BITS)
+    return bits.view(np.float64)
 
 
 def present(cells: Cells) -> NDArray[np.bool_]:

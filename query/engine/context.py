@@ -5,13 +5,15 @@ Only the query's own thread selects series and plans. Tasks may use the meter an
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from promlake.common.lazy import lazy
 from promlake.common.units import MIB
 from promlake.model.labels import LabelTable
+from promlake.model.matchers import Selector
 from promlake.query.meter import Meter
-from promlake.query.promql.nodes import VectorSelector
 
 from .notes import Notes
 from .resolution import Resolution, choose_resolution
@@ -43,6 +45,17 @@ class Overwrite(NamedTuple):
     names: tuple[str, ...]
 
 
+class Source:
+    """A selector's series, and how their rows will be read."""
+
+    def __init__(self, wanted: SelectorRange, selection: Selection) -> None:
+        self.wanted, self.selection = wanted, selection
+
+    @lazy
+    def resolution(self) -> Resolution:
+        return choose_resolution(self.selection, self.wanted)
+
+
 class Context:
     """`block_cells` bounds a block's cells and samples. `held_bytes` is what a time slice may keep whole."""
 
@@ -68,30 +81,31 @@ class Context:
         self.block_cell_bytes = BYTES_PER_BLOCK_CELL
         self.overwrites: list[Overwrite] = []
         self.reader = reader
-        self._selections: dict[tuple[VectorSelector, int, int], Selection] = {}
-        self._resolutions: dict[SelectorRange, Resolution] = {}
+        self._selections: dict[tuple[Selector, int, int], Selection] = {}
+        # By the id of the selector, which the value keeps alive. Hashing a selector takes many calls.
+        self._sources: dict[tuple[object, ...], Source] = {}
 
     def select(self, wanted: SelectorRange) -> Selection:
-        selection = self._selections.get(wanted[:3])
+        selection = self._selections.get(key := (wanted.selector.matchers, wanted.start_ms, wanted.end_ms))
         if selection is None:
             self.checkpoint()
-            selection = self.reader.select([wanted.selector.matchers], wanted.start_ms, wanted.end_ms)
-            self.meter.add_series(len(selection))
-            self.meter.reserve(len(selection) * SERIES_BYTES)
-            self._selections[wanted[:3]] = selection
+            selection = self._selections[key] = self.reader.select([key[0]], wanted.start_ms, wanted.end_ms)
+            self.meter.add_series(selection.labels.size)
+            self.meter.reserve(selection.labels.size * SERIES_BYTES)
         return selection
 
-    def resolution(self, wanted: SelectorRange) -> Resolution:
-        if wanted not in self._resolutions:
-            self._resolutions[wanted] = choose_resolution(self.select(wanted), wanted)
-        return self._resolutions[wanted]
+    def source(self, wanted: SelectorRange) -> Source:
+        source = self._sources.get(key := (id(wanted.selector), *wanted[1:]))
+        if source is None:
+            source = self._sources[key] = Source(wanted, self.select(wanted))
+        return source
 
     def estimate_samples(self, wanted: SelectorRange) -> int:
-        """A row of rollups counts as one."""
-        return self.resolution(wanted).rows.total()
+        return self.source(wanted).resolution.samples
 
-    def row_ranges(self, first: int, end: int, steps: int, max_cells: int = 0) -> Iterator[tuple[int, int]]:
+    def row_ranges(self, first: int, end: int, steps: int, max_cells: int = 0) -> Iterable[tuple[int, int]]:
         """Cut some rows into ranges of about equal size, each of which fits a block."""
         count = -(-(end - first) // max((max_cells or self.block_cells) // steps, 1))
-        for number in range(count):
-            yield first + (end - first) * number // count, first + (end - first) * (number + 1) // count
+        if count <= 1:
+            return [(first, end)] * count
+        return itertools.pairwise(first + (end - first) * number // count for number in range(count + 1))

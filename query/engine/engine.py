@@ -47,7 +47,7 @@ class Engine:
 
     def selector_ranges(self, expr: Expr, grid: Grid, lookback_ms: int | None = None) -> list[SelectorRange]:
         """Every selector that the expression reads, in source order. It needs no index."""
-        return list(self._timing(grid, lookback_ms).selector_ranges(grid.bind(expr), grid))
+        return self._timing(grid, lookback_ms).selector_ranges(grid.bind(expr), grid)
 
     def prepare(
         self, reader: Reader, expr: Expr, grid: Grid, meter: Meter, lookback_ms: int | None = None

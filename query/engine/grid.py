@@ -54,8 +54,8 @@ class Grid:
         except BadInputError as error:
             raise BadInputError(f'invalid parameter "query": {error}') from None
 
-    def times_ms(self) -> NDArray[np.int64]:
-        return np.arange(self.size, dtype=np.int64) * self.step_ms + self.start_ms
+    def times_ms(self, shift_ms: int = 0) -> NDArray[np.int64]:
+        return np.arange(self.size, dtype=np.int64) * self.step_ms + (self.start_ms + shift_ms)
 
     def slices(self, max_steps: int) -> Iterator[Grid]:
         """Consecutive grids of about equal size that cover this one."""

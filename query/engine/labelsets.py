@@ -26,7 +26,7 @@ from promlake.model.labels import (
 )
 from promlake.model.strong_fingerprint import label_set_hashes
 
-from .kernels.hashing import number_keys
+from .kernels.hashing import number_columns, number_keys
 
 # What an operation that changes a value's meaning drops.
 METADATA = (METRIC_NAME, "__type__", "__unit__")
@@ -108,6 +108,8 @@ def group_codes(size: int, columns: Iterable[tuple[NDArray[Any], int]]) -> Group
 
 def group(labels: LabelTable, names: Iterable[str], marks_count: bool = False) -> Groups:
     """Rows that agree on these labels. `DROP_MARK` is ignored unless `marks_count`."""
+    if labels.packed:
+        return _group_packed(labels.packed.view(None, set(names)).codes)
     wanted = sorted(name for name in set(names) if labels.has(name) and (marks_count or name != DROP_MARK))
     if len(wanted) > FEW_NAMES and (sparse := labels.view(names=wanted)).is_sparse:
         return _group_by_hash(sparse)
@@ -119,6 +121,14 @@ def group(labels: LabelTable, names: Iterable[str], marks_count: bool = False) -
             yield column.codes, len(column.values)
 
     return group_codes(labels.size, columns())
+
+
+def _group_packed(codes: NDArray[np.int32]) -> Groups:
+    size = codes.shape[1]
+    ids, firsts = np.empty(size, np.int64), np.empty(size, np.int64)
+    return Groups(
+        ids, firsts[: number_columns(codes, np.zeros(2 << size.bit_length(), np.int32), ids, firsts)]
+    )
 
 
 def _group_by_hash(labels: LabelTable) -> Groups:
@@ -137,6 +147,12 @@ def names_without(labels: LabelTable, unwanted: Collection[str]) -> list[str]:
 
 def are_constant(labels: LabelTable, names: Iterable[str]) -> bool:
     """Whether every row has the same values for these labels."""
+    if labels.packed and labels.size:
+        for name in set(labels.names).intersection(names):
+            listed = labels.packed.codes[labels.names.index(name)].tolist()
+            if listed.count(listed[0]) < len(listed):
+                return False
+        return True
     names = [name for name in names if labels.has(name) and name != DROP_MARK] if labels.size > 1 else []
     if len(names) > FEW_NAMES:
         return group(labels, names).size == 1
@@ -153,7 +169,7 @@ def take(labels: LabelTable, rows: NDArray[Any], names: Iterable[str] | None = N
 
 
 def without(labels: LabelTable, unwanted: Collection[str]) -> LabelTable:
-    return labels.view(None, names_without(labels, unwanted), LabelTable.read)
+    return labels.view(None, set(labels.names).difference(unwanted), LabelTable.read)
 
 
 def constant_column(size: int, value: str) -> LabelColumn:
@@ -169,10 +185,10 @@ def sorted_order(labels: LabelTable) -> NDArray[np.int64]:
         return np.arange(labels.size)
     if labels.is_sparse:
         return _sorted_by_row(labels.to_rows())
-    if labels.size <= _FEW_ROWS and labels.names:
-        keys = np.array([labels.column(name).codes for name in reversed(labels.names)])
-        if np.count_nonzero(keys) == keys.size:
-            return np.lexsort(keys)
+    if labels.names and labels.packed:
+        return _sorted_codes(labels.packed.codes[::-1])
+    if labels.names and labels.size <= _FEW_ROWS:
+        return _sorted_codes(np.array([labels.column(name).codes for name in reversed(labels.names)]))
     words: list[NDArray[np.int64]] = []
     scale = room = _key_room(labels.size)
     has_later = np.zeros(labels.size, np.bool_)
@@ -197,6 +213,14 @@ def sorted_order(labels: LabelTable) -> NDArray[np.int64]:
         work.checkpoint()
         order = order[stable_order(word[order])]
     return order
+
+
+def _sorted_codes(keys: NDArray[np.int32]) -> NDArray[np.int64]:
+    """They have a row for each label, from the last to the first."""
+    if np.count_nonzero(keys) < keys.size:
+        is_absent = keys == 0
+        keys = np.where(is_absent & ~np.logical_and.accumulate(is_absent), np.iinfo(np.int32).max, keys)
+    return np.lexsort(keys)
 
 
 def _sorted_by_row(rows: LabelRows) -> NDArray[np.int64]:

@@ -165,11 +165,11 @@ class Notes:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return self._listed(_WARNING, "warning")
+        return self._listed(_WARNING, "warning") if self._positions else ()
 
     @property
     def infos(self) -> tuple[str, ...]:
-        return self._listed(_INFO, "info")
+        return self._listed(_INFO, "info") if self._positions else ()
 
     def _add(self, message: str, where: Expr) -> None:
         where = unwrap(where)

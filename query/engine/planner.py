@@ -6,11 +6,11 @@ from collections.abc import Callable
 from promlake.model.labels import METRIC_NAME, LabelTable
 from promlake.model.matchers import MatchOp
 from promlake.query.promql import nodes
-from promlake.query.promql.functions import ValueType
+from promlake.query.promql.functions import FUNCTIONS, ValueType
 from promlake.query.promql.literals import valid_utf8
 from promlake.query.promql.nodes import TRIM_OPERATORS, Expr, unwrap, walk
 
-from .context import Context, Overwrite
+from .context import Context, Overwrite, Source
 from .grid import Grid
 from .labelsets import METADATA
 from .operators import subqueries
@@ -43,6 +43,7 @@ from .operators.selectors import Latest, Stored
 from .operators.sets import Filtered, union
 from .operators.sorting import sort_by_labels, sort_by_value
 from .operators.windows import PICKING_FUNCTIONS, WINDOW_FUNCTIONS, Windowed
+from .timing import Window
 
 _MAY_READ_TO_PLAN = ("count_values", "info", "histogram_quantiles")
 _READ_TOTALS = ("histogram_count", "histogram_sum", "histogram_avg")
@@ -129,7 +130,8 @@ class Planner:
     def matrix(self, expr: Expr, grid: Grid) -> RangeVector:
         expr = unwrap(expr)
         if isinstance(expr, nodes.MatrixSelector):
-            stored = self._samples(expr, grid, None)
+            source = self._context.source(self._timing.selector_range(expr, grid))
+            stored = self._samples(source, self._timing.window(expr))
             return WithEdges(stored) if stored.window.edges else stored
         assert isinstance(expr, nodes.Subquery)
         window, step_ms = self._timing.window(expr), self._timing.step_ms(expr)
@@ -143,18 +145,14 @@ class Planner:
     def _stored(
         self, node: nodes.VectorSelector | nodes.MatrixSelector, grid: Grid, function: str | None = None
     ) -> Windows:
-        wanted = self._timing.selector_range(node, grid, function)
-        if self._context.resolution(wanted).spans:
-            return RolledUp(self._context, wanted, self._timing.window(node, function))
-        return self._samples(node, grid, function)
+        window = self._timing.window(node, function)
+        source = self._context.source(self._timing.range_in(window, node, grid, function))
+        if source.resolution.spans:
+            return RolledUp(self._context, source, window)
+        return self._samples(source, window)
 
-    def _samples(
-        self, node: nodes.VectorSelector | nodes.MatrixSelector, grid: Grid, function: str | None
-    ) -> Stored:
-        wanted = self._timing.selector_range(node, grid, function)
-        stored = Stored(
-            self._context, wanted, self._timing.window(node, function), _needs_only_totals(self._path)
-        )
+    def _samples(self, source: Source, window: Window) -> Stored:
+        stored = Stored(self._context, source, window, _needs_only_totals(self._path))
         self._context.reads_histograms |= stored.may_hold_histograms
         return stored
 
@@ -182,14 +180,14 @@ class Planner:
         return [self.scalar(argument, grid) for argument in call.args if argument.type is ValueType.SCALAR]
 
     def _windowed(self, call: nodes.Call, grid: Grid) -> Operator:
-        matrix = next(argument for argument in call.args if argument.type is ValueType.MATRIX)
+        matrix = call.args[FUNCTIONS[call.name].arg_types.index(ValueType.MATRIX)]
         if isinstance(selector := unwrap(matrix), nodes.MatrixSelector):
             if selector.selector.edges:
                 check_function(selector.selector.edges, call.name)
             source = self._stored(selector, grid, call.name)
         else:
             source = self.matrix(matrix, grid)
-        result = Windowed(call, source, self._scalars(call, grid), grid)
+        result = Windowed(call, source, self._scalars(call, grid) if len(call.args) > 1 else (), grid)
         if call.name == "absent_over_time":
             return Absent(result, _absent_labels(matrix))
         if call.name in PICKING_FUNCTIONS:

@@ -7,8 +7,7 @@ little before that, as those of Grafana's `$__rate_interval` do: its tail is the
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,21 +40,24 @@ _DEMANDING_RANGE_MS, _HOURS_EXAMINED, _DEMANDING_HOURS = 12 * HOUR_MS, 48, 6
 class Resolution(NamedTuple):
     """`spans` rise, and cover the windows. There are none if only samples are read, in the usual way.
 
-    `rows` is about how many will be read at each width.
+    `rows` is about how many will be read at each width, and `samples` counts each of them as one.
     """
 
     spans: Sequence[Span]
-    rows: Counter[int]
+    rows: Mapping[int, int]
+    samples: int
     has_tails: bool = False
 
 
 def choose_resolution(selection: Selection, wanted: SelectorRange) -> Resolution:
     """Raises if neither the rollups can answer, nor the samples, which have expired."""
-    spans: list[Span] = []
-    has_tails, rows = False, Counter[int]()
     expired = selection.expired_hours(wanted.start_ms, wanted.end_ms)
-    may_serve = len(selection) and wanted.function in ROLLUP_FUNCTIONS and (len(expired) or _may_gain(wanted))
-    if may_serve and not selection.has_rows(Table.HISTOGRAMS):
+    if not len(expired) and not _may_gain(wanted):
+        samples = selection.estimate_samples(wanted.start_ms, wanted.end_ms)
+        return Resolution((), {SAMPLES: samples}, samples)
+    spans: list[Span] = []
+    has_tails, rows = False, dict.fromkeys((SAMPLES, *WIDTHS_MS), 0)
+    if len(selection) and wanted.function in ROLLUP_FUNCTIONS and not selection.has_rows(Table.HISTOGRAMS):
         choice = _Choice(selection, wanted, expired)
         spans, has_tails = choice.spans(), choice.has_tails
         for span in spans:
@@ -66,7 +68,7 @@ def choose_resolution(selection: Selection, wanted: SelectorRange) -> Resolution
     for _, start_ms, end_ms in reversed(of_samples) if len(expired) else ():
         selection.require_samples(start_ms, end_ms, None, functools.partial(remedy_for, wanted))
     rows[SAMPLES] = _estimate_samples(selection, of_samples)
-    return Resolution(spans, rows, has_tails)
+    return Resolution(spans, rows, sum(rows.values()), has_tails)
 
 
 def remedy_for(wanted: SelectorRange) -> str:

@@ -25,7 +25,7 @@ class ResultSeries(NamedTuple):
     histograms: list[tuple[int, dict[str, Any]]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Never changed, but a frozen one takes three times as long to make.
 class QueryResult:
     """Series `i` has the points `offsets[i]:offsets[i + 1]`: at least one, and exactly one in a vector.
 

@@ -49,14 +49,17 @@ class Scheduler:
         self._meter.checkpoint()
 
     def in_order(self, tasks: Iterable[Callable[[], _Result]]) -> Iterator[_Result]:
-        tasks = iter(tasks)
-        first = list(itertools.islice(tasks, 2))
-        depth = self.depth if len(first) > 1 else 1
-        tasks = itertools.chain(first, tasks)
-        del first
+        """The caller works for the query's meter, and ignores NumPy's errors, as tasks on the pool do."""
+        if (depth := self.depth) > 1:
+            tasks = iter(tasks)
+            first = list(itertools.islice(tasks, 2))
+            depth, tasks = depth if len(first) > 1 else 1, itertools.chain(first, tasks)
+            del first
         if depth == 1:
-            yield from map(self._run, tasks)
-            return
+            return map(self._run_here, tasks)
+        return self._side_by_side(tasks, depth)
+
+    def _side_by_side(self, tasks: Iterable[Callable[[], _Result]], depth: int) -> Iterator[_Result]:
         jobs: deque[_Job[_Result]] = deque()
         for task in tasks:
             jobs.append(_Job(task, self._pool.submit(self._run, task)))
@@ -73,11 +76,14 @@ class Scheduler:
             wait([future for future in self._submitted if not future.cancel()])
             self._submitted.clear()
 
-    def _run(self, task: Callable[[], _Result]) -> _Result:
+    def _run_here(self, task: Callable[[], _Result]) -> _Result:
         self.checkpoint()
+        return task()
+
+    def _run(self, task: Callable[[], _Result]) -> _Result:
         # NaN and infinity are ordinary values in PromQL.
         with np.errstate(all="ignore"), work.working_for(self._meter):
-            return task()
+            return self._run_here(task)
 
     def _finish_first(self, jobs: deque[_Job[_Result]]) -> _Result:
         while not jobs[0].future.done():
@@ -88,6 +94,6 @@ class Scheduler:
             else:
                 self._submitted.remove(job.future)
                 job.future = Future()
-                job.future.set_result(self._run(job.task))
+                job.future.set_result(self._run_here(job.task))
         self._submitted.discard(jobs[0].future)
         return jobs.popleft().future.result()

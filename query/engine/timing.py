@@ -1,8 +1,6 @@
 """Which times each part of an expression is evaluated at, and which samples that needs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +24,7 @@ from .grid import Grid
 
 # Stands for the function that picks a series' latest sample.
 INSTANT_SELECTOR = "selector"
+_SELECTORS = (VectorSelector, MatrixSelector)
 
 
 class SelectorRange(NamedTuple):
@@ -43,8 +42,7 @@ class SelectorRange(NamedTuple):
     function: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Window:
+class Window(NamedTuple):
     """At a step `t`, the samples in `(t - offset - length, t - offset]`. `at_ms` stands in for every `t`.
 
     With `edges`, it also has those up to `margin_ms` before that, and if it is smoothed, as long after.
@@ -67,7 +65,7 @@ class Window:
 
     def ends_ms(self, grid: Grid) -> NDArray[np.int64]:
         if self.at_ms is None:
-            return grid.times_ms() - self.offset_ms
+            return grid.times_ms(-self.offset_ms)
         return np.full(grid.size, self.at_ms - self.offset_ms)
 
     def span_ms(self, grid: Grid) -> tuple[int, int]:
@@ -84,8 +82,7 @@ class Window:
         return Grid(start_ms, step_ms, max((end_ms - start_ms) // step_ms + 1, 0))
 
 
-@dataclass(frozen=True, slots=True)
-class Timing:
+class Timing(NamedTuple):
     """`grid` is that of the whole query, which `@ start()` and `@ end()` refer to."""
 
     grid: Grid
@@ -124,7 +121,12 @@ class Timing:
     def selector_range(
         self, node: VectorSelector | MatrixSelector, grid: Grid, function: str | None = None
     ) -> SelectorRange:
-        window = self.window(node, function)
+        return self.range_in(self.window(node, function), node, grid, function)
+
+    def range_in(
+        self, window: Window, node: VectorSelector | MatrixSelector, grid: Grid, function: str | None
+    ) -> SelectorRange:
+        """For a caller that already has the node's window."""
         step_ms = grid.step_ms if grid.size > 1 and window.at_ms is None else 0
         selector, function = (
             (node, INSTANT_SELECTOR) if isinstance(node, VectorSelector) else (node.selector, function)
@@ -133,22 +135,19 @@ class Timing:
             function = f"{window.edges} {function}"
         return SelectorRange(selector, *window.span_ms(grid), step_ms, window.length_ms, function)
 
-    def selector_ranges(self, expr: Expr, grid: Grid, function: str | None = None) -> Iterator[SelectorRange]:
+    def selector_ranges(self, expr: Expr, grid: Grid, function: str | None = None) -> list[SelectorRange]:
         """`function` is the one that takes `expr`."""
-        match expr:
-            case VectorSelector() | MatrixSelector():
-                yield self.selector_range(expr, grid, function)
-            case Subquery():
-                inner = self.window(expr).inner_grid(grid, self.step_ms(expr))
-                if inner.size:
-                    yield from self.selector_ranges(expr.expr, inner)
-            case Call(name="info"):
-                yield from self.selector_ranges(expr.args[0], grid)
-                yield from self.selector_ranges(self.info_selector(expr), grid)
-            case Paren():
-                yield from self.selector_ranges(expr.expr, grid, function)
-            case _:
-                for child in children(expr):
-                    yield from self.selector_ranges(
-                        child, grid, expr.name if isinstance(expr, Call) else None
-                    )
+        if isinstance(expr, _SELECTORS):
+            return [self.range_in(self.window(expr, function), expr, grid, function)]
+        if isinstance(expr, Subquery):
+            inner = self.window(expr).inner_grid(grid, self.step_ms(expr))
+            return self.selector_ranges(expr.expr, inner) if inner.size else []
+        if isinstance(expr, Paren):
+            return self.selector_ranges(expr.expr, grid, function)
+        function, operands = (expr.name, expr.args) if isinstance(expr, Call) else (None, children(expr))
+        if function == "info":
+            function, operands = None, (operands[0], self.info_selector(cast(Call, expr)))
+        ranges = []
+        for operand in operands:
+            ranges += self.selector_ranges(operand, grid, function)
+        return ranges

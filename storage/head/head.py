@@ -99,7 +99,10 @@ class HeadView:
         return self.min_ts_ms <= end_ms and start_ms <= self.max_ts_ms
 
     def hours_in(self, day: int) -> int:
-        return sum(1 << hour % 24 for hour in self.hours if hour // 24 == day)
+        bits = 0
+        for hour in self.hours:
+            bits |= (hour // 24 == day) << hour % 24
+        return bits
 
     def activity(
         self, ids: NDArray[np.int64], day: int, wanted_hours: int, *, first_only: bool
@@ -115,16 +118,18 @@ class HeadView:
     def read(self, ids: NDArray[np.int64], targets: NDArray[np.int64], start_ms: int, end_ms: int) -> Piece:
         """The rows of these ids, each series in arrival order."""
         offsets = np.zeros(len(ids) + 1, np.int64)
-        ts_ms = cells = np.empty(0, np.int64)
+        room = min(self.size, max(16 * len(ids), 4096))
+        ts_ms, cells = np.empty(room, np.int64), np.empty(room, np.int64)
         done, ahead = 0, np.empty(_CHAINS_AHEAD, np.int64)
-        while done < len(ids):
-            filled = offsets[done]
-            room = min(self.size, max(4 * len(ts_ms), 16 * len(ids), 4096))
-            ts_ms, cells = with_room(ts_ms[:filled], room), with_room(cells[:filled], room)
+        while True:
             done = _gather(
                 self.rows, self.buckets, self.size, ids, start_ms, end_ms, done, ahead, offsets, ts_ms, cells
             )
-        ts_ms, cells, payload = ts_ms[: offsets[-1]], cells[: offsets[-1]], None
+            filled, room = offsets.item(done), min(self.size, 4 * room)
+            ts_ms, cells, payload = ts_ms[:filled], cells[:filled], None
+            if done == len(ids):
+                break
+            ts_ms, cells = with_room(ts_ms, room), with_room(cells, room)
         if self.payloads:
             payload, cells = self._take_payload(cells)
         return Piece(targets, offsets[:-1], offsets[1:], ts_ms, cells, payload)

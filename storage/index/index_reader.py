@@ -94,8 +94,9 @@ class IndexReader:
 
     def segments(self, manifest: Manifest) -> Iterator[Segment]:
         """For queries."""
-        for file in manifest.series:
-            if (segment := self.cache.get(file.name)) is not None:
+        files = manifest.series
+        for file, segment in zip(files, self.cache.get_all([file.name for file in files]), strict=True):
+            if segment is not None:
                 yield segment
                 continue
             change_count = self._change_count
@@ -104,7 +105,8 @@ class IndexReader:
                     continue
                 self._keep_for_queries(segment, change_count)
             yield segment
-            self._keep_for_queries(segment, change_count)  # Again, with the pieces that it has now read.
+            if segment.size_bytes != segment.cached_bytes:  # It has read more pieces.
+                self._keep_for_queries(segment, change_count)
 
     def open_recent(self) -> Iterator[bool]:
         """After a start, open the newest segments, a day at each step, ahead of the first long query."""
@@ -138,7 +140,8 @@ class IndexReader:
     def _keep_for_queries(self, segment: Segment, change_count: int) -> None:
         with self._lock:
             if change_count == self._change_count:
-                self._queried.put(segment.name, segment, segment.size_bytes)
+                segment.cached_bytes = segment.size_bytes
+                self._queried.put(segment.name, segment, segment.cached_bytes)
 
     def _note_change(self, name: str) -> None:
         with self._lock:

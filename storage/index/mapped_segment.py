@@ -1,5 +1,6 @@
 """An index segment on the disk, of which only the pieces that queries use are read and verified."""
 
+import bisect
 import ctypes
 import mmap
 import weakref
@@ -66,7 +67,6 @@ class MappedSegment(PartialSegment):
     ) -> None:
         super().__init__(name, day, file, hours, _CHEAP_BYTES)
         self._whole_blocks: set[int] = set()
-        self._first_rows = np.ascontiguousarray(self.fields["blocks"][:, FIRST_ROW])
         # Not a cycle, which would keep the mapping until the garbage collector came by.
         segment, checksum = weakref.proxy(self), file.checksums[-1]
 
@@ -82,8 +82,8 @@ class MappedSegment(PartialSegment):
     def _lacks_rows(self, rows: NDArray[np.int64]) -> bool:
         if not super()._lacks_rows(rows):
             return False
-        block = int(self._first_rows.searchsorted(rows[0], "right")) - 1
-        return block not in self._whole_blocks or rows[-1] >= self._first_rows[block + 1]
+        block = bisect.bisect_right(self._first_rows.data, rows.item(0)) - 1
+        return block not in self._whole_blocks or rows.item(-1) >= self._first_rows.item(block + 1)
 
     def _need_columns(self, blocks: NDArray[np.int64], names: Sequence[int]) -> None:
         if len(blocks) > 1 or (len(blocks) and self._block_sizes[blocks[0]] > _SMALL_BLOCK_ROWS):

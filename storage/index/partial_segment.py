@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from promlake.common.arrays import arrow_of, expand_ranges, string_buffers
 from promlake.common.packing import unpack
-from promlake.model.labels import ONLY_EMPTY, LabelColumn, LabelRows
+from promlake.model.labels import ONLY_EMPTY, LabelColumn, LabelRows, PackedLabels
 from promlake.model.matchers import Selector
 
 from .segment import Segment
@@ -33,6 +33,7 @@ class PartialSegment(Segment):
         self, name: str, day: int, file: SparseFile, hours: NDArray[np.uint32], cheap_bytes: int
     ) -> None:
         self._file, self._cheap_bytes = file, cheap_bytes
+        self._read_dictionaries: set[str] = set()
         content = np.frombuffer(file.memory, np.uint8)
         # The list of arrays fits the first chunk.
         file.need(file.ranges_of(content, 0, None if len(content) <= cheap_bytes else 1))
@@ -71,6 +72,7 @@ class PartialSegment(Segment):
         if self._lacks_dictionary(name):
             first_pairs = self.fields["first_pairs"][self._name_numbers[name] :]
             self._need_values(first_pairs[:1], first_pairs[1:2])
+            self._read_dictionaries.add(name)
         return super().values(name)
 
     def match(self, selectors: Sequence[Selector]) -> NDArray[np.int64]:
@@ -101,6 +103,12 @@ class PartialSegment(Segment):
         self._file.need(self._file.ranges_of(np.frombuffer(self._file.memory, np.uint8)))
         return super().rows_of(fingerprints)
 
+    def _packed(self, rows: NDArray[np.int64]) -> PackedLabels | None:
+        """Only once queries have read the dictionaries of all their labels."""
+        packed = super()._packed(rows)
+        is_read = packed and (self._file.is_whole or self._read_dictionaries.issuperset(packed.names))
+        return packed if is_read else None
+
     def _lacks_rows(self, rows: NDArray[np.int64]) -> bool:
         return len(rows) > 0 and not self._file.is_whole
 
@@ -111,7 +119,7 @@ class PartialSegment(Segment):
             self._file.need(self._file.ranges_of(array, *((first, end) if is_dense else (rows, rows + 1))))
 
     def _lacks_dictionary(self, name: str) -> bool:
-        return not self._file.is_whole and name in self._name_numbers and name not in self._values
+        return not self._file.is_whole and name in self._name_numbers and name not in self._read_dictionaries
 
     def _lacks_large_dictionary(self, name: str) -> bool:
         return self._lacks_dictionary(name) and 32 * self.count_values(name) > self._cheap_bytes

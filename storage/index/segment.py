@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import bisect
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,11 +20,14 @@ from promlake.model.keys import Keys, table_size
 from promlake.model.labels import (
     FEW_NAMES,
     METRIC_NAME,
+    MOST_PACKED_SETS,
     ONLY_EMPTY,
     PAIR_BYTES,
+    Dictionaries,
     LabelColumn,
     LabelRows,
     LabelTable,
+    PackedLabels,
     sorted_dictionary,
 )
 from promlake.model.matchers import Matcher, Selector
@@ -36,7 +39,8 @@ from . import segment_kernels as kernels
 # Large enough that a query visits few segments, small enough that building one takes under 100 MB.
 TARGET_SERIES = 256 * 1024
 _PAIRS_PER_PASS = 1 << 20
-_NO_ROWS = np.empty(0, np.int64)
+_NO_ROWS, _NO_FLAGS = np.empty(0, np.int64), np.empty(0, np.bool_)
+_REMEMBERED_PAIRS, _REMEMBERED_CHARACTERS = 256, 128
 # Dashboards and rules repeat their patterns, which take longer over a dictionary than the scan does.
 _accepted_by_pattern: Cache[NDArray[np.bool_]] = Cache(8 * MIB)
 # An empty field, whose presence spares readers of other segments a look at the fingerprints.
@@ -58,13 +62,16 @@ class Segment:
         self._identity = object()  # A key that keeps no arrays alive.
         # The name of a segment of the day before whose files hold exactly these series, if that is known.
         self.same_series_as: str | None = None
-        self.use_arrays(fields)
         self.has_strong_fingerprints = _STRONG in fields
         self.names: list[str] = fields["names"].to_pylist()
         self._name_numbers = dict(zip(self.names, range(len(self.names)), strict=True))
+        self.use_arrays(fields)
+        self._first_rows = np.ascontiguousarray(fields["blocks"][:, kernels.FIRST_ROW])
         self._block_metrics = np.ascontiguousarray(fields["blocks"][:-1, kernels.METRIC])
         self._block_sizes = np.diff(fields["blocks"][:, kernels.FIRST_ROW])
-        self._values: dict[str, pa.StringArray] = {}
+        # The codes of the names and values that were lately matched, and 0 for those that it lacks.
+        self._pair_codes: dict[tuple[str, str], int] = {}
+        self.cached_bytes = 0  # What a cache last counted it as.
         self._buffers: dict[str, StringBuffers] = {}
         self.set_hours(np.zeros(len(self.ids), np.uint32) if hours is None else hours)
 
@@ -77,7 +84,11 @@ class Segment:
 
     @property
     def size_bytes(self) -> int:
-        return sum(field.nbytes for field in self.fields.values()) + 12 * len(self)
+        return self._field_bytes + 12 * len(self)
+
+    @lazy
+    def _field_bytes(self) -> int:
+        return sum(field.nbytes for field in self.fields.values())
 
     def use_arrays(self, fields: Mapping[str, Any]) -> None:
         """Any that come later must hold the same as the first."""
@@ -85,6 +96,7 @@ class Segment:
         self.ids: NDArray[np.int64] = fields["ids"]
         self.fingerprints: NDArray[np.uint64] = fields["fingerprints"]
         self._columns = (fields["blocks"], fields["columns"], fields["words"])
+        self._dictionaries = Dictionaries(fields["values"], fields["first_pairs"], self._name_numbers)
 
     def set_hours(self, hours: NDArray[np.uint32]) -> None:
         # In this order, a reader never pairs a summary that is too narrow with the new hours.
@@ -103,13 +115,7 @@ class Segment:
 
     def values(self, name: str) -> pa.StringArray:
         """The dictionary of one label."""
-        number = self._name_numbers.get(name)
-        if number is None:
-            return ONLY_EMPTY
-        if name not in self._values:
-            first, end = self.fields["first_pairs"][number : number + 2].tolist()
-            self._values[name] = self.fields["values"].slice(first, end - first)
-        return self._values[name]
+        return self._dictionaries.of(name) if name in self._name_numbers else ONLY_EMPTY
 
     def count_values(self, name: str) -> int:
         """The length of `values`, without reading them."""
@@ -142,6 +148,8 @@ class Segment:
         return [self.names[number] for number in used.nonzero()[0].tolist()]
 
     def labels(self, rows: NDArray[np.int64]) -> LabelTable:
+        if (packed := self._packed(rows)) is not None:
+            return LabelTable.from_packed(packed)
         names = self.names_used(rows)
         width = float(self._widths(rows)[1].mean()) if len(names) > FEW_NAMES else None
         return LabelTable(
@@ -149,7 +157,11 @@ class Segment:
         )
 
     def keys(self, rows: NDArray[np.int64]) -> Keys:
-        return Keys(self.column(METRIC_NAME, rows), self.ids_of(rows))
+        if (block := self._block_of(rows)) is None or not (code := self._block_metrics.item(block)):
+            return Keys(self.column(METRIC_NAME, rows), self.ids_of(rows))
+        metrics = LabelColumn(np.empty(len(rows), np.int32), self.values(METRIC_NAME))
+        metrics.codes.fill(code)
+        return Keys.of_metric(self._dictionaries.text(METRIC_NAME, code), metrics, self.ids_of(rows))
 
     def label_rows(self, *, with_metric: bool = True) -> LabelRows:
         skipped = -1 if with_metric else self._name_numbers.get(METRIC_NAME, -1)
@@ -201,6 +213,26 @@ class Segment:
         kernels.fill_lookup(self.fingerprints, table)
         return table
 
+    def _block_of(self, rows: NDArray[np.int64]) -> int | None:
+        """None unless they are a few, and all in one."""
+        if not 0 < len(rows) <= MOST_PACKED_SETS:
+            return None
+        first_rows = self._first_rows.data
+        end = bisect.bisect_right(first_rows, rows.item(0))
+        return end - 1 if rows.item(-1) < first_rows[end] else None
+
+    def _packed(self, rows: NDArray[np.int64]) -> PackedLabels | None:
+        if (block := self._block_of(rows)) is None:
+            return None
+        blocks = self._columns[0]
+        width = blocks.item(block + 1, kernels.FIRST_COLUMN) - blocks.item(block, kernels.FIRST_COLUMN)
+        if width > FEW_NAMES:
+            return None
+        numbers, codes = np.empty(width, np.int64), np.empty((width, len(rows)), np.int32)
+        count = kernels.read_columns(*self._columns, block, rows, numbers, codes)
+        names = tuple(map(self.names.__getitem__, numbers.tolist()[:count]))
+        return PackedLabels(names, codes[:count], self._dictionaries)
+
     def _widths(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Each row's block, and how many labels that block has."""
         blocks = self.fields["blocks"]
@@ -244,41 +276,62 @@ class Segment:
             self._buffers[matcher.name] = string_buffers(values)
         return matcher.accepts(values, self._buffers[matcher.name])
 
+    def _look_up_code(self, matcher: Matcher, pair: tuple[str, str]) -> int:
+        code = int(self._accepted(matcher).argmax())
+        if len(self._pair_codes) >= _REMEMBERED_PAIRS:
+            self._pair_codes.clear()
+        if len(pair[0]) + len(pair[1]) <= _REMEMBERED_CHARACTERS:
+            self._pair_codes[pair] = code
+        return code
+
     def _match_one(self, selector: Selector) -> NDArray[np.int64]:
-        metrics = None
-        tests: dict[int, NDArray[np.bool_]] = {}
-        shares: dict[int, float] = {}
-        for matcher in sorted(selector, key=_cost_rank):
-            accepted = self._accepted(matcher)
-            count = int(np.count_nonzero(accepted))
-            if count == 0:
+        codes: dict[str, int] = {}
+        others = []
+        for matcher in reversed(selector):  # The metric mostly comes last, and rules out the most.
+            if (pair := matcher.pair) is None:
+                others.append(matcher)
+                continue
+            if (code := self._pair_codes.get(pair)) is None:
+                code = self._look_up_code(matcher, pair)
+            if not code or codes.setdefault(matcher.name, code) != code:
                 return _NO_ROWS
-            if matcher.name == METRIC_NAME:
-                metrics = accepted if metrics is None else metrics & accepted
-            elif count < len(accepted):
-                number = self._name_numbers[matcher.name]
-                tests[number] = accepted & tests[number] if number in tests else accepted
-                shares[number] = min(count / len(accepted), shares.get(number, 1))
-        blocks = (
-            np.arange(len(self._block_sizes))
-            if metrics is None
-            else metrics[self._block_metrics].nonzero()[0]
-        )
-        self._need_columns(blocks, list(tests))
-        # The most selective label first, so that the others see few rows.
-        order = sorted(tests, key=shares.__getitem__)
-        accepts = [tests[number] for number in order]
-        sizes = self._block_sizes[blocks]
-        rows = np.empty(sizes[0] if len(sizes) == 1 else sizes.sum(), np.int64)
-        count = kernels.match_rows(
-            *self._columns,
-            blocks,
-            np.array(order, np.int64),
-            np.array([0, *itertools.accumulate(map(len, accepts))]),
-            accepts[0] if len(accepts) == 1 else np.concatenate(accepts or [np.empty(0, np.bool_)]),
-            rows,
-        )
-        return rows if count == len(rows) else rows[:count].copy()
+        if (accepts := self._accepted_by_name(others) if others else {}) is None:
+            return _NO_ROWS
+        blocks = self._blocks_of(codes.pop(METRIC_NAME, 0), accepts.pop(METRIC_NAME, None))
+        tests, first = [], 0
+        for name, code in codes.items():
+            tests.append((self._name_numbers[name], -code))
+        for name, accepted in accepts.items():
+            tests.append((self._name_numbers[name], first))
+            first += len(accepted)
+        self._need_columns(blocks, [number for number, _ in tests])
+        size = self._block_sizes.item(blocks.item()) if len(blocks) == 1 else self._block_sizes[blocks].sum()
+        rows, table = np.empty(size, np.int64), np.array(tests, np.int64).reshape(-1, 2)
+        flags = np.concatenate([*accepts.values()]) if accepts else _NO_FLAGS
+        count = kernels.match_rows(*self._columns, blocks, table, flags, rows)
+        return rows if count == size else rows[:count].copy()
+
+    def _accepted_by_name(self, matchers: Sequence[Matcher]) -> dict[str, NDArray[np.bool_]] | None:
+        """The most selective label first, so that the others see few rows. None if nothing can match."""
+        accepts: dict[str, NDArray[np.bool_]] = {}
+        shares: dict[str, float] = {}
+        for matcher in sorted(matchers, key=_cost_rank):
+            name, accepted = matcher.name, self._accepted(matcher)
+            if not (count := np.count_nonzero(accepted)):
+                return None
+            if count < len(accepted):
+                accepts[name] = accepted & accepts[name] if name in accepts else accepted
+                shares[name] = min(int(count) / len(accepted), shares.get(name, 1))
+        return {name: accepts[name] for name in sorted(shares, key=shares.__getitem__)}
+
+    def _blocks_of(self, metric: int, accepted: NDArray[np.bool_] | None) -> NDArray[np.int64]:
+        """Of the metric with that code, or with 0 of all, as far as they are accepted."""
+        metrics = self._block_metrics
+        if metric:
+            blocks = np.arange(bisect.bisect_left(metrics.data, metric), bisect.bisect(metrics.data, metric))
+        else:
+            blocks = np.arange(len(metrics))
+        return blocks if accepted is None else blocks[accepted[metrics[blocks]]]
 
 
 def merge_segments(parts: Sequence[tuple[Segment, NDArray[np.int64] | None]]) -> Segment:

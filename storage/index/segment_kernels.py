@@ -15,6 +15,7 @@ from promlake.common.jit import (
     Int,
     MutBools,
     MutI32,
+    MutI32x2D,
     MutI64,
     MutI64x2D,
     MutU32,
@@ -138,38 +139,33 @@ def _find_column(blocks: I64x2D, columns: I64x2D, block: int, name: int) -> int:
 
 @kernel
 def match_rows(
-    blocks: I64x2D,
-    columns: I64x2D,
-    words: U32,
-    candidates: I64,
-    names: I64,
-    firsts: I64,
-    accepts: Bools,
-    out: MutI64,
+    blocks: I64x2D, columns: I64x2D, words: U32, candidates: I64, tests: I64x2D, accepts: Bools, out: MutI64
 ) -> int:
-    """The rows of the candidate blocks where, for each `m`, label `names[m]` has an accepted code.
+    """The rows of the candidate blocks that pass every test, which is a label's number and a `first`.
 
-    Code `c` is accepted if `accepts[firsts[m] + c]`.
+    Code `c` passes if `accepts[first + c]`. With a negative `first`, only the code `-first` does.
     """
     count = 0
     for block in candidates:
         first_row, size = blocks[block, FIRST_ROW], blocks[block + 1, FIRST_ROW] - blocks[block, FIRST_ROW]
-        for m in range(len(names)):
-            column = _find_column(blocks, columns, block, names[m])
-            if column < 0 or columns[column, WIDTH] == 0:
-                if accepts[firsts[m] + (0 if column < 0 else columns[column, BASE])]:
-                    continue
-                size = 0
+        for m in range(len(tests)):
+            column, first = _find_column(blocks, columns, block, tests[m, 0]), tests[m, 1]
+            base, width = (0, 0) if column < 0 else (columns[column, BASE], columns[column, WIDTH])
+            if first < 0:
+                size *= base <= -first < base + (1 << width)
+            elif width == 0:
+                size *= accepts[first + base]
         listed = False
-        for m in range(len(names)):
-            column = _find_column(blocks, columns, block, names[m])
+        for m in range(len(tests)):
+            column, first = _find_column(blocks, columns, block, tests[m, 0]), tests[m, 1]
             if column < 0 or columns[column, WIDTH] == 0:
                 continue
             first_bit, width = columns[column, FIRST_BIT], columns[column, WIDTH]
-            lowest, kept = firsts[m] + columns[column, BASE], 0
+            lowest, kept = first + columns[column, BASE], 0
             for k in range(size):
                 position = out[count + k] - first_row if listed else k
-                if accepts[np.uint64(lowest + bits_at(words, first_bit + position * width, width))]:
+                place = lowest + bits_at(words, first_bit + position * width, width)
+                if place == 0 if first < 0 else accepts[np.uint64(place)]:
                     out[count + kept] = first_row + position
                     kept += 1
             size, listed = kept, True
@@ -177,6 +173,23 @@ def match_rows(
             for k in range(size):
                 out[count + k] = first_row + k
         count += size
+    return count
+
+
+@brief_kernel
+def read_columns(
+    blocks: I64x2D, columns: I64x2D, words: U32, block: int, rows: I64, names: MutI64, out: MutI32x2D
+) -> int:
+    """The numbers and the codes of the labels that some rows of one block have. Return how many those are."""
+    count = 0
+    for column in range(blocks[block, FIRST_COLUMN], blocks[block + 1, FIRST_COLUMN]):
+        width, is_used = columns[column, WIDTH], False
+        for i in range(len(rows)):
+            bit = columns[column, FIRST_BIT] + (rows[i] - blocks[block, FIRST_ROW]) * width
+            out[count, i] = columns[column, BASE] + bits_at(words, bit, width)
+            is_used |= out[count, i] > 0
+        names[count] = columns[column, NAME]
+        count += is_used
     return count
 
 

@@ -22,10 +22,7 @@ class SparseFile(ABC):
         self._chunk_bytes = chunk_bytes
         self._address = np.frombuffer(memory, np.uint8).ctypes.data
         self._is_absent = np.ones(-(-len(memory) // chunk_bytes), np.bool_)
-
-    @property
-    def loaded_bytes(self) -> int:
-        return (len(self._is_absent) - int(np.count_nonzero(self._is_absent))) * self._chunk_bytes
+        self.loaded_bytes = 0
 
     def ranges_of(self, array: NDArray[Any], firsts: Any = 0, ends: Any = None) -> Ranges:
         """Where rows `firsts[i]:ends[i]` of an array in `memory` lie; by default, all its rows."""
@@ -54,7 +51,9 @@ class SparseFile(ABC):
 
     def _has_loaded(self, first: int, end: int) -> None:
         self._is_absent[first:end] = False
-        if not np.count_nonzero(self._is_absent):
+        absent = int(np.count_nonzero(self._is_absent))
+        self.loaded_bytes = max((len(self._is_absent) - absent) * self._chunk_bytes, self.loaded_bytes)
+        if not absent:
             self.is_whole = True
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 import io
 import os
+import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -40,6 +41,8 @@ CHECKED_WHOLE_BYTES = MIB // 4
 _FOOTER_BYTES_A_GROUP = 4096  # As Arrow holds it in memory.
 # A stored footer has 500 to 600 bytes for each full row group of samples.
 _ROWS_A_FOOTER_BYTE, _LEAST_FOOTER_GUESS_BYTES = 160, 2048
+_LISTED_KEYS = 512
+ADDRESS_FIELDS = 7
 
 
 class RangedFile(Protocol):
@@ -136,26 +139,33 @@ class Footer:
     def size_bytes(self) -> int:
         return _FOOTER_BYTES_A_GROUP * (len(self.row_counts) + 1)
 
-    def groups_holding(self, keys: Keys) -> Iterator[tuple[int, int, int]]:
+    def groups_holding(self, keys: Keys) -> list[tuple[int, int, int]]:
         """Each row group whose key range holds some of the keys, with the first and end position of those."""
-        first_key, last_key = keys.span
+        (first_key, last_key), count = keys.span, len(keys.ids)
         group = bisect.bisect_left(self.last_keys, last_key)
         if group < len(self.last_keys) and self.first_keys[group] <= first_key:
-            yield group, 0, len(keys)
-            return
-        position = keys.count_before(self.first_keys[0])
-        while position < len(keys):
-            group = bisect.bisect_left(self.last_keys, keys[position])
+            return [(group, 0, count)]
+        listed = keys.listed if count <= _LISTED_KEYS else None
+        found, position = [], 0
+        while position < count:
+            group = bisect.bisect_left(self.last_keys, (listed or keys)[position])
             if group == len(self.last_keys):
-                return
-            first = keys.count_before(self.first_keys[group])
-            position = keys.count_through(self.last_keys[group])
+                break
+            low, high = self.first_keys[group], self.last_keys[group]
+            if listed:
+                first, position = bisect.bisect_left(listed, low), bisect.bisect_right(listed, high)
+            else:
+                first, position = keys.count_before(low), keys.count_through(high)
             if first < position:
-                yield group, first, position
+                found.append((group, first, position))
+        return found
 
 
 class RowGroup(NamedTuple):
-    """A decoded row group. Its series are listed by rising id, whatever their order in `ts_ms`."""
+    """A decoded row group. Its series are listed by rising id, whatever their order in `ts_ms`.
+
+    For kernels, `addresses` has its numbers of series and of rows, then where each of its arrays lies.
+    """
 
     ids: NDArray[np.int64]
     starts: NDArray[np.int64]
@@ -163,15 +173,16 @@ class RowGroup(NamedTuple):
     ts_ms: NDArray[np.int64]
     cells: NDArray[np.int64]
     payload: pa.RecordBatch | None
+    addresses: bytes = b""
 
     @classmethod
     def read(cls, part: Part, path: PartFile, footer: Footer, group: int) -> RowGroup:
         decoded = _decode_samples(part, path, footer, group) if part.location.table == Table.SAMPLES else None
         ids, rows = decoded or _read_with_arrow(part, path, footer, group)
         order = np.argsort(ids, kind="stable")
-        return cls(
-            ids[order], rows.offsets[order], rows.offsets[order + 1], rows.ts_ms, rows.cells, rows.payload
-        )
+        arrays = ids[order], rows.offsets[order], rows.offsets[order + 1], rows.ts_ms, rows.cells
+        addresses = struct.pack("7q", len(ids), len(rows.ts_ms), *(array.ctypes.data for array in arrays))
+        return cls(*arrays, rows.payload, addresses)
 
     @property
     def size_bytes(self) -> int:

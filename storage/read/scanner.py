@@ -1,9 +1,10 @@
 """One reader's view of the stored rows: the heads as they were when it opened, and the files."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from promlake.common.errors import DamagedFileError, RetryLaterError, open_files
 from promlake.common.prefetch import read_ahead
 from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.keys import Keys
-from promlake.model.rows import Piece, detach
+from promlake.model.rows import Piece, assemble, detach
 from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.head.generation import GenerationView
@@ -23,12 +24,14 @@ from promlake.storage.parquet.row_estimate import RowEstimate
 from promlake.storage.rollups.reading import RollupGroup
 
 from .caches import ReadCaches
+from .found_rows import FoundRows
 
 VALUE_TABLES = (Table.SAMPLES, Table.HISTOGRAMS)
 
 _HEAD_SERIES_PRICED = 128
 # Past this many, sparse pieces are copied, since each would keep its whole row group in memory.
 _PIECES_KEPT_WHOLE = 32
+_NAME_OF = operator.attrgetter("name")
 _Result = TypeVar("_Result")
 _Loaded = TypeVar("_Loaded", Footer, RowGroup, RollupGroup)
 # A row group, and the first and end position of the keys that fall into it.
@@ -73,22 +76,25 @@ class Scanner:
         return day in self.catalog.days or any(day in view.new_series for view in self.generations)
 
     def heads(self, table: Table, start_ms: int, end_ms: int) -> list[HeadView]:
-        heads = (view.heads.get(table) for view in self.generations)
-        return [head for head in heads if head is not None and head.might_contain(start_ms, end_ms)]
+        found = []
+        for view in self.generations:
+            if (head := view.heads.get(table)) is not None and head.might_contain(start_ms, end_ms):
+                found.append(head)
+        return found
 
     def parts(self, table: Table, start_ms: int, end_ms: int) -> list[Part]:
         """By hour, and within an hour in the order in which they win a repeated key."""
         parts = self._parts.get((table, start_ms, end_ms))
         if parts is None:
             first_hour, last_hour = start_ms // HOUR_MS, end_ms // HOUR_MS
-            parts = self._parts[table, start_ms, end_ms] = [
-                part
-                for day in self.days(start_ms, end_ms)
-                for (held, hour), of_hour in self.manifest(day).parts.items()
-                if held is table and first_hour <= hour <= last_hour
-                for part in of_hour
-                if first_hour < hour < last_hour or part.might_contain(start_ms, end_ms)
-            ]
+            parts = []
+            for day in self.days(start_ms, end_ms):
+                listed = self.manifest(day).parts
+                for hour in range(max(first_hour, 24 * day), min(last_hour + 1, 24 * day + 24)):
+                    for part in listed.get((table, hour), ()):
+                        if part.min_ts_ms <= end_ms and start_ms <= part.max_ts_ms:
+                            parts.append(part)
+            self._parts[table, start_ms, end_ms] = parts
         return parts
 
     def pieces(
@@ -113,19 +119,34 @@ class Scanner:
             pieces.append(head.read(keys.ids, targets, start_ms, end_ms))
         return pieces
 
-    def pieces_at_hand(self, keys: Keys, start_ms: int, end_ms: int) -> list[Piece] | None:
-        """The `pieces` of all these keys' samples, if they lie in a few row groups that are decoded."""
+    def rows_at_hand(self, keys: Keys, start_ms: int, end_ms: int) -> FoundRows | None:
+        """The samples of these keys, if they lie in a few row groups that are decoded."""
         if len(parts := self.parts(Table.SAMPLES, start_ms, end_ms)) > _PIECES_KEPT_WHOLE:
             return None
-        pieces: list[Piece] = []
-        targets = np.arange(len(keys))
-        for part, _, group, first, end in self._groups(parts, keys):
-            decoded = self.caches.row_groups.get((part.name, group))
-            if decoded is None or len(pieces) == _PIECES_KEPT_WHOLE:
+        first_key, last_key = keys.span
+        parts = [part for part in parts if part.first_key <= last_key and first_key <= part.last_key]
+        wanted = []
+        for part, footer in zip(parts, self.caches.footers.get_all(map(_NAME_OF, parts)), strict=True):
+            if footer is None:
                 return None
-            pieces.append(decoded.pick(keys.ids[first:end], targets[first:end], start_ms, end_ms)[0])
-        heads = self.heads(Table.SAMPLES, start_ms, end_ms)
-        return pieces + [head.read(keys.ids, targets, start_ms, end_ms) for head in heads]
+            for group, _, _ in footer.groups_holding(keys):
+                wanted.append((part.name, group))
+        if len(wanted) > _PIECES_KEPT_WHOLE or not all(groups := self.caches.row_groups.get_all(wanted)):
+            return None
+        latest = self._head_piece(keys.ids, start_ms, end_ms)
+        return FoundRows(keys.ids, cast(list[RowGroup], groups), latest, start_ms, end_ms)
+
+    def _head_piece(self, ids: NDArray[np.int64], start_ms: int, end_ms: int) -> Piece | None:
+        targets, pieces = np.arange(len(ids)), []
+        for head in self.heads(Table.SAMPLES, start_ms, end_ms):
+            pieces.append(head.read(ids, targets, start_ms, end_ms))
+        if len(pieces) > 1:
+            return assemble(pieces, len(ids))[0].piece(0, len(ids), targets)
+        return pieces[0] if pieces else None
+
+    def has_any(self, table: Table, start_ms: int, end_ms: int) -> bool:
+        """Of any series."""
+        return bool(self.heads(table, start_ms, end_ms) or self.parts(table, start_ms, end_ms))
 
     def might_hold(self, table: Table, keys: Keys, start_ms: int, end_ms: int) -> bool:
         for head in self.heads(table, start_ms, end_ms):

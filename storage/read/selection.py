@@ -26,6 +26,7 @@ from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.rollups.reading import RollupPiece, join
 
 from .counted_estimate import counted_estimate
+from .found_rows import FoundRows
 from .lives import Lives
 from .matched_series import MatchedSeries
 from .scanner import VALUE_TABLES, Scanner
@@ -90,8 +91,10 @@ class Selection(ABC):
 
     def estimate_samples(self, start_ms: int, end_ms: int) -> int:
         """Floats and histograms."""
-        if len(self) and (start_ms, end_ms) not in self._estimates:
-            rows = sum(self._estimate_rows(table, start_ms, end_ms) for table in VALUE_TABLES)
+        if self.labels.size and (start_ms, end_ms) not in self._estimates:
+            rows = 0.0
+            for table in VALUE_TABLES:
+                rows += self._estimate_rows(table, start_ms, end_ms)
             if rows > self.most_shared_estimate:
                 rows = counted_estimate(self.lives, start_ms, end_ms, self._count_samples)
             self._estimates[start_ms, end_ms] = round(rows)
@@ -223,7 +226,7 @@ class StoredSelection(Selection):
         self._span_ms = span_ms
         self._matched = matched
         # A few series are priced by finding their rows, which are kept for the read that follows.
-        self._found: dict[tuple[Table, int, int], list[Piece]] = {}
+        self._found: dict[tuple[Table, int, int], FoundRows] = {}
         series = matched.series()
         if series is None:
             self._firsts: NDArray[np.int64] | slice = slice(limit)
@@ -232,10 +235,16 @@ class StoredSelection(Selection):
             self._firsts = series[1][:limit]
             self._keys = SeriesKeys(matched.keys, np.where(series[0] < len(self._firsts), series[0], -1))
         self.keys, self.labels = self._keys.keys, matched.labels(self._firsts)
-        hours_ms = span_ms[0] // HOUR_MS * HOUR_MS, (span_ms[1] // HOUR_MS + 1) * HOUR_MS - 1
-        self._erased = [(t, deleted_series(t, self.labels)) for t in tombstones if t.overlaps(*hours_ms)]
-        series_lives = functools.partial(_series_lives, self._keys, len(self), lives)
-        self._rollups = StoredRollups(scanner, self.labels, self._keys, self._erased, series_lives)
+        self._key_lives, self._erased = lives, []
+        for tombstone in tombstones:
+            if tombstone.overlaps(span_ms[0] // HOUR_MS * HOUR_MS, (span_ms[1] // HOUR_MS + 1) * HOUR_MS - 1):
+                self._erased.append((tombstone, deleted_series(tombstone, self.labels)))
+        self._may_have_histograms = scanner.has_any(Table.HISTOGRAMS, *span_ms)
+
+    @lazy
+    def _rollups(self) -> StoredRollups:
+        lives = functools.partial(_series_lives, self._keys, len(self), self._key_lives)
+        return StoredRollups(self._scanner, self.labels, self._keys, self._erased, lives)
 
     @property
     def fingerprints(self) -> NDArray[np.uint64]:
@@ -248,13 +257,17 @@ class StoredSelection(Selection):
         return self._keys.of(np.flatnonzero(marked))[0].ids
 
     def has_rows(self, table: Table) -> bool:
+        if table is Table.HISTOGRAMS and not self._may_have_histograms:
+            return False
         return len(self) > 0 and self._scanner.might_hold(table, self.keys, *self._span_ms)
 
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
-        is_few = table is Table.SAMPLES and len(self) <= _FEW_SERIES and self._keys.series is None
-        if is_few and (pieces := self._scanner.pieces_at_hand(self.keys, start_ms, end_ms)) is not None:
-            self._found = {(table, start_ms, end_ms): pieces}
-            return sum(sum((piece.ends - piece.starts).tolist()) for piece in pieces)
+        if table is Table.HISTOGRAMS and not self._may_have_histograms:
+            return 0
+        is_few = table is Table.SAMPLES and self.labels.size <= _FEW_SERIES and self._keys.series is None
+        if is_few and (found := self._scanner.rows_at_hand(self.keys, start_ms, end_ms)) is not None:
+            self._found = {(table, start_ms, end_ms): found}
+            return found.count
         return self._scanner.estimate_rows(table, self.keys, start_ms, end_ms)
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
@@ -263,10 +276,13 @@ class StoredSelection(Selection):
     def assembled_of(self, table: Table, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> Assembled:
         if not len(rows) or start_ms > end_ms:
             return assemble([], len(rows))[0]
-        pieces = self._found.pop((table, start_ms, end_ms), None)
-        if pieces is None or len(rows) < len(self):
-            pieces = self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms)
-        found, _ = assemble(pieces, len(rows))
+        at_hand = self._found.pop((table, start_ms, end_ms), None)
+        if at_hand is not None and len(rows) == self.labels.size:
+            found = at_hand.assembled()
+        else:
+            found, _ = assemble(
+                self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms), len(rows)
+            )
         for tombstone, erased in self._erased:
             if erased[rows].any():
                 found = erase(found, erased[rows], tombstone.start_ms, tombstone.end_ms)
@@ -287,7 +303,10 @@ class StoredSelection(Selection):
     def expired_hours(
         self, start_ms: int, end_ms: int, rows: NDArray[np.int64] | None = None
     ) -> NDArray[np.int64]:
-        return self._rollups.expired_hours(start_ms, end_ms, rows)
+        for day in self._scanner.days(start_ms, end_ms):
+            if self._scanner.manifest(day).rollups.expiries:
+                return self._rollups.expired_hours(start_ms, end_ms, rows)
+        return NO_HOURS
 
     def want_five_minute_rollups(self, start_ms: int) -> None:
         self._note_demand(self._rollups.metrics, start_ms)

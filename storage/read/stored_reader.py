@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.catalog.policy import deleted_series
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.head.changes import Changes
+from promlake.storage.head.head import HeadView
 from promlake.storage.index.cardinality import SeriesCounts, count_cardinality
 from promlake.storage.index.hours import hour_bits
 from promlake.storage.index.segment import Segment
@@ -36,7 +38,8 @@ from .scanner import VALUE_TABLES, Scanner
 from .selection import StoredSelection
 
 # A request is usually priced and then run, which matches its selectors twice.
-_REMEMBERED_ROWS = 1_000_000
+_REMEMBERED_ROWS, _QUICKLY_MATCHED_ROWS = 1_000_000, 512
+_PAIR_OF = operator.attrgetter("pair")
 _UNITED_AT_ONCE, _BRIEFLY_UNITED = 64 * 1024, 4096
 # Across days, up to this many distinct series are counted exactly; more, to within about 1%.
 COUNTED_EXACTLY = 256 * 1024
@@ -225,45 +228,55 @@ class StoredReader(Reader):
         selectors: Sequence[Selector],
         start_ms: int,
         end_ms: int,
-        is_wanted: Callable[[Segment], bool] = lambda segment: True,
+        is_wanted: Callable[[Segment], bool] | None = None,
     ) -> Iterator[Match]:
         """Each segment's matching series that have rows in the range, newest day first."""
         self._spans_ms.add((start_ms, end_ms))
-        remembered = self._remembered.setdefault(tuple(map(tuple, selectors)), {})
-        for day in reversed(self.scanner.days(start_ms, end_ms)):
-            wanted = hour_bits(day, start_ms, end_ms)
-            heads = [head for view in self.scanner.generations for head in view.heads.values()]
-            heads = [head for head in heads if head.hours_in(day) & wanted]
+        scanner, key = self.scanner, tuple(map(tuple, selectors))
+        remembered = self._remembered.get(key) if self._remembered else None
+        is_exact = len(key) == 1 and all(map(_PAIR_OF, key[0]))
+        for day in reversed(scanner.days(start_ms, end_ms)):
+            wanted, heads = hour_bits(day, start_ms, end_ms), []
+            for view in scanner.generations:
+                for head in view.heads.values():
+                    if head.hours_in(day) & wanted:
+                        heads.append(head)
             for segment in self._segments(day):
-                self.scanner.checkpoint()
-                if not (heads or segment.any_hours & wanted) or not is_wanted(segment):
+                scanner.checkpoint()
+                if not (heads or segment.any_hours & wanted) or (is_wanted and not is_wanted(segment)):
                     continue
                 # Not by name: a segment that was fetched again lacks the rows until it has matched them.
-                key = (weakref.ref(segment), wanted)
-                rows = remembered.get(key)
+                rows = remembered.get((weakref.ref(segment), wanted)) if remembered else None
                 if rows is None:
                     rows = segment.match(selectors)
+                    is_costly = not is_exact or len(rows) > _QUICKLY_MATCHED_ROWS
                     if len(rows) and not segment.common_hours & wanted:
-                        active = segment.hours_of(rows) & wanted > 0
-                        for head in heads:
-                            unknown = np.flatnonzero(~active)
-                            ids = segment.ids_of(rows[unknown])
-                            active[unknown] = head.activity(ids, day, wanted, first_only=True)
-                        rows = rows[active]
-                    self._remembered_rows += len(rows) + 64
-                    if self._remembered_rows <= _REMEMBERED_ROWS:
-                        remembered[key] = rows
+                        rows = _with_rows_in(wanted, segment, rows, heads)
+                    if is_costly and self._remembered_rows + len(rows) <= _REMEMBERED_ROWS:
+                        self._remembered_rows += len(rows) + 64
+                        remembered = remembered or self._remembered.setdefault(key, {})
+                        remembered[weakref.ref(segment), wanted] = rows
                 if len(rows):
                     yield segment, rows
 
     def _segments(self, day: int) -> Iterator[Segment]:
         manifest = self.scanner.manifest(day)
         yield from self._view.segments(manifest)
-        published = {file.name for file in manifest.series}
         for view in self.scanner.generations:
             if day in view.new_series:
+                published = {file.name for file in manifest.series}
                 unflushed = view.new_series[day].segments()
                 yield from (segment for segment in unflushed if segment.name not in published)
+
+
+def _with_rows_in(
+    hours: int, segment: Segment, rows: NDArray[np.int64], heads: Sequence[HeadView]
+) -> NDArray[np.int64]:
+    found = segment.hours_of(rows) & hours
+    for head in heads:
+        if len(unknown := (found == 0).nonzero()[0]):
+            found[unknown] = head.activity(segment.ids_of(rows[unknown]), segment.day, hours, first_only=True)
+    return rows[found.nonzero()[0]]
 
 
 class _DistinctCount:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from promlake.common.jit import I64, U8, MutI32, MutI64, MutU64, helper, kernel
+from promlake.common.jit import I64, U8, I32x2D, MutI32, MutI64, MutU64, brief_kernel, helper, kernel
 
 from .integers import signed
 
@@ -43,6 +43,28 @@ def number_keys(
             slot = _avalanche(slot) & mask
             while table[slot] and keys[firsts[table[slot] - 1]] != keys[i]:
                 slot = (slot + np.uint64(1)) & mask
+        if not table[slot]:
+            firsts[count] = i
+            count += 1
+            table[slot] = count
+        numbers[i] = table[slot] - 1
+    return count
+
+
+@brief_kernel
+def number_columns(codes: I32x2D, table: MutI32, numbers: MutI64, firsts: MutI64) -> int:
+    """Likewise for the columns of a small matrix, all at once."""
+    mask, count = np.uint64(len(table) - 1), 0
+    for i in range(len(numbers)):
+        slot = np.uint64(0)
+        for row in range(len(codes)):
+            slot = slot * _P1 + np.uint64(codes[row, i])
+        slot, row = _avalanche(slot) & mask, 0
+        while table[slot] and row < len(codes):
+            if codes[row, firsts[table[slot] - 1]] == codes[row, i]:
+                row += 1
+            else:
+                slot, row = (slot + np.uint64(1)) & mask, 0
         if not table[slot]:
             firsts[count] = i
             count += 1

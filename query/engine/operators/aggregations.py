@@ -77,21 +77,24 @@ class Folded(_Grouped):
     def tasks(self, grid: Grid) -> Iterator[Task]:
         with Holding(self.context) as holding:
             state = holding.zeros(np.float64, self._state_size, self.labels.size, grid.size)
-            sums = GroupSums(self._node, self._vector, grid.size, holding)
+            sums = (
+                GroupSums(self._node, self._vector, grid.size, holding) if self.may_hold_histograms else None
+            )
             self._fill(state, sums, grid)
-            sums.end()
             for first, end in self.context.row_ranges(0, self.labels.size, grid.size):
                 block = Block(np.arange(first, end), self._finish(*_arrays_of(state[:, first:end])))
-                yield ready(sums.finish(block))
+                yield ready(sums.finish(block) if sums else block)
 
-    def _fill(self, state: Cells, sums: GroupSums, grid: Grid) -> None:
+    def _fill(self, state: Cells, sums: GroupSums | None, grid: Grid) -> None:
         for block in self._vector.blocks(grid):
             groups = self._groups.ids[block.rows]
             fold_into(self._node.op, state, block.cells, groups)
-            if self.may_hold_histograms:
+            if sums:
                 sums.add(block, groups)
-            elif self._fold != folds.COUNT:
+            elif block.histograms is not None and self._fold != folds.COUNT:
                 self._note_ignored_histograms(block)
+        if sums:
+            sums.end()
 
     def _finish(self, counts: Cells, firsts: Cells, seconds: Cells) -> Cells:
         match self._node.op:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -41,16 +41,22 @@ class PlanNode:
 
     def __init__(self, context: Context, *inputs: PlanNode) -> None:
         self.context = context
-        self.held_bytes_per_step: int = sum(node.held_bytes_per_step for node in inputs)
-        self.max_span_ms: int = min((node.max_span_ms for node in inputs), default=MAX_TIME_MS)
-        self.may_hold_histograms: bool = any(node.may_hold_histograms for node in inputs)
+        self.held_bytes_per_step: int = 0
+        self.max_span_ms: int = MAX_TIME_MS
+        self.may_hold_histograms: bool = False
+        for node in inputs:
+            self.held_bytes_per_step += node.held_bytes_per_step
+            self.max_span_ms = min(node.max_span_ms, self.max_span_ms)
+            self.may_hold_histograms |= node.may_hold_histograms
 
     def steps_that_fit(self) -> int:
         return max(self.context.held_bytes // max(self.held_bytes_per_step, 1), 1)
 
+    def steps_in_a_slice(self, grid: Grid) -> int:
+        return min(self.steps_that_fit(), self.max_span_ms // grid.step_ms + 1, self.context.block_cells)
+
     def slices(self, grid: Grid) -> Iterator[Grid]:
-        steps = min(self.steps_that_fit(), self.max_span_ms // grid.step_ms + 1, self.context.block_cells)
-        return grid.slices(steps)
+        return grid.slices(self.steps_in_a_slice(grid))
 
 
 class Scalar(PlanNode, ABC):
@@ -125,6 +131,8 @@ def in_blocks(context: Context, whole: Block) -> Iterator[Task]:
         yield ready(Block(whole.rows[first:end], whole.cells[first:end], whole.histograms))
 
 
-def stack_values(scalars: Iterable[Scalar], grid: Grid) -> NDArray[np.float64]:
+def stack_values(scalars: Sequence[Scalar], grid: Grid) -> NDArray[np.float64]:
     """One row for each scalar."""
+    if not scalars:
+        return np.empty((0, grid.size))
     return np.array([scalar.values(grid) for scalar in scalars], np.float64).reshape(-1, grid.size)

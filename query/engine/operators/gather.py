@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.query.engine.blocks import Block, HistogramPool, Rows, SampleBlock, join_samples
+from promlake.common.lazy import lazy
+from promlake.query.engine.blocks import POINT_BYTES, Block, HistogramPool, Rows, SampleBlock, join_samples
 from promlake.query.engine.cells import Cells, absent_cells
 from promlake.query.engine.context import HISTOGRAM_WEIGHT, Context
 from promlake.query.engine.grid import Grid
@@ -20,6 +21,8 @@ from promlake.query.engine.histograms.table import Histograms
 from .base import Operator, SampleTask, Task, then
 
 CELL_BYTES = 8
+_COLLECTED_BYTES = 2 * CELL_BYTES + POINT_BYTES
+_NO_ROWS = np.empty(0, np.int64)
 
 
 class Holding:
@@ -27,8 +30,11 @@ class Holding:
 
     def __init__(self, context: Context) -> None:
         self._meter = context.meter
-        self._pool = HistogramPool()
         self._size_bytes = 0
+
+    @lazy
+    def _pool(self) -> HistogramPool:
+        return HistogramPool()
 
     def __enter__(self) -> Holding:
         return self
@@ -78,6 +84,28 @@ def materialised(operator: Operator, grid: Grid) -> Iterator[Block]:
         for block in operator.blocks(grid):
             cells[block.rows] = holding.adopt(block)
         yield Block(np.arange(len(cells)), cells, holding.histograms())
+
+
+def fits_a_block(operator: Operator, grid: Grid) -> bool:
+    return (
+        operator.labels.size * grid.size <= operator.context.block_cells
+        and grid.size <= operator.steps_in_a_slice(grid)
+        and not operator.may_hold_histograms
+    )
+
+
+def collect_block(operator: Operator, grid: Grid, order: Rows | None) -> SampleBlock:
+    """`collect` for an operator that `fits_a_block`. `order`, if given, has all its rows."""
+    meter, blocks = operator.context.meter, list(operator.blocks(grid))
+    meter.reserve(most_bytes := operator.labels.size * (grid.size + 1) * _COLLECTED_BYTES)
+    cells, arrived = absent_cells(operator.labels.size, grid.size), [_NO_ROWS]
+    for block in blocks:
+        cells[block.rows] = block.cells
+        arrived.append(block.rows)
+    rows = np.concatenate(arrived) if order is None else order
+    points = Block(rows, cells.take(rows, 0)).to_samples(grid.times_ms()).trimmed()
+    meter.release(most_bytes - points.size_bytes)
+    return points
 
 
 def collect(

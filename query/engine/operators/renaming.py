@@ -121,7 +121,7 @@ def rename(
 
 def drop_metadata(vector: Operator, whole_range: bool = False) -> Operator:
     labels = vector.labels
-    if not any(name in labels.names for name in METADATA):
+    if not any(map(labels.has, METADATA)):
         return vector
     if vector.context.delays_name_removal:
         marked = labels.with_columns({DROP_MARK: labelsets.constant_column(labels.size, "1")})

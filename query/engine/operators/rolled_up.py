@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from promlake.common.arrays import consecutive_ranges
 from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.query.engine.blocks import POINT_BYTES, Block, Rows, stored_floats
-from promlake.query.engine.context import BYTES_PER_BLOCK_CELL, Context
+from promlake.query.engine.context import BYTES_PER_BLOCK_CELL, Context, Source
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.resolution import remedy_for
 from promlake.query.engine.rollup_functions import ROLLUP_FUNCTIONS, find_unproved
-from promlake.query.engine.timing import INSTANT_SELECTOR, SelectorRange, Window
+from promlake.query.engine.timing import INSTANT_SELECTOR, Window
 from promlake.storage.read.selection import SAMPLES
 from promlake.storage.read.stored_rollups import Span
 
@@ -29,10 +29,11 @@ _CELL_BYTES = 8
 
 
 class RolledUp(Windows):
-    def __init__(self, context: Context, wanted: SelectorRange, window: Window) -> None:
-        self._selection = selection = context.select(wanted)
+    def __init__(self, context: Context, source: Source, window: Window) -> None:
+        wanted = source.wanted
+        self._selection = selection = source.selection
         super().__init__(context, selection.labels, window)
-        self._wanted, self._resolution = wanted, context.resolution(wanted)
+        self._wanted, self._resolution = wanted, source.resolution
         self._function = ROLLUP_FUNCTIONS[wanted.function or ""]
         tail_columns = self._function.tail_columns if self._resolution.has_tails else ()
         self._names = tuple(dict.fromkeys((*self._function.columns, *tail_columns)))

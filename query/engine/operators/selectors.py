@@ -9,10 +9,10 @@ from promlake.common.units import HOUR_MS
 from promlake.model.tables import Table
 from promlake.query.engine.blocks import POINT_BYTES, Rows, SampleBlock, stored_floats
 from promlake.query.engine.cells import ABSENT, histogram_cells, present
-from promlake.query.engine.context import HISTOGRAM_WEIGHT, Context
+from promlake.query.engine.context import HISTOGRAM_WEIGHT, Context, Source
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.histograms.table import SUM, Histograms
-from promlake.query.engine.timing import INSTANT_SELECTOR, SelectorRange, Window
+from promlake.query.engine.timing import INSTANT_SELECTOR, Window
 from promlake.storage.read.selection import Selection, as_rows, as_samples
 
 from .base import Operator, RangeVector, SampleTask, Task, Windows
@@ -39,14 +39,15 @@ class Stored(RangeVector):
     For `names_resets`, see `with_reset_hints`.
     """
 
-    def __init__(self, context: Context, wanted: SelectorRange, window: Window, names_resets: bool) -> None:
-        self._selection = selection = context.select(wanted)
+    def __init__(self, context: Context, source: Source, window: Window, names_resets: bool) -> None:
+        wanted = source.wanted
+        self._selection = selection = source.selection
         super().__init__(context, selection.labels, window)
         self._wanted, self._names_resets = wanted, names_resets
         self.may_hold_histograms = selection.has_rows(Table.HISTOGRAMS)
-        samples, span_ms = context.estimate_samples(wanted), wanted.end_ms - wanted.start_ms + 1
-        self._minds_lives = span_ms > _SHORT_RANGE_MS and len(selection) > _FEW_SERIES
-        series_at_once = selection.lives.mean_alive(*wanted[1:3]) if self._minds_lives else len(selection)
+        samples, span_ms = source.resolution.samples, wanted.end_ms - wanted.start_ms + 1
+        self._minds_lives = span_ms > _SHORT_RANGE_MS and self.labels.size > _FEW_SERIES
+        series_at_once = selection.lives.mean_alive(*wanted[1:3]) if self._minds_lives else self.labels.size
         self._row_group_samples_per_ms = (
             samples * min(_SERIES_PER_ROW_GROUP / max(series_at_once, 1), 1) / span_ms
         )
@@ -57,9 +58,10 @@ class Stored(RangeVector):
         context, selection = self.context, self._selection
         start_ms, end_ms = self.window.span_ms(grid)
         start_ms, end_ms = max(start_ms, self._wanted.start_ms), min(end_ms, self._wanted.end_ms)
-        rows = (
-            selection.lives.rows_between(start_ms, end_ms) if self._minds_lives else np.arange(len(selection))
-        )
+        if self._minds_lives:
+            rows = selection.lives.rows_between(start_ms, end_ms)
+        else:
+            rows = np.arange(self.labels.size)
         if not len(rows) or start_ms > end_ms:
             return
         weight = HISTOGRAM_WEIGHT if self.may_hold_histograms else 1
@@ -68,9 +70,8 @@ class Stored(RangeVector):
         max_samples = max(context.block_cells, allowed)
         series_samples = -(-selection.estimate_samples(start_ms, end_ms) // len(rows))
         series_bytes = series_samples * weight * POINT_BYTES
-        for first, end in context.row_ranges(
-            0, len(rows), max(series_samples, grid.size) * weight, max_samples
-        ):
+        cells = max(series_samples, grid.size) * weight
+        for first, end in context.row_ranges(0, len(rows), cells, max_samples):
             yield functools.partial(self._read, rows[first:end], (start_ms, end_ms), series_bytes)
 
     def _read(self, rows: Rows, span_ms: tuple[int, int], series_bytes: int) -> SampleBlock:

@@ -13,7 +13,7 @@ from promlake.query.engine.blocks import Block, SampleBlock
 from promlake.query.engine.cells import Cells, holds_float, holds_histogram, present
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.kernels import scans, windows
-from promlake.query.promql.nodes import Call
+from promlake.query.promql.nodes import Call, Expr, MatrixSelector
 
 from .base import Operator, Scalar, Task, Windows, stack_values, then
 from .edges import evaluate_edges
@@ -64,6 +64,10 @@ def adds_long_windows(function: str, steps_in_a_window: int) -> bool:
     return function in ("sum_over_time", "avg_over_time") and steps_in_a_window > _MOST_RESCANS
 
 
+def _names_a_counter(argument: Expr) -> bool:
+    return isinstance(argument, MatrixSelector) and argument.selector.name.endswith(_COUNTER_SUFFIXES)
+
+
 class Windowed(Operator):
     def __init__(self, call: Call, source: Windows, parameters: Sequence[Scalar], grid: Grid) -> None:
         super().__init__(source.context, source.labels, source, *parameters)
@@ -76,7 +80,7 @@ class Windowed(Operator):
         self._adds_long_windows = adds_long_windows(call.name, overlap)
         # For each metric name's code, whether it is yet to be reported as no counter's.
         self._suspects: NDArray[np.bool_] | None = None
-        if call.name in ("rate", "increase"):
+        if call.name in ("rate", "increase") and not _names_a_counter(call.args[0]):
             self._metrics = self.labels.column(METRIC_NAME).compact()
             names = self._metrics.values.to_pylist()
             suspects = [bool(name) and not name.endswith(_COUNTER_SUFFIXES) for name in names]
@@ -116,7 +120,7 @@ class Windowed(Operator):
     ) -> Cells:
         name, length_ms = self._name, self._source.window.length_ms
         out = np.empty((len(samples.rows), grid.size))
-        longest = samples.lengths.max(initial=0)
+        longest = np.maximum.reduce(samples.lengths, initial=0)
         inputs = (samples.offsets, samples.ts_ms, samples.cells, ends_ms, length_ms)
         if name in _EXTRAPOLATED:
             divisor = length_ms / 1000 if name == "rate" else 1.0

@@ -1,0 +1,83 @@
+"""The samples of a few series, counted and copied from all their row groups and the head in one kernel."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.common.jit import I64, I64x2D, MutI64, helper, integers_at, kernel
+from promlake.model.rows import Assembled, Piece, first_at_least, in_time_order
+from promlake.storage.parquet.parts import ADDRESS_FIELDS, RowGroup
+
+_NOTHING = np.empty(0, np.int64)
+
+
+class FoundRows:
+    """`groups` come in the order of their writing, and `head` has a run of later rows for each id."""
+
+    def __init__(
+        self,
+        ids: NDArray[np.int64],
+        groups: Sequence[RowGroup],
+        head: Piece | None,
+        start_ms: int,
+        end_ms: int,
+    ) -> None:
+        self._groups = groups  # The kernel knows their arrays only by address, so they must stay alive.
+        table = np.frombuffer(b"".join([group.addresses for group in groups]), np.int64)
+        self._offsets = np.zeros(len(ids) + 1, np.int64)
+        latest = (_NOTHING,) * 4 if head is None else head[1:5]
+        self._inputs = (table.reshape(-1, ADDRESS_FIELDS), ids, start_ms, end_ms, *latest, self._offsets)
+        self.count: int = _gather(*self._inputs, _NOTHING, _NOTHING)
+
+    def assembled(self) -> Assembled:
+        """Only once."""
+        ts_ms, cells = np.empty(self.count, np.int64), np.empty(self.count, np.int64)
+        _gather(*self._inputs, ts_ms, cells)
+        return in_time_order(Assembled(self._offsets, ts_ms, cells, None))[0]
+
+
+@helper
+def _append(ts_ms: I64, cells: I64, first: int, end: int, out_ts: MutI64, out: MutI64, at: int) -> int:
+    if len(out):
+        # Unsigned indexes need no check for wrapping, which lets the loop vectorise.
+        source, target = np.uint64(first), np.uint64(at)
+        for k in range(np.uint64(end - first)):
+            out_ts[target + k], out[target + k] = ts_ms[source + k], cells[source + k]
+    return at + end - first
+
+
+@kernel
+def _gather(
+    groups: I64x2D,
+    wanted: I64,
+    start_ms: int,
+    end_ms: int,
+    head_starts: I64,
+    head_ends: I64,
+    head_ts: I64,
+    head_cells: I64,
+    offsets: MutI64,
+    out_ts: MutI64,
+    out: MutI64,
+) -> int:
+    """Return how many rows there are. With empty outputs, that is all."""
+    count = np.int64(0)
+    for i in range(len(wanted)):
+        for group in range(len(groups)):
+            series, rows = groups[group, 0], groups[group, 1]
+            ids = integers_at(groups[group, 2], series)
+            at = first_at_least(ids, np.int64(0), series, wanted[i])
+            if at < series and ids[at] == wanted[i]:
+                first, end = (
+                    integers_at(groups[group, 3], series)[at],
+                    integers_at(groups[group, 4], series)[at],
+                )
+                ts_ms, cells = integers_at(groups[group, 5], rows), integers_at(groups[group, 6], rows)
+                first = first_at_least(ts_ms, first, end, start_ms)
+                end = first_at_least(ts_ms, first, end, end_ms + 1)
+                count = _append(ts_ms, cells, first, end, out_ts, out, count)
+        if len(head_starts):
+            count = _append(head_ts, head_cells, head_starts[i], head_ends[i], out_ts, out, count)
+        offsets[i + 1] = count
+    return count
