@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from email.utils import formatdate
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from .statuses import SmallReply
 
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from promlake.query.guard.view import View
 
     from .credentials import Account
-    from .protocol import Connection
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -24,6 +24,19 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 class ClientLeftError(Exception):
     """Nobody is there to answer."""
+
+
+class Wire(Protocol):
+    """What an exchange needs of its connection."""
+
+    address: str
+    is_lost: bool
+    is_writable: asyncio.Event
+    write_stall_seconds: float
+
+    def write(self, data: bytes) -> None: ...
+
+    def more_input(self) -> Awaitable[None]: ...
 
 
 class Exchange:
@@ -43,7 +56,7 @@ class Exchange:
     is_answered = False
 
     def __init__(
-        self, connection: Connection, method: str, path: str, query: bytes, headers: dict[bytes, bytes]
+        self, connection: Wire, method: str, path: str, query: bytes, headers: dict[bytes, bytes]
     ) -> None:
         self.connection = connection
         self.method, self.path, self.query, self.headers = method, path, query, headers
