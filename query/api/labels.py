@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from promlake.common.arrays import ranges_within, string_buffers
 from promlake.common.units import KIB
+from promlake.model.labels.column import text_size
 from promlake.query.guard.read import Attempt, Kind
 from promlake.query.guard.refusals import check_reply_bytes
 
@@ -45,9 +46,13 @@ class LabelValuesLookup(Lookup):
     def answer(self, attempt: Attempt) -> Envelope:
         attempt.meter.add_series(attempt.series)
         values = attempt.reader.label_values(self._label, self._selectors, self._start_ms, self._end_ms)
-        attempt.meter.reserve(values.nbytes)
-        kept = values[: self._limit or None]
-        check_reply_bytes(kept.nbytes - len(kept), attempt.settings.max_reply_size)
+        size_bytes, kept = text_size(values), values
+        attempt.meter.reserve(size_bytes)
+        if 0 < self._limit < len(values):
+            size_bytes = text_size(kept := values[: self._limit])
+        check_reply_bytes(size_bytes - len(kept), attempt.settings.max_reply_size)
+        if size_bytes <= _CHUNK_BYTES:
+            return Envelope.around(kept.to_pylist(), self._warnings(attempt, len(values)))
         return Envelope(lambda: _string_chunks(kept), self._warnings(attempt, len(values)))
 
 

@@ -59,6 +59,8 @@ class Lookup(Read):
 
     def is_catch_all(self, selected: SelectorRange) -> bool:
         # Patterns such as ".*_bucket" count too, except where an editor searches for a metric's name.
+        if selected.names_a_value:
+            return False
         if self._label != METRIC_NAME:
             particular = [matcher for matcher in selected.selector if not _starts_with_wildcard(matcher)]
             selected = selected._replace(selector=particular)

@@ -14,7 +14,7 @@ from promlake.common.units import HOUR_MS
 from promlake.model.batch import WriteBatch
 from promlake.model.keys import group_fingerprints
 from promlake.model.labels import METRIC_NAME, LabelRows, LabelTable
-from promlake.model.matchers import Selector, intersect, matching_any, matching_rows
+from promlake.model.matchers import MatchOp, Selector, intersect, matching_any, matching_rows
 from promlake.model.rows import Assembled, Piece, assemble
 from promlake.model.tables import Table
 from promlake.storage.read.reader import Reader
@@ -62,12 +62,15 @@ class ProvisionalResults:
         if not self._by_rule:
             return []
         published = list(self._by_rule.values())
-        names = sorted({name for metrics, _ in published for name in metrics})
-        table = LabelTable.from_dicts([{METRIC_NAME: name} for name in names])
         found: dict[int, Layer] = {}
         for selector, start_ms, end_ms in scans:
-            is_read = matching_rows(table, tuple(each for each in selector if each.name == METRIC_NAME))
-            read = set(itertools.compress(names, is_read))
+            of_name = tuple(each for each in selector if each.name == METRIC_NAME)
+            if len(of_name) == 1 and of_name[0].op is MatchOp.EQUAL:
+                read = {of_name[0].value}
+            else:
+                names = sorted({name for metrics, _ in published for name in metrics})
+                table = LabelTable.from_dicts([{METRIC_NAME: name} for name in names])
+                read = set(itertools.compress(names, matching_rows(table, of_name)))
             for metrics, layers in published:
                 if not read.isdisjoint(metrics):
                     found |= {id(layer): layer for layer in layers if start_ms <= layer.time_ms <= end_ms}

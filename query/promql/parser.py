@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import replace
+from typing import cast
 
 from promlake.common import work
 from promlake.common.cache import Cache
@@ -67,6 +68,7 @@ _CALLABLE = (TokenKind.IDENTIFIER, "start", "end")
 
 # Dashboards send the same shapes again and again, and a tree never changes.
 _shapes: Cache[Shape] = Cache(16 * MIB)
+_selector_shapes: Cache[Shape] = Cache(_shapes.budget)
 _REMEMBERED_CHARACTERS = 4096
 _PART_BYTES, _CHARACTER_BYTES = 2000, 16
 
@@ -102,12 +104,26 @@ def _parse(text: str) -> tuple[Expr, dict[Position, Matcher]]:
 def parse_selector(text: str) -> tuple[Matcher, ...]:
     """A bare selector, as in `match[]`. Unlike one in a query, it may match every series."""
     work.checkpoint()
+    if len(text) > _REMEMBERED_CHARACTERS:
+        return _parse_selector(text)[0].matchers
+    key, values = split_values(text)
+    if (shape := _selector_shapes.get(key)) is not None:
+        return cast(VectorSelector, shape.filled(values)).matchers
+    selector, matchers = _parse_selector(text)
+    if (shape := Shape.of(text, selector, matchers)) is not None:
+        size_bytes = (1 + len(selector.matchers)) * _PART_BYTES + len(text) * _CHARACTER_BYTES
+        _selector_shapes.put(key, shape, size_bytes)
+    return selector.matchers
+
+
+def _parse_selector(text: str) -> tuple[VectorSelector, dict[Position, Matcher]]:
     lexer = Lexer(text)
     if lexer.next.kind != "{" and lexer.next.kind not in _METRIC_NAMES:
         lexer.unexpected()
-    selector = _Parser(lexer).selector(None if lexer.next.kind == "{" else lexer.take())
+    parser = _Parser(lexer)
+    selector = parser.selector(None if lexer.next.kind == "{" else lexer.take())
     lexer.expect(TokenKind.END)
-    return selector.matchers
+    return selector, parser.matchers
 
 
 class _Parser:

@@ -52,6 +52,16 @@ def test_any_values_give_the_tree_or_the_error_of_a_parse(template, monkeypatch)
             assert filled == outcome(text)
 
 
+def test_a_bare_selector_is_filled_in_alike_and_apart_from_queries(monkeypatch):
+    texts = [f'm{{a="{first}",b=~"{second}"}}' for first in VALUES[:2] for second in VALUES[:5]]
+    filled = list(map(parser.parse_selector, texts))
+    parser.parse('m{a="abcd"} offset 1m')
+    with pytest.raises(ParseError):
+        parser.parse_selector('m{a="abcd"} offset 1m')
+    monkeypatch.setattr(parser, "_REMEMBERED_CHARACTERS", 0)
+    assert filled == list(map(parser.parse_selector, texts))
+
+
 def test_another_node_needs_no_parse(monkeypatch):
     parser.parse(r'rate(m{node="gpu-01",instance=~"10\\.1:80"}[1m])')
     monkeypatch.delattr(parser, "Lexer")
