@@ -33,6 +33,15 @@ def _filled_steps(cells: F64x2D, row: int) -> tuple[int, int]:
     return unsigned(first), unsigned(end)
 
 
+@helper
+def _sums_fit(cells: F64x2D, row: int, counts: F64x2D, sums: F64x2D, group: int) -> bool:
+    """If so, `mean_add` would only add, which is done for several steps at a time."""
+    overflows = False
+    for step in range(unsigned(cells.shape[1])):
+        overflows |= (counts[group, step] < 0) | (abs(sums[group, step] + cells[row, step]) == math.inf)
+    return not overflows
+
+
 @kernel
 def fold(
     function: int, cells: F64x2D, groups: I64, counts: MutF64x2D, firsts: MutF64x2D, seconds: MutF64x2D
@@ -44,10 +53,11 @@ def fold(
     for row in range(len(groups)):
         group = groups[row]
         first_step, end_step = _filled_steps(cells, row)
+        is_long_mean = function == MEAN and end_step - first_step >= _RUN_STEPS
         if function == COUNT:
             for step in range(first_step, end_step):
                 counts[group, step] += 1.0 if is_present(cells[row, step]) else 0.0
-        elif function == SUM:
+        elif function == SUM or (is_long_mean and _sums_fit(cells, row, counts, firsts, group)):
             for step in range(first_step, end_step):
                 value = cells[row, step]
                 counts[group, step] += 1.0 if is_float(value) else 0.0
