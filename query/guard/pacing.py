@@ -15,6 +15,8 @@ _LINGER_SECONDS = 0.05
 # Work too short to matter never pauses.
 _FREE_SECONDS = 0.02
 _POLL_SECONDS = 0.02
+# Its holder may be waiting for a file, for memory or for its client.
+_MOST_WAIT_FOR_TURN_SECONDS = 0.05
 
 
 class Priority(StrEnum):
@@ -26,7 +28,11 @@ class Priority(StrEnum):
 
 
 class Pacer:
-    """While they must give way, the reads of one priority use a share of one core between them."""
+    """While they must give way, the reads of one priority use a share of one core between them.
+
+    Beside ingest they also take turns. Several at once would pass the GIL around at every array operation,
+    which doubles their cost, and writes would queue for it behind them all.
+    """
 
     def __init__(self, background_share: float, ingest_is_behind: Callable[[], bool]) -> None:
         self.background_share = background_share
@@ -36,6 +42,7 @@ class Pacer:
         # Guards `paused_seconds` and `_resume_at`.
         self._lock = threading.Lock()
         self._resume_at = dict.fromkeys(Priority, 0.0)
+        self._turn, self._turn_holder = threading.Lock(), 0
 
     def note_demand(self) -> None:
         """Somebody is waiting for an answer, so background reads give way for a moment."""
@@ -46,7 +53,10 @@ class Pacer:
         return is_in_demand or self._ingest_is_behind()
 
     def charge(self, priority: Priority, worked_seconds: float) -> None:
-        """Work that is done lengthens the next pause of any read of this priority."""
+        """Work that is done lengthens the next pause of any read of this priority, and ends a turn."""
+        if self._turn_holder == threading.get_ident():
+            self._turn_holder = 0
+            self._turn.release()
         if not self.must_give_way(priority):
             self._resume_at[priority] = 0.0
             return
@@ -57,10 +67,12 @@ class Pacer:
 
     def pause(self, priority: Priority, stopped: threading.Event) -> None:
         start, resume_at = time.monotonic(), self._resume_at[priority]
-        if resume_at <= start:
+        if resume_at <= start and not self._ingest_is_behind():
             return
         while (left := resume_at - time.monotonic()) > 0 and self.must_give_way(priority):
             if stopped.wait(min(left, _POLL_SECONDS)):
                 break
+        if self._ingest_is_behind() and self._turn.acquire(timeout=_MOST_WAIT_FOR_TURN_SECONDS):
+            self._turn_holder = threading.get_ident()
         with self._lock:
             self.paused_seconds[priority] += time.monotonic() - start

@@ -11,6 +11,7 @@ from promlake.common.errors import OverLimitError, QueryCancelledError, QueryTim
 from promlake.common.units import MIB
 from promlake.query.api.labels import LabelValuesLookup
 from promlake.query.api.series import SeriesLookup
+from promlake.query.guard import pacing
 from promlake.query.guard.read import Kind, SelectorRange
 from promlake.query.guard.requester import Requester
 from promlake.query.guard.settings import GuardSettings
@@ -267,6 +268,26 @@ def test_reads_give_way_only_while_writes_are_queueing(make_reads, registry, is_
         assert time.monotonic() - start > 0.3
     else:
         assert not registry.get_sample_value("promlake_read_paused_seconds_total", {"priority": "ordinary"})
+
+
+def test_beside_ingest_reads_take_turns_but_none_waits_for_ever(monkeypatch):
+    pacer, never, resumed = pacing.Pacer(0.1, lambda: True), threading.Event(), threading.Event()
+
+    def resume():
+        pacer.pause(pacing.Priority.URGENT, never)
+        resumed.set()
+        pacer.charge(pacing.Priority.URGENT, 0)
+
+    pacer.pause(pacing.Priority.ORDINARY, never)
+    threading.Thread(target=resume).start()
+    assert resumed.wait(30)
+
+    resumed.clear()
+    monkeypatch.setattr(pacing, "_MOST_WAIT_FOR_TURN_SECONDS", 60)
+    threading.Thread(target=resume).start()
+    assert not resumed.wait(0.1)
+    pacer.charge(pacing.Priority.ORDINARY, 0)
+    assert resumed.wait(30)
 
 
 def test_a_rule_stops_at_its_timeout_at_shutdown_and_at_a_cap(make_reads):
