@@ -173,7 +173,7 @@ class StoredReader(Reader):
         distinct = _DistinctCount() if sum(map(self.scanner.has_series, days)) > 1 else None
         by_day = dict.fromkeys(days, 0)
         count = 0
-        for segment, rows in self._matches(selectors, start_ms, end_ms):
+        for segment, rows in self._matches(selectors, start_ms, end_ms, will_repeat=True):
             by_day[segment.day] += len(rows)
             count = max(count, by_day[segment.day])
             if distinct is not None and (stop_after is None or count <= stop_after):
@@ -229,6 +229,7 @@ class StoredReader(Reader):
         start_ms: int,
         end_ms: int,
         is_wanted: Callable[[Segment], bool] | None = None,
+        will_repeat: bool = False,
     ) -> Iterator[Match]:
         """Each segment's matching series that have rows in the range, newest day first."""
         self._spans_ms.add((start_ms, end_ms))
@@ -249,10 +250,10 @@ class StoredReader(Reader):
                 rows = remembered.get((weakref.ref(segment), wanted)) if remembered else None
                 if rows is None:
                     rows = segment.match(selectors)
-                    is_costly = not is_exact or len(rows) > _QUICKLY_MATCHED_ROWS
+                    is_worth_keeping = will_repeat or not is_exact or len(rows) > _QUICKLY_MATCHED_ROWS
                     if len(rows) and not segment.common_hours & wanted:
                         rows = _with_rows_in(wanted, segment, rows, heads)
-                    if is_costly and self._remembered_rows + len(rows) <= _REMEMBERED_ROWS:
+                    if is_worth_keeping and self._remembered_rows + len(rows) <= _REMEMBERED_ROWS:
                         self._remembered_rows += len(rows) + 64
                         remembered = remembered or self._remembered.setdefault(key, {})
                         remembered[weakref.ref(segment), wanted] = rows
