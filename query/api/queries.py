@@ -100,7 +100,8 @@ class Query(ExpressionRead):
         start = time.monotonic()
         result = attempt.prepared.run().limit(self._limit)
         check_reply(len(result), result.point_count, attempt.settings)
-        check_listing(result.labels, attempt.settings.max_reply_size, result.point_count)
+        if not (attempt.is_tiny and result.labels.packed):  # That reply is whole before a byte is sent.
+            check_listing(result.labels, attempt.settings.max_reply_size, result.point_count)
         stats = None
         if self._stats:
             queued_seconds = start - self._arrived - self._planning_seconds

@@ -1,10 +1,10 @@
-"""Label sets as bytes, written a column at a time or, if they have many names, pair by pair."""
+"""Label sets as bytes, written all at once, a column at a time or, with many names, pair by pair."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import orjson
@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 
 from promlake.common import work
 from promlake.common.arrays import offsets_of, ranges_within, string_buffers
-from promlake.common.jit import I32, U8, MutI64, MutU8, kernel
-from promlake.model.labels import LabelRows, LabelTable
+from promlake.common.jit import I32, U8, I32x2D, MutI64, MutU8, brief_kernel, kernel
+from promlake.common.words import PADDING_BYTES
+from promlake.model.labels import LabelRows, LabelTable, PackedLabels
 from promlake.query.engine.kernels.hashing import xxh64
 from promlake.query.engine.kernels.integers import signed, unsigned
 
 from .texts import Texts, bytes_of, copy, room_for
 
-_QUOTE, _BACKSLASH, _OPENING, _CLOSING = b'"\\{}'
+_QUOTE, _BACKSLASH, _OPENING, _CLOSING, _COMMA, _COLON = b'"\\{},:'
 _ESCAPES = {ord("\n"): b"\\n", ord("\r"): b"\\r", ord("\t"): b"\\t", _QUOTE: b'\\"', _BACKSLASH: b"\\\\"}
 # How each byte is written in a JSON string.
 _SPELLINGS = [_ESCAPES.get(byte, b"\\u%04x" % byte if byte < 0x20 else bytes([byte])) for byte in range(256)]
@@ -29,8 +30,29 @@ _NO_BYTES = np.empty(0, np.uint8)
 _LONG_TEXT = 255
 _FIRST_PASS_ROWS, _ROWS_PER_PASS = 256, 4096
 _PASS_BYTES = 16 << 20
+_TYPICAL_VALUE_BYTES = 128
+_LONGEST_SPELLING = 6
+_ONE_EMPTY_SET = Texts(np.array([0, 2]), bytes_of(b"{}" + bytes(PADDING_BYTES)))
 
 _Write = Callable[[int, NDArray[np.int64], NDArray[np.uint8]], None]
+
+
+def json_batches(labels: LabelTable, max_bytes: int) -> Iterable[tuple[int, Texts]]:
+    """As `LabelWriter.batches`. The few sets of a panel take one call."""
+    if labels.size == 1 and not labels.names:
+        return [(0, _ONE_EMPTY_SET)]
+    if labels.size and labels.packed and (texts := _packed_json(labels.packed, max_bytes)):
+        return [(0, texts)]
+    return LabelWriter(labels).batches(max_bytes)
+
+
+def _packed_json(packed: PackedLabels, max_bytes: int) -> Texts | None:
+    """None if they are unusually long."""
+    names, (name_count, size) = b"\0".join([*map(orjson.dumps, packed.names), b""]), packed.codes.shape
+    out = room_for(min((size + 1) * (len(names) + (name_count + 1) * _TYPICAL_VALUE_BYTES), max_bytes))
+    offsets = np.zeros(size + 1, np.int64)
+    fits = _write_sets(bytes_of(names), *packed.texts(), _SPELLING_OFFSETS, _SPELLING_BYTES, offsets, out)
+    return Texts(offsets, out[: offsets.item(-1) + PADDING_BYTES]) if fits else None
 
 
 class LabelWriter:
@@ -124,6 +146,49 @@ def hash_labels(labels: LabelTable) -> NDArray[np.uint64]:
         work.checkpoint()
         xxh64(offsets, data, np.empty(4, np.uint64), hashes[first : first + len(offsets) - 1])
     return hashes
+
+
+@brief_kernel
+def _write_sets(
+    names: U8,
+    numbers: I32x2D,
+    offsets: I32,
+    data: U8,
+    spelling_offsets: I32,
+    spellings: U8,
+    set_offsets: MutI64,
+    out: MutU8,
+) -> bool:
+    """`names` are JSON strings, each followed by a zero. Returns False unless it all surely fits."""
+    at, room = signed(0), len(out) - PADDING_BYTES
+    for row in range(numbers.shape[1]):
+        start, name_end = at, signed(-1)
+        for column in range(numbers.shape[0]):
+            name_start = name_end = name_end + 1
+            while names[name_end]:
+                name_end += 1
+            first, end = signed(offsets[numbers[column, row]]), signed(offsets[numbers[column, row] + 1])
+            if first == end:
+                continue
+            if at + name_end - name_start + _LONGEST_SPELLING * (end - first + 1) > room:
+                return False
+            out[at] = _COMMA
+            at = copy(names, name_start, name_end, out, at + 1)
+            out[at], out[at + 1] = _COLON, _QUOTE
+            at += 2
+            for k in range(first, end):
+                byte = data[unsigned(k)]
+                for place in range(spelling_offsets[byte], spelling_offsets[byte + 1]):
+                    out[unsigned(at)] = spellings[unsigned(place)]
+                    at += 1
+            out[at] = _QUOTE
+            at += 1
+        # The opening brace takes the place of the first comma.
+        at = max(at, start + 1) + 1
+        if at > room:
+            return False
+        out[start], out[at - 1], set_offsets[row + 1] = _OPENING, _CLOSING, at
+    return True
 
 
 @kernel

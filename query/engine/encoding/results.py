@@ -21,7 +21,7 @@ from promlake.query.promql.functions import ValueType
 
 from .digits import LONGEST_VALUE, LOWEST_PLAIN, LOWEST_SCIENTIFIC, respell, shortest_digits, write_time
 from .histograms import histogram_strings
-from .labels import LabelWriter
+from .labels import json_batches
 from .texts import Texts, bytes_of, room_for
 
 _LABEL_BYTES_PER_CHUNK = 1 << 19
@@ -63,7 +63,7 @@ def result_chunks(result: QueryResult) -> Iterator[bytes]:
 
 def label_set_chunks(labels: LabelTable) -> Iterator[bytes]:
     """A JSON array of objects, in the table's order."""
-    batches = LabelWriter(labels).batches(_LABEL_BYTES_PER_CHUNK)
+    batches = json_batches(labels, _LABEL_BYTES_PER_CHUNK)
     return _as_array(np.insert(texts.content, texts.offsets[:-1], _COMMA) for _, texts in batches)
 
 
@@ -88,7 +88,7 @@ def _series_chunks(result: QueryResult) -> Iterator[NDArray[np.uint8]]:
         points_per_chunk //= min(1 + int(np.diff(table.offsets).max(initial=0)), points_per_chunk)
         result = _floats_first(result)
         is_histogram = result.is_histogram
-    for first_row, labels in LabelWriter(result.labels).batches(_LABEL_BYTES_PER_CHUNK):
+    for first_row, labels in json_batches(result.labels, _LABEL_BYTES_PER_CHUNK):
         offsets = result.offsets[first_row : first_row + len(labels.offsets)]
         last = offsets.item(-1)
         for first in range(offsets.item(0), last, points_per_chunk):

@@ -1,14 +1,16 @@
 import json
 import math
+import random
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from promlake.common.arrays import offsets_of
 from promlake.common.numbers import format_general, format_number, format_value
-from promlake.model.labels import LabelTable
+from promlake.model.labels import Dictionaries, LabelTable, PackedLabels
 from promlake.query.engine.encoding import label_set_chunks, result_chunks
 from promlake.query.engine.encoding.digits import plain_strings, value_texts
 from promlake.query.engine.result import QueryResult
@@ -70,6 +72,23 @@ def test_times_have_three_decimals_or_none():
 @given(label_sets)
 def test_any_label_text_survives(sets):
     assert json.loads(b"".join(label_set_chunks(LabelTable.from_dicts(sets)))) == sets
+
+
+@pytest.mark.parametrize("longest", [3, 200, 100_000])
+def test_packed_labels_are_written_like_any_others(longest):
+    chance, names = random.Random(longest), ("a", 'b"\0', "é")
+    for size in (1, 2, 9):
+        texts = ["".join(chance.choices('x"\\\n\0é', k=chance.randint(1, longest))) for _ in range(3)]
+        strings = pa.array(values := ["", *sorted(set(texts))])
+        dictionaries = Dictionaries(strings, np.array([0, len(values)]), dict.fromkeys(names, 0))
+        codes = np.array([chance.choices(range(len(values)), k=size) for _ in names], np.int32)
+        codes[:, 1:2] = 0
+        table = LabelTable.from_packed(PackedLabels(names, codes, dictionaries))
+        sets = [
+            {name: values[code] for name, code in zip(names, row, strict=True) if code} for row in codes.T
+        ]
+        text = b"".join(label_set_chunks(table))
+        assert json.loads(text) == sets and text == b"".join(label_set_chunks(LabelTable.from_dicts(sets)))
 
 
 def test_many_label_sets_come_in_bounded_chunks():
