@@ -5,14 +5,13 @@ An alert that gives the same answer with and without the assumption does not dep
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.model.matchers import Matcher, MatchOp, Selector
+from promlake.model.matchers import Selector
 from promlake.model.rows import Assembled, assemble
 from promlake.model.tables import Table
 from promlake.query.engine.provisional import amended
@@ -21,12 +20,12 @@ from promlake.storage.read.selection import Selection
 from promlake.storage.read.stored_rollups import Span, Unproved
 from promlake.storage.rollups.reading import RollupPiece
 
+from .alike import can_list, one_of
 from .last_samples import runs_of
 from .lineage import NODE_LABELS, SelectorUse, SharedLabels
 from .overdue import Overdue
 
 _MOST_NARROWING_VALUES = 2000
-_PUNCTUATION = re.compile(r"[\\.+*?()\[\]{}^$]")
 
 
 class Assumption(Enum):
@@ -59,8 +58,8 @@ def feeding(reader: Reader, uses: Iterable[SelectorUse], results: Collection[Map
     filters = []
     for name in NODE_LABELS:
         values = {labels.get(name, "") for labels in results}
-        if any(values) and len(values) <= _MOST_NARROWING_VALUES and "|" not in "".join(values):
-            filters.append(Matcher(name, MatchOp.REGEX, _PUNCTUATION.sub(r"\\\g<0>", "|".join(values))))
+        if any(values) and len(values) <= _MOST_NARROWING_VALUES and all(map(can_list, values)):
+            filters.append(one_of(name, values))
 
     def select(selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Selection:
         if (labels := shared.get(selectors[0])) is not None:

@@ -126,6 +126,7 @@ NOT_RUN = Doubt("the interval has not run yet")
 UNREACHABLE = Doubt("samples could not be read", is_unreadable=True)
 # It affects no known result, but has the interval run again: a late node may bring a series that is new.
 OVERDUE_ELSEWHERE = Doubt("series of other rules are overdue", count=0)
+ONLY_ELSEWHERE: Doubts = frozenset({OVERDUE_ELSEWHERE})
 
 
 def in_doubt(labels: LabelRows, doubts: Iterable[Doubt]) -> NDArray[np.bool_]:

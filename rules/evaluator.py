@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from promlake.common.errors import ExecutionError, PromlakeError, QueryTimeoutError, RetryLaterError
+from promlake.common.lazy import lazy
 from promlake.common.units import MIN_TIME_MS
 from promlake.query.api.reads import Reads
 from promlake.query.engine.provisional import with_layers
@@ -26,7 +27,7 @@ from .doubts import OVERDUE_ELSEWHERE, UNREACHABLE, Doubts, any_unreadable
 from .files import AlertSpec
 from .inputs import Missing, Rule
 from .lineage import Bound
-from .output import Output, recorded_output
+from .output import Output, check_limit, distinct_series, recorded_output
 from .settings import RuleSettings
 from .state import Outcome
 from .templates.values import AlertData, Sample, TemplateError
@@ -73,10 +74,14 @@ class _Evaluation:
         self._time_ms, self._read_ms = time_ms, read_ms
         self._warnings: list[str] = []
         self._doubts: Doubts = missing.doubts
-        self._template_query = functools.lru_cache(_CACHED_TEMPLATE_QUERIES)(self._samples_for_template)
+        self._part: QueryResult | None = None
+
+    @lazy
+    def _template_query(self) -> Callable[[str], list[Sample]]:
+        return functools.lru_cache(_CACHED_TEMPLATE_QUERIES)(self._samples_for_template)
 
     def record(self) -> Outcome:
-        outputs = {Assumption.NONE: self._run_assuming(Assumption.NONE, self._output_of)}
+        outputs = {Assumption.NONE: self._run(self._output_of)}
         if self._rule.is_read_by_rules and any(doubt.count for doubt in self._doubts):
             for assumption in (Assumption.CARRIED, Assumption.DROPPED):
                 outputs[assumption] = self._try_assuming(assumption, self._output_of) or Output.empty()
@@ -93,9 +98,8 @@ class _Evaluation:
             samples = self._try_assuming(assumption, alerts_in, [candidates[key].labels for key in late])
             return None if samples is None else alerts_of(spec, self._data_of(samples), self._time_ms)
 
-        at_hand = alerts_of(
-            spec, self._data_of(self._run_assuming(Assumption.NONE, alerts_in)), self._time_ms
-        )
+        samples = self._run(alerts_in)
+        at_hand = alerts_of(spec, self._data_of(samples), self._time_ms) if samples else NO_ALERTS
         if self._doubts <= {OVERDUE_ELSEWHERE}:
             return self._outcome(findings=Findings(at_hand))
         candidates = {**active, **at_hand}
@@ -131,7 +135,26 @@ class _Evaluation:
         return Outcome(self._doubts, outputs, findings, error, is_partial=bool(self._warnings))
 
     def _output_of(self, result: QueryResult) -> Output:
-        return recorded_output(self._rule.spec, result, self._rule.group.limit)
+        rule = self._rule
+        check_limit(rule.group.limit, len(result))
+        if rule.recorded is not None and rule.recorded[0] is result.labels:
+            return recorded_output(rule.recorded[1], result)
+        series = distinct_series(rule.spec, result.labels)
+        if result is self._part:  # Other labels are new each time, and hold on to the index.
+            rule.recorded = result.labels, series
+        return recorded_output(series, result)
+
+    def _run(self, convert: Callable[[QueryResult], T]) -> T:
+        """On the samples as they are."""
+        if self._rule.family is not None:
+            (family, member), (doubts, overdue, _) = self._rule.family, self._missing
+            self._part = family.part(member, self._read_ms, overdue, bool(doubts), self._query_family)
+        return self._run_assuming(Assumption.NONE, convert) if self._part is None else convert(self._part)
+
+    def _query_family(
+        self, expr: Expr, through: Callable[[Reader], Reader]
+    ) -> AbstractContextManager[QueryResult]:
+        return self._query(expr, f"{self._rule.spec.query} # and the rules like it", through)
 
     def _run_assuming(
         self, assumption: Assumption, convert: Callable[[QueryResult], T], only: _LabelSets = ()
@@ -142,7 +165,8 @@ class _Evaluation:
         def through(reader: Reader) -> Reader:
             readers.append(reader)
             reader = feeding(reader, self._rule.uses, only) if only else reader
-            return with_layers(assuming(reader, assumption, self._missing.overdue), layers)
+            overdue = {watched.selector: found for watched, found in self._missing.overdue.items()}
+            return with_layers(assuming(reader, assumption, overdue), layers)
 
         with self._query(self._rule.spec.expr, self._rule.spec.query, through) as result:
             self._note_warnings(readers[-1])
@@ -197,6 +221,8 @@ class _Evaluation:
 def _samples_of(result: QueryResult, limit: int, limit_name: str) -> list[Sample]:
     if result.kind not in (ValueType.VECTOR, ValueType.SCALAR):
         raise ExecutionError("the result is not a vector or a scalar")
+    if not len(result):
+        return []
     if len(result) > limit:
         raise ExecutionError(
             f"the query has {len(result):,} results but {limit_name} is {limit:,}; aggregate or filter them"

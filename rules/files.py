@@ -19,6 +19,7 @@ from promlake.query.promql.nodes import Expr, VectorSelector, walk
 from promlake.query.promql.parser import parse
 from promlake.query.promql.printer import to_text
 
+from .alike import shared_template
 from .manifests import KIND, GroupList, group_lists
 from .settings import RuleSettings
 from .templates.template import Template
@@ -64,6 +65,7 @@ class GroupSpec:
     """`limit` is the most results that one rule may have; 0 is no limit.
 
     `file` and `name` tell it from all others, so a manifest's `file` ends with `#namespace/name`.
+    Groups from one `template` run at the same times, so that their rules can run as one.
     """
 
     name: str
@@ -72,10 +74,11 @@ class GroupSpec:
     query_offset_ms: int
     limit: int
     rules: tuple[RuleSpec, ...]
+    template: str | None
 
     def slot_at(self, time_ms: int) -> int:
         """The last evaluation time up to `time_ms`. Groups are spread by name, alike on every server."""
-        return time_ms - (time_ms - zlib.crc32(self.name.encode())) % self.interval_ms
+        return time_ms - (time_ms - zlib.crc32((self.template or self.name).encode())) % self.interval_ms
 
 
 def load_rules(settings: RuleSettings, *, must_match: bool = False) -> list[GroupSpec]:
@@ -163,6 +166,7 @@ def _read_group(node: Node, source: GroupList, settings: RuleSettings, mistakes:
         fields.duration_ms("query_offset", milliseconds(settings.rule_query_offset)),
         max(int(limit), 0),
         tuple(rules),
+        shared_template([rule.expr for rule in rules]),
     )
 
 

@@ -9,7 +9,7 @@ from promlake.common.units import MAX_TIME_MS
 
 from .files import GroupSpec
 from .inputs import Rule
-from .overdue import SelectorWatch
+from .overdue import WatchedSelector
 from .state import RuleState
 
 
@@ -31,7 +31,7 @@ class Group:
         self.revisit_ms = MAX_TIME_MS
         self.has_runs_left = False
         self.sources: list[Group] = []
-        self.watches: list[SelectorWatch] = []
+        self.watched: list[WatchedSelector] = []
 
     def is_ahead_of_a_source(self) -> bool:
         """Missed intervals must run in the order they were due, or a rule would miss another's results."""
@@ -47,4 +47,4 @@ def link_groups(groups: Sequence[Group]) -> None:
             group.metric_label = f"{group.spec.file};{group.spec.name}"
         inputs = [each for rule in group.rules for each in rule.inputs]
         group.sources = list({group_of[source] for each in inputs for source in each.sources} - {group})
-        group.watches = list(dict.fromkeys(each.watch for each in inputs if each.watch is not None))
+        group.watched = list(dict.fromkeys(each.watched for each in inputs if each.watched is not None))

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from promlake.common.lazy import lazy
+from promlake.model.labels import LabelTable
 from promlake.model.matchers import Selector
 from promlake.query.engine.provisional import Layer, may_select
 from promlake.query.guard.read import SelectorRange
-from promlake.query.promql.nodes import VectorSelector
+from promlake.query.promql.nodes import Subquery, VectorSelector, walk
 
+from .alike import families_of, template_of, values_of
 from .assumptions import Assumption
-from .doubts import OVERDUE_ELSEWHERE, Doubt, Doubts, any_unreadable
+from .doubts import NO_DOUBTS, ONLY_ELSEWHERE, OVERDUE_ELSEWHERE, Doubt, Doubts, any_unreadable
+from .family import Family
 from .files import AlertSpec, GroupSpec, RuleSpec
 from .lineage import Bound, SelectorUse, SharedLabels, bound_of, uses_of
 from .metrics import LAG_METRIC
-from .overdue import Downtime, Overdue, SelectorWatch
+from .output import SeriesSet
+from .overdue import NONE_OVERDUE, Overdue, WatchedSelector
 from .state import Identity, Provisional, RuleState
 
 
 class Input(NamedTuple):
     use: SelectorUse
-    watch: SelectorWatch | None
+    watched: WatchedSelector | None
     sources: Sequence[Rule]
 
 
@@ -31,7 +35,7 @@ class Missing(NamedTuple):
     """What one evaluation lacks, and what stands in for it."""
 
     doubts: Doubts
-    overdue: Mapping[Selector, Overdue]
+    overdue: Mapping[WatchedSelector, Overdue]
     provisional: Sequence[Provisional]
 
     def layers(self, assumption: Assumption) -> list[Layer]:
@@ -47,6 +51,10 @@ class Rule:
         self.position = 0
         self.inputs: list[Input] = []
         self.is_read_by_rules = False
+        # With its number among the members.
+        self.family: tuple[Family, int] | None = None
+        # The labels of its last result, and the series that they were recorded as.
+        self.recorded: tuple[LabelTable, SeriesSet] | None = None
         # Other alerting rules may have alerts that look the same.
         self.has_namesake = False
         is_alert = isinstance(spec, AlertSpec)
@@ -79,12 +87,58 @@ class Rule:
         # What an alerting rule records holds only the alerts that it is sure of.
         return Bound.EXACT if readers and isinstance(self.spec, AlertSpec) else bound
 
+    @lazy
+    def reads_rules(self) -> bool:
+        return any(each.sources for each in self.inputs)
+
+    @lazy
+    def may_read_rules(self) -> bool:
+        """Also through the `query` of a template."""
+        spec = self.spec
+        templates = (
+            [*spec.label_templates.values(), *spec.annotation_templates.values()]
+            if isinstance(spec, AlertSpec)
+            else []
+        )
+        return self.reads_rules or any(not each.is_plain and "query" in each.source for each in templates)
+
+    @lazy
+    def is_plain(self) -> bool:
+        """Whether it reads only what senders deliver, and nothing later than its own time."""
+        timed = [node for node in walk(self.spec.expr) if isinstance(node, VectorSelector | Subquery)]
+        return not self.reads_rules and not any(
+            node.at is not None or node.offset_ms < 0 or node.offset_expr or getattr(node, "edges", None)
+            for node in timed
+        )
+
+    @lazy
+    def _missing_nothing(self) -> Missing:
+        return Missing(NO_DOUBTS, {each.watched: NONE_OVERDUE for each in self.inputs if each.watched}, ())
+
+    @lazy
+    def _has_offsets(self) -> bool:
+        return any(
+            getattr(node, "offset_ms", 0) or isinstance(node, Subquery) for node in walk(self.spec.expr)
+        )
+
+    def missing_none_of_its_own(self, read_ms: int, earliest_due_ms: int) -> Missing | None:
+        """The usual answers of `missing`, where they are plain without working out what it reads."""
+        missing = self._missing_nothing
+        for watched in missing.overdue:
+            if watched.overdue is not NONE_OVERDUE:
+                return None
+        if not self.is_plain:
+            return None
+        if earliest_due_ms > read_ms or not missing.overdue:
+            return missing
+        return None if self._has_offsets else Missing(ONLY_ELSEWHERE, missing.overdue, ())
+
     def missing(self, scans: Sequence[SelectorRange], time_ms: int, earliest_due_ms: int) -> Missing:
         """`earliest_due_ms` is that of all the overdue series, whichever rule reads them."""
         doubts: set[Doubt] = set()
-        overdue: dict[Selector, Overdue] = {}
+        overdue: dict[WatchedSelector, Overdue] = {}
         provisional: dict[int, Provisional] = {}
-        for (selector, shared, is_range), watch, sources in self.inputs:
+        for (selector, shared, is_range), watched, sources in self.inputs:
             for scan in scans:
                 if scan.selector is not selector.matchers:
                     continue
@@ -95,8 +149,8 @@ class Rule:
                     provisional |= {id(each): each for each in seen}
                     found.update(*(each.doubts for each in (seen if is_range else seen[-1:])))
                     is_replaced |= bool(seen) and not is_range and any_unreadable(seen[-1].doubts)
-                if watch is not None:
-                    late = overdue[selector.matchers] = watch.overdue
+                if watched is not None:
+                    late = overdue[watched] = watched.overdue
                     found |= {late.doubt_at(scan.end_ms), None if is_replaced else late.unreadable}
                     if earliest_due_ms <= scan.end_ms:
                         found.add(OVERDUE_ELSEWHERE)
@@ -118,10 +172,8 @@ class Rule:
         return provisional.time_ms, self.position
 
 
-def link_rules(
-    rules: Sequence[Rule], old_watches: Mapping[Selector, SelectorWatch], downtime: Downtime | None
-) -> dict[Selector, SelectorWatch]:
-    """Give each rule its inputs, and return their watches. Without a `downtime`, nothing is watched."""
+def link_rules(rules: Sequence[Rule], old_watched: Iterable[WatchedSelector] | None) -> list[WatchedSelector]:
+    """Give each rule its inputs, and return the selectors to watch. Without `old_watched` there are none."""
     writers: dict[str, list[Rule]] = {}
     by_name: dict[str, list[Rule]] = {}
     for position, rule in enumerate(rules):
@@ -129,7 +181,8 @@ def link_rules(
         by_name.setdefault(rule.spec.name, []).append(rule)
         for name in rule.metrics:
             writers.setdefault(name, []).append(rule)
-    watches: dict[Selector, SelectorWatch] = {}
+    old = {each.selector: each for each in old_watched or ()}
+    found: dict[Selector, WatchedSelector] = {}
     for rule in rules:
         rule.has_namesake = len(by_name[rule.spec.name]) > 1
         for use in rule.uses:
@@ -139,15 +192,31 @@ def link_rules(
             sources = list(dict.fromkeys(_sources_of(use.selector, own, writers)))
             for source in sources:
                 source.is_read_by_rules = True
-            watch = None
+            watched = None
             # An alert about lagging senders must not wait for them.
-            if downtime is not None and metric != LAG_METRIC:
-                watch = (
-                    watches.get(matchers) or old_watches.get(matchers) or SelectorWatch(matchers, downtime)
+            if old_watched is not None and metric != LAG_METRIC:
+                watched = found[matchers] = (
+                    found.get(matchers) or old.get(matchers) or WatchedSelector(matchers)
                 )
-                watch.own_metrics, watches[matchers] = own, watch
-            rule.inputs.append(Input(use, watch, sources))
-    return watches
+                watched.own_metrics = own
+            rule.inputs.append(Input(use, watched, sources))
+    return list(found.values())
+
+
+def link_families(rules: Sequence[Rule]) -> None:
+    """For rules that have their inputs."""
+
+    def templates_of(rule: Rule) -> dict[Hashable, str]:
+        expr, group = rule.spec.expr, rule.group
+        times_ms = group.slot_at(0), group.interval_ms, group.query_offset_ms
+        return {(template_of(expr, value), times_ms): value for value in values_of(expr)}
+
+    for values in families_of({rule: templates_of(rule) for rule in rules if rule.is_plain}):
+        watched = (each.watched for rule in values for each in rule.inputs if each.watched is not None)
+        members = {value: number for number, value in enumerate(dict.fromkeys(values.values()))}
+        family = Family(next(iter(values)).spec.expr, list(members), len(values), watched)
+        for rule, value in values.items():
+            rule.family = family, members[value]
 
 
 def unscheduled_rules(groups: Sequence[GroupSpec]) -> list[Rule]:
@@ -155,7 +224,7 @@ def unscheduled_rules(groups: Sequence[GroupSpec]) -> list[Rule]:
     rules = [
         Rule(group, spec, RuleState(Identity.of(group, spec))) for group in groups for spec in group.rules
     ]
-    link_rules(rules, {}, None)
+    link_rules(rules, None)
     return rules
 
 

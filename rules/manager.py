@@ -14,22 +14,21 @@ from promlake.common import units
 from promlake.common.durable import read_document, write_document
 from promlake.common.errors import DamagedFileError, PromlakeError
 from promlake.common.units import MINUTE_MS, SECOND_MS, milliseconds
-from promlake.model.matchers import Selector
 from promlake.query.api.reads import Reads
 
 from .announcer import Announcer
 from .evaluator import Evaluator
 from .files import AlertSpec, GroupSpec
 from .group import Group, link_groups
-from .inputs import link_rules
+from .inputs import link_families, link_rules
 from .metrics import GroupMetrics, SenderReport
 from .notifier import Notifier
 from .output import Destination
-from .overdue import Downtime, SelectorWatch
 from .runner import GroupRunner
 from .settings import RuleSettings
 from .state import Identity, RuleState, hand_over
 from .timeline import Timeline
+from .watch import Downtime, Watches
 
 WORKERS = 4
 # Whatever a crash loses of the state is computed again from the samples.
@@ -64,8 +63,8 @@ class RuleManager:
         self._state_file = store.directory / "state" / "rules.json"
         self._metrics = GroupMetrics(registry)
         self._senders = SenderReport(registry)
-        self._watches: dict[Selector, SelectorWatch] = {}
         self._downtime = Downtime(self._started_ms, self._started_ms)
+        self._watches = Watches([], self._downtime, None)
         self._stopping = threading.Event()
         self._wake = threading.Event()
         self._changed = threading.Condition()  # Guards `groups`, `_running` and `_reloads`.
@@ -120,7 +119,9 @@ class RuleManager:
         states = iter(hand_over(old, [Identity.of(spec, rule) for spec in specs for rule in spec.rules]))
         groups = [Group(spec, [next(states) for _ in spec.rules], self._clock()) for spec in specs]
         rules = [rule for group in groups for rule in group.rules]
-        self._watches = link_rules(rules, self._watches, self._downtime if settings.rule_max_hold else None)
+        watched = link_rules(rules, self._watches.of if settings.rule_max_hold else None)
+        self._watches = Watches(watched, self._downtime, self._watches)
+        link_families(rules)
         link_groups(groups)
         self._runner = GroupRunner(
             self._timeline,
@@ -129,7 +130,7 @@ class RuleManager:
             self._metrics,
             self._clock,
             self._started_ms,
-            self._watches.values(),
+            self._watches,
         )
         for rule in rules:
             for interval in rule.state.open:
@@ -174,7 +175,11 @@ class RuleManager:
 
     def _report(self) -> None:
         if (now_ms := self._clock()) >= self._report_at_ms:
-            self._senders.update([watch.overdue for watch in self._watches.values()], now_ms)
+            watches = self._watches.all
+            late = (each for watch in watches if watch.earliest_due_ms <= now_ms for each in watch.members)
+            self._senders.update(
+                [each.overdue for each in late], sum(each.live_count for each in watches), now_ms
+            )
             pause_ms = (self._clock() - now_ms) * _PAUSE_PER_REPORT
             self._report_at_ms = now_ms + min(max(pause_ms, SECOND_MS), _LONGEST_REPORT_PAUSE_MS)
 

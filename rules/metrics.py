@@ -63,10 +63,10 @@ class SenderReport:
         self._logged: set[str] = set()
         self._log_at_ms = 0
 
-    def update(self, found: Sequence[Overdue], now_ms: int) -> None:
+    def update(self, found: Sequence[Overdue], live_count: int, now_ms: int) -> None:
         late = [each for each in found if len(each.keys)]
         due_ms = np.concatenate([np.empty(0, np.int64), *(each.due_ms for each in late)])
-        ignored = int(sum(each.live_count for each in found) * _IGNORED_SHARE)
+        ignored = int(live_count * _IGNORED_SHARE)
         lag_ms = now_ms - np.partition(due_ms, ignored)[ignored] if ignored < len(due_ms) else 0
         self._lag.set(max(lag_ms, 0) / SECOND_MS)
         before_ms = now_ms - _LAGGING_MS

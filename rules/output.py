@@ -120,15 +120,42 @@ def check_limit(limit: int, series_count: int) -> None:
         raise ExecutionError(f"exceeded limit of {limit} with {series_count} series")
 
 
-def recorded_output(rule: RuleSpec, result: QueryResult, limit: int) -> Output:
-    check_limit(limit, len(result))
-    series = recorded_series(rule.name, rule.labels, result.labels)
-    if len(pc.unique(series.keys())) < len(result):
+def distinct_series(rule: RuleSpec, result_labels: LabelTable) -> SeriesSet:
+    series = recorded_series(rule.name, rule.labels, result_labels)
+    if len(pc.unique(series.keys())) < len(series):
         raise ExecutionError(SAME_LABELS)
-    is_histogram = result.is_histogram
-    return Output(
-        series, result.values, is_histogram, result.histogram_payload() if is_histogram.any() else None
-    )
+    return series
+
+
+def recorded_output(series: SeriesSet, result: QueryResult) -> Output:
+    if result.histograms is None or not (is_histogram := result.is_histogram).any():
+        return Output(series, result.values, np.zeros(len(result.values), np.bool_))
+    return Output(series, result.values, is_histogram, result.histogram_payload())
+
+
+def joined_batches(outputs: Sequence[Output], time_ms: int) -> list[WriteBatch]:
+    """All their values. The store's cost is mostly for each batch, so floats share one."""
+    batches = [
+        batch
+        for each in outputs
+        if each.histograms is not None
+        for batch in each.values_at(time_ms, np.ones(len(each.values), np.bool_))
+    ]
+    if floats := [each for each in outputs if each.histograms is None and len(each.values)]:
+        values = np.concatenate([each.values for each in floats])
+        batches.append(
+            WriteBatch(
+                np.concatenate([each.series.fingerprints for each in floats]),
+                lambda rows: labels().take(rows),
+                {Table.SAMPLES: _points(np.arange(len(values)), time_ms, values)},
+            )
+        )
+        labels = functools.cache(lambda: LabelRows.concatenate([each.series.labels for each in floats]))
+    return batches
+
+
+def every_series(labels: LabelRows) -> NDArray[np.bool_]:
+    return np.ones(len(labels), np.bool_)
 
 
 def _points(rows: NDArray[np.int64], time_ms: int, payload: NDArray[np.float64] | pa.RecordBatch) -> Points:

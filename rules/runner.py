@@ -6,7 +6,7 @@ The manager gives a group to one worker thread at a time, so a turn needs no loc
 import functools
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from promlake.common.errors import PromlakeError
 from promlake.common.units import MAX_TIME_MS, MINUTE_MS, SECOND_MS, milliseconds
@@ -19,10 +19,10 @@ from .evaluator import Evaluator
 from .group import Group
 from .inputs import Rule
 from .metrics import GroupMetrics
-from .overdue import SelectorWatch
 from .recovery import Recovered, recover
 from .state import Announced, Interval, Settled
 from .timeline import Timeline
+from .watch import Watch, Watches
 
 # A group that is slower than its interval, and this far behind, jumps to the present.
 _MOST_BEHIND_MS = 10 * SECOND_MS
@@ -45,7 +45,7 @@ class GroupRunner:
         metrics: GroupMetrics,
         clock: Callable[[], int],
         started_ms: int,
-        watches: Collection[SelectorWatch],
+        watches: Watches,
     ) -> None:
         self._watches = watches
         self._timeline, self._evaluator, self._announcer = timeline, evaluator, announcer
@@ -63,7 +63,7 @@ class GroupRunner:
         if is_due or self._clock() >= group.revisit_ms:
             refresh_ms = self._refresh_watches(group, is_due) if is_due or not group.has_runs_left else 0
             self._timeline.earliest_due_ms = min(
-                (watch.overdue.earliest_due_ms for watch in self._watches), default=MAX_TIME_MS
+                (watch.earliest_due_ms for watch in self._watches.all), default=MAX_TIME_MS
             )
             self._recover(group)
             if is_due:
@@ -79,20 +79,20 @@ class GroupRunner:
         read_ms = (group.next_ms if is_due else group.evaluated_ms or now_ms) - offset_ms
         is_failing = any(rule.state.open and rule.state.error for rule in group.rules)
 
-        def is_outdated(watch: SelectorWatch) -> bool:
-            found = watch.overdue
-            may_change = is_failing or found.absent or found.unreadable or found.count_at(read_ms)
+        def is_outdated(watch: Watch) -> bool:
+            may_change = is_failing or watch.is_cut_off or watch.earliest_due_ms <= read_ms
             age_ms = abs(now_ms - watch.refreshed_ms)
             return watch.horizon_ms < read_ms or age_ms >= (SECOND_MS // 2 if may_change else MINUTE_MS)
 
-        def refresh(batch: list[SelectorWatch], reader: Reader, meter: Meter) -> None:
+        def refresh(batch: list[Watch], reader: Reader, meter: Meter) -> None:
             for watch in filter(is_outdated, batch):
-                watch.refresh(reader, meter, now_ms, now_ms - offset_ms // 2, self._hold_ms)
+                if not watch.refresh(reader, meter, now_ms, now_ms - offset_ms // 2, self._hold_ms):
+                    refresh(self._watches.split(watch), reader, meter)
 
-        def try_refresh(batch: list[SelectorWatch]) -> bool:
+        def try_refresh(batch: list[Watch]) -> bool:
             return self._inspect(group, functools.partial(refresh, batch), "(which series are overdue)")
 
-        outdated = list(filter(is_outdated, group.watches))
+        outdated = list(filter(is_outdated, dict.fromkeys(map(self._watches.of.__getitem__, group.watched))))
         for first in range(0, len(outdated), _WATCHES_PER_READ):
             batch = outdated[first : first + _WATCHES_PER_READ]
             if not try_refresh(batch) and len(batch) > 1:
@@ -149,14 +149,16 @@ class GroupRunner:
 
     def _evaluate(self, group: Group) -> None:
         name, time_ms, started = group.metric_label, group.next_ms, time.perf_counter()
-        for rule in group.rules:
-            state = rule.state
-            # A rule that is new has no past to catch up on.
-            is_new = state.evaluated_ms is None and time_ms < group.spec.slot_at(group.created_ms)
-            if not is_new and (state.evaluated_ms is None or state.evaluated_ms < time_ms):
-                self._timeline.run(rule, time_ms)
-                self._metrics.evaluations.labels(name).inc()
-                self._metrics.failures.labels(name).inc(bool(state.error))
+        # A rule that is new has no past to catch up on.
+        is_past = time_ms < group.spec.slot_at(group.created_ms)
+        rules = [
+            rule
+            for rule in group.rules
+            if (not is_past if (last_ms := rule.state.evaluated_ms) is None else last_ms < time_ms)
+        ]
+        self._timeline.run(rules, time_ms)
+        self._metrics.evaluations.labels(name).inc(len(rules))
+        self._metrics.failures.labels(name).inc(sum(1 for rule in rules if rule.state.error))
         group.evaluated_ms, group.next_ms = time_ms, time_ms + group.spec.interval_ms
         group.seconds = time.perf_counter() - started
         self._metrics.duration.labels(name).set(group.seconds)

@@ -7,7 +7,7 @@ results that are kept back are provisional.
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -15,14 +15,16 @@ from numpy.typing import NDArray
 
 from promlake.common.errors import PromlakeError
 from promlake.common.units import MAX_TIME_MS, MINUTE_MS
+from promlake.model.batch import WriteBatch, WriteResult
 from promlake.model.labels import LabelRows
 from promlake.query.engine.provisional import Layer
 
-from .alerts import Alerts, Findings, advance, alert_series, keys_in_doubt
+from .alerts import NO_ALERTS, Alerts, Findings, advance, alert_series, keys_in_doubt
 from .assumptions import Assumption
 from .doubts import (
     NO_DOUBTS,
     NOT_RUN,
+    ONLY_ELSEWHERE,
     OVERDUE_ELSEWHERE,
     PARTIAL,
     UNREACHABLE,
@@ -35,11 +37,13 @@ from .doubts import (
 from .evaluator import Evaluator
 from .files import AlertSpec
 from .inputs import Missing, Rule
-from .output import Destination, Output, SeriesSet
+from .output import Destination, Output, SeriesSet, every_series, joined_batches
 from .ration import Ration, earn_runs
-from .state import Interval, Outcome, Provisional, Settled
+from .state import Interval, Outcome, Provisional, RuleState, Settled
 
 _PAUSE_PER_FAILED_WRITE = 10
+# Results wait no longer than this for those of the rules after them.
+_GATHER_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -56,22 +60,58 @@ class Timeline:
         self._evaluator = evaluator
         self._reads = evaluator.reads
 
-    def run(self, rule: Rule, time_ms: int) -> None:
-        """Evaluate the rule at a time that is later than all before."""
-        state, started = rule.state, time.perf_counter()
+    def run(self, rules: Iterable[Rule], time_ms: int) -> None:
+        """Evaluate rules of one group in order, at a time that is later than all before."""
+        unwritten: list[tuple[Rule, Interval, Output]] = []
+        write_at = 0.0
+        for rule in rules:
+            state, started = rule.state, time.perf_counter()
+            if unwritten and (rule.may_read_rules or started > write_at):
+                self._settle_at_once(unwritten)
+                unwritten = []
+            interval = Interval(time_ms, time_ms - rule.group.query_offset_ms)
+            outcome = interval.outcome = self._evaluate_due(rule, interval)
+            if (output := _final_output(state, outcome)) is None:
+                self._open(rule, interval)
+            else:
+                write_at = write_at if unwritten else started + _GATHER_SECONDS
+                unwritten.append((rule, interval, output))
+            state.seconds = time.perf_counter() - started
+        if unwritten:
+            self._settle_at_once(unwritten)
+
+    def _evaluate_due(self, rule: Rule, interval: Interval) -> Outcome:
+        state = rule.state
         if state.settled.series is None:
             state.settled = state.settled._replace(series=self._series_before_restart(rule))
         if state.settled.time_ms is None:  # So that a restart comes back to this interval.
-            state.settled = state.settled._replace(time_ms=time_ms - rule.group.interval_ms)
-        interval = Interval(time_ms, time_ms - rule.group.query_offset_ms)
-        outcome = self._evaluate(rule, interval, self._missing(rule, interval), len(state.open))
-        interval.outcome, state.evaluated_ms = outcome, time_ms
-        state.open.append(interval)
+            state.settled = state.settled._replace(time_ms=interval.time_ms - rule.group.interval_ms)
         earn_runs(state)
+        return self._evaluate(rule, interval, self._missing(rule, interval), len(state.open))
+
+    def _open(self, rule: Rule, interval: Interval) -> None:
+        state = rule.state
+        state.open.append(interval)
+        state.evaluated_ms = interval.time_ms
         self._derive_results(rule, len(state.open) - 1)
         self._store_settled(rule, interval)
         self._close_settled(rule)
-        state.seconds = time.perf_counter() - started
+
+    def _settle_at_once(self, results: list[tuple[Rule, Interval, Output]]) -> None:
+        """With one write. If any of it fails, each rule writes again and so learns of its own failure."""
+        time_ms, read_ms = results[0][1].time_ms, results[0][1].read_ms
+        batches = joined_batches([output for _, _, output in results], read_ms)
+        for rule, _, output in results:
+            batches += output.markers_at(rule.state.settled.series, read_ms, every_series)
+        written = self._write(batches)
+        is_stored = written is not None and not any(each.refusals for each in written)
+        for rule, interval, output in results:
+            if is_stored:
+                state = rule.state
+                state.settled, state.evaluated_ms = Settled(time_ms, NO_ALERTS, output.series), time_ms
+                state.health, state.error, state.is_confirmed = "ok", "", isinstance(rule.spec, AlertSpec)
+            else:
+                self._open(rule, interval)
 
     def postpone(self, rule: Rule, times_ms: range) -> None:
         """Keep a place for intervals that there is no time for now."""
@@ -101,6 +141,8 @@ class Timeline:
 
     def revisit(self, rule: Rule, may_run: Callable[[Interval], bool]) -> bool:
         """Run again, in order, the intervals for which samples have come. False if `may_run` left some."""
+        if self._waits_only_for_others(rule):
+            return True
         state, ration = rule.state, Ration(rule.state, self._clock())
         follows_a_change = False  # An interval's alerts and stale markers depend on the one before.
         is_done = is_in_order = True
@@ -138,6 +180,14 @@ class Timeline:
         self._close_settled(rule)
         return is_done
 
+    def _waits_only_for_others(self, rule: Rule) -> bool:
+        """Whether nothing has changed for it, as for thousands of rules while one node is silent."""
+        intervals = rule.state.open
+        missing = rule.missing_none_of_its_own(intervals[0].read_ms, self.earliest_due_ms)
+        if missing is None or not missing.doubts:
+            return False
+        return all(each.withheld is ONLY_ELSEWHERE and not (each.needs_storing or each.outcome is None or each.outcome.is_partial) for each in intervals)
+
     def abandon(self, rule: Rule, before_ms: int) -> int:
         """Close the intervals before this time as they stand. Returns how many of them lack their results."""
         state, lost = rule.state, 0
@@ -159,7 +209,7 @@ class Timeline:
         self.abandon(rule, (rule.state.evaluated_ms or 0) + 1)
         self._reads.provisional.publish(rule.state, rule.metrics, ())
         series = rule.state.settled.series
-        if batches := Output.empty().markers_at(series, read_ms, lambda rows: np.ones(len(rows), np.bool_)):
+        if batches := Output.empty().markers_at(series, read_ms, every_series):
             self._store.append(batches)
 
     @staticmethod
@@ -177,6 +227,8 @@ class Timeline:
         )
 
     def _missing(self, rule: Rule, interval: Interval) -> Missing:
+        if missing := rule.missing_none_of_its_own(interval.read_ms, self.earliest_due_ms):
+            return missing
         if interval.scans is None:
             interval.scans = self._reads.scans_of(rule.spec.expr, interval.read_ms)
         return rule.missing(interval.scans, interval.time_ms, self.earliest_due_ms)
@@ -241,7 +293,8 @@ class Timeline:
             subjects = subjects_of(doubts)
             outdated = {doubt for doubt in earlier.withheld - doubts if doubt.subject not in subjects}
             # New series may have come, and any alert may then be older than it seems.
-            return withheld | ({NOT_RUN} if OVERDUE_ELSEWHERE in outdated else outdated)
+            if outdated:
+                return withheld | ({NOT_RUN} if OVERDUE_ELSEWHERE in outdated else outdated)
         return withheld
 
     def _advance_alerts(self, rule: Rule, spec: AlertSpec, index: int, outcome: Outcome) -> None:
@@ -278,23 +331,28 @@ class Timeline:
             is_new &= ~np.isin(keys, interval.stored)
         batches = output.values_at(interval.read_ms, is_new)
         batches += output.markers_at(before.get(Assumption.NONE), interval.read_ms, is_settled)
-        started_ms = self._clock()
-        if batches and started_ms < self._write_after_ms:
+        if (results := self._write(batches)) is None:
             state.write_error = self._write_error
-            return False
-        try:
-            results = self._store.append(batches) if batches else []
-        except (PromlakeError, OSError) as error:
-            # A write may wait long before it fails, and alerts must not wait so for every rule.
-            pause_ms = min((self._clock() - started_ms) * _PAUSE_PER_FAILED_WRITE, MINUTE_MS)
-            self._write_error, self._write_after_ms = str(error), self._clock() + pause_ms
-            state.write_error = str(error)
             return False
         if batches:
             state.write_error = next((each.refusals[0].message for each in results if each.refusals), "")
         interval.stored = np.concatenate([interval.stored, keys[is_new]])
         interval.needs_storing, interval.provisional = False, None
         return True
+
+    def _write(self, batches: list[WriteBatch]) -> list[WriteResult] | None:
+        """None if it failed, for the reason in `_write_error`."""
+        if not batches:
+            return []
+        if (started_ms := self._clock()) < self._write_after_ms:
+            return None
+        try:
+            return self._store.append(batches)
+        except (PromlakeError, OSError) as error:
+            # A write may wait long before it fails, and alerts must not wait so for every rule.
+            pause_ms = min((self._clock() - started_ms) * _PAUSE_PER_FAILED_WRITE, MINUTE_MS)
+            self._write_error, self._write_after_ms = str(error), self._clock() + pause_ms
+            return None
 
     def _close_settled(self, rule: Rule) -> None:
         state = rule.state
@@ -328,6 +386,16 @@ class Timeline:
         self._reads.provisional.publish(
             state, rule.metrics, [each for each in layers if each and each.batches]
         )
+
+
+def _final_output(state: RuleState, outcome: Outcome) -> Output | None:
+    """What to store, if nothing is in doubt and there is no alert to follow."""
+    if outcome.doubts or outcome.error or state.open or state.needs_recovery:
+        return None
+    if outcome.outputs is not None:
+        return outcome.outputs[Assumption.NONE]
+    has_alerts = outcome.findings is None or outcome.findings.found or state.settled.active or state.active
+    return None if has_alerts else Output.empty()
 
 
 def _sharing_series(output: Output, series: SeriesSet | None) -> Output:

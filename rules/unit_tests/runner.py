@@ -105,7 +105,7 @@ class _TestRun:
 
     def _evaluate(self, after_ms: int) -> list[str]:
         for rule in self._rules:
-            self._timeline.run(rule, self._test.start_ms + after_ms)
+            self._timeline.run([rule], self._test.start_ms + after_ms)
         return [f"rule {rule.spec.name}: {rule.state.error}" for rule in self._rules if rule.state.error]
 
     def _query_differences(self, case: QueryCase) -> list[str]:

@@ -1,0 +1,118 @@
+"""Rules that differ only in one label value run as one, and must give what each would give alone."""
+
+import random
+
+from promlake.common.units import SECOND_MS
+from promlake.rules import family, watch
+from tests.rules.rig import Rig, group
+from tests.rules.test_late_samples import Nodes, firing, reads, stored
+
+NODES = ["a", "b.c", "(d)", "absent"]
+MERGED = [
+    "heat{node=N} > 50",
+    "sum(heat{node=N}) / on () group_left count(work{host=N})",
+    "max without (node) (rate(heat{node=N}[1m]))",
+    "sum by (gpu) (heat{node=N}) / heat{node=N}",
+    "heat{node=N} unless ignoring (node, host) work{host=N} > 50",
+    "sum(heat{node=N} > 90) or on () sum(work{host=N})",
+    'count_values("node", heat{node=N} > bool 50)',
+    'quantile(0.3, max_over_time(label_replace(heat{node=N}, "node", "", "", "")[1m:15s])) + time()',
+]
+ALONE = [
+    "absent(heat{node=N})",
+    "sum(heat{node=N}) or vector(0)",
+    "heat{node=N} / scalar(sum(work{host=N}))",
+    "heat{node=N} / on () group_left sum(heat)",
+    "topk(1, heat{node=N})",
+]
+
+
+def groups_of(*rules, nodes=NODES, **more):
+    def filled(rule, node):
+        return rule | {"expr": rule["expr"].replace("=N", f'="{node}"'), "labels": {"of": node}}
+
+    return [group(*(filled(rule, node) for rule in rules), name=node, **more) for node in nodes]
+
+
+def scrape(rig, rng):
+    rig.write(
+        [
+            ({"__name__": metric, label: node, "gpu": str(gpu)}, [(rig.now_ms, rng.randrange(100))])
+            for metric, label in (("heat", "node"), ("work", "host"))
+            for count, node in enumerate(NODES[:-1], 1)
+            for gpu in range(count)
+        ]
+    )
+
+
+def test_each_records_what_its_own_query_gives(tmp_path):
+    def by_labels(found):
+        dropped = {"__name__": "", "of": ""}
+        return {str(sorted((each.labels | dropped).items())): each.floats for each in found}
+
+    rules = [{"record": f"r{number}", "expr": expr} for number, expr in enumerate(MERGED + ALONE)]
+    with Rig(tmp_path, *groups_of(*rules)) as rig:
+        rng = random.Random(0)
+        rig.run(0.75, lambda: scrape(rig, rng))
+        before = reads(rig)
+        rig.run(0.25, lambda: scrape(rig, rng))
+        assert reads(rig) - before <= len(MERGED) + len(ALONE) * len(NODES) + 1
+        for each in rig.manager.groups:
+            for rule in each.rules:
+                read_ms = each.evaluated_ms - 15 * SECOND_MS
+                recorded = rig.query(f'{rule.spec.name}{{of="{each.spec.name}"}}', read_ms, stored=True)
+                assert by_labels(recorded) == by_labels(rig.query(rule.spec.query, read_ms)), rule.spec.query
+                assert rule.state.health == "ok"
+
+
+def test_an_error_or_a_limit_fails_only_its_own_rule(tmp_path):
+    rules = [
+        {"record": "joined", "expr": "sum(heat{node=N}) * on () work{host=N}"},
+        {"record": "copy", "expr": "heat{node=N}"},
+    ]
+    with Rig(tmp_path, *groups_of(*rules, limit=2)) as rig:
+        rig.run(0.75, lambda: scrape(rig, random.Random(0)))
+        health = [[rule.state.health for rule in each.rules] for each in rig.manager.groups]
+        assert health == [["ok", "ok"], ["err", "ok"], ["err", "err"], ["ok", "ok"]]
+        assert [each.labels["of"] for each in rig.query("joined", stored=True)] == ["a"]
+
+
+def test_a_refused_result_fails_only_its_own_rule(tmp_path):
+    rules = [
+        {"record": "short", "expr": "vector(1)"},
+        {"record": "long", "expr": "vector(1)", "labels": {"text": "x" * 200}},
+    ]
+    with Rig(tmp_path, group(*rules), max_label_value_size=100) as rig:
+        rig.run(0.5)
+        assert [rule.state.health for rule in rig.manager.groups[0].rules] == ["ok", "err"]
+        assert stored(rig, "short") == [1] * len(stored(rig, "short")) != []
+
+
+def check_that_a_late_node_holds_only_its_own_rules(rig):
+    nodes = Nodes(rig)
+    nodes.run(1.25)
+    nodes.run(1, silent="a", a=90, b=90)
+    assert [alert["labels"]["of"] for alert in rig.alerts() if alert["state"] == "firing"] == ["b"]
+    assert len(stored(rig, 'total{of="a"}')) < len(stored(rig, 'total{of="b"}'))
+    rig.reload(*groups_of(*LATE_RULES, nodes="abc"))
+    nodes.run(0.25, silent="a")
+    before = reads(rig)
+    nodes.run(0.25)
+    assert stored(rig, 'total{of="a"}') == stored(rig, 'total{of="b"}')
+    assert firing(rig) == ["Hot", "Hot"]
+    return reads(rig) - before
+
+
+LATE_RULES = [
+    {"record": "total", "expr": "sum(temperature{node=N})"},
+    {"alert": "Hot", "expr": "avg(temperature{node=N}) > 80", "for": "15s"},
+]
+
+
+def test_a_late_node_holds_only_its_own_rules_and_too_many_series_are_read_apart(tmp_path, monkeypatch):
+    with Rig(tmp_path / "together", *groups_of(*LATE_RULES, nodes="abcd")) as rig:
+        together = check_that_a_late_node_holds_only_its_own_rules(rig)
+    for module in (family, watch):
+        monkeypatch.setattr(module, "MOST_MERGED_SERIES", 1)
+    with Rig(tmp_path / "apart", *groups_of(*LATE_RULES, nodes="abcd")) as rig:
+        assert check_that_a_late_node_holds_only_its_own_rules(rig) > 2 * together
