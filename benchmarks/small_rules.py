@@ -1,6 +1,6 @@
 """Thousands of rules that each read one node, under live ingest."""
 
-import itertools
+import re
 import time
 from typing import Any
 
@@ -17,39 +17,47 @@ from .results import figure
 from .usage import cpu_seconds
 
 CPU = figure("CPU to evaluate them all once", "s", (2, "Prometheus"))
+UNLIKE_CPU = figure("The same, if no two differ only in a label value", "s", (2, "Prometheus"))
 FAILED = figure("Failed evaluations", "", 0)
 
 _INTERVAL_SECONDS = 15
 
 
-def rule_groups(count: int, nodes: int) -> list[dict[str, Any]]:
-    """A group for each dashboard of a node. Every other panel is recorded, and the rest never fire."""
+def rule_groups(nodes: int, are_alike: bool) -> list[dict[str, Any]]:
+    """A group for each node's dashboard. Every other panel is recorded, and the rest never fire."""
     groups = []
-    for number, node in zip(range(count // 30), itertools.cycle(range(nodes))):
+    for node in range(nodes):
         queries = [read.name for read in node_dashboard(node, 0, 0, 1)[2:]]
+        if not are_alike:
+            queries = [f"({query}) + {node}" for query in queries]
         rules = [
-            {"alert": f"Panel{panel}Of{number}", "expr": f"({query}) < -1", "for": "1m"}
+            {"alert": f"Panel{panel}Of{node}", "expr": f"({query}) < -1", "for": "1m"}
             if panel % 2
-            else {"record": f"panel{panel}:of{number}", "expr": query}
+            else {"record": f"panel{panel}:of{node}", "expr": query}
             for panel, query in enumerate(queries)
         ]
-        groups.append({"name": f"group{number}", "interval": f"{_INTERVAL_SECONDS}s", "rules": rules})
+        groups.append({"name": f"group{node}", "interval": f"{_INTERVAL_SECONDS}s", "rules": rules})
     return groups
 
 
 def run(bench: Bench) -> None:
-    nodes, count = bench.sized("nodes", 4, 8, 25), bench.sized("rules", 30, 600, 3000)
-    rounds = bench.sized("rounds", 1, 2, 4)
+    count, rounds = bench.sized("rules", 120, 600, 3000), bench.sized("rounds", 1, 2, 8)
+    unlike_rounds, nodes = bench.sized("unlike_rounds", 1, 1, 2), count // 30
+    alike, unlike = rule_groups(nodes, True), rule_groups(nodes, False)
+    # The CPU of ingest is subtracted, so the less there is, the less its noise counts.
+    metrics = "|".join(set(re.findall(r"(\w+)\{", " ".join(rule["expr"] for rule in alike[0]["rules"]))))
 
     def measure(server: Contender) -> None:
-        def seconds_with(groups: list[dict[str, Any]], warming_rounds: int) -> tuple[float, float]:
-            """CPU time, and evaluations."""
+        def round_with(groups: list[dict[str, Any]], warming_rounds: int, rounds: int) -> tuple[float, float]:
+            """CPU time, and evaluations, in one interval."""
             path.write_text(yaml.safe_dump({"groups": groups}))
             server.post("/-/reload").raise_for_status()
             time.sleep(warming_rounds * _INTERVAL_SECONDS)
-            before = evaluations() if groups else 0, cpu_seconds(server)
+            evaluated, seconds = evaluations() if groups else 0, cpu_seconds(server)
             time.sleep(rounds * _INTERVAL_SECONDS)
-            return cpu_seconds(server) - before[1], evaluations() - before[0] if groups else 0
+            return (cpu_seconds(server) - seconds) / rounds, (
+                evaluations() - evaluated
+            ) / rounds if groups else 0
 
         def evaluations() -> float:
             return server.metric(f"{prefix}_rule_evaluations_total")
@@ -61,15 +69,18 @@ def run(bench: Bench) -> None:
             server.config = {"rule_files": [str(path)]}
         else:
             server.flags += ["--rules", str(path)]
-        fleet = Fleet(nodes, start_before_now(5 * MINUTE_MS))
+        fleet = Fleet(nodes, start_before_now(5 * MINUTE_MS), metrics=metrics)
         server.start()
         preload(bench, server, fleet, now_ms())
         server.finish_starting()
         with live_ingest(server, fleet, now_ms):
             # The first evaluations also register the recorded series.
-            seconds, evaluated = seconds_with(rule_groups(count, nodes), 2)
+            measured = [(CPU, round_with(alike, 2, rounds))]
+            if unlike_rounds:
+                measured.append((UNLIKE_CPU, round_with(unlike, 2, unlike_rounds)))
             bench.record(FAILED, server.metric(f"{prefix}_rule_evaluation_failures_total"))
-            ingest_seconds, _ = seconds_with([], 1)
-        bench.record(CPU, (seconds - ingest_seconds) * count / evaluated)
+            ingest_seconds, _ = round_with([], 1, rounds)
+        for each, (seconds, evaluated) in measured:
+            bench.record(each, (seconds - ingest_seconds) * count / evaluated)
 
     bench.measure(measure, only=(Prometheus, Promlake))

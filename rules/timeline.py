@@ -186,7 +186,11 @@ class Timeline:
         missing = rule.missing_none_of_its_own(intervals[0].read_ms, self.earliest_due_ms)
         if missing is None or not missing.doubts:
             return False
-        return all(each.withheld is ONLY_ELSEWHERE and not (each.needs_storing or each.outcome is None or each.outcome.is_partial) for each in intervals)
+        return all(
+            each.withheld is ONLY_ELSEWHERE
+            and not (each.needs_storing or each.outcome is None or each.outcome.is_partial)
+            for each in intervals
+        )
 
     def abandon(self, rule: Rule, before_ms: int) -> int:
         """Close the intervals before this time as they stand. Returns how many of them lack their results."""

@@ -53,7 +53,7 @@ def test_each_records_what_its_own_query_gives(tmp_path):
     rules = [{"record": f"r{number}", "expr": expr} for number, expr in enumerate(MERGED + ALONE)]
     with Rig(tmp_path, *groups_of(*rules)) as rig:
         rng = random.Random(0)
-        rig.run(0.75, lambda: scrape(rig, rng))
+        rig.run(0.5, lambda: scrape(rig, rng))
         before = reads(rig)
         rig.run(0.25, lambda: scrape(rig, rng))
         assert reads(rig) - before <= len(MERGED) + len(ALONE) * len(NODES) + 1
@@ -78,14 +78,12 @@ def test_an_error_or_a_limit_fails_only_its_own_rule(tmp_path):
 
 
 def test_a_refused_result_fails_only_its_own_rule(tmp_path):
-    rules = [
-        {"record": "short", "expr": "vector(1)"},
-        {"record": "long", "expr": "vector(1)", "labels": {"text": "x" * 200}},
-    ]
-    with Rig(tmp_path, group(*rules), max_label_value_size=100) as rig:
+    two = 'vector(1) or label_replace(vector(1), "a", "b", "", "")'
+    rules = [{"record": "one", "expr": "vector(1)"}, {"record": "two", "expr": two}]
+    with Rig(tmp_path, group(*rules), max_active_series_per_metric=1) as rig:
         rig.run(0.5)
         assert [rule.state.health for rule in rig.manager.groups[0].rules] == ["ok", "err"]
-        assert stored(rig, "short") == [1] * len(stored(rig, "short")) != []
+        assert set(stored(rig, "one")) == {1}
 
 
 def check_that_a_late_node_holds_only_its_own_rules(rig):
