@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from promlake.common.arrays import arrow_of, string_buffers, strings_of
 from promlake.common.jit import I32, I64, U8, MutI32, MutU8, brief_kernel, helper, kernel
 
-from .labels import ONLY_EMPTY
-
 
 def unite_dictionaries(
     codes: NDArray[np.int32], sizes: NDArray[np.int64], dictionaries: pa.StringArray
@@ -46,7 +44,7 @@ def column_of_pairs(
     codes, wanted = np.empty(len(offsets) - 1, np.int32), np.empty(len(names), np.int32)
     numbers, text = np.zeros(len(names), np.int32), np.frombuffer(name.encode(), np.uint8)
     count = _find_label(offsets, pairs, *string_buffers(names), text, numbers, wanted, codes)
-    found = pa.concat_arrays([ONLY_EMPTY, values.take(arrow_of(wanted[:count]))])
+    found = pa.concat_arrays([pa.array([""], pa.string()), values.take(arrow_of(wanted[:count]))])
     # As a column of its own, the "" makes the values be sorted.
     return codes, unite_dictionaries(codes, np.array([0, 1, len(codes), count]), found)
 

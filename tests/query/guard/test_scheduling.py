@@ -255,7 +255,7 @@ def test_reads_give_way_only_while_writes_are_queueing(make_reads, registry, is_
     reads = make_reads(ingest_is_behind=lambda: is_behind)
 
     def work(meter):
-        end = time.thread_time() + 0.1
+        end = time.thread_time() + 0.2
         while time.thread_time() < end:
             meter.checkpoint()
         return [b"%d" % meter.max_threads]
@@ -265,7 +265,7 @@ def test_reads_give_way_only_while_writes_are_queueing(make_reads, registry, is_
     assert (reply.body == b"1") == is_behind
     if is_behind:
         # It had a quarter of a core at most. On a busy machine that takes no pause.
-        assert time.monotonic() - start > 0.3
+        assert time.monotonic() - start > 0.6
     else:
         assert not registry.get_sample_value("promlake_read_paused_seconds_total", {"priority": "ordinary"})
 
