@@ -26,6 +26,8 @@ from .parts import FOOTER_KEY, FOOTER_VERSION, Part
 GROUP_ROWS = {Table.SAMPLES: 96 * 1024, Table.HISTOGRAMS: 16 * 1024, Table.EXEMPLARS: 16 * 1024}
 # A reader parses a whole footer to reach any group.
 FILE_GROUPS = 256
+# In recent files, so that a few series can be read alone. Sealed ones would grow by up to a quarter.
+PAGE_ROWS = 8192
 
 
 class PartWriter:
@@ -122,13 +124,14 @@ class PartWriter:
     def _open_file(self) -> ParquetFileWriter:
         metric = pa.field("metric", pa.dictionary(pa.int32(), pa.string()), nullable=False)
         schema = pa.schema([metric, *KEY_FIELDS[1:], *self._payload_fields])
+        is_paged = self._location.table is Table.SAMPLES and not self._location.is_sealed
         options = {
             "compression": "zstd",
             "use_dictionary": ["metric"],
             "write_statistics": ["metric", "series_id", "ts"],
             "write_page_checksum": True,
             "data_page_size": 8 * MIB,
-            "max_rows_per_page": 1 << 20,
+            "max_rows_per_page": PAGE_ROWS if is_paged else 1 << 20,
             "write_batch_size": 16384,
             "store_schema": False,
             "sorting_columns": [pq.SortingColumn(column) for column in range(3)],

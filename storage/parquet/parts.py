@@ -42,7 +42,7 @@ _FOOTER_BYTES_A_GROUP = 4096  # As Arrow holds it in memory.
 # A stored footer has 500 to 600 bytes for each full row group of samples.
 _ROWS_A_FOOTER_BYTE, _LEAST_FOOTER_GUESS_BYTES = 160, 2048
 _LISTED_KEYS = 512
-ADDRESS_FIELDS = 7
+ADDRESSES = struct.Struct("7q")
 
 
 class RangedFile(Protocol):
@@ -181,7 +181,7 @@ class RowGroup(NamedTuple):
         ids, rows = decoded or _read_with_arrow(part, path, footer, group)
         order = np.argsort(ids, kind="stable")
         arrays = ids[order], rows.offsets[order], rows.offsets[order + 1], rows.ts_ms, rows.cells
-        addresses = struct.pack("7q", len(ids), len(rows.ts_ms), *(array.ctypes.data for array in arrays))
+        addresses = ADDRESSES.pack(len(ids), len(rows.ts_ms), *(array.ctypes.data for array in arrays))
         return cls(*arrays, rows.payload, addresses)
 
     @property
@@ -232,18 +232,28 @@ def runs_of(parts: Sequence[Part]) -> list[list[Part]]:
     return runs
 
 
+def read_sample_chunks(
+    part: Part, path: PartFile, footer: Footer, group: int
+) -> list[tuple[int, memoryview]] | None:
+    """Where the ids, the times and the values start, and their bytes. None if the footer is implausible."""
+    with reporting_damage(path):
+        metadata = footer.metadata.row_group(group)
+        spans = [chunk_span(metadata.column(number)) for number in (1, 2, 3)]
+    first, last = spans[0][0], spans[-1][1]
+    if not 0 < first < last < part.size_bytes or footer.row_counts[group] != metadata.num_rows:
+        return None
+    content = memoryview(read_range(path, first, last))
+    return [(start, content[start - first : end - first]) for start, end in spans]
+
+
 def _decode_samples(
     part: Part, path: PartFile, footer: Footer, group: int
 ) -> tuple[NDArray[np.int64], Assembled] | None:
     """None if the row group is unusual or damaged, and so needs Arrow's reader."""
-    with reporting_damage(path):
-        metadata, rows = footer.metadata.row_group(group), footer.row_counts[group]
-        spans = [chunk_span(metadata.column(number)) for number in (1, 2, 3)]
-    first, last = spans[0][0], spans[-1][1]
-    if not 0 < first < last < part.size_bytes or rows != metadata.num_rows:
+    if (found := read_sample_chunks(part, path, footer, group)) is None:
         return None
-    content = memoryview(read_range(path, first, last))
-    id_page, ts_page, value_page = (content[start - first : end - first] for start, end in spans)
+    (_, id_page), (_, ts_page), (_, value_page) = found
+    rows = footer.row_counts[group]
     row_ids = decode_integers(id_page, rows)
     if row_ids is None:
         return None

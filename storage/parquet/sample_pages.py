@@ -1,124 +1,105 @@
-"""Decodes the Parquet pages of samples as this package writes them: one zstd page a column and row group.
+"""Decodes the Parquet pages of samples as this package writes them, with zstd and checksums.
 
 This skips the copies and the set-up of Arrow's reader, which are a fifth to a half of its time.
 Each function returns None for a page that is anything else, a damaged one included. Arrow then decides.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
-from promlake.common.jit import U8, U64, Int, MutI64, helper, kernel
+from promlake.common.jit import U8, I64x2D, Int, MutI64, helper, kernel
+from promlake.common.words import PADDING_BYTES, borrowed, word_at
 from promlake.model.tables import STALE_BITS
 
-from .page_headers import Encoding, PageReader, passes_checksum
+from .page_headers import (
+    BYTE_STREAM_SPLIT,
+    CHECKSUM,
+    DELTA_BINARY_PACKED,
+    ENCODING,
+    IS_COMPRESSED,
+    LEVEL_BYTES,
+    NULLS,
+    PLAIN,
+    ROWS,
+    SIZE_BYTES,
+    START,
+    STORED_BYTES,
+    list_pages,
+    varint,
+    with_sign,
+)
 
-
-class _Page(NamedTuple):
-    encoding: int
-    nulls: int
-    levels: NDArray[np.uint8]
-    values: NDArray[np.uint8]
+_ZSTD = pa.Codec("zstd")
+_PADDING = bytes(PADDING_BYTES)
+_COMPRESSED_PADDING = _ZSTD.compress(_PADDING, asbytes=True)
 
 
 def decode_integers(chunk: bytes | memoryview, rows: int) -> NDArray[np.int64] | None:
     """Of a column without nulls."""
-    page = _open(chunk, rows)
-    if page is None or page.nulls:
-        return None
-    if page.encoding == Encoding.PLAIN and len(page.values) == 8 * rows:
-        return page.values.view(np.int64)
-    if page.encoding != Encoding.DELTA_BINARY_PACKED:
-        return None
-    words, out = np.zeros(len(page.values) // 8 + 2, np.uint64), np.empty(rows, np.int64)
-    words.view(np.uint8)[: len(page.values)] = page.values
-    return out if _decode_deltas(page.values, words, out) else None
+    pages = list_pages(chunk, rows)
+    return None if pages is None or pages[:, NULLS].any() else _decode_chunk(memoryview(chunk), pages)
 
 
 def decode_cells(chunk: bytes | memoryview, rows: int) -> NDArray[np.int64] | None:
     """The bits of doubles, a null being a stale marker."""
-    page = _open(chunk, rows)
-    if (
-        page is None
-        or page.encoding not in (Encoding.PLAIN, Encoding.BYTE_STREAM_SPLIT)
-        or len(page.values) != 8 * (rows - page.nulls)
-    ):
-        return None
-    if page.encoding == Encoding.PLAIN and not page.nulls:
-        return page.values.view(np.int64)
-    out = np.empty(rows, np.int64)
-    if page.encoding == Encoding.PLAIN:
-        out[page.nulls :] = page.values.view(np.int64)
-    else:
-        _join_streams(page.values, out[page.nulls :])
-    return out if not page.nulls or _spread(page.levels, page.nulls, out) else None
+    pages = list_pages(chunk, rows)
+    return None if pages is None else _decode_chunk(memoryview(chunk), pages)
 
 
-def _open(chunk: bytes | memoryview, rows: int) -> _Page | None:
+def _decode_chunk(chunk: memoryview, pages: NDArray[np.int64]) -> NDArray[np.int64] | None:
+    return decode_pages([chunk[page[START] :][: page[STORED_BYTES]] for page in pages.tolist()], pages)
+
+
+def decode_pages(contents: Sequence[memoryview], pages: NDArray[np.int64]) -> NDArray[np.int64] | None:
+    """The rows of some listed pages, end to end. zstd takes all their frames in one call."""
+    frames, uncompressed, size_bytes, rows, is_plain = [], [], 0, 0, True
+    for content, page in zip(contents, pages.tolist(), strict=True):
+        if len(content) != page[STORED_BYTES] or crc32(content) != page[CHECKSUM] % 2**32:
+            return None
+        if page[IS_COMPRESSED]:
+            frames.append(content[page[LEVEL_BYTES] :])
+            size_bytes += page[SIZE_BYTES] - page[LEVEL_BYTES]
+        uncompressed.append(content[: page[LEVEL_BYTES]] if page[IS_COMPRESSED] else content)
+        is_plain = is_plain and page[IS_COMPRESSED] and page[ENCODING] == PLAIN and not page[NULLS]
+        rows += page[ROWS]
     try:
-        header = PageReader(memoryview(chunk)).header()
-    except (ValueError, IndexError):
-        return None
-    if header.values != rows or header.repetition_bytes:
-        return None
-    stored, level_bytes = memoryview(chunk)[-header.stored_bytes :], header.definition_bytes
-    is_plausible = 0 <= header.nulls <= rows and 0 <= level_bytes <= header.size_bytes <= 9 * rows + 4096
-    if not is_plausible or not passes_checksum(stored, header):
-        return None
-    levels, values = np.frombuffer(stored[:level_bytes], np.uint8), stored[level_bytes:]
-    try:
-        if header.is_compressed:
-            plain = np.frombuffer(pa.decompress(values, header.size_bytes - level_bytes, "zstd"), np.uint8)
-        else:
-            plain = np.array(values)  # The copy is aligned.
+        inflated = _ZSTD.decompress(b"".join([*frames, _COMPRESSED_PADDING]), size_bytes + PADDING_BYTES)
     except (OSError, pa.ArrowInvalid):
         return None
-    return _Page(header.encoding, header.nulls, levels, plain)
+    if is_plain:
+        return np.frombuffer(inflated, np.int64, rows) if size_bytes == 8 * rows else None
+    rest, out = np.frombuffer(b"".join([*uncompressed, _PADDING]), np.uint8), np.empty(rows, np.int64)
+    return out if _decode(pages, np.frombuffer(inflated, np.uint8), rest, out) else None
 
 
 @helper
-def _varint(data: U8, at: Int) -> tuple[Any, Any]:
-    """The number, and where it ends: past the end of the data if it is cut short."""
-    number, shift = np.int64(0), 0
-    while at < len(data) and shift < 64:
-        number |= (np.int64(data[at]) & 0x7F) << shift
-        at, shift = at + 1, shift + 7
-        if data[at - 1] < 0x80:
-            return number, at
-    return 0, len(data) + 1
-
-
-@helper
-def _signed(number: int) -> np.int64:
-    return np.int64(np.uint64(number) >> np.uint64(1)) ^ -(number & 1)
-
-
-@kernel
-def _decode_deltas(data: U8, words: U64, out: MutI64) -> bool:
-    """False unless `data` holds exactly enough numbers. `words` has the same bytes, and a word more."""
-    block_rows, at = _varint(data, np.int64(0))
-    runs, at = _varint(data, at)
-    count, at = _varint(data, at)
-    first, at = _varint(data, at)
-    if at > len(data) or count != len(out) or count == 0 or not 0 < runs <= block_rows <= 65536:
+def _decode_deltas(data: U8, at: Int, end: Int, out: MutI64) -> bool:
+    """False unless the bytes `at:end`, which padding follows, hold exactly enough numbers."""
+    block_rows, at = varint(data, at, end)
+    runs, at = varint(data, at, end)
+    count, at = varint(data, at, end)
+    first, at = varint(data, at, end)
+    if at > end or count != len(out) or count == 0 or not 0 < runs <= block_rows <= 65536:
         return False
     run_rows = block_rows // runs
     if run_rows % 8:
         return False
-    value = _signed(first)
+    value = with_sign(first)
     out[0], row = value, 1
     while row < count:
-        least, widths_at = _varint(data, at)
-        least, at = _signed(least), widths_at + runs
-        if at > len(data):
+        least, widths_at = varint(data, at, end)
+        least, at = with_sign(least), widths_at + runs
+        if at > end:
             return False
         for run in range(runs):
             if row == count:
                 break
             width, size = np.int64(data[widths_at + run]), min(run_rows, count - row)
-            if width > 64 or at + (size * width + 7) // 8 > len(data):
+            if width > 64 or at + (size * width + 7) // 8 > end:
                 return False
             target = out[row : row + size]
             if width == 0:
@@ -126,18 +107,19 @@ def _decode_deltas(data: U8, words: U64, out: MutI64) -> bool:
                     value += least
                     target[k] = value
             else:
-                bit, mask = np.uint64(8 * at), ~np.uint64(0) >> np.uint64(64 - width)
+                bit, mask = 8 * at, ~np.uint64(0) >> np.uint64(64 - width)
                 for k in range(size):
-                    word, shift = bit >> np.uint64(6), bit & np.uint64(63)
-                    high = words[word + np.uint64(1)] << np.uint64(1) << (np.uint64(63) - shift)
-                    value += least + np.int64((words[word] >> shift | high) & mask)
+                    word = word_at(data, bit >> 3) >> np.uint64(bit & 7)
+                    if width > 56:
+                        word |= word_at(data, (bit >> 3) + 8) << np.uint64(1) << np.uint64(63 - (bit & 7))
+                    value += least + np.int64(word & mask)
                     target[k] = value
-                    bit += np.uint64(width)
+                    bit += width
             row, at = row + size, at + run_rows * width // 8
     return True
 
 
-@kernel
+@helper
 def _join_streams(data: U8, out: MutI64) -> None:
     count = len(out)
     a, b, c, d = data[:count], data[count:], data[2 * count :], data[3 * count :]
@@ -149,12 +131,12 @@ def _join_streams(data: U8, out: MutI64) -> None:
         )
 
 
-@kernel
+@helper
 def _spread(levels: U8, source: int, cells: MutI64) -> bool:
     """Move the values from `source` on to their rows, and mark the other rows stale."""
     row, at = 0, np.int64(0)
     while row < len(cells):
-        header, at = _varint(levels, at)
+        header, at = varint(levels, at, len(levels))
         is_packed, length = header & 1, header >> 1
         size_bytes = length if is_packed else 1
         if length <= 0 or size_bytes > len(levels) - at:
@@ -177,3 +159,32 @@ def _spread(levels: U8, source: int, cells: MutI64) -> bool:
                     source += 1
         row, at = row + size, at + size_bytes
     return source == len(cells)
+
+
+@kernel
+def _decode(pages: I64x2D, inflated: U8, rest: U8, out: MutI64) -> bool:
+    """`inflated` has the values of the compressed pages. `rest` has the levels, and the other values."""
+    inflated, rest, out = borrowed(inflated), borrowed(rest), borrowed(out)
+    row = inflated_at = rest_at = np.int64(0)
+    for page in pages:
+        levels, size_bytes = rest[rest_at : rest_at + page[LEVEL_BYTES]], page[SIZE_BYTES] - page[LEVEL_BYTES]
+        rest_at += len(levels)
+        if page[IS_COMPRESSED]:
+            data, at, inflated_at = inflated, inflated_at, inflated_at + size_bytes
+        else:
+            data, at, rest_at = rest, rest_at, rest_at + size_bytes
+        values = out[row + page[NULLS] : row + page[ROWS]]
+        if page[ENCODING] == DELTA_BINARY_PACKED:
+            if not _decode_deltas(data, at, at + size_bytes, values):
+                return False
+        elif page[ENCODING] == BYTE_STREAM_SPLIT and size_bytes == 8 * len(values):
+            _join_streams(data[at:], values)
+        elif page[ENCODING] == PLAIN and size_bytes == 8 * len(values):
+            for i in range(len(values)):
+                values[i] = word_at(data, at + 8 * i)
+        else:
+            return False
+        if page[NULLS] and not _spread(levels, page[NULLS], out[row : row + page[ROWS]]):
+            return False
+        row += page[ROWS]
+    return True

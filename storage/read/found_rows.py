@@ -7,27 +7,30 @@ from numpy.typing import NDArray
 
 from promlake.common.jit import I64, I64x2D, MutI64, helper, integers_at, kernel
 from promlake.model.rows import Assembled, Piece, first_at_least, in_time_order
-from promlake.storage.parquet.parts import ADDRESS_FIELDS, RowGroup
+from promlake.storage.parquet.parts import ADDRESSES
 
 _NOTHING = np.empty(0, np.int64)
 
 
 class FoundRows:
-    """`groups` come in the order of their writing, and `head` has a run of later rows for each id."""
+    """`addresses` are those of row groups, in the order of their writing, and `owners` keep them alive.
+
+    `head` has a run of later rows for each id.
+    """
 
     def __init__(
         self,
         ids: NDArray[np.int64],
-        groups: Sequence[RowGroup],
+        addresses: Sequence[bytes],
+        owners: object,
         head: Piece | None,
-        start_ms: int,
-        end_ms: int,
+        span_ms: tuple[int, int],
     ) -> None:
-        self._groups = groups  # The kernel knows their arrays only by address, so they must stay alive.
-        table = np.frombuffer(b"".join([group.addresses for group in groups]), np.int64)
+        self._owners = owners
+        table = np.frombuffer(b"".join(addresses), np.int64).reshape(-1, ADDRESSES.size // 8)
         self._offsets = np.zeros(len(ids) + 1, np.int64)
         latest = (_NOTHING,) * 4 if head is None else head[1:5]
-        self._inputs = (table.reshape(-1, ADDRESS_FIELDS), ids, start_ms, end_ms, *latest, self._offsets)
+        self._inputs = (table, ids, *span_ms, *latest, self._offsets)
         self.count: int = _gather(*self._inputs, _NOTHING, _NOTHING)
 
     def assembled(self) -> Assembled:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Protocol, TypeVar, cast
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.head.generation import GenerationView
 from promlake.storage.head.head import HeadView
+from promlake.storage.parquet.paged_groups import PagedGroup, read_series
 from promlake.storage.parquet.parts import Footer, Part, PartFile, RowGroup
 from promlake.storage.parquet.row_estimate import RowEstimate
 from promlake.storage.rollups.reading import RollupGroup
@@ -31,9 +32,12 @@ VALUE_TABLES = (Table.SAMPLES, Table.HISTOGRAMS)
 _HEAD_SERIES_PRICED = 128
 # Past this many, sparse pieces are copied, since each would keep its whole row group in memory.
 _PIECES_KEPT_WHOLE = 32
+_PLACES_SEARCHED, _DECODED_TO_FIND = 64, 4
+_ROW_BYTES = 16
 _NAME_OF = operator.attrgetter("name")
 _Result = TypeVar("_Result")
-_Loaded = TypeVar("_Loaded", Footer, RowGroup, RollupGroup)
+_Loaded = TypeVar("_Loaded", Footer, RowGroup, PagedGroup, RollupGroup)
+_Group = tuple[Part, Footer, int]
 # A row group, and the first and end position of the keys that fall into it.
 _Place = tuple[Part, Footer, int, int, int]
 
@@ -119,22 +123,63 @@ class Scanner:
             pieces.append(head.read(keys.ids, targets, start_ms, end_ms))
         return pieces
 
-    def rows_at_hand(self, keys: Keys, start_ms: int, end_ms: int) -> FoundRows | None:
-        """The samples of these keys, if they lie in a few row groups that are decoded."""
-        if len(parts := self.parts(Table.SAMPLES, start_ms, end_ms)) > _PIECES_KEPT_WHOLE:
+    def find_rows(self, keys: Keys, start_ms: int, end_ms: int) -> FoundRows | None:
+        """The samples of a few keys, if finding them costs little more than estimating their number."""
+        if len(in_range := self.parts(Table.SAMPLES, start_ms, end_ms)) > _PLACES_SEARCHED:
             return None
         first_key, last_key = keys.span
-        parts = [part for part in parts if part.first_key <= last_key and first_key <= part.last_key]
-        wanted = []
+        parts = [part for part in in_range if part.first_key <= last_key and first_key <= part.last_key]
+        places, names = [], []
         for part, footer in zip(parts, self.caches.footers.get_all(map(_NAME_OF, parts)), strict=True):
-            if footer is None:
+            if footer is None and (self.catalog.fetchers or (footer := self._footer(part)) is None):
                 return None
             for group, _, _ in footer.groups_holding(keys):
-                wanted.append((part.name, group))
-        if len(wanted) > _PIECES_KEPT_WHOLE or not all(groups := self.caches.row_groups.get_all(wanted)):
+                places.append((part, footer, group))
+                names.append((part.name, group))
+        if len(places) > _PLACES_SEARCHED:
             return None
-        latest = self._head_piece(keys.ids, start_ms, end_ms)
-        return FoundRows(keys.ids, cast(list[RowGroup], groups), latest, start_ms, end_ms)
+        groups = self.caches.row_groups.get_all(names)
+        addresses, owners = [group.addresses if group else b"" for group in groups], list[object](groups)
+        if not all(addresses):
+            fits_cache = _ROW_BYTES * sum(part.rows for part in in_range) <= self.caches.budget.limit_bytes
+            if fits_cache or first_key[0] != last_key[0] or not self._fill(places, keys, addresses, owners):
+                return None
+        head = self._head_piece(keys.ids, start_ms, end_ms)
+        return FoundRows(keys.ids, addresses, owners, head, (start_ms, end_ms))
+
+    def _fill(
+        self, places: Sequence[_Group], keys: Keys, addresses: list[bytes], owners: list[object]
+    ) -> bool:
+        """The addresses that are empty: from single pages, or else from a few groups decoded whole."""
+        paged: dict[int, PagedGroup] = {}
+        whole = []
+        for number, place in enumerate(places):
+            if not addresses[number]:
+                group = None if place[0].location.is_sealed else self._paged_group(*place)
+                if group is None or not len(group.pages) or (group.is_worth_decoding and not whole):
+                    whole.append(number)
+                else:
+                    paged[number] = group
+        if len(whole) > (0 if self.catalog.fetchers else _DECODED_TO_FIND):
+            return False
+        for number in whole:
+            self.checkpoint()
+            if (decoded := self._row_group(*places[number])) is None:
+                return False
+            self.caches.paged_groups.discard((places[number][0].name, places[number][2]))
+            addresses[number], owners[number] = decoded.addresses, decoded
+        if paged:
+            if (found := read_series([*paged.values()], keys.ids)) is None:
+                return False
+            for number, address in zip(paged, found.addresses, strict=True):
+                addresses[number], owners[number] = address, found
+        return True
+
+    def _paged_group(self, part: Part, footer: Footer, group: int) -> PagedGroup | None:
+        cache, key = self.caches.paged_groups, (part.name, group)
+        return cache.get(key) or self._load(
+            cache, key, part, lambda at: PagedGroup.read(part, at, footer, group)
+        )
 
     def _head_piece(self, ids: NDArray[np.int64], start_ms: int, end_ms: int) -> Piece | None:
         targets, pieces = np.arange(len(ids)), []

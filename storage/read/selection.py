@@ -265,7 +265,7 @@ class StoredSelection(Selection):
         if table is Table.HISTOGRAMS and not self._may_have_histograms:
             return 0
         is_few = table is Table.SAMPLES and self.labels.size <= _FEW_SERIES and self._keys.series is None
-        if is_few and (found := self._scanner.rows_at_hand(self.keys, start_ms, end_ms)) is not None:
+        if is_few and (found := self._scanner.find_rows(self.keys, start_ms, end_ms)) is not None:
             self._found = {(table, start_ms, end_ms): found}
             return found.count
         return self._scanner.estimate_rows(table, self.keys, start_ms, end_ms)

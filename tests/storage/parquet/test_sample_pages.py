@@ -10,7 +10,7 @@ import pytest
 from promlake.model.tables import STALE_BITS
 from promlake.storage.parquet import parts
 from promlake.storage.parquet.columns import value_column
-from promlake.storage.parquet.page_headers import PageReader
+from promlake.storage.parquet.page_headers import LEVEL_BYTES, NULLS, STORED_BYTES, list_pages
 from promlake.storage.parquet.sample_pages import decode_cells, decode_integers
 from tests.storage.helpers import MIDNIGHT_MS, STALE, keyed, open_store, read, series, write
 
@@ -46,7 +46,7 @@ def with_page(levels, values, rows, nulls, encoding):
     size_bytes, number = len(levels + values), {PLAIN: 0, DELTA: 5, SPLIT: 9}[encoding]
     outer = b"".join(map(field, (3, size_bytes, size_bytes, checksum)))
     inner = b"".join(map(field, (rows, nulls, rows, number, len(levels), 0)))
-    return outer + b"\x4c" + inner + b"\x12" + levels + values
+    return outer + b"\x4c" + inner + b"\x12\0\0" + levels + values
 
 
 @pytest.mark.parametrize(("decode", "encoding"), KINDS)
@@ -55,14 +55,15 @@ def test_every_width_length_and_share_of_nulls_comes_back(decode, encoding):
     cases += [(count, 64, share) for count in (1, 9, 5000) for share in (0.002, 0.5, 0.99, 1)]
     for case in cases:
         numbers = numbers_of(*case)
-        decoded = decode(chunk_of(numbers, decode, encoding), len(numbers))
-        assert decoded.tolist() == numbers.tolist(), case
+        for page_rows in (10_000, 300):
+            decoded = decode(chunk_of(numbers, decode, encoding, max_rows_per_page=page_rows), len(numbers))
+            assert decoded.tolist() == numbers.tolist(), case
 
 
 @pytest.mark.parametrize(("decode", "encoding"), KINDS)
 def test_a_flipped_bit_gives_nothing_or_changes_nothing(decode, encoding):
     numbers = numbers_of(20, 9, 0.2)
-    chunk = chunk_of(numbers, decode, encoding)
+    chunk = chunk_of(numbers, decode, encoding, max_rows_per_page=12)
     for bit in range(8 * len(chunk)):
         damaged = bytearray(chunk)
         damaged[bit // 8] ^= 1 << bit % 8
@@ -74,12 +75,12 @@ def test_a_flipped_bit_gives_nothing_or_changes_nothing(decode, encoding):
 def test_a_page_that_is_cut_short_gives_nothing(decode, encoding):
     numbers = numbers_of(65, 20, 0.2)
     chunk = chunk_of(numbers, decode, encoding, compression="none")
-    page = PageReader(memoryview(chunk)).header()
-    stored = chunk[-page.stored_bytes :]
-    levels, values = stored[: page.definition_bytes], stored[page.definition_bytes :]
+    page = list_pages(chunk, 65)[0].tolist()
+    stored = chunk[-page[STORED_BYTES] :]
+    levels, values = stored[: page[LEVEL_BYTES]], stored[page[LEVEL_BYTES] :]
 
     def decoded(levels, values):
-        return decode(with_page(levels, values, 65, page.nulls, encoding), 65)
+        return decode(with_page(levels, values, 65, page[NULLS], encoding), 65)
 
     assert decoded(levels, values).tolist() == numbers.tolist()
     assert all(decoded(levels, values[:end]) is None for end in range(len(values)))
@@ -92,7 +93,6 @@ def test_a_page_that_is_cut_short_gives_nothing(decode, encoding):
         {"compression": "snappy"},
         {"write_page_checksum": False},
         {"data_page_version": "1.0"},
-        {"max_rows_per_page": 60},
     ],
 )
 def test_other_pages_are_left_to_arrow(options):
