@@ -93,14 +93,23 @@ def _series_chunks(result: QueryResult) -> Iterator[NDArray[np.uint8]]:
         last = offsets.item(-1)
         for first in range(offsets.item(0), last, points_per_chunk):
             end = min(first + points_per_chunk, last)
-            cells, ts_ms = np.ascontiguousarray(result.values[first:end]), result.ts_ms[first:end]
-            histograms = _NO_TEXTS if table is None else _histogram_texts(table.of_cells(cells))
-            out = room_for(len(labels.data) + len(histograms.data) + _MOST_POINT_BYTES * len(cells))
-            size = _write_points(
-                *(offsets, first, np.ascontiguousarray(ts_ms), cells, shortest_digits(cells), is_histogram),
-                *(*_PUNCTUATION[result.kind], *labels, *histograms, out),
-            )
-            yield out[:size]
+            yield _chunk(result, is_histogram, labels, offsets, slice(first, end))
+
+
+def _chunk(
+    result: QueryResult,
+    is_histogram: NDArray[np.bool_],
+    labels: Texts,
+    offsets: NDArray[np.int64],
+    some: slice,
+) -> NDArray[np.uint8]:
+    """Some of the points of the series that have these labels and offsets."""
+    ts_ms, cells = np.ascontiguousarray(result.ts_ms[some]), np.ascontiguousarray(result.values[some])
+    table = result.histograms
+    histograms = _NO_TEXTS if table is None else _histogram_texts(table.of_cells(cells))
+    out = room_for(len(labels.data) + len(histograms.data) + _MOST_POINT_BYTES * len(cells))
+    digits, texts = shortest_digits(cells), (*_PUNCTUATION[result.kind], *labels, *histograms)
+    return out[: _write_points(offsets, some.start, ts_ms, cells, digits, is_histogram, *texts, out)]
 
 
 def _floats_first(result: QueryResult) -> QueryResult:
