@@ -17,6 +17,7 @@ def unite_dictionaries(
     """The values in use, and "", sorted and distinct. `codes` are renumbered in place.
 
     Both inputs hold several columns, end to end. `sizes` has each one's count of codes, then of values.
+    The first value is "". Only a lone column's values have to be sorted.
     """
     offsets, data = string_buffers(dictionaries)
     most = min(len(dictionaries), len(codes)) + 1

@@ -19,6 +19,7 @@ from .labels import LabelColumn
 
 # Python orders strings by code point, which for UTF-8 is also Parquet's byte order.
 Key = tuple[str, int]
+_FEW_KEYS = 512
 
 
 @dataclass
@@ -109,6 +110,21 @@ def united_in_parts(sources: Sequence[Keys], step: int) -> Iterator[Keys]:
         cuts = [(source, first, source.count_through(frontier)) for source, first in left]
         yield unite([source.take(slice(first, end)) for source, first, end in cuts if first < end])[0]
         left = [(source, end) for source, _, end in cuts]
+
+
+def merge_distinct(sources: Sequence[Keys]) -> tuple[Keys, NDArray[np.int64]] | None:
+    """A quick `unite`, and each key's position in the sources, for a few different keys of one metric."""
+    sizes = [len(source.ids) for source in sources]
+    if not all(sizes) or not 0 < sum(sizes) <= _FEW_KEYS:
+        return None
+    if len(names := {key[0] for source in sources for key in source.span}) > 1:
+        return None
+    ids = np.concatenate([source.ids for source in sources])
+    if len(set(ids.tolist())) < len(ids):
+        return None
+    order, metrics = ids.argsort(), sources[0].metrics
+    column = LabelColumn(metrics.codes[:1].repeat(len(ids)), metrics.values)
+    return Keys.of_metric(names.pop(), column, ids[order]), order
 
 
 def group_fingerprints(fingerprints: NDArray[np.uint64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

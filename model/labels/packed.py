@@ -17,6 +17,7 @@ from promlake.common.arrays import arrow_of, string_buffers
 from .column import LabelColumn
 
 MOST_PACKED_SETS = 512
+_MOST_UNITED = 1024
 
 
 class Dictionaries:
@@ -50,30 +51,30 @@ class PackedLabels:
     dictionaries: Dictionaries
 
     @classmethod
-    def concatenate(cls, parts: Sequence[PackedLabels]) -> PackedLabels:
-        """Unless they share their dictionaries, it gets one of its own, with only the values in use."""
+    def concatenate(cls, parts: Sequence[PackedLabels]) -> PackedLabels | None:
+        """None where that would cost more than uniting only the columns that are read."""
         dictionaries = parts[0].dictionaries
-        if any(part.dictionaries is not dictionaries for part in parts):
-            return cls._with_own_values(parts)
-        return cls(*_stacked(parts, [part.codes for part in parts]), dictionaries)
+        if all(part.dictionaries is dictionaries for part in parts):
+            return cls(*_stacked(parts, [part.codes for part in parts]), dictionaries)
+        return cls._with_own_values(parts) if sum(part.codes.size for part in parts) <= _MOST_UNITED else None
 
     @classmethod
     def _with_own_values(cls, parts: Sequence[PackedLabels]) -> PackedLabels:
-        used = [np.unique(part.texts()[0], return_inverse=True) for part in parts]
+        pairs = [part.texts()[0].ravel() for part in parts]
         size_bytes = 0
-        for part, (pairs, _) in zip(parts, used, strict=True):
+        for part, own in zip(parts, pairs, strict=True):
             offsets = part.dictionaries.buffers[0]
-            size_bytes += int((offsets[pairs + 1] - offsets[pairs]).sum())
-        work.reserve(size_bytes)
-        with work.holding(3 * size_bytes):
+            size_bytes += int(np.add.reduce(offsets[1:][own] - offsets[own], dtype=np.int64))
+        with work.holding(4 * size_bytes):
             taken = [
-                part.dictionaries.strings.take(arrow_of(of[0])) for part, of in zip(parts, used, strict=True)
+                part.dictionaries.strings.take(arrow_of(own)) for part, own in zip(parts, pairs, strict=True)
             ]
-            joined = LabelColumn.from_strings(pa.concat_arrays(taken))
-        firsts = itertools.accumulate(map(len, taken), initial=0)
+            joined = LabelColumn.from_few_strings(taken)
+        work.reserve(joined.size_bytes)
+        firsts = itertools.accumulate(map(len, pairs), initial=0)
         renumbered = [
-            joined.codes[first:][places].reshape(part.codes.shape)
-            for part, (_, places), first in zip(parts, used, firsts, strict=False)
+            joined.codes[first : first + part.codes.size].reshape(part.codes.shape)
+            for part, first in zip(parts, firsts, strict=False)
         ]
         names, codes = _stacked(parts, renumbered)
         shared = Dictionaries(joined.values, np.array([0, len(joined.values)]), dict.fromkeys(names, 0))

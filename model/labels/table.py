@@ -104,8 +104,9 @@ class LabelTable:
         size = sum(table.size for table in tables)
         packed = [table.packed for table in tables if table.packed]
         is_small = size <= 2 * MOST_PACKED_SETS and len(packed) == len(tables) <= _MOST_PACKED_TABLES
-        if is_small and len({name for table in tables for name in table.names}) <= FEW_NAMES:
-            return cls.from_packed(PackedLabels.concatenate(packed))
+        is_small = is_small and len({name for table in tables for name in table.names}) <= FEW_NAMES
+        if is_small and (whole := PackedLabels.concatenate(packed)):
+            return cls.from_packed(whole)
         # Columns with large dictionaries of their own. Others come to share those, so they stay reserved.
         large: dict[str, LabelColumn] = {}
 

@@ -85,7 +85,7 @@ class RemoteFolded(Folded):
         self.held_bytes_per_step -= vector.held_bytes_per_step
         self.max_span_ms = MAX_TIME_MS
 
-    def _fill(self, state: Cells, sums: GroupSums, grid: Grid) -> None:
+    def _fill(self, state: Cells, sums: GroupSums | None, grid: Grid) -> None:
         operand, shards = self._operand, self._shards(grid, state.nbytes)
         is_sequential = False
         with closing(operand.dispatcher.results(operand.selection, shards)) as results:

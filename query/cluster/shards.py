@@ -62,7 +62,7 @@ class Shard(NamedTuple):
     @property
     def wanted(self) -> SelectorRange | None:
         """None if a subquery has no step here."""
-        return next(self.timing.selector_ranges(self.expr, self.grid), None)
+        return next(iter(self.timing.selector_ranges(self.expr, self.grid)), None)
 
     @property
     def selected_ms(self) -> tuple[int, int]:

@@ -137,7 +137,7 @@ def _find_column(blocks: I64x2D, columns: I64x2D, block: int, name: int) -> int:
     return -1
 
 
-@kernel
+@brief_kernel
 def match_rows(
     blocks: I64x2D, columns: I64x2D, words: U32, candidates: I64, tests: I64x2D, accepts: Bools, out: MutI64
 ) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.common.jit import I64, I64x2D, MutI64, helper, integers_at, kernel
+from promlake.common.jit import I64, I64x2D, Int, MutI64, brief_kernel, helper, integers_at
+from promlake.common.words import as_int
 from promlake.model.rows import Assembled, Piece, first_at_least, in_time_order
 from promlake.storage.parquet.parts import ADDRESSES
 
@@ -41,16 +42,16 @@ class FoundRows:
 
 
 @helper
-def _append(ts_ms: I64, cells: I64, first: int, end: int, out_ts: MutI64, out: MutI64, at: int) -> int:
+def _append(ts_ms: I64, cells: I64, first: Int, end: Int, out_ts: MutI64, out: MutI64, at: int) -> int:
     if len(out):
         # Unsigned indexes need no check for wrapping, which lets the loop vectorise.
         source, target = np.uint64(first), np.uint64(at)
         for k in range(np.uint64(end - first)):
             out_ts[target + k], out[target + k] = ts_ms[source + k], cells[source + k]
-    return at + end - first
+    return at + as_int(end - first)
 
 
-@kernel
+@brief_kernel
 def _gather(
     groups: I64x2D,
     wanted: I64,
@@ -65,7 +66,7 @@ def _gather(
     out: MutI64,
 ) -> int:
     """Return how many rows there are. With empty outputs, that is all."""
-    count = np.int64(0)
+    count = as_int(0)
     for i in range(len(wanted)):
         for group in range(len(groups)):
             series, rows = groups[group, 0], groups[group, 1]

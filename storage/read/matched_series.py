@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from promlake.common.cache import Cache
 from promlake.model.fingerprint import fingerprints_of
-from promlake.model.keys import Keys, group_fingerprints, unite
+from promlake.model.keys import Keys, group_fingerprints, merge_distinct, unite
 from promlake.model.labels import LabelRows, LabelTable
 from promlake.model.strong_fingerprint import are_strong, strong_fingerprints_of, with_twins_joined
 from promlake.storage.index.segment import Segment
@@ -34,9 +34,13 @@ class MatchedSeries:
             self._sources, (segment, rows) = [*matches], matches[0]
             self.keys, self._origins = segment.keys(rows), np.arange(len(rows))
             return
+        found = [segment.keys(rows) for segment, rows in matches]
+        if not self._sources and (merged := merge_distinct(found)) is not None:
+            self._sources, (self.keys, self._origins) = [*matches], merged
+            return
         earlier = [self.keys] if len(self.keys) else []
         count = len(self.keys)
-        self.keys, targets = unite([*earlier, *(segment.keys(rows) for segment, rows in matches)])
+        self.keys, targets = unite([*earlier, *found])
         origins = np.full(len(self.keys), -1, np.int64)
         if earlier:
             origins[targets.pop(0)] = self._origins

@@ -38,7 +38,7 @@ class FetchedSegment(PartialSegment):
         lacking = [name for name in names if len(rows) <= FEW_ROWS and self._lacks_dictionary(name)]
         if lacking:
             self._need_pairs(
-                np.concatenate([self._first_pair(name) + self._codes(name, rows) for name in lacking])
+                np.concatenate([self._first_pair(name) + self.codes(name, rows) for name in lacking])
             )
         return names
 
