@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from prometheus_client import CollectorRegistry
 
@@ -67,9 +68,10 @@ class RuleManager:
         self._watches = Watches([], self._downtime, None)
         self._stopping = threading.Event()
         self._wake = threading.Event()
-        self._changed = threading.Condition()  # Guards `groups`, `_running` and `_reloads`.
+        self._changed = threading.Condition()  # Guards `groups` and the next three.
         self._running: set[Group] = set()
         self._reloads = 0
+        self._saved_rules: list[dict[str, Any]] | None = None  # Until a group has had a turn.
         self._save_at_ms = self._report_at_ms = 0
         self._scheduler = threading.Thread(target=self._schedule, name="rules", daemon=True)
         self.groups: list[Group] = []
@@ -136,7 +138,7 @@ class RuleManager:
             for interval in rule.state.open:
                 interval.scans = None
         self._metrics.show_only(group.metric_label for group in groups)
-        self.groups = groups
+        self.groups, self._saved_rules = groups, None
         if specs or settings.rules:
             log.info("Running %d rules in %d groups", len(rules), len(specs))
         if not settings.alertmanager_url and any(isinstance(rule.spec, AlertSpec) for rule in rules):
@@ -218,12 +220,18 @@ class RuleManager:
             with self._changed:
                 self._running.discard(group)
                 self._changed.notify_all()
-            self._wake.set()
+                self._saved_rules = None
+                if len(self._running) < WORKERS:  # Otherwise the workers have enough to do.
+                    self._wake.set()
 
     def _save(self) -> None:
         now_ms = self._clock()
         self._save_at_ms = now_ms + SAVE_EVERY_MS
-        rules = [rule.state.saved() for group in self.groups for rule in group.rules]
+        with self._changed:
+            if (rules := self._saved_rules) is None:
+                rules = self._saved_rules = [
+                    rule.state.saved() for group in self.groups for rule in group.rules
+                ]
         if rules:
             body = {"saved_at_ms": now_ms, "rules": rules}
             try:

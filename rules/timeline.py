@@ -17,7 +17,6 @@ from promlake.common.errors import PromlakeError
 from promlake.common.units import MAX_TIME_MS, MINUTE_MS
 from promlake.model.batch import WriteBatch, WriteResult
 from promlake.model.labels import LabelRows
-from promlake.query.engine.provisional import Layer
 
 from .alerts import NO_ALERTS, Alerts, Findings, advance, alert_series, keys_in_doubt
 from .assumptions import Assumption
@@ -31,7 +30,6 @@ from .doubts import (
     Doubts,
     any_unreadable,
     awaited_count,
-    in_doubt,
     subjects_of,
 )
 from .evaluator import Evaluator
@@ -39,7 +37,8 @@ from .files import AlertSpec
 from .inputs import Missing, Rule
 from .output import Destination, Output, SeriesSet, every_series, joined_batches
 from .ration import Ration, earn_runs
-from .state import Interval, Outcome, Provisional, RuleState, Settled
+from .state import Interval, Outcome, RuleState, Settled
+from .withholding import is_withheld, provisional_of
 
 _PAUSE_PER_FAILED_WRITE = 10
 # Results wait no longer than this for those of the rules after them.
@@ -66,19 +65,19 @@ class Timeline:
         write_at = 0.0
         for rule in rules:
             state, started = rule.state, time.perf_counter()
-            if unwritten and (rule.may_read_rules or started > write_at):
-                self._settle_at_once(unwritten)
+            if unwritten and (rule.may_read_rules or started + state.seconds > write_at):
+                self._store_together(unwritten)
                 unwritten = []
             interval = Interval(time_ms, time_ms - rule.group.query_offset_ms)
             outcome = interval.outcome = self._evaluate_due(rule, interval)
-            if (output := _final_output(state, outcome)) is None:
+            if (output := self._certain_output(rule, outcome)) is None:
                 self._open(rule, interval)
             else:
                 write_at = write_at if unwritten else started + _GATHER_SECONDS
                 unwritten.append((rule, interval, output))
             state.seconds = time.perf_counter() - started
         if unwritten:
-            self._settle_at_once(unwritten)
+            self._store_together(unwritten)
 
     def _evaluate_due(self, rule: Rule, interval: Interval) -> Outcome:
         state = rule.state
@@ -89,29 +88,43 @@ class Timeline:
         earn_runs(state)
         return self._evaluate(rule, interval, self._missing(rule, interval), len(state.open))
 
-    def _open(self, rule: Rule, interval: Interval) -> None:
+    def _certain_output(self, rule: Rule, outcome: Outcome) -> Output | None:
+        """What to store, if no result is in doubt and there is no alert to follow."""
+        state = rule.state
+        if not outcome.doubts <= ONLY_ELSEWHERE or outcome.error or state.needs_recovery:
+            return None
+        if outcome.outputs is not None:
+            return outcome.outputs[Assumption.NONE]
+        if outcome.findings is None or outcome.findings.found or state.active or _last_series(state):
+            return None
+        return None if self._active_before(rule, len(state.open)) else Output.empty()
+
+    def _open(self, rule: Rule, interval: Interval, stored: Output | None = None) -> None:
         state = rule.state
         state.open.append(interval)
         state.evaluated_ms = interval.time_ms
         self._derive_results(rule, len(state.open) - 1)
-        self._store_settled(rule, interval)
+        if stored is None:
+            self._store_settled(rule, interval)
+        else:
+            interval.stored, interval.needs_storing = stored.series.fingerprints[:, 0], False
         self._close_settled(rule)
 
-    def _settle_at_once(self, results: list[tuple[Rule, Interval, Output]]) -> None:
+    def _store_together(self, results: list[tuple[Rule, Interval, Output]]) -> None:
         """With one write. If any of it fails, each rule writes again and so learns of its own failure."""
         time_ms, read_ms = results[0][1].time_ms, results[0][1].read_ms
         batches = joined_batches([output for _, _, output in results], read_ms)
         for rule, _, output in results:
-            batches += output.markers_at(rule.state.settled.series, read_ms, every_series)
+            batches += output.markers_at(_last_series(rule.state), read_ms, every_series)
         written = self._write(batches)
         is_stored = written is not None and not any(each.refusals for each in written)
         for rule, interval, output in results:
-            if is_stored:
-                state = rule.state
+            state = rule.state
+            if not is_stored or state.open or interval.outcome is None or interval.outcome.doubts:
+                self._open(rule, interval, output if is_stored else None)
+            else:
                 state.settled, state.evaluated_ms = Settled(time_ms, NO_ALERTS, output.series), time_ms
                 state.health, state.error, state.is_confirmed = "ok", "", isinstance(rule.spec, AlertSpec)
-            else:
-                self._open(rule, interval)
 
     def postpone(self, rule: Rule, times_ms: range) -> None:
         """Keep a place for intervals that there is no time for now."""
@@ -222,9 +235,8 @@ class Timeline:
         if outcome is None:
             return True
         is_waiting = outcome.findings is not None and outcome.findings.is_waiting
-        if is_waiting and 0 < awaited_count(doubts) < awaited_count(
-            outcome.doubts
-        ):  # Some have been given up.
+        # Some have been given up.
+        if is_waiting and 0 < awaited_count(doubts) < awaited_count(outcome.doubts):
             return not any_unreadable(doubts)
         return outcome.doubts - {UNREACHABLE} != doubts and (
             any_unreadable(outcome.doubts) or not any_unreadable(doubts)
@@ -327,7 +339,7 @@ class Timeline:
             before = self._series_before(rule, state.open.index(interval))
 
         def is_settled(labels: LabelRows) -> NDArray[np.bool_]:
-            return ~_is_withheld(rule, interval, labels)
+            return ~is_withheld(rule, interval, labels)
 
         output = interval.outputs[Assumption.NONE]
         keys, is_new = output.series.fingerprints[:, 0], is_settled(output.series.labels)
@@ -383,7 +395,7 @@ class Timeline:
         provisional = []
         for index, interval in enumerate(state.open):
             if interval.provisional is None:
-                interval.provisional = _provisional_of(rule, interval, self._series_before(rule, index))
+                interval.provisional = provisional_of(rule, interval, self._series_before(rule, index))
             provisional.append(interval.provisional)
         state.provisional = provisional
         layers = (each.layers.get(Assumption.NONE) for each in provisional)
@@ -392,36 +404,10 @@ class Timeline:
         )
 
 
-def _final_output(state: RuleState, outcome: Outcome) -> Output | None:
-    """What to store, if nothing is in doubt and there is no alert to follow."""
-    if outcome.doubts or outcome.error or state.open or state.needs_recovery:
-        return None
-    if outcome.outputs is not None:
-        return outcome.outputs[Assumption.NONE]
-    has_alerts = outcome.findings is None or outcome.findings.found or state.settled.active or state.active
-    return None if has_alerts else Output.empty()
+def _last_series(state: RuleState) -> SeriesSet | None:
+    return state.open[-1].series.get(Assumption.NONE) if state.open else state.settled.series
 
 
 def _sharing_series(output: Output, series: SeriesSet | None) -> Output:
     """Open intervals mostly have the same series, whose labels are then kept once."""
     return replace(output, series=series) if series is not None and series.equals(output.series) else output
-
-
-def _is_withheld(rule: Rule, interval: Interval, labels: LabelRows) -> NDArray[np.bool_]:
-    if isinstance(rule.spec, AlertSpec):
-        return in_doubt(labels, interval.withheld)
-    # A stored value can never be corrected, so recorded ones wait on the least suspicion.
-    return in_doubt(labels, [doubt.widened() for doubt in interval.withheld])
-
-
-def _provisional_of(rule: Rule, interval: Interval, before: dict[Assumption, SeriesSet]) -> Provisional:
-    def is_unstored(labels: LabelRows) -> NDArray[np.bool_]:
-        return _is_withheld(rule, interval, labels) | interval.needs_storing
-
-    layers = {}
-    for assumption, output in (interval.outputs or {}).items():
-        previous = before.get(assumption, before.get(Assumption.NONE))
-        batches = output.batches(previous, interval.read_ms, is_unstored)
-        is_partial = PARTIAL in interval.withheld or any_unreadable(interval.withheld)
-        layers[assumption] = Layer(interval.read_ms, batches, is_partial)
-    return Provisional(interval.time_ms, interval.read_ms, interval.withheld, layers)

@@ -167,10 +167,10 @@ class Watch:
         rows = rows[np.lexsort((due_ms[rows], known["member"][rows]))]
         known, due_ms = known.take(rows), due_ms[rows]
         is_awaited = now_ms < self._give_up_ms(known, due_ms, hold_ms)
-        columns = (rows, known["key"], due_ms, spacing_ms[rows], is_awaited)
+        late = Late(rows, known["key"], due_ms, spacing_ms[rows], is_awaited)
         bounds = known["member"].searchsorted(np.arange(len(self.members) + 1))
         return {
-            number: Late(*(column[bounds[number] : bounds[number + 1]] for column in columns))
+            number: Late._make(column[bounds[number] : bounds[number + 1]] for column in late)
             for number in np.flatnonzero(np.diff(bounds)).tolist()
         }
 
