@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.jit import U8, Int, MutI64x2D, brief_kernel, helper
+from promlake.common.words import as_int
 
 # A page's fields, in the stored order. It holds definition levels, and then values, which may be compressed.
 KIND, SIZE_BYTES, STORED_BYTES, CHECKSUM, VALUES, NULLS, ROWS, ENCODING, LEVEL_BYTES, REPEAT_BYTES = range(10)
@@ -52,7 +53,7 @@ def with_sign(number: int) -> np.int64:
 
 @brief_kernel
 def _list_pages(data: U8, rows: int, pages: MutI64x2D) -> int:
-    at, end = np.int64(0), len(data)
+    at, end = as_int(0), len(data)
     for count in range(len(pages)):
         page = pages[count]
         for field in range(IS_COMPRESSED):

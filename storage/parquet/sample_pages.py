@@ -12,7 +12,7 @@ from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from promlake.common.jit import U8, I64x2D, Int, MutI64, helper, kernel
-from promlake.common.words import PADDING_BYTES, borrowed, word_at
+from promlake.common.words import PADDING_BYTES, as_int, borrowed, word_at
 from promlake.model.tables import STALE_BITS
 
 from .page_headers import (
@@ -165,7 +165,7 @@ def _spread(levels: U8, source: int, cells: MutI64) -> bool:
 def _decode(pages: I64x2D, inflated: U8, rest: U8, out: MutI64) -> bool:
     """`inflated` has the values of the compressed pages. `rest` has the levels, and the other values."""
     inflated, rest, out = borrowed(inflated), borrowed(rest), borrowed(out)
-    row = inflated_at = rest_at = np.int64(0)
+    row = inflated_at = rest_at = as_int(0)
     for page in pages:
         levels, size_bytes = rest[rest_at : rest_at + page[LEVEL_BYTES]], page[SIZE_BYTES] - page[LEVEL_BYTES]
         rest_at += len(levels)

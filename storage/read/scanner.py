@@ -152,7 +152,7 @@ class Scanner:
     ) -> bool:
         """The addresses that are empty: from single pages, or else from a few groups decoded whole."""
         paged: dict[int, PagedGroup] = {}
-        whole = []
+        whole: list[int] = []
         for number, place in enumerate(places):
             if not addresses[number]:
                 group = None if place[0].location.is_sealed else self._paged_group(*place)
