@@ -91,7 +91,11 @@ class LabelColumn:
         filled = [column.values for column in columns if len(column.values) > 1] or [ONLY_EMPTY]
         if all(values is filled[0] or values.equals(filled[0]) for values in filled):
             return cls(np.concatenate([column.codes for column in columns]), filled[0])
-        columns = [column.compact() if column._is_sparse else column for column in columns]
+        return cls.united([column.compact() if column._is_sparse else column for column in columns])
+
+    @classmethod
+    def united(cls, columns: Sequence[LabelColumn]) -> LabelColumn:
+        """As `concatenate`, and without unused values. It copies every dictionary whole."""
         codes = np.concatenate([column.codes for column in columns], dtype=np.int32)
         sizes = np.array([len(part) for column in columns for part in (column.codes, column.values)])
         dictionaries = pa.concat_arrays([column.values for column in columns])

@@ -18,7 +18,15 @@ from promlake.common import work
 from promlake.common.units import DAY_MS, MIB
 from promlake.model.batch import MetricMetadata
 from promlake.model.keys import Keys
-from promlake.model.labels import METRIC_NAME, ONLY_EMPTY, LabelRows, LabelTable, sorted_dictionary
+from promlake.model.labels import (
+    METRIC_NAME,
+    ONLY_EMPTY,
+    LabelColumn,
+    LabelRows,
+    LabelTable,
+    sorted_dictionary,
+)
+from promlake.model.labels.column import SMALL_TEXT_BYTES, text_size
 from promlake.model.matchers import Selector
 from promlake.model.rows import Assembled, Piece, assemble, erase
 from promlake.model.tables import Table
@@ -44,6 +52,8 @@ _UNITED_AT_ONCE, _BRIEFLY_UNITED = 64 * 1024, 4096
 # Across days, up to this many distinct series are counted exactly; more, to within about 1%.
 COUNTED_EXACTLY = 256 * 1024
 _COUNTED_AT_ONCE = 4096
+# Counted for each, so that few are kept: one may keep its whole segment in memory.
+_SMALL_COLUMN_BYTES = SMALL_TEXT_BYTES // 32
 
 
 class StoreView(NamedTuple):
@@ -201,8 +211,16 @@ class StoredReader(Reader):
         self, name: str, selectors: Sequence[Selector], start_ms: int, end_ms: int
     ) -> pa.StringArray:
         found, found_bytes, distinct_bytes = [ONLY_EMPTY], 0, 0
+        # A variable has a little in each of several segments, which one call can unite.
+        small: list[LabelColumn] = []
+        small_bytes = 0
         for segment, rows in self._matches(selectors, start_ms, end_ms, lambda s: name in s.names):
             column = segment.column(name, rows)
+            size_bytes = column.codes.nbytes + text_size(column.values) + _SMALL_COLUMN_BYTES
+            if small_bytes + size_bytes <= SMALL_TEXT_BYTES:
+                small.append(column)
+                small_bytes += size_bytes
+                continue
             found_bytes += column.used_bytes()
             # Joining them and making them distinct takes several copies.
             with work.holding(4 * found_bytes):
@@ -210,6 +228,8 @@ class StoredReader(Reader):
                 if len(found) > 2 and found_bytes > 2 * max(distinct_bytes, MIB):
                     found = [pc.unique(pa.concat_arrays(found))]
                     found_bytes = distinct_bytes = found[0].nbytes
+        if small:
+            found.append(LabelColumn.united(small).values)
         if len(found) <= 2 and not distinct_bytes:  # One dictionary is in order already.
             return found[-1][1:]
         with work.holding(4 * found_bytes):

@@ -88,7 +88,12 @@ def test_lookups_agree_with_plain_python(tmp_path, monkeypatch, seed):
                         {name for s in expected for name, _ in s}
                     )
                     values = sorted({dict(s)[name] for s in expected if name in dict(s)})
-                    assert view.label_values(name, union, *ALWAYS).to_pylist() == values
+                    # None of the segments count as small, one does, and all do.
+                    for small_bytes in (0, 12_000, 1 << 20):
+                        monkeypatch.setattr(
+                            "promlake.storage.read.stored_reader.SMALL_TEXT_BYTES", small_bytes
+                        )
+                        assert view.label_values(name, union, *ALWAYS).to_pylist() == values
 
 
 @pytest.mark.parametrize("pattern", ["(", "a)(b", "a**", r"(a)\1", "(?=a)"])
