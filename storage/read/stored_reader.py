@@ -44,6 +44,7 @@ from .matched_series import Match, MatchedSeries, ids_of_series
 from .reader import DaySeries, Reader
 from .scanner import VALUE_TABLES, Scanner
 from .selection import StoredSelection
+from .series_keys import SeriesKeys
 
 # A request is usually priced and then run, which matches its selectors twice.
 _REMEMBERED_ROWS, _QUICKLY_MATCHED_ROWS = 1_000_000, 512
@@ -127,7 +128,23 @@ class StoredReader(Reader):
     def select_in_day(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> DaySeries:
         selection = self.select(selectors, start_ms, end_ms)
         has_deletes = any(tombstone.overlaps(start_ms, end_ms) for tombstone in self._view.tombstones)
-        return DaySeries(selection, selection.lowest_ids(), has_deletes)
+        ids, day = selection.lowest_ids(), start_ms // DAY_MS
+        is_part_of_day = len(ids) > 0 and end_ms - start_ms < DAY_MS - 1
+        if is_part_of_day and any(segment.has_strong_fingerprints for segment in self._segments(day)):
+            ids = self._lowest_ids_of_twins(selectors, day, ids)
+        return DaySeries(selection, ids, has_deletes)
+
+    def _lowest_ids_of_twins(
+        self, selectors: Sequence[Selector], day: int, ids: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """A series must show one id in all hours of a date, whichever of its twins has rows in them."""
+        with self.without_warnings():
+            matched = self.matched_series(selectors, day * DAY_MS, (day + 1) * DAY_MS - 1)
+        if (found := matched.series()) is None:
+            return ids
+        (series, firsts), order = found, np.argsort(matched.keys.ids)
+        lowest = SeriesKeys(matched.keys, series).lowest_ids(len(firsts))
+        return lowest[series[order[matched.keys.ids.searchsorted(ids, sorter=order)]]]
 
     def matched_series(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
@@ -141,7 +158,8 @@ class StoredReader(Reader):
             if waiting_rows > _UNITED_AT_ONCE and waiting[-1][0].day != segment.day:
                 matched.add(waiting)
                 waiting, waiting_rows = [], 0
-            waiting.append((segment, rows[:limit]))
+            # Twins are two rows of one series.
+            waiting.append((segment, rows[: limit and limit * (1 + segment.has_strong_fingerprints)]))
             waiting_rows += len(waiting[-1][1])
             if waiting_rows > _BRIEFLY_UNITED:
                 work.before_waiting()

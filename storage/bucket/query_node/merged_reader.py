@@ -108,7 +108,7 @@ class MergedReader(Reader):
     def select_in_day(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> DaySeries:
         """A series takes the lowest id that any writer has for it on that date, in whichever hour."""
         selection = whole_day = self.select(selectors, start_ms, end_ms)
-        if len(self._views) > 1 and len(selection):
+        if len(selection):
             day_ms = start_ms // DAY_MS * DAY_MS
             if (start_ms, end_ms) != (day_ms, day_ms + DAY_MS - 1):
                 whole_day = self._selected(selectors, day_ms, day_ms + DAY_MS - 1).only(
