@@ -20,7 +20,7 @@ from promlake.storage.catalog.rollup_listing import ExpiryRule, RollupRun, hours
 from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.index.hours import hour_bits
 from promlake.storage.parquet.parts import Footer, Part
-from promlake.storage.rollups.reading import RollupGroup, RollupPiece
+from promlake.storage.rollups.reading import OVERLAP_COLUMNS, RollupGroup, RollupPiece, without_overlaps
 
 from .lives import Lives
 from .scanner import Scanner
@@ -160,7 +160,9 @@ class StoredRollups:
             if each.start_ms <= end_ms and start_ms <= each.end_ms
         ]
         found = self._load({file.name: file for each in stretches for file in each.run.files}, keys, names)
-        return [piece for each in stretches for piece in self._pieces_of(each, found, rows, keys, targets)]
+        return [
+            piece for each in stretches for piece in self._pieces_of(each, found, rows, keys, targets, names)
+        ]
 
     def _hours_within(self, start_ms: int, end_ms: int, mask_in: Callable[[int], int]) -> NDArray[np.int64]:
         days = np.array(self._scanner.days(start_ms, end_ms), np.int64)
@@ -212,14 +214,11 @@ class StoredRollups:
         rows: NDArray[np.int64],
         keys: Keys,
         targets: NDArray[np.int64],
+        names: tuple[str, ...],
     ) -> Iterator[RollupPiece | Unproved]:
         run, start_ms, end_ms, trusted, expired, erased = stretch
         of_files = [found.get(file.name, []) for file in run.files]
-        pieces = [
-            group.pick(keys.ids[first:end], targets[first:end], start_ms, end_ms)
-            for groups in of_files
-            for group, first, end in groups or ()
-        ]
+        pieces = _picked(stretch, of_files, keys, targets)
         is_proved = (expired if None in of_files else trusted)[rows]
         if expired is not self._nobody and None not in of_files:
             self._require_floats(stretch, of_files, rows, keys, targets)
@@ -233,11 +232,24 @@ class StoredRollups:
         is_shown = is_proved & ~erased[rows]
         for piece in pieces:
             yield piece._replace(ends=np.where(is_shown[piece.targets], piece.ends, piece.starts))
+        if (is_past_proof := ~is_proved & expired[rows]).any():
+            yield from self._fullest(stretch, rows, np.flatnonzero(is_past_proof & ~erased[rows]), names)
+            is_proved |= is_past_proof
         if run.metric is not None:
             metrics = self._labels.column(METRIC_NAME)
             is_proved |= metrics.codes[rows] != metrics.values.index(run.metric).as_py()
         if not is_proved.all():
             yield Unproved(np.flatnonzero(~is_proved), start_ms, end_ms)
+
+    def _fullest(
+        self, stretch: _Stretch, rows: NDArray[np.int64], positions: NDArray[np.int64], names: tuple[str, ...]
+    ) -> list[RollupPiece]:
+        """Of series with two ids at once, whose samples have expired."""
+        keys, targets = self._keys.of(rows[positions])
+        files, names = {file.name: file for file in stretch.run.files}, (*names, *OVERLAP_COLUMNS)
+        found = self._load(files, keys, tuple(dict.fromkeys(names))) if len(keys) else {}
+        pieces = _picked(stretch, [found.get(name) for name in files], keys, targets)
+        return [without_overlaps(pieces, positions)] if pieces else []
 
     def _require_floats(
         self,
@@ -306,6 +318,16 @@ class StoredRollups:
     @lazy
     def _everybody(self) -> Marks:
         return ~self._nobody
+
+
+def _picked(
+    stretch: _Stretch, of_files: Sequence[_Found], keys: Keys, targets: NDArray[np.int64]
+) -> list[RollupPiece]:
+    return [
+        group.pick(keys.ids[first:end], targets[first:end], stretch.start_ms, stretch.end_ms)
+        for groups in of_files
+        for group, first, end in groups or ()
+    ]
 
 
 def _alike_hours(masks: Iterable[int]) -> Iterator[tuple[int, int]]:

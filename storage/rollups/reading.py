@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.common.arrays import numpy_of
+from promlake.common.arrays import expand_ranges, numpy_of
 from promlake.common.cache_hints import will_read
 from promlake.common.jit import I64, MutI64, kernel
 from promlake.common.units import KIB
@@ -29,6 +29,7 @@ from promlake.storage.parquet.parts import (
 )
 from promlake.storage.parquet.sample_pages import decode_cells, decode_integers
 
+OVERLAP_COLUMNS = ("count", "span_ms")
 _BYTES_WORTH_A_READ = 64 * KIB
 _UNIFORM_PAGE_BYTES = 128
 # A day of hourly rows is too short a run for the processor to fetch ahead by itself.
@@ -95,6 +96,29 @@ def join(pieces: Sequence[RollupPiece], series_count: int, names: Sequence[str])
     return Rollups(
         offsets, ts_ms, {name: _typed(name, bits) for name, bits in zip(names, cells, strict=True)}
     )
+
+
+def without_overlaps(pieces: Sequence[RollupPiece], targets: NDArray[np.int64]) -> RollupPiece:
+    """Where rows of one series overlap in time, the one with more samples stays.
+
+    The pieces have `OVERLAP_COLUMNS`, and their own targets are positions in `targets`.
+    """
+    taken = [(piece, expand_ranges(piece.starts, piece.ends - piece.starts)) for piece in pieces]
+    series = np.concatenate([piece.targets.repeat(piece.ends - piece.starts) for piece in pieces])
+    ts_ms = np.concatenate([piece.ts_ms[rows] for piece, rows in taken])
+    columns = {
+        name: np.concatenate([piece.columns[name][rows] for piece, rows in taken])
+        for name in pieces[0].columns
+    }
+    first_ms, counts = ts_ms - columns["span_ms"], columns["count"]
+    kept = np.lexsort((first_ms, series))
+    while len(
+        clashes := np.flatnonzero((np.diff(series[kept]) == 0) & (first_ms[kept[1:]] <= ts_ms[kept[:-1]]))
+    ):
+        kept = np.delete(kept, clashes + (counts[kept[clashes]] >= counts[kept[clashes + 1]]))
+    offsets = series[kept].searchsorted(np.arange(len(targets) + 1))
+    columns = {name: column[kept] for name, column in columns.items()}
+    return RollupPiece(targets, offsets[:-1], offsets[1:], ts_ms[kept], columns)
 
 
 def series_of_rows(offsets: NDArray[np.int64]) -> NDArray[np.int64]:
