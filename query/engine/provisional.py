@@ -16,6 +16,7 @@ from promlake.model.keys import group_fingerprints
 from promlake.model.labels import METRIC_NAME, LabelRows, LabelTable
 from promlake.model.matchers import MatchOp, Selector, intersect, matching_any, matching_rows
 from promlake.model.rows import Assembled, Piece, assemble
+from promlake.model.strong_fingerprint import with_twins_joined
 from promlake.model.tables import Table
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
@@ -103,6 +104,11 @@ def with_layers(reader: Reader, layers: Sequence[Layer]) -> Reader:
     return amended(reader, select) if layers else reader
 
 
+def _labels(stored: Selection, batches: Sequence[WriteBatch]) -> LabelRows:
+    of_batches = (batch.labels_of(np.arange(len(batch.fingerprints))) for batch in batches)
+    return LabelRows.concatenate([stored.labels.to_rows(), *of_batches])
+
+
 class _LayeredSelection(Selection):
     """The stored series, and then those that only the batches have."""
 
@@ -113,7 +119,7 @@ class _LayeredSelection(Selection):
         distinct = list({id(batch.fingerprints): batch for batch in batches}.values())
         parts = [stored.fingerprints, *(batch.fingerprints for batch in distinct)]
         bounds = offsets_of(np.array([len(part) for part in parts]))
-        everyone = np.concatenate(parts)
+        everyone = with_twins_joined(np.concatenate(parts), lambda rows: _labels(stored, distinct).take(rows))
         groups, firsts = group_fingerprints(everyone)
         new_rows = np.split(firsts, firsts.searchsorted(bounds[1:-1]))[1:]
         found = [

@@ -14,6 +14,7 @@ from promlake.model.batch import Points, WriteBatch
 from promlake.model.keys import group_fingerprints
 from promlake.model.labels import METRIC_NAME, LabelRows
 from promlake.model.matchers import Matcher, MatchOp
+from promlake.model.strong_fingerprint import with_twins_joined
 from promlake.model.tables import STALE_BITS, Table
 from promlake.query.api.completeness import require_complete
 from promlake.query.api.expressions import ExpressionRead
@@ -102,9 +103,9 @@ def _filling_of(window: Window, result: QueryResult, stored: Selection) -> Filli
     times_ms = window.times_ms
     computed = recorded_series(window.record, window.labels, result.labels)
     fingerprints = np.concatenate([computed.fingerprints, stored.fingerprints])
-    rows, firsts = group_fingerprints(fingerprints)
-    labels = LabelRows.concatenate([computed.labels, stored.labels.to_rows()]).take(firsts)
-    series = SeriesSet(labels, fingerprints[firsts])
+    labels = LabelRows.concatenate([computed.labels, stored.labels.to_rows()])
+    rows, firsts = group_fingerprints(with_twins_joined(fingerprints, labels.take))
+    series = SeriesSet(labels.take(firsts), fingerprints[firsts])
 
     # Each cell's position among the result's points.
     points = np.full((len(series), len(times_ms)), -1, np.int64)
