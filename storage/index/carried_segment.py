@@ -31,9 +31,13 @@ class CarriedSegment(Segment):
         return rows[self.is_carried[rows]]
 
     def look_up(self, fingerprints: NDArray[np.uint64], found_ids: NDArray[np.int64]) -> None:
-        rows = self.source.rows_of(fingerprints)
-        is_found = (rows >= 0) & self.is_carried[rows] & (found_ids < 0)
+        rows = self.rows_of(fingerprints)
+        is_found = (rows >= 0) & (found_ids < 0)
         found_ids[is_found] = self.ids[rows[is_found]]
+
+    def rows_of(self, fingerprints: NDArray[np.uint64]) -> NDArray[np.int64]:
+        rows = self.source.rows_of(fingerprints)
+        return np.where(self.is_carried[rows], rows, -1)
 
     def compacted(self) -> Segment:
         """With the same name, and nothing of the other rows."""
