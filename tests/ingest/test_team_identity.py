@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from contextlib import closing
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -13,16 +14,26 @@ from promlake.common.units import DAY_MS, HOUR_MS, MINUTE_MS
 from promlake.ingest.receiver import Receiver
 from promlake.ingest.settings import IngestSettings
 from promlake.ingest.teams.gate import Team
+from promlake.model.batch import Points
 from promlake.model.fingerprint import fingerprints_of
 from promlake.model.labels import LabelRows
 from promlake.model.strong_fingerprint import strong_fingerprints_of
+from promlake.model.tables import Table
 from promlake.query import connect
 from promlake.query.engine.engine import Engine, Grid
+from promlake.query.engine.provisional import Layer, with_layers
 from promlake.query.meter import Meter
 from promlake.query.promql.parser import parse
+from promlake.rules.backfill.window import Window, _filling_of
+from promlake.rules.output import SeriesSet
+from promlake.storage.index.carried_segment import CarriedSegment
+from promlake.storage.index.segment import Segment
 from promlake.storage.index.series_files import read_index, read_series_parquet
+from promlake.storage.read.matched_series import ids_of_series
+from promlake.storage.wal.records import SeriesRecord
 from tests.model.test_fingerprint import TEXT, documented_fingerprint
 from tests.storage.bucket.support import open_lake, open_writer
+from tests.storage.conftest import clock  # noqa: F401
 from tests.storage.helpers import MIDNIGHT_MS, keyed, open_store, read, read_glob, selectors
 from tests.support.remote_write import CONTENT_TYPES, Series, body
 
@@ -142,3 +153,79 @@ def test_a_query_node_joins_twins_at_two_writers(tmp_path):
         assert first.ids.tolist() == second.ids.tolist()
         whole = reader.select([], MIDNIGHT_MS, MIDNIGHT_MS + 2 * HOUR_MS)
         assert first.selection.only(whole.fingerprints).is_present.tolist() == [True]
+
+
+def test_a_limit_counts_twins_once(tmp_path):
+    with open_store(tmp_path) as store, closing(Receiver(store)) as receiver:
+        for pod in "abcd":
+            for team in (None, "speech"):
+                send(receiver, team, SPEECH | {"pod": pod}, [0])
+        store.flush()
+        with store.reader() as reader:
+            counts = [len(reader.select([], MIDNIGHT_MS, MIDNIGHT_MS + 1, limit)) for limit in range(1, 6)]
+        assert counts == [1, 2, 3, 4, 4]
+
+
+def test_twins_show_one_id_in_every_hour_of_a_date(tmp_path):
+    with open_writer(tmp_path / "a", tmp_path / "bucket", "a") as store:
+        with closing(Receiver(store)) as receiver:
+            send(receiver, None, SPEECH, [0])
+            send(receiver, "speech", SPEECH, [5 * HOUR_MS])
+        store.flush()
+        with open_lake(tmp_path / "query", tmp_path / "bucket", "a") as merged:
+            for source in (store, merged):
+                with source.reader() as reader:
+                    ids = [
+                        reader.select_in_day([], MIDNIGHT_MS + first_ms, MIDNIGHT_MS + last_ms).ids.tolist()
+                        for first_ms, last_ms in [(0, 1), (5 * HOUR_MS, 6 * HOUR_MS), (0, DAY_MS - 1)]
+                    ]
+                assert ids[0] == ids[1] == ids[2] and len(ids[0]) == 1
+
+
+@pytest.mark.parametrize(("taken_from", "count"), [(9, 6), (7, 5)], ids=["in turn", "overlapping"])
+def test_rollups_answer_for_twins_whose_samples_have_expired(tmp_path, clock, taken_from, count):  # noqa: F811
+    """The team takes over in the second hour. Where they overlap, it has more samples."""
+    times_ms = range(5 * MINUTE_MS, 3 * HOUR_MS, 10 * MINUTE_MS)
+    clock.set(MIDNIGHT_MS + 3 * HOUR_MS)
+    with open_store(tmp_path) as store, closing(Receiver(store)) as receiver:
+        send(receiver, None, SPEECH, times_ms[:9])
+        send(receiver, "speech", SPEECH, times_ms[taken_from:])
+        store.flush()
+    with open_store(tmp_path, retention="1d", rollup_retention="30d") as store, closing(Engine()) as engine:
+        clock.let_pass(3 * DAY_MS)
+        store.maintain()
+        assert not list(tmp_path.glob("samples/**/*.parquet"))
+        with store.reader() as reader:
+            grid = Grid.range(MIDNIGHT_MS + HOUR_MS, MIDNIGHT_MS + 3 * HOUR_MS, HOUR_MS)
+            for query, expected in [
+                ("count_over_time(loss[1h])", [6, count, 6]),
+                ("max_over_time(loss[1h])", [55, 115, 175]),
+                ("irate(loss[1h]) * 60", [1, 1, 1]),
+            ]:
+                values = engine.prepare(reader, parse(query), grid, Meter()).run().values
+                assert values.tolist() == pytest.approx(expected)
+
+
+def test_a_rule_goes_on_with_a_series_that_a_team_recorded(tmp_path):
+    times_ms, labels = range(0, 4 * MINUTE_MS, MINUTE_MS), LabelRows.from_dicts([SPEECH])
+    grid = Grid.range(MIDNIGHT_MS, MIDNIGHT_MS + times_ms[-1], MINUTE_MS)
+    with open_store(tmp_path) as store, closing(Receiver(store)) as receiver, closing(Engine()) as engine:
+        send(receiver, "speech", SPEECH, times_ms[:3])
+        points = Points(np.zeros(1, np.int32), np.array([grid.end_ms]), np.array([3.0]))
+        layer = Layer(grid.end_ms, [SeriesSet.of(labels).batch({Table.SAMPLES: points})])
+        with store.reader() as reader:
+            result = engine.prepare(with_layers(reader, [layer]), parse("sum(loss)"), grid, Meter()).run()
+            assert result.values.tolist() == [0, 1, 2, 3]
+            all_ms = range(grid.start_ms, grid.end_ms + 1, MINUTE_MS)
+            window = Window("loss", "", {"namespace": "speech"}, 0, all_ms, np.empty(0, np.uint64))
+            filling = _filling_of(window, result, reader.select([], grid.start_ms, grid.end_ms))
+            assert (filling.samples, filling.already_stored) == (1, 3)
+
+
+def test_a_twin_that_was_not_carried_over_midnight_is_found_by_its_new_id():
+    labels = LabelRows.from_dicts([SPEECH])
+    old, new = (
+        Segment.build([SeriesRecord(n, np.array([n]), fingerprints_of(labels), labels)]) for n in (1, 2)
+    )
+    ids = ids_of_series([new, CarriedSegment(old)], strong_fingerprints_of(labels), labels)
+    assert ids.tolist() == [[-1], [2]]
