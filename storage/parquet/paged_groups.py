@@ -68,8 +68,8 @@ class PagedGroup:
 
     @property
     def is_worth_decoding(self) -> bool:
-        """Once reading its pages has cost twice what that would, so that busy groups end up in the cache."""
-        return self.pages_read >= 2 * len(self.pages)
+        """Once reading its pages has cost eight times as much, so that busy groups end up in the cache."""
+        return self.pages_read >= 8 * len(self.pages)
 
 
 class SomeSeries(NamedTuple):

@@ -51,8 +51,8 @@ def test_no_row_group_is_decoded_until_it_is_busy(stored, decoded):
     for node in range(NODES):
         span_ms = MIDNIGHT_MS + 10 * node, MIDNIGHT_MS + SPAN_MS - 10 * node
         assert read(store, f'b{{node="{node}"}}', *span_ms, **AT_ONCE) == of_node(samples, node, *span_ms)
-        assert node > 20 or not decoded
-    for _ in range(20):
+        assert not decoded
+    for _ in range(200):
         assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
     assert decoded
 
