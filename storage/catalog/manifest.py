@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -115,9 +116,13 @@ class Manifest:
 
 
 def path_of(layout: Layout, part: Part) -> Path:
-    if isinstance(part, RollupFile):
-        return layout.rollups(part.location.hour // 24, part.width_ms) / part.name
-    return layout.folder_of(part.location) / part.name
+    return _path_of(layout, part.location, part.width_ms if isinstance(part, RollupFile) else 0, part.name)
+
+
+@functools.lru_cache(maxsize=256)
+def _path_of(layout: Layout, location: PartLocation, width_ms: int, name: str) -> Path:
+    """It is asked for each row group, and pathlib is slow."""
+    return (layout.rollups(location.hour // 24, width_ms) if width_ms else layout.folder_of(location)) / name
 
 
 def _part_entry(part: Part) -> dict[str, Any]:

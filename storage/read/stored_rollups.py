@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -93,7 +92,7 @@ class StoredRollups:
         self._rule_marks: dict[ExpiryRule, Marks] = {}
         self._days: dict[tuple[int, str | None, int], list[_Stretch]] = {}
         self._reads = itertools.count()
-        self._lock, self._keys_read, self._finished_bytes = threading.Lock(), Counter[_GroupKey](), 0
+        self._lock, self._keys_left, self._finished_bytes = threading.Lock(), dict[_GroupKey, int](), 0
 
     @lazy
     def lives(self) -> Lives:
@@ -198,11 +197,13 @@ class StoredRollups:
     def _note_read(self, place: _GroupKey, footer: Footer, key_count: int, size_bytes: int) -> None:
         """A large read takes a row group out of the cache once it has read all its selected keys."""
         keys, group = self._keys.keys, place[1]
-        selected = keys.count_through(footer.last_keys[group]) - keys.count_before(footer.first_keys[group])
         with self._lock:
-            self._keys_read[place] += key_count
-            if self._keys_read[place] >= selected:
-                del self._keys_read[place]
+            if place not in self._keys_left:
+                first, last = footer.first_keys[group], footer.last_keys[group]
+                self._keys_left[place] = keys.count_through(last) - keys.count_before(first)
+            self._keys_left[place] -= key_count
+            if self._keys_left[place] <= 0:
+                del self._keys_left[place]
                 self._finished_bytes += size_bytes
                 if self._finished_bytes > _CACHED_BYTES:
                     self._scanner.caches.rollup_groups.discard(place)

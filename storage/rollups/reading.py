@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from promlake.common.arrays import expand_ranges, numpy_of
 from promlake.common.cache_hints import will_read
-from promlake.common.jit import I64, MutI64, kernel
+from promlake.common.jit import I64, MutI64, brief_kernel, kernel
 from promlake.common.units import KIB
 from promlake.model.rollups import FLOAT_COLUMNS, ROLLUP_SCHEMA, Rollups
 from promlake.model.rows import SERIES_AHEAD
@@ -38,13 +38,17 @@ _NUMBERS = {name: number for number, name in enumerate(ROLLUP_SCHEMA.names)}
 
 
 class RollupPiece(NamedTuple):
-    """Rows from one place: `starts[i]:ends[i]` belong to the series numbered `targets[i]`."""
+    """Rows from one place: `starts[i]:ends[i]` belong to the series numbered `targets[i]`.
+
+    `constants` has the bits of some columns that are known to hold one value.
+    """
 
     targets: NDArray[np.int64]
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
     ts_ms: NDArray[np.int64]
     columns: dict[str, NDArray[Any]]
+    constants: Mapping[str, int] = {}
 
 
 class RollupGroup(NamedTuple):
@@ -52,17 +56,21 @@ class RollupGroup(NamedTuple):
 
     series: RowGroup
     columns: dict[str, NDArray[Any]]
+    constants: Mapping[str, int]
 
     @classmethod
     def read(
         cls, file: Part, path: PartFile, footer: Footer, group: int, names: Sequence[str]
     ) -> RollupGroup:
         place, wanted = (file, path, footer, group), ["series_id", "ts", *names]
-        row_ids, ts_ms, *cells = _decode_pages(*place, wanted) or _decode_with_arrow(*place, wanted)
+        constants: dict[str, int] = {}
+        decoded = _decode_pages(*place, wanted, constants)
+        row_ids, ts_ms, *cells = decoded or _decode_with_arrow(*place, wanted)
         ids, offsets = series_of(path, footer, group, row_ids)
         order = np.argsort(ids, kind="stable")
         series = RowGroup(ids[order], offsets[order], offsets[order + 1], ts_ms, ts_ms[:0], None)
-        return cls(series, {name: _typed(name, bits) for name, bits in zip(names, cells, strict=True)})
+        columns = {name: _typed(name, bits) for name, bits in zip(names, cells, strict=True)}
+        return cls(series, columns, constants)
 
     @property
     def size_bytes(self) -> int:
@@ -76,7 +84,7 @@ class RollupGroup(NamedTuple):
         self, ids: NDArray[np.int64], targets: NDArray[np.int64], start_ms: int, end_ms: int
     ) -> RollupPiece:
         found, _ = self.series.pick(ids, targets, start_ms, end_ms)
-        return RollupPiece(targets, found.starts, found.ends, found.ts_ms, self.columns)
+        return RollupPiece(targets, found.starts, found.ends, found.ts_ms, self.columns, self.constants)
 
 
 def join(pieces: Sequence[RollupPiece], series_count: int, names: Sequence[str]) -> Rollups:
@@ -87,10 +95,16 @@ def join(pieces: Sequence[RollupPiece], series_count: int, names: Sequence[str])
     np.cumsum(offsets, out=offsets)
     ts_ms, *cells = joined = np.empty((len(names) + 1, offsets[-1]), np.int64)
     cursors = offsets[:-1].copy()
-    for targets, starts, ends, piece_ts_ms, columns in pieces:
-        sources = (piece_ts_ms, *(columns[name].view(np.int64) for name in names))
-        for source, out in zip(sources, joined, strict=True):
-            _copy_rows(targets, starts, ends, source, cursors, source is sources[-1], out)
+    copied = []
+    for name, out in zip(names, cells, strict=True):
+        if len(values := {piece.constants.get(name) for piece in pieces}) == 1 and None not in values:
+            out.fill(values.pop())
+        else:
+            copied.append((name, out))
+    for targets, starts, ends, piece_ts_ms, columns, _ in pieces:
+        for name, out in copied:
+            _copy_rows(targets, starts, ends, columns[name].view(np.int64), cursors, False, out)
+        _copy_rows(targets, starts, ends, piece_ts_ms, cursors, True, ts_ms)
     if not _is_in_order(offsets, ts_ms):
         ts_ms, *cells = joined.take(np.lexsort((ts_ms, series_of_rows(offsets))), axis=1)
     return Rollups(
@@ -130,9 +144,9 @@ def _typed(name: str, bits: NDArray[np.int64]) -> NDArray[Any]:
 
 
 def _decode_pages(
-    file: Part, path: PartFile, footer: Footer, group: int, names: list[str]
+    file: Part, path: PartFile, footer: Footer, group: int, names: list[str], constants: dict[str, int]
 ) -> list[NDArray[np.int64]] | None:
-    """None if the row group is unusual or damaged."""
+    """None if the row group is unusual or damaged. It adds to `constants`."""
     with reporting_damage(path):
         metadata = footer.metadata.row_group(group)
         spans = [chunk_span(metadata.column(_NUMBERS[name])) for name in names]
@@ -141,8 +155,12 @@ def _decode_pages(
     columns = []
     for name, page in zip(names, _read_spans(path, spans), strict=True):
         is_float, rows = name in FLOAT_COLUMNS, footer.row_counts[group]
-        is_uniform = len(page) <= _UNIFORM_PAGE_BYTES and name != "series_id"
-        column = _decode_uniform(bytes(page), rows, is_float) if is_uniform else _decode(page, rows, is_float)
+        if len(page) <= _UNIFORM_PAGE_BYTES or name == "series_id":
+            column, is_constant = _decode_repeated(bytes(page), rows, is_float)
+            if column is not None and is_constant:
+                constants[name] = int(column[0])
+        else:
+            column = _decode(page, rows, is_float)
         if column is None:
             return None
         columns.append(column)
@@ -153,12 +171,16 @@ def _decode(page: bytes | memoryview, rows: int, is_float: bool) -> NDArray[np.i
     return decode_cells(page, rows) if is_float else decode_integers(page, rows)
 
 
-@functools.lru_cache(maxsize=8)
-def _decode_uniform(page: bytes, rows: int, is_float: bool) -> NDArray[np.int64] | None:
-    """A column of one value, such as `sum_error` of whole numbers, is the same page in most row groups."""
-    if (column := _decode(page, rows, is_float)) is not None:
-        column.flags.writeable = False
-    return column
+@functools.lru_cache(maxsize=12)
+def _decode_repeated(page: bytes, rows: int, is_float: bool) -> tuple[NDArray[np.int64] | None, bool]:
+    """Also whether it holds one value, as `sum_error` of whole numbers does in most row groups.
+
+    The ids of series that last are the same page from day to day.
+    """
+    if (column := _decode(page, rows, is_float)) is None:
+        return None, False
+    column.flags.writeable = False
+    return column, bool(column[0] == column[-1] and (column == column[0]).all())
 
 
 def _read_spans(path: PartFile, spans: Sequence[tuple[int, int]]) -> list[memoryview]:
@@ -186,7 +208,7 @@ def _decode_with_arrow(
     ]
 
 
-@kernel
+@brief_kernel
 def _count_rows(targets: I64, starts: I64, ends: I64, offsets: MutI64) -> None:
     for i in range(len(targets)):
         offsets[targets[i] + 1] += ends[i] - starts[i]

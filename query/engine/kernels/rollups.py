@@ -48,6 +48,19 @@ def mark_long_tails(
                 step += 1
 
 
+@helper
+def _is_a_run_a_step(
+    ts_ms: I64, first: int, end: int, ends_ms: I64, first_step: int, end_step: int, length_ms: int
+) -> bool:
+    """As where the window and the step are one bucket. Several steps are then worked out at a time."""
+    holds = signed(end - first) == end_step - first_step
+    holds &= len(ends_ms) == 1 or ends_ms[1] - ends_ms[0] >= length_ms
+    for k in range(end - first if holds else unsigned(0)):
+        age_ms = ends_ms[unsigned(first_step) + k] - ts_ms[first + k]
+        holds &= (age_ms >= 0) & (age_ms < length_ms)
+    return holds
+
+
 @kernel
 def add_up(
     function: int,
@@ -76,6 +89,17 @@ def add_up(
         end = unsigned(offsets[row + 1])
         rest_count = rest = rest_error = 0.0
         first_step, end_step = live_steps(offsets, ts_ms, ends_ms, length_ms, row, out)
+        if (
+            adds
+            and not has_tails
+            and _is_a_run_a_step(ts_ms, first, end, ends_ms, first_step, end_step, length_ms)
+        ):
+            for k in range(end - first):
+                run = first + k
+                total = sums[run] + (0.0 if abs(sums[run]) == math.inf else sum_errors[run])
+                total = total / counts[run] if function == MEAN else total
+                out[row, unsigned(first_step) + k] = total if counts[run] else absent()
+            continue
         for step in range(unsigned(first_step), unsigned(end_step)):
             start_ms = ends_ms[step] - length_ms
             high = advance(ts_ms, high, end, ends_ms[step])
