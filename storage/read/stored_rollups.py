@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -178,7 +178,7 @@ class StoredRollups:
     def _metrics_of(self, width_ms: int) -> Sequence[str | None]:
         return [None] if width_ms == HOUR_MS else self.metrics
 
-    def _load(self, files: dict[str, Part], keys: Keys, names: tuple[str, ...]) -> dict[str, _Found]:
+    def _load(self, files: Mapping[str, Part], keys: Keys, names: tuple[str, ...]) -> dict[str, _Found]:
         # Neighbouring series share row groups. Threads that start at opposite ends need not take turns.
         ordered = list(files.values())[:: -1 if next(self._reads) % 2 else 1]
         found: dict[str, _Found] = {}
