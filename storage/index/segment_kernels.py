@@ -6,6 +6,7 @@ stores `code - base` in `width` bits a row, so a label that is constant in the b
 
 import numpy as np
 
+from promlake.common.cache_hints import will_read
 from promlake.common.jit import (
     I32,
     I64,
@@ -33,6 +34,7 @@ _BLOCK_LABELS = 64
 # A lookup table entry holds a row number, and above it some of the fingerprint, to save reading most rows.
 ROW_BITS = 21
 _ROW_MASK = (1 << ROW_BITS) - 1
+_LOOKUPS_AHEAD = 16
 
 
 @kernel
@@ -277,6 +279,9 @@ def look_up_ids(fingerprints: U64x2D, ids: I64, table: U32, wanted: U64x2D, foun
     """
     mask = len(table) - 1
     for i in range(len(wanted)):
+        later = min(i + _LOOKUPS_AHEAD, len(wanted) - 1)
+        if found[later] < 0:
+            will_read(table, np.int64(wanted[later, 0]) & mask)
         at, tag = np.int64(wanted[i, 0]) & mask, _tag(wanted[i, 1])
         while found[i] < 0 and table[at]:
             row = (table[at] & _ROW_MASK) - 1
