@@ -13,14 +13,14 @@ import logging
 from collections import deque
 from collections.abc import Hashable
 from typing import cast
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import httptools
 
 from promlake.common.units import KIB, MIB, format_bytes
 
 from .connections import STALL_SECONDS, ConnectionLimiter
-from .exchange import Exchange, Handler
+from .exchange import Exchange, Handler, header_lines
 from .statuses import text_reply
 
 logger = logging.getLogger(__name__)
@@ -85,8 +85,7 @@ class Connection(asyncio.Protocol):
         self._fields: dict[bytes, bytes] = {}
         self.on_url, self.on_header = self._url.append, self._fields.__setitem__
         self._is_in_head = False
-        self._parser = httptools.HttpRequestParser(self)
-        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # It is ignored.
+        self._start_parser()
 
         # Those that are not answered yet, and the one whose body is arriving, which may have been.
         self._unanswered: deque[Exchange] = deque()
@@ -124,8 +123,8 @@ class Connection(asyncio.Protocol):
         self._active_at = self._loop.time()
         try:
             self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade:
-            self._decline_upgrade()
+        except httptools.HttpParserUpgrade as upgrade:
+            return self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
             self._refuse("This is not a valid HTTP/1.1 request.")
         # Fields after a body are trailers, which are bounded like a head and then dropped.
@@ -271,12 +270,24 @@ class Connection(asyncio.Protocol):
         else:
             self._idle_timer = self._loop.call_later(_KEEP_ALIVE_SECONDS - idle_seconds, self._close_if_idle)
 
-    def _decline_upgrade(self) -> None:
-        """The parser has stopped after the head, so it has lost any body and what follows."""
-        exchange = self._unanswered[-1]
-        exchange.keeps_alive = False
-        if int(exchange.headers.get(b"content-length", 0)) or b"transfer-encoding" in exchange.headers:
-            self._refuse("This server speaks only HTTP/1.1: send a body without an Upgrade header.")
+    def _start_parser(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # It is ignored.
+
+    def _decline_upgrade(self, after_head: bytes) -> None:
+        """Java's client offers HTTP/2 unasked. The parser then skips the body, so it gets a plain head."""
+        offer = self._unanswered.pop()
+        if offer.method == "CONNECT":
+            return self._refuse("This server is not a proxy.")
+        first_line = b"%b %b?%b HTTP/1.1\r\n" % (
+            offer.method.encode(),
+            quote(offer.path).encode(),
+            offer.query,
+        )
+        offer.headers.pop(b"upgrade", None)
+        fields = header_lines((offer.headers | {b"connection": b"close"}).items())
+        self._start_parser()
+        self.data_received(first_line + fields + b"\r\n" + after_head)
 
     def _refuse(self, reason: str) -> None:
         """A request that cannot be read ends the connection, and any other request on it."""

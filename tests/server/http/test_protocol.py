@@ -61,6 +61,24 @@ def test_a_body_is_asked_for_only_if_it_is_wanted(wire):
     assert (status, headers["connection"], stream.read()) == (400, "close", b"")
 
 
+@pytest.mark.parametrize("is_body_late", [False, True])
+@pytest.mark.parametrize(
+    ("framing", "body"),
+    [(b"Content-Length: 7", b"query=7"), (b"Transfer-Encoding: chunked", b"7\r\nquery=7\r\n0\r\n\r\n")],
+)
+def test_an_offer_of_http_2_as_java_makes_it_is_ignored(wire, framing, body, is_body_late):
+    send, stream = wire
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
+    head = FORM.replace(b"query", b"qu%65ry?time=5") + offer + framing
+    if is_body_late:
+        send(head + b"\r\nExpect: 100-continue\r\n\r\n")
+        assert next_reply(stream)[0] == 100
+        send(body)
+    else:
+        send(head + b"\r\n\r\n" + body)
+    assert json.loads(next_reply(stream)[2])["data"]["result"] == [5, "7"]
+
+
 def test_a_refused_body_and_a_head_request_leave_the_connection_usable(wire):
     send, stream = wire
     send(FORM + b"Host: stranger.example\r\nContent-Length: 3000000\r\n\r\n" + bytes(3_000_000))
@@ -77,7 +95,8 @@ def test_a_refused_body_and_a_head_request_leave_the_connection_usable(wire):
         (b"GET /-/ready HTTP/1.0\r\n\r\n", 200),
         (b"GET /-/ready HTTP/1.1\r\nConnection: close\r\n\r\n", 200),
         (b"GET /-/ready HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n", 200),
-        (FORM + b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 7\r\n\r\nquery=1", 400),
+        (FORM + b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 7\r\n\r\nquery=1", 200),
+        (b"CONNECT /-/ready HTTP/1.1\r\n\r\n", 400),
         (FORM + b"Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 400),
         (FORM + b"Transfer-Encoding: chunked\r\n\r\nno size\r\n", 400),
         (b"GET /\xff HTTP/1.1\r\n\r\n", 400),
