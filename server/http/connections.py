@@ -52,7 +52,6 @@ class ConnectionLimiter:
         self._waiting: OrderedDict[Hashable, tuple[float, Callable[[], None]]] = OrderedDict()
         self._handshakes: dict[asyncio.Task[None], socket.socket] = {}
         self._next_log = 0.0
-        self.is_stopped = False
 
     def start_accepting(self) -> None:
         if self._listener.fileno() >= 0:
@@ -61,7 +60,6 @@ class ConnectionLimiter:
 
     def stop_accepting(self) -> list[asyncio.Task[None]]:
         """Returns the handshakes that are still to end."""
-        self.is_stopped = True
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
         self._listener.close()
         # Cancelled, uvloop would close one without telling its protocol, which would then never end.

@@ -196,8 +196,11 @@ class Connection(asyncio.Protocol):
         """After the request in hand, if there is one."""
         if self._unanswered:
             self._unanswered[0].keeps_alive = False
-        else:
-            self._close()
+            return
+        # Closing TLS waits for the peer's goodbye, which an idle client may never send.
+        if self.transport.get_extra_info("sslcontext"):
+            self._loop.call_later(_TLS_GOODBYE_SECONDS, self.transport.abort)
+        self.transport.close()
 
     async def _serve(self) -> None:
         unanswered = self._unanswered
@@ -228,7 +231,7 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
         elif not exchange.keeps_alive:
             self._unanswered.clear()
-            self._close()
+            self.transport.close()
         elif exchange.unread:
             exchange.take_arrived()
 
@@ -255,12 +258,6 @@ class Connection(asyncio.Protocol):
         self._is_paused = False
         if not self.transport.is_closing():
             self.transport.resume_reading()
-
-    def _close(self) -> None:
-        # Closing TLS waits for the peer's goodbye, which an idle client may never send.
-        if self.transport.get_extra_info("sslcontext") and self._limiter.is_stopped:
-            self._loop.call_later(_TLS_GOODBYE_SECONDS, self.transport.abort)
-        self.transport.close()
 
     def _close_if_idle(self) -> None:
         """One timer that looks now and then costs less than a new one for each request."""
