@@ -21,7 +21,7 @@ from promlake.common.units import KIB, MIB, format_bytes
 
 from .connections import STALL_SECONDS, ConnectionLimiter
 from .exchange import Exchange, Handler, header_lines
-from .statuses import text_reply
+from .statuses import error_reply, text_reply
 
 logger = logging.getLogger(__name__)
 
@@ -215,8 +215,10 @@ class Connection(asyncio.Protocol):
                     self._resume_reading()
                 try:
                     await self._handle(unanswered[0])
-                except Exception:
+                except Exception as error:
                     logger.exception("A request failed")
+                    if not unanswered[0].status:
+                        unanswered[0].send(error_reply(error))
                 self._end_exchange()
                 if unanswered:
                     await asyncio.sleep(0)  # Other connections get their turn.

@@ -1,11 +1,16 @@
 """HTTP/1.1 as clients and proxies speak it, on a raw connection."""
 
+import asyncio
 import json
 import random
+import socket
+from types import SimpleNamespace
 
 import pytest
+import uvloop
 
 from promlake.server.http.exchange import header_lines
+from promlake.server.http.server import HttpServer
 from tests.support.raw_http import connect
 
 FORM = b"POST /api/v1/query HTTP/1.1\r\nContent-Type: application/x-www-form-urlencoded\r\n"
@@ -115,3 +120,22 @@ def test_these_get_one_reply_and_end_their_connection(server, wire, sent, status
 def test_no_header_of_a_reply_can_hold_another():
     with pytest.raises(ValueError, match="control character"):
         header_lines([(b"location", b"/\r\nset-cookie: a")])
+
+
+def test_a_fault_outside_any_route_is_answered_with_500():
+    async def handle(exchange):
+        raise KeyError("a fault")
+
+    async def first_line(listener):
+        server = HttpServer(SimpleNamespace(access=SimpleNamespace(tls=None), handle=handle), listener)
+        serving = asyncio.create_task(server.serve())
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        writer.write(READY)
+        line = await reader.readline()
+        writer.close()
+        server.stop()
+        await serving
+        return line
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert uvloop.run(first_line(listener)) == b"HTTP/1.1 500 Internal Server Error\r\n"
