@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.jit import I64, I64x2D, Int, MutI64, brief_kernel, helper, integers_at
 from promlake.common.words import as_int
 from promlake.model.rows import Assembled, Piece, first_at_least, in_time_order
 from promlake.storage.parquet.parts import ADDRESSES
 
+ROW_BYTES = 16
 _NOTHING = np.empty(0, np.int64)
 
 
@@ -28,14 +30,23 @@ class FoundRows:
         span_ms: tuple[int, int],
     ) -> None:
         self._owners = owners
+        self._copy: Assembled | None = None
         table = np.frombuffer(b"".join(addresses), np.int64).reshape(-1, ADDRESSES.size // 8)
         self._offsets = np.zeros(len(ids) + 1, np.int64)
         latest = (_NOTHING,) * 4 if head is None else head[1:5]
         self._inputs = (table, ids, *span_ms, *latest, self._offsets)
         self.count: int = _gather(*self._inputs, _NOTHING, _NOTHING)
 
+    def detach(self) -> None:
+        """Copy the rows now, so that what they lie in can be freed."""
+        work.reserve(ROW_BYTES * self.count)
+        self._copy = self.assembled()
+        del self._owners, self._inputs
+
     def assembled(self) -> Assembled:
         """Only once."""
+        if self._copy is not None:
+            return self._copy
         ts_ms, cells = np.empty(self.count, np.int64), np.empty(self.count, np.int64)
         _gather(*self._inputs, ts_ms, cells)
         return in_time_order(Assembled(self._offsets, ts_ms, cells, None))[0]

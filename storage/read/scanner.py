@@ -25,15 +25,14 @@ from promlake.storage.parquet.row_estimate import RowEstimate
 from promlake.storage.rollups.reading import RollupGroup
 
 from .caches import ReadCaches
-from .found_rows import FoundRows
+from .found_rows import ROW_BYTES, FoundRows
 
 VALUE_TABLES = (Table.SAMPLES, Table.HISTOGRAMS)
 
 _HEAD_SERIES_PRICED = 128
 # Past this many, sparse pieces are copied, since each would keep its whole row group in memory.
 _PIECES_KEPT_WHOLE = 32
-_PLACES_SEARCHED, _DECODED_TO_FIND = 64, 4
-_ROW_BYTES = 16
+_PLACES_SEARCHED, _DECODED_TO_FIND = 64, 8
 _NAME_OF = operator.attrgetter("name")
 _Result = TypeVar("_Result")
 _Loaded = TypeVar("_Loaded", Footer, RowGroup, PagedGroup, RollupGroup)
@@ -140,12 +139,15 @@ class Scanner:
             return None
         groups = self.caches.row_groups.get_all(names)
         addresses, owners = [group.addresses if group else b"" for group in groups], list[object](groups)
-        if not all(addresses):
-            fits_cache = _ROW_BYTES * sum(part.rows for part in in_range) <= self.caches.budget.limit_bytes
+        if not (are_cached := all(addresses)):
+            fits_cache = ROW_BYTES * sum(part.rows for part in in_range) <= self.caches.budget.limit_bytes
             if fits_cache or first_key[0] != last_key[0] or not self._fill(places, keys, addresses, owners):
                 return None
         head = self._head_piece(keys.ids, start_ms, end_ms)
-        return FoundRows(keys.ids, addresses, owners, head, (start_ms, end_ms))
+        found = FoundRows(keys.ids, addresses, owners, head, (start_ms, end_ms))
+        if not are_cached:
+            found.detach()
+        return found
 
     def _fill(
         self, places: Sequence[_Group], keys: Keys, addresses: list[bytes], owners: list[object]
