@@ -1,12 +1,23 @@
 """A few series come from single pages of recent files, where the cache could not hold their row groups."""
 
 import random
+import weakref
 
 import pytest
 
-from promlake.storage.parquet import part_writer
+from promlake.storage.parquet import paged_groups, part_writer
 from promlake.storage.parquet.parts import RowGroup
-from tests.storage.helpers import MIDNIGHT_MS, STALE, keyed, open_store, read, read_from, series, write
+from tests.storage.helpers import (
+    MIDNIGHT_MS,
+    STALE,
+    keyed,
+    open_store,
+    read,
+    read_from,
+    selectors,
+    series,
+    write,
+)
 
 NODES, SPAN_MS = 60, 3000
 AT_ONCE = {"block_samples": 10**6}
@@ -55,6 +66,20 @@ def test_no_row_group_is_decoded_until_it_is_busy(stored, decoded):
     for _ in range(200):
         assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
     assert decoded
+
+
+def test_a_priced_selection_keeps_no_pages_for_a_few_rows(stored, monkeypatch):
+    (store, samples), pages, original = stored, [], paged_groups.decode_pages
+
+    def decode_pages(*arguments):
+        pages.append(weakref.ref(decoded := original(*arguments)))
+        return decoded
+
+    monkeypatch.setattr(paged_groups, "decode_pages", decode_pages)
+    with store.reader() as reader:
+        selection = reader.select(selectors('b{node="1"}'), MIDNIGHT_MS, MIDNIGHT_MS + SPAN_MS)
+        assert selection.estimate_samples(MIDNIGHT_MS, MIDNIGHT_MS + SPAN_MS) >= len(of_node(samples, 1))
+        assert [page() is None for page in pages] == [True]
 
 
 @pytest.mark.parametrize(
