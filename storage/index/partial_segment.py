@@ -105,9 +105,11 @@ class PartialSegment(Segment):
 
     def _packed(self, rows: NDArray[np.int64]) -> PackedLabels | None:
         """Only once queries have read the dictionaries of all their labels."""
-        packed = super()._packed(rows)
-        is_read = packed and (self._file.is_whole or self._read_dictionaries.issuperset(packed.names))
-        return packed if is_read else None
+        if (packed := super()._packed(rows)) is None:
+            return None
+        is_read = self._file.is_whole or self._read_dictionaries.issuperset(packed.names)
+        # Another query may have just found them damaged, and replaced them.
+        return packed if is_read and packed.dictionaries is self._dictionaries else None
 
     def _lacks_rows(self, rows: NDArray[np.int64]) -> bool:
         return len(rows) > 0 and not self._file.is_whole

@@ -10,8 +10,10 @@ import pytest
 
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.model.labels import PackedLabels
 from promlake.storage.catalog import reconcile
 from promlake.storage.index import mapped_segment, series_files
+from promlake.storage.index.segment import Segment
 from promlake.storage.maintenance.check import check
 from promlake.storage.maintenance.scrub import Scrubber
 from tests.storage.helpers import MIDNIGHT_MS, listed, open_store, selectors, series, write
@@ -93,6 +95,20 @@ def test_damage_anywhere_changes_no_answer(history, monkeypatch, small_block_row
             assert listed(store, ONE_NODE, MIDNIGHT_MS, MIDNIGHT_MS) == OF_NODE
             store.maintain()
         assert path.read_bytes() == content or position not in needed
+
+
+def test_a_repair_by_another_query_does_not_vouch_for_the_damaged_labels(history, monkeypatch):
+    path, segments, labels_of = indexes(history)[0], [], Segment.labels
+    flip(path, path.read_bytes().index(dict(min(OF_NODE, key=sorted))["uid"].encode()))
+
+    def pack_just_before_a_repair(*arguments):
+        segments[-1].values("uid")
+        return PackedLabels(*arguments)
+
+    monkeypatch.setattr(Segment, "labels", lambda self, rows: segments.append(self) or labels_of(self, rows))
+    monkeypatch.setattr("promlake.storage.index.segment.PackedLabels", pack_just_before_a_repair)
+    with open_store(history) as store:
+        assert listed(store, ONE_NODE, MIDNIGHT_MS, MIDNIGHT_MS) == OF_NODE
 
 
 def test_losing_the_public_file_too_never_looks_whole(history):
