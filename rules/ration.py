@@ -1,12 +1,16 @@
 """Bounds how often intervals run again while they still await some series.
 
-An interval runs on time, and once more when nothing is missing. In between it may run twice because most of
-what it awaited has come. Any other run is paid from what the rule has earned by running on time.
+An interval runs on time, when its own series have all come, and when nothing is missing at all. It also runs
+whenever it decides if an alert fires, and twice because most of what it awaited has come. Any other run is
+paid from what the rule has earned by running on time.
 """
 
 from promlake.common.units import SECOND_MS
 
-from .doubts import Doubts, any_unreadable, awaited_count, subjects_of
+from .alerts import keys_in_doubt
+from .doubts import ONLY_ELSEWHERE, Doubts, any_unreadable, awaited_count, subjects_of
+from .files import AlertSpec
+from .inputs import Rule
 from .state import Interval, RuleState
 
 _FREE_RUNS = 2
@@ -24,8 +28,10 @@ def earn_runs(state: RuleState) -> None:
 class Ration:
     """For one pass over a rule's open intervals. Those that have been outdated for longest come first."""
 
-    def __init__(self, state: RuleState, now_ms: int) -> None:
-        self._state, self._now_ms = state, now_ms
+    def __init__(self, rule: Rule, now_ms: int) -> None:
+        state = self._state = rule.state
+        self._now_ms = now_ms
+        self._for_ms = rule.spec.for_ms if isinstance(rule.spec, AlertSpec) else 0
         queue = sorted(each.outdated_at_ms for each in state.open if each.outdated_at_ms is not None)
         self._served_until_ms = max(queue[: int(state.spare_runs)], default=0)
 
@@ -33,6 +39,8 @@ class Ration:
         """Whether an outdated interval, which now has these doubts, may run."""
         old = interval.outcome
         if old is None or old.is_partial or not doubts or any_unreadable(old.doubts):
+            return True
+        if self._decides_an_alert(interval, old.doubts, doubts):
             return True
         if subjects_of(doubts) == subjects_of(old.doubts):  # Every result in doubt would stay so.
             interval.outdated_at_ms = None
@@ -42,6 +50,18 @@ class Ration:
         is_served = self._state.spare_runs >= 1 and interval.outdated_at_ms <= self._served_until_ms
         has_gathered = abs(self._now_ms - interval.outdated_at_ms) >= _GATHER_MS
         return has_gathered and (is_served or _is_free(interval, doubts))
+
+    def _decides_an_alert(self, interval: Interval, old_doubts: Doubts, doubts: Doubts) -> bool:
+        """Whether the samples that have come could prove, or disprove, that an alert has lasted."""
+        active, latest_ms = self._state.active, self._state.evaluated_ms or 0
+        due = {
+            key: alert
+            for key, alert in interval.active.items()
+            if alert.fired_at_ms is None and key in active and latest_ms - alert.active_at_ms >= self._for_ms
+        }
+        if any(active[key].fired_at_ms == latest_ms for key in due):  # It is about to be sent.
+            return True
+        return bool(keys_in_doubt(due, old_doubts) - keys_in_doubt(due, doubts))
 
     def spend_on(self, interval: Interval, doubts: Doubts) -> None:
         if doubts and interval.outdated_at_ms is not None:
@@ -54,4 +74,5 @@ class Ration:
 
 def _is_free(interval: Interval, doubts: Doubts) -> bool:
     before = awaited_count(interval.outcome.doubts) if interval.outcome else 0
-    return interval.free_runs_used < _FREE_RUNS and 2 * awaited_count(doubts) <= before
+    has_halved = interval.free_runs_used < _FREE_RUNS and 2 * awaited_count(doubts) <= before
+    return has_halved or doubts == ONLY_ELSEWHERE

@@ -156,7 +156,7 @@ class Timeline:
         """Run again, in order, the intervals for which samples have come. False if `may_run` left some."""
         if self._waits_only_for_others(rule):
             return True
-        state, ration = rule.state, Ration(rule.state, self._clock())
+        state, ration = rule.state, Ration(rule, self._clock())
         follows_a_change = False  # An interval's alerts and stale markers depend on the one before.
         is_done = is_in_order = True
         may_retry = may_store = True  # After one failure, the later intervals would fail too.

@@ -371,6 +371,38 @@ def test_senders_that_lag_for_good_do_not_multiply_the_work_or_silence_an_alert(
         assert firing(rig) == ["Hotgpu[3].a"]
 
 
+@pytest.mark.parametrize("expr", ["temperature > 80", "max(temperature) > 80"])
+def test_a_dip_in_late_samples_restarts_for_though_other_nodes_are_dead(tmp_path, expr):
+    with Rig(tmp_path, group({"alert": "Hot", "expr": expr, "for": "1m"})) as rig:
+        nodes = Nodes(rig)
+        nodes.run(1.5)
+        nodes.run(0.5, a=90)
+        nodes.run(1.5, silent="abcd", a=20)
+        nodes.run(0.5, silent="abcd", a=90)
+        for _ in range(2):
+            nodes.run(0.25, silent="bcd")
+            assert rig.states() == [("Hot", "pending")]
+        nodes.run(0.75, silent="bcd")
+        assert rig.states() == [("Hot", "firing")]
+
+
+def test_an_alert_of_a_lagging_node_does_not_wait_for_dead_ones(tmp_path):
+    def lag(minutes, temperature):
+        def step():
+            queue.append((rig.now_ms, temperature))
+            if len(queue) > 4:
+                rig.write([({"__name__": "temperature", "node": "a"}, [queue.pop(0)])])
+
+        rig.run(minutes, step)
+
+    with Rig(tmp_path, group(HOT | {"for": "1m"})) as rig:
+        Nodes(rig).run(1.5)
+        queue = []
+        lag(6, 20)
+        lag(2.75, 90)
+        assert firing(rig) == ["Hota"]
+
+
 def test_a_recording_rule_over_a_removed_file_stores_nothing_and_says_why(tmp_path):
     with Rig(tmp_path) as rig:
         Nodes(rig).run(1)
