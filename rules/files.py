@@ -77,7 +77,7 @@ class GroupSpec:
     template: str | None
 
     def slot_at(self, time_ms: int) -> int:
-        """The last evaluation time up to `time_ms`. Groups are spread by name, alike on every server."""
+        """The last evaluation time up to `time_ms`. Groups are spread in the same way on every server."""
         return time_ms - (time_ms - zlib.crc32((self.template or self.name).encode())) % self.interval_ms
 
 

@@ -15,6 +15,7 @@ MERGED = [
     "sum by (gpu) (heat{node=N}) / heat{node=N}",
     "heat{node=N} unless ignoring (node, host) work{host=N} > 50",
     "sum(heat{node=N} > 90) or on () sum(work{host=N})",
+    "timestamp(heat{node=N} offset 15s) - on (gpu) group_right (node) work{host=N}",
     'count_values("node", heat{node=N} > bool 50)',
     'quantile(0.3, max_over_time(label_replace(heat{node=N}, "node", "", "", "")[1m:15s])) + time()',
 ]
@@ -75,6 +76,13 @@ def test_an_error_or_a_limit_fails_only_its_own_rule(tmp_path):
         health = [[rule.state.health for rule in each.rules] for each in rig.manager.groups]
         assert health == [["ok", "ok"], ["err", "ok"], ["err", "err"], ["ok", "ok"]]
         assert [each.labels["of"] for each in rig.query("joined", stored=True)] == ["a"]
+
+
+def test_of_two_rules_that_write_one_series_the_first_wins(tmp_path):
+    rules = [{"record": "twice", "expr": f"vector({value})"} for value in (2, 1, 3)]
+    with Rig(tmp_path, group(*rules)) as rig:
+        rig.run(0.5)
+        assert set(stored(rig, "twice")) == {2}
 
 
 def test_a_refused_result_fails_only_its_own_rule(tmp_path):
