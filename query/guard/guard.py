@@ -126,6 +126,8 @@ class Guard:
             run.stop(may_block=True)
             self._metrics.count_scanned(run.cost)
             self._record(request, failure)
+            # Left in a cycle, the read would keep flushed heads until the garbage collector came by.
+            request.run = failure = None
 
     async def _serve(
         self, client: Requester, read: Read, timeout_ms: int | None, keys: FloodKeys, is_flood: bool

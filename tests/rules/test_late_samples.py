@@ -1,6 +1,8 @@
 """Some nodes are late or dead while the others go on, on a clock that the test moves."""
 
+import gc
 import json
+import weakref
 from datetime import datetime
 
 import pytest
@@ -417,3 +419,18 @@ def test_a_recording_rule_over_a_removed_file_stores_nothing_and_says_why(tmp_pa
         [rule] = rig.manager.groups[0].rules
         assert rule.state.health == "err" and "may be incomplete" in rule.state.error
         assert stored(rig, "samples") == []
+
+
+@pytest.mark.parametrize("expr", ["temperature > 80", "temperature + on () temperature"])
+def test_no_evaluation_keeps_a_flushed_head_until_garbage_is_collected(tmp_path, expr):
+    with Rig(tmp_path, group(TOTAL, {"alert": "Any", "expr": expr})) as rig:
+        nodes = Nodes(rig)
+        gc.disable()
+        try:
+            nodes.run(1)
+            nodes.run(2, silent="a")
+            rows = [weakref.ref(head.rows) for _, head in rig.store.components.writer.heads()]
+            rig.store.flush()
+            assert [row() is None for row in rows] == [True]
+        finally:
+            gc.enable()
