@@ -57,14 +57,16 @@ def _ask(reads: Iterator[Read], encoding: str, connection: http.client.HTTPConne
 
 
 def run(bench: Bench) -> None:
-    sizes = [bench.sized("nodes", 8, 48, 48), bench.sized("large_nodes", 0, 0, 1000)]
-    minutes = bench.sized("minutes", 5, 60, 60)
-    start_ms = start_before_now(minutes * MINUTE_MS)
+    sizes = [
+        (bench.sized("nodes", 8, 48, 48), bench.sized("minutes", 5, 60, 60)),
+        (bench.sized("large_nodes", 0, 0, 1000), bench.sized("large_minutes", 5, 60, 60)),
+    ]
+    end_ms = start_before_now(0)
 
     def measure(server: Contender) -> None:
-        for nodes in filter(None, sizes):
+        for nodes, minutes in (size for size in sizes if size[0]):
             server.start()
-            _measure(bench, server, Fleet(nodes, start_ms), nodes, start_ms + minutes * MINUTE_MS)
+            _measure(bench, server, Fleet(nodes, end_ms - minutes * MINUTE_MS), nodes, end_ms)
             server.kill()
             shutil.rmtree(server.data_directory)
 
