@@ -56,7 +56,7 @@ def test_a_queue_keeps_its_bounds_through_cancellations_and_overflow():
 
 def test_a_pause_ends_when_the_read_is_stopped_or_nothing_is_more_important():
     stopped, answers, priority = threading.Event(), iter([True, True, False]), Priority.BACKGROUND
-    pacer = Pacer(0.001, lambda: next(answers))
+    pacer = Pacer(0.001, lambda: next(answers, False))
     pacer.charge(priority, 3600)
     pacer.pause(priority, stopped)
     assert pacer.paused_seconds[priority] > 0 and next(answers, None) is None
