@@ -81,6 +81,7 @@ def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: 
         bench.record(figure(f"{nodes:,} nodes, {name}", unit, *targets), value)
 
     preload(bench, server, fleet, end_ms)
+    server.finish_starting()
     check_reads(bench, server, dashboard(0), fleet.start_ms, f"of {nodes}")
     server.finish_background_work()
     # Each node is read once, so that no result is cached. The steps spread each kind of load over the fleet.
