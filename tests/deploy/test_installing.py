@@ -263,7 +263,8 @@ def test_the_cluster_shares_the_series_and_alerts_on_a_dead_writer(api, tmp_path
         assert query.query("sum(sent)")["result"][0]["value"][1] == "2"
 
         running.enter_context(stack_prometheus(objects, stack_values, tmp_path, addresses, [query]))
-        wait_for(lambda: all(len(writer.query("promlake_writer_up")["result"]) == 2 for writer in writers))
+        own_scrape = 'promlake_writer_up{job="promlake"}'  # One writer also gets the other job's copy.
+        wait_for(lambda: all(len(writer.query(own_scrape)["result"]) == 2 for writer in writers))
         scraped = set(re.findall(r"^\w+", query.get("/metrics").text, re.M))
         wait_for(lambda: names_in(query) >= scraped)
         first, second = map(names_in, writers)
