@@ -66,6 +66,11 @@ def word_at(data: U8, position: int) -> np.uint64:
 
 
 @helper
+def put_word(data: MutU8, position: int, word: np.uint64) -> None:
+    _store(data, position, word)
+
+
+@helper
 def leading_word(data: U8, position: int, length: int) -> np.uint64:
     """The word at `position`, with zeros after its first `length` bytes. `length` is not negative."""
     word = _load(data, position)

@@ -33,7 +33,7 @@ class Keys:
         return len(self.ids)
 
     def __getitem__(self, position: int) -> Key:
-        names, starts = self._metric_runs
+        names, starts = self.metric_runs
         return names[bisect.bisect_right(starts, position % len(self.ids)) - 1], int(self.ids[position])
 
     @lazy
@@ -50,14 +50,14 @@ class Keys:
         """At least one, all known to have that metric."""
         keys = cls(metrics, ids)
         vars(keys).update(
-            _metric_runs=([name], [0, len(ids)]), span=((name, ids.item(0)), (name, ids.item(-1)))
+            metric_runs=([name], [0, len(ids)]), span=((name, ids.item(0)), (name, ids.item(-1)))
         )
         return keys
 
     @lazy
     def listed(self) -> list[Key]:
         """For a few."""
-        (names, starts), ids, listed = self._metric_runs, self.ids.tolist(), list[Key]()
+        (names, starts), ids, listed = self.metric_runs, self.ids.tolist(), list[Key]()
         for name, first, end in zip(names, starts, starts[1:], strict=False):
             listed += zip(itertools.repeat(name), ids[first:end])
         return listed
@@ -66,7 +66,7 @@ class Keys:
         return Keys(self.metrics.take(rows), self.ids[rows])
 
     def count_before(self, key: Key) -> int:
-        names, starts = self._metric_runs
+        names, starts = self.metric_runs
         run = bisect.bisect_left(names, key[0])
         if run == len(names) or names[run] != key[0]:
             return starts[run]
@@ -76,7 +76,8 @@ class Keys:
         return self.count_before((key[0], key[1] + 1))
 
     @lazy
-    def _metric_runs(self) -> tuple[list[str], list[int]]:
+    def metric_runs(self) -> tuple[list[str], list[int]]:
+        """The metrics, and where the keys of each start and the last one's end."""
         codes = self.metrics.codes
         if len(codes) == 0:
             return [], [0]

@@ -16,6 +16,9 @@ from .tables import STALE_BITS
 
 # A few rows of each series lie far apart, so kernels ask for them this many series early.
 SERIES_AHEAD = 8
+ROW_BYTES = 16
+# A kernel may keep the GIL while it copies so many, for about a millisecond.
+FEW_ROWS = 256 * 1024
 _ROWS_A_CACHE_LINE, _ROWS_AHEAD = 8, 32
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import importlib
+import re
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from promlake.common.units import MIB
 
 _NAMESPACE = "promlake"
 _PACKAGES = ("common", "model", "storage", "ingest", "query", "rules")
+_DEFINES_KERNELS = re.compile(rb"\n@(brief_)?kernel\n")
 _IMPORTER = "promlake.ingest.history."
 # There are too few modules to keep more of them busy.
 _MAX_COMPILERS = 8
@@ -29,7 +31,7 @@ def missing_kernels(only_for_serving: bool = False) -> list[Kernel]:
         for path in folder.rglob("*.py"):
             module = ".".join([_NAMESPACE, package, *path.relative_to(folder).with_suffix("").parts])
             is_wanted = not (only_for_serving and module.startswith(_IMPORTER))
-            if is_wanted and b"\n@kernel\n" in path.read_bytes():
+            if is_wanted and _DEFINES_KERNELS.search(path.read_bytes()):
                 importlib.import_module(module)
     return [kernel for kernel in KERNELS if not kernel.is_cached()]
 

@@ -25,7 +25,6 @@ from .index.segment import Segment
 from .layout import Layout
 from .parquet.parts import Part
 from .read.caches import ReadCaches
-from .read.found_rows import FoundRows
 from .read.scanner import Scanner
 from .read.stored_reader import StoredReader, StoreView
 from .settings import StoreSettings
@@ -111,9 +110,6 @@ class _FollowingScanner(Scanner):
 
     def pieces(self, *arguments: Any) -> list[Piece]:
         return self.following(super().pieces, *arguments)
-
-    def find_rows(self, *arguments: Any) -> FoundRows | None:
-        return self.following(super().find_rows, *arguments)
 
     def might_hold(self, *arguments: Any) -> bool:
         return self.following(super().might_hold, *arguments)

@@ -15,6 +15,7 @@ from pathlib import Path
 from promlake.common import durable, work
 from promlake.common.units import date_of
 from promlake.model.tables import Table
+from promlake.storage.hot.copies import HotCopies
 from promlake.storage.layout import HOURS, INDEX, PARQUET, ROLLUP_FOLDERS, SERIES, Layout, day_named
 from promlake.storage.parquet.parts import Part
 from promlake.storage.spares import spare_of
@@ -37,6 +38,7 @@ class Catalog(CatalogReader):
         # Days whose manifest is ahead of the disk, with the private files to retire once it is saved.
         self._unsaved: dict[int, list[Path]] = {}
         self.is_short_of_space: Callable[[], bool] = lambda: False
+        self.hot_copies = HotCopies(layout.staging)
         # For each day, how often its manifest has changed since the start.
         self.change_counts: Counter[int] = Counter()
         self._recover()

@@ -81,6 +81,7 @@ class Components:
         quarantine.on_loss = writer.changes.note
         flusher.on_flushed = self.space.measure
         catalog.is_short_of_space = self.space.is_short
+        catalog.hot_copies.room_bytes = self.space.spare_bytes
         self._register_gauges()
 
     def apply_policy(
@@ -131,6 +132,7 @@ class Components:
         """Remove the files that nobody reads any more, and save what is not yet saved."""
         self.catalog.damage.refresh()
         self.compactor.report()
+        self.catalog.hot_copies.trim()
         try:
             self.catalog.collect()
         finally:
@@ -148,6 +150,7 @@ class Components:
 
     def close(self) -> None:
         self.stop()
+        self.catalog.hot_copies.drop_all()
         with self.compactor.lock, self.index.change_lock:
             try:
                 take_out_damaged(self.catalog)
@@ -171,6 +174,11 @@ class Components:
             "head_rows", "Rows not yet in Parquet.", lambda: sum(g.rows for g in writer.generations)
         )
         metrics.watch("log_bytes", "Size of the log.", lambda: writer.log_bytes)
+        metrics.watch(
+            "hot_copy_bytes",
+            "Disk used by copies of the last hours.",
+            lambda: self.catalog.hot_copies.size_bytes,
+        )
         metrics.watch("storage_damaged_files", "Files noted in the quarantine.", lambda: len(damage.findings))
         metrics.watch(
             "pending_tombstones", "Deletes not yet in the files.", lambda: len(policy.pending_tombstones)

@@ -51,7 +51,7 @@ def merge_parts(
     beside: Sequence[Part] = (),
 ) -> MergeResult:
     """For a repeated key, the earlier of `parts` wins. Rows that the parts `beside` have are left out."""
-    writer = PartWriter(location, staged)
+    writer = PartWriter(location, staged, catalog.hot_copies)
     repeats = erased = 0
     try:
         for keys, rows, block_repeats in merged_blocks(catalog, parts, checkpoint):

@@ -1,5 +1,6 @@
 """Writes sorted rows as parts."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from promlake.model.keys import Keys
 from promlake.model.labels import LabelColumn
 from promlake.model.rows import Assembled
 from promlake.model.tables import KEY_FIELDS, PAYLOADS, TIMESTAMP, Table
+from promlake.storage.hot.copies import HotCopies, HotCopy
 from promlake.storage.layout import PartLocation
 
 from .assembly import ParquetFileWriter
@@ -26,14 +28,14 @@ from .parts import FOOTER_KEY, FOOTER_VERSION, Part
 GROUP_ROWS = {Table.SAMPLES: 96 * 1024, Table.HISTOGRAMS: 16 * 1024, Table.EXEMPLARS: 16 * 1024}
 # A reader parses a whole footer to reach any group.
 FILE_GROUPS = 256
-# In recent files, so that a few series can be read alone. Sealed ones would grow by up to a quarter.
-PAGE_ROWS = 8192
 
 
 class PartWriter:
     """Takes series in key order, and cuts them into row groups and files in `folder`."""
 
-    def __init__(self, location: PartLocation, folder: Path) -> None:
+    def __init__(self, location: PartLocation, folder: Path, hot_copies: HotCopies | None = None) -> None:
+        self._hot_copies = hot_copies if location.table is Table.SAMPLES else None
+        self._hot_copy: HotCopy | None = None
         self._location = location
         self._folder = folder
         self._group_rows = GROUP_ROWS[location.table]
@@ -69,7 +71,7 @@ class PartWriter:
 
     def abandon(self) -> None:
         """Release the open file. The caller removes the folder."""
-        file, self._file = self._file, None
+        file, self._file, self._hot_copy = self._file, None, None
         if file is not None:
             file.abandon()
 
@@ -107,6 +109,8 @@ class PartWriter:
         file = self._file or self._open_file()
         payload, encodings = self._encode(rows)
         file.write_group([*columns, *payload], encodings)
+        if self._hot_copy is not None:
+            self._hot_copy.add(keys, rows)
         # Its first metric and id, its last metric and id, its series and its rows.
         self._groups.append([*keys[0], *keys[-1], len(keys), len(rows.ts_ms)])
         self._span_ms = (
@@ -124,19 +128,19 @@ class PartWriter:
     def _open_file(self) -> ParquetFileWriter:
         metric = pa.field("metric", pa.dictionary(pa.int32(), pa.string()), nullable=False)
         schema = pa.schema([metric, *KEY_FIELDS[1:], *self._payload_fields])
-        is_paged = self._location.table is Table.SAMPLES and not self._location.is_sealed
         options = {
             "compression": "zstd",
             "use_dictionary": ["metric"],
             "write_statistics": ["metric", "series_id", "ts"],
             "write_page_checksum": True,
             "data_page_size": 8 * MIB,
-            "max_rows_per_page": PAGE_ROWS if is_paged else 1 << 20,
+            "max_rows_per_page": 1 << 20,
             "write_batch_size": 16384,
             "store_schema": False,
             "sorting_columns": [pq.SortingColumn(column) for column in range(3)],
         }
         self._file = ParquetFileWriter(self._folder / self._location.new_name(), schema, options)
+        self._hot_copy = self._hot_copies.begin(self._location.hour) if self._hot_copies else None
         return self._file
 
     def _close_file(self) -> None:
@@ -147,7 +151,10 @@ class PartWriter:
         self._file.finish({FOOTER_KEY: orjson.dumps(ours), **self._key_values})
         path = self._file.path
         self._file, self._groups, self._span_ms = None, [], (MAX_TIME_MS, MIN_TIME_MS)
-        self._parts.append(Part.of_file(self._location, path, durable.file_checksum(path)))
+        part = Part.of_file(self._location, path, durable.file_checksum(path))
+        if self._hot_copy is not None:
+            self._hot_copy.finish()
+        self._parts.append(replace(part, hot_copy=self._hot_copy))
 
 
 def _concatenate(blocks: list[tuple[Keys, Assembled]]) -> tuple[Keys, Assembled]:

@@ -8,7 +8,7 @@ import os
 import struct
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -28,6 +28,7 @@ from promlake.model.keys import Key, Keys
 from promlake.model.labels import LabelColumn
 from promlake.model.rows import SERIES_AHEAD, Assembled, Piece, first_at_least
 from promlake.model.tables import PAYLOADS, Table
+from promlake.storage.hot.copies import HotCopy
 from promlake.storage.layout import PartLocation
 
 from .columns import reporting_damage, value_cells
@@ -68,6 +69,7 @@ class Part:
     last_key: Key
     footer_checksum: int
     checksum: int | None
+    hot_copy: HotCopy | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     @classmethod
     def of_file(cls, location: PartLocation, path: Path, checksum: int | None = None) -> Part:
@@ -327,7 +329,7 @@ def _as_rows(table: Table, offsets: NDArray[np.int64], columns: dict[str, pa.Arr
     if table == Table.SAMPLES:
         return Assembled(offsets, ts_ms, value_cells(columns["value"]), None)
     schema = PAYLOADS[table]
-    payload = pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema=schema)
+    payload = pa.record_batch([columns[each.name].cast(each.type) for each in schema], schema=schema)
     return Assembled(offsets, ts_ms, np.arange(len(ts_ms)), payload)
 
 

@@ -1,7 +1,6 @@
 """What reads keep for later ones. Files never change, so no entry can go stale."""
 
 from promlake.common.cache import Cache, CacheBudget
-from promlake.storage.parquet.paged_groups import PagedGroup
 from promlake.storage.parquet.parts import Footer, RowGroup
 from promlake.storage.rollups.reading import RollupGroup
 
@@ -16,5 +15,4 @@ class ReadCaches:
         self.footers: Cache[Footer] = Cache(self.budget, protected=True)
         self.dictionaries: Cache[SharedDictionary] = Cache(self.budget, protected=True)
         self.row_groups: Cache[RowGroup] = Cache(self.budget)
-        self.paged_groups: Cache[PagedGroup] = Cache(self.budget, protected=True)
         self.rollup_groups: Cache[RollupGroup] = Cache(self.budget)

@@ -8,48 +8,27 @@ from numpy.typing import NDArray
 from promlake.common import work
 from promlake.common.jit import I64, I64x2D, Int, MutI64, brief_kernel, helper, integers_at
 from promlake.common.words import as_int
-from promlake.model.rows import Assembled, Piece, first_at_least, in_time_order
-from promlake.storage.parquet.parts import ADDRESSES
-
-ROW_BYTES = 16
-_NOTHING = np.empty(0, np.int64)
+from promlake.model.rows import FEW_ROWS, ROW_BYTES, Assembled, Piece, first_at_least, in_time_order
+from promlake.storage.parquet.parts import ADDRESSES, RowGroup
 
 
-class FoundRows:
-    """`addresses` are those of row groups, in the order of their writing, and `owners` keep them alive.
-
-    `head` has a run of later rows for each id.
-    """
-
-    def __init__(
-        self,
-        ids: NDArray[np.int64],
-        addresses: Sequence[bytes],
-        owners: object,
-        head: Piece | None,
-        span_ms: tuple[int, int],
-    ) -> None:
-        self._owners = owners
-        self._copy: Assembled | None = None
-        table = np.frombuffer(b"".join(addresses), np.int64).reshape(-1, ADDRESSES.size // 8)
-        self._offsets = np.zeros(len(ids) + 1, np.int64)
-        latest = (_NOTHING,) * 4 if head is None else head[1:5]
-        self._inputs = (table, ids, *span_ms, *latest, self._offsets)
-        self.count: int = _gather(*self._inputs, _NOTHING, _NOTHING)
-
-    def detach(self) -> None:
-        """Copy the rows now, so that what they lie in can be freed."""
-        work.reserve(ROW_BYTES * self.count)
-        self._copy = self.assembled()
-        del self._owners, self._inputs
-
-    def assembled(self) -> Assembled:
-        """Only once."""
-        if self._copy is not None:
-            return self._copy
-        ts_ms, cells = np.empty(self.count, np.int64), np.empty(self.count, np.int64)
-        _gather(*self._inputs, ts_ms, cells)
-        return in_time_order(Assembled(self._offsets, ts_ms, cells, None))[0]
+def rows_from(
+    groups: Sequence[RowGroup], ids: NDArray[np.int64], span_ms: tuple[int, int], later: Piece | None
+) -> Assembled | None:
+    """The groups are in the order of their writing, and `later` has a run for each id. None for many rows."""
+    addresses = b"".join([group.addresses for group in groups])
+    table, nothing = (
+        np.frombuffer(addresses, np.int64).reshape(-1, ADDRESSES.size // 8),
+        np.empty(0, np.int64),
+    )
+    offsets = np.zeros(len(ids) + 1, np.int64)
+    inputs = (table, ids, *span_ms, *((nothing,) * 4 if later is None else later[1:5]), offsets)
+    if (count := _gather(*inputs, nothing, nothing)) > FEW_ROWS:
+        return None
+    with work.holding(ROW_BYTES * count):
+        ts_ms, cells = np.empty((2, count), np.int64)
+        _gather(*inputs, ts_ms, cells)
+    return in_time_order(Assembled(offsets, ts_ms, cells, None))[0]
 
 
 @helper

@@ -9,34 +9,35 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.cache import Cache
 from promlake.common.errors import DamagedFileError, RetryLaterError, open_files_remedy
 from promlake.common.prefetch import read_ahead
 from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.keys import Keys
-from promlake.model.rows import Piece, assemble, detach
+from promlake.model.rows import FEW_ROWS, ROW_BYTES, Assembled, Piece, assemble, detach
 from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.head.generation import GenerationView
 from promlake.storage.head.head import HeadView
-from promlake.storage.parquet.paged_groups import PagedGroup, read_series
+from promlake.storage.hot.copies import HotCopy
+from promlake.storage.hot.reading import read_copies
 from promlake.storage.parquet.parts import Footer, Part, PartFile, RowGroup
 from promlake.storage.parquet.row_estimate import RowEstimate
 from promlake.storage.rollups.reading import RollupGroup
 
 from .caches import ReadCaches
-from .found_rows import ROW_BYTES, FoundRows
+from .found_rows import rows_from
 
 VALUE_TABLES = (Table.SAMPLES, Table.HISTOGRAMS)
 
 _HEAD_SERIES_PRICED = 128
 # Past this many, sparse pieces are copied, since each would keep its whole row group in memory.
 _PIECES_KEPT_WHOLE = 32
-_PLACES_SEARCHED, _DECODED_TO_FIND = 64, 8
+_PLACES_SEARCHED = 64
 _NAME_OF = operator.attrgetter("name")
 _Result = TypeVar("_Result")
-_Loaded = TypeVar("_Loaded", Footer, RowGroup, PagedGroup, RollupGroup)
-_Group = tuple[Part, Footer, int]
+_Loaded = TypeVar("_Loaded", Footer, RowGroup, RollupGroup)
 # A row group, and the first and end position of the keys that fall into it.
 _Place = tuple[Part, Footer, int, int, int]
 
@@ -64,6 +65,7 @@ class Scanner:
     def __post_init__(self) -> None:
         self._manifests: dict[int, Manifest] = {}
         self._parts: dict[tuple[Table, int, int], list[Part]] = {}
+        self._kept_rows = 0
 
     def manifest(self, day: int) -> Manifest:
         return self._manifests.get(day) or self._manifests.setdefault(day, self.catalog.manifest(day))
@@ -122,66 +124,42 @@ class Scanner:
             pieces.append(head.read(keys.ids, targets, start_ms, end_ms))
         return pieces
 
-    def find_rows(self, keys: Keys, start_ms: int, end_ms: int) -> FoundRows | None:
+    def find_rows(self, keys: Keys, start_ms: int, end_ms: int) -> Assembled | None:
         """The samples of a few keys, if finding them costs little more than estimating their number."""
-        if len(in_range := self.parts(Table.SAMPLES, start_ms, end_ms)) > _PLACES_SEARCHED:
-            return None
-        first_key, last_key = keys.span
+        (first_key, last_key), span_ms = keys.span, (start_ms, end_ms)
+        in_range = self.parts(Table.SAMPLES, *span_ms)
         parts = [part for part in in_range if part.first_key <= last_key and first_key <= part.last_key]
-        places, names = [], []
-        for part, footer in zip(parts, self.caches.footers.get_all(map(_NAME_OF, parts)), strict=True):
-            if footer is None and (self.catalog.fetchers or (footer := self._footer(part)) is None):
-                return None
-            for group, _, _ in footer.groups_holding(keys):
-                places.append((part, footer, group))
-                names.append((part.name, group))
-        if len(places) > _PLACES_SEARCHED:
+        if len(parts) > _PLACES_SEARCHED:
             return None
-        groups = self.caches.row_groups.get_all(names)
-        addresses, owners = [group.addresses if group else b"" for group in groups], list[object](groups)
-        if not (are_cached := all(addresses)):
-            fits_cache = ROW_BYTES * sum(part.rows for part in in_range) <= self.caches.budget.limit_bytes
-            if fits_cache or first_key[0] != last_key[0] or not self._fill(places, keys, addresses, owners):
-                return None
-        head = self._head_piece(keys.ids, start_ms, end_ms)
-        found = FoundRows(keys.ids, addresses, owners, head, (start_ms, end_ms))
-        if not are_cached:
-            found.detach()
-        return found
+        copies = _last_copies(parts) if first_key[0] == last_key[0] else []
+        latest = self._head_piece(keys.ids, *span_ms)
+        if copies and (copied := read_copies(copies, first_key[0], keys.ids, span_ms, latest)) is not None:
+            del parts[-len(copies) :]
+            if not parts:
+                return copied
+            latest = copied.piece(0, len(keys), np.arange(len(keys)))
+        groups = self._groups_at_hand(parts, keys)
+        return None if groups is None else rows_from(groups, keys.ids, span_ms, latest)
 
-    def _fill(
-        self, places: Sequence[_Group], keys: Keys, addresses: list[bytes], owners: list[object]
-    ) -> bool:
-        """The addresses that are empty: from single pages, or else from a few groups decoded whole."""
-        paged: dict[int, PagedGroup] = {}
-        whole: list[int] = []
-        for number, place in enumerate(places):
-            if not addresses[number]:
-                group = None if place[0].location.is_sealed else self._paged_group(*place)
-                if group is None or not len(group.pages) or (group.is_worth_decoding and not whole):
-                    whole.append(number)
-                else:
-                    paged[number] = group
-        if len(whole) > (0 if self.catalog.fetchers else _DECODED_TO_FIND):
+    def may_keep(self, rows: Assembled) -> bool:
+        """Whether rows that were found for a price may wait for their read. If so, they are reserved."""
+        if self._kept_rows + len(rows.ts_ms) > FEW_ROWS:
             return False
-        for number in whole:
-            self.checkpoint()
-            if (decoded := self._row_group(*places[number])) is None:
-                return False
-            self.caches.paged_groups.discard((places[number][0].name, places[number][2]))
-            addresses[number], owners[number] = decoded.addresses, decoded
-        if paged:
-            if (found := read_series([*paged.values()], keys.ids)) is None:
-                return False
-            for number, address in zip(paged, found.addresses, strict=True):
-                addresses[number], owners[number] = address, found
+        self._kept_rows += len(rows.ts_ms)
+        work.reserve(ROW_BYTES * len(rows.ts_ms))
         return True
 
-    def _paged_group(self, part: Part, footer: Footer, group: int) -> PagedGroup | None:
-        cache, key = self.caches.paged_groups, (part.name, group)
-        return cache.get(key) or self._load(
-            cache, key, part, lambda at: PagedGroup.read(part, at, footer, group)
-        )
+    def _groups_at_hand(self, parts: Sequence[Part], keys: Keys) -> list[RowGroup] | None:
+        """The row groups that hold the keys, if they are few and the cache has them all."""
+        names = []
+        for part, footer in zip(parts, self.caches.footers.get_all(map(_NAME_OF, parts)), strict=True):
+            if footer is None:
+                return None
+            names += [(part.name, group) for group, _, _ in footer.groups_holding(keys)]
+        if len(names) > _PLACES_SEARCHED:
+            return None
+        groups = [group for group in self.caches.row_groups.get_all(names) if group is not None]
+        return groups if len(groups) == len(names) else None
 
     def _head_piece(self, ids: NDArray[np.int64], start_ms: int, end_ms: int) -> Piece | None:
         targets, pieces = np.arange(len(ids)), []
@@ -283,3 +261,14 @@ class Scanner:
                 raise RetryLaterError(f"Cannot read {part.name}: {error.strerror}. {remedy}.") from error
             cache.put(key, loaded, loaded.size_bytes)
             return loaded
+
+
+def _last_copies(parts: Sequence[Part]) -> list[HotCopy]:
+    """Of the parts that follow the last one without."""
+    copies: list[HotCopy] = []
+    for part in parts:
+        if part.hot_copy is None or part.hot_copy.file is None:
+            copies.clear()
+        else:
+            copies.append(part.hot_copy)
+    return copies

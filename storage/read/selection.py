@@ -26,7 +26,6 @@ from promlake.storage.catalog.tombstones import Tombstone
 from promlake.storage.rollups.reading import RollupPiece, join
 
 from .counted_estimate import counted_estimate
-from .found_rows import FoundRows
 from .lives import Lives
 from .matched_series import MatchedSeries
 from .scanner import VALUE_TABLES, Scanner
@@ -226,7 +225,7 @@ class StoredSelection(Selection):
         self._span_ms = span_ms
         self._matched = matched
         # A few series are priced by finding their rows, which are kept for the read that follows.
-        self._found: dict[tuple[Table, int, int], FoundRows] = {}
+        self._found: dict[tuple[Table, int, int], Assembled] = {}
         series = matched.series()
         if series is None:
             self._firsts: NDArray[np.int64] | slice = slice(limit)
@@ -264,11 +263,15 @@ class StoredSelection(Selection):
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
         if table is Table.HISTOGRAMS and not self._may_have_histograms:
             return 0
-        is_few = table is Table.SAMPLES and self.labels.size <= _FEW_SERIES and self._keys.series is None
-        if is_few and (found := self._scanner.find_rows(self.keys, start_ms, end_ms)) is not None:
+        if (found := self._few_rows(table, start_ms, end_ms)) is None:
+            return self._scanner.estimate_rows(table, self.keys, start_ms, end_ms)
+        if self._scanner.may_keep(found):
             self._found = {(table, start_ms, end_ms): found}
-            return found.count
-        return self._scanner.estimate_rows(table, self.keys, start_ms, end_ms)
+        return len(found.ts_ms)
+
+    def _few_rows(self, table: Table, start_ms: int, end_ms: int) -> Assembled | None:
+        is_few = table is Table.SAMPLES and self.labels.size <= _FEW_SERIES and self._keys.series is None
+        return self._scanner.find_rows(self.keys, start_ms, end_ms) if is_few else None
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
         return self.assembled_of(table, np.arange(first, end), start_ms, end_ms)
@@ -276,10 +279,9 @@ class StoredSelection(Selection):
     def assembled_of(self, table: Table, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> Assembled:
         if not len(rows) or start_ms > end_ms:
             return assemble([], len(rows))[0]
-        at_hand = self._found.pop((table, start_ms, end_ms), None)
-        if at_hand is not None and len(rows) == self.labels.size:
-            found = at_hand.assembled()
-        else:
+        found = self._found.pop((table, start_ms, end_ms), None)
+        found = (found or self._few_rows(table, start_ms, end_ms)) if len(rows) == self.labels.size else None
+        if found is None:
             found, _ = assemble(
                 self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms), len(rows)
             )

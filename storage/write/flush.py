@@ -136,7 +136,9 @@ class Flusher:
         manifest = self.catalog.manifest(day)
         writers = {
             hour: PartWriter(
-                PartLocation(table, hour, _next_sequence(manifest.parts_of(table, hour))), staged
+                PartLocation(table, hour, _next_sequence(manifest.parts_of(table, hour))),
+                staged,
+                self.catalog.hot_copies,
             )
             for hour in head.hours
             if hour // 24 == day

@@ -115,6 +115,10 @@ class Space:
         """Whether files that were just replaced, or others', have taken the room that was held back."""
         return self._room_bytes() - self.writer.log_bytes < self._flush_bytes()
 
+    def spare_bytes(self) -> int:
+        """The room beyond what brings a flush forward."""
+        return self._room_bytes() - 4 * self.writer.log_bytes
+
     def measure(self) -> None:
         self._reserve_bytes = reserve_bytes(self.catalog)
         self._unchecked_rows = 0

@@ -1,0 +1,1 @@
+"""Copies of the last hours of samples, from which a few series can be read alone."""

@@ -1,0 +1,132 @@
+"""Hot copies: each new part of the last hours is also written in small blocks, to a file without a name.
+
+An hour of a large fleet does not fit the cache, and one node's series are a hundredth of their row group.
+A copy goes with its part, with its process, or when it is dropped. Reads then use the part itself.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promlake.common.units import HOUR_MS, now_ms
+from promlake.model.keys import Keys
+from promlake.model.rows import Assembled
+
+from .blocks import pack
+
+_PAST_HOURS = 2
+# They take at most a fifth of the disk that the data could grow into.
+_ROOM_FOR_A_BYTE = 4
+_OPEN_FILES_SHARE = 0.25
+
+
+class NamelessFile:
+    """It stays open while anyone holds it, so no read meets a descriptor that was closed and reused."""
+
+    def __init__(self, folder: Path) -> None:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            self.descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+class HotCopy:
+    """`file` is None once it has been dropped. One thread writes it, and then any may read.
+
+    The blocks of `metrics[i]` are `first_blocks[i]:first_blocks[i + 1]`. At `address` each block's first id
+    and its start in the file lie in turn, and then a last pair with the file's end.
+    """
+
+    def __init__(self, hour: int, file: NamelessFile, has_room: Callable[[], bool]) -> None:
+        self.hour_ms, self.size_bytes, self.address = hour * HOUR_MS, 0, 0
+        self.file: NamelessFile | None = file
+        self.metrics: list[str] = []
+        self.first_blocks: list[int] = []
+        self._has_room = has_room
+        self._listed: list[NDArray[np.int64]] = []
+        self._block_count = 0
+
+    def add(self, keys: Keys, rows: Assembled) -> None:
+        """Series that follow the earlier ones in key order."""
+        if (file := self.file) is None:
+            return
+        content, first_series, ends = pack(keys, rows, self.hour_ms)
+        starts = self.size_bytes + np.append(0, ends[:-1])
+        self.size_bytes += len(content)
+        try:
+            is_written = self._has_room() and os.write(file.descriptor, content.data) == len(content)
+        except OSError:
+            is_written = False
+        if not is_written:
+            self.file = None
+            return
+        names, metric_starts = keys.metric_runs
+        for name, block in zip(names, first_series.searchsorted(metric_starts).tolist(), strict=False):
+            if self.metrics[-1:] != [name]:
+                self.metrics.append(sys.intern(name))
+                self.first_blocks.append(self._block_count + block)
+        self._listed.append(np.stack([keys.ids[first_series], starts], axis=1))
+        self._block_count += len(starts)
+
+    def finish(self) -> None:
+        self.first_blocks.append(self._block_count)
+        self._listed = [np.concatenate([*self._listed, [(0, self.size_bytes)]])]
+        self.address = self._listed[0].ctypes.data
+
+
+class HotCopies:
+    """Those of one data directory. Any thread may call it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.room_bytes: Callable[[], int] = lambda: 0
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._copies: weakref.WeakSet[HotCopy] = weakref.WeakSet()
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(copy.size_bytes for copy in self._open())
+
+    def begin(self, hour: int) -> HotCopy | None:
+        """None if a part of that hour does without."""
+        most_files = _OPEN_FILES_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if _has_cooled(hour * HOUR_MS) or len(self._open()) >= most_files or not self._has_room():
+            return None
+        try:
+            copy = HotCopy(hour, NamelessFile(self._folder), self._has_room)
+        except OSError:
+            return None
+        with self._lock:
+            self._copies.add(copy)
+        return copy
+
+    def trim(self) -> None:
+        """Drop those that are too old, and then the oldest while the disk is short."""
+        for copy in sorted(self._open(), key=lambda copy: copy.hour_ms):
+            if not _has_cooled(copy.hour_ms) and self._has_room():
+                return
+            copy.file = None
+
+    def drop_all(self) -> None:
+        for copy in self._open():
+            copy.file = None
+
+    def _open(self) -> list[HotCopy]:
+        with self._lock:
+            return [copy for copy in self._copies if copy.file is not None]
+
+    def _has_room(self) -> bool:
+        return _ROOM_FOR_A_BYTE * self.size_bytes < self.room_bytes()
+
+
+def _has_cooled(hour_ms: int) -> bool:
+    return hour_ms + (_PAST_HOURS + 1) * HOUR_MS <= now_ms()

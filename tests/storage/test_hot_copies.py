@@ -1,0 +1,145 @@
+"""A few series come from the hot copies of the last hours' parts, and are always what the parts hold."""
+
+import os
+import random
+import struct
+import weakref
+
+import pytest
+
+from promlake.common.units import HOUR_MS, now_ms
+from promlake.model.tables import Table
+from promlake.storage.hot import blocks, copies, reading
+from promlake.storage.parquet import part_writer
+from promlake.storage.parquet.parts import RowGroup
+from tests.storage.helpers import STALE, keyed, open_store, read, selectors, series, write
+
+NODES = 60
+AT_ONCE = {"block_samples": 10**6}
+
+
+@pytest.fixture
+def hour_ms():
+    return now_ms() // HOUR_MS * HOUR_MS
+
+
+def any_value(rng):
+    bits = struct.unpack("<d", struct.pack("<Q", rng.getrandbits(62) << rng.randrange(3)))[0]
+    return rng.choice([STALE, 0.0, -0.0, 1.0, float("inf"), rng.random(), float(rng.randrange(10**9)), bits])
+
+
+def fill(store, hour_ms, seed=1):
+    """A sealed hour, recent files and a head, in which series and times come in any order, and some twice."""
+    rng, samples = random.Random(seed), []
+    times_ms = [hour_ms - HOUR_MS, hour_ms - 1, hour_ms, *(hour_ms - 15_000 * step for step in range(40))]
+    times_ms += [hour_ms - rng.randrange(-1000, HOUR_MS) for _ in range(60)]
+    for then in (store.flush, store.flush_head, store.flush_head, lambda: None):
+        batch = [
+            (
+                series(rng.choice("abc"), node=rng.randrange(NODES), gpu=rng.randrange(3)),
+                time_ms,
+                any_value(rng),
+            )
+            for time_ms in rng.choices(times_ms, k=3000)
+        ]
+        batch += [(series("b", node=seed, gpu=9), time_ms, any_value(rng)) for time_ms in times_ms]
+        write(store, batch)
+        samples += batch
+        then()
+    return keyed(samples)
+
+
+@pytest.fixture
+def stored(tmp_path, hour_ms):
+    with open_store(tmp_path) as store:
+        yield store, fill(store, hour_ms)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    calls, original = [], RowGroup.read
+    monkeypatch.setattr(RowGroup, "read", lambda *arguments: calls.append(1) or original(*arguments))
+    return calls
+
+
+def of_node(samples, node, start_ms=0, end_ms=2**62, metric="b"):
+    wanted = series(metric, node=node)
+    return {key: bits for key, bits in samples.items() if wanted <= key[0] and start_ms <= key[1] <= end_ms}
+
+
+def copies_of(store):
+    catalog = store.components.catalog
+    return [part.hot_copy for day in sorted(catalog.days) for part in catalog.manifest(day).all_parts()]
+
+
+@pytest.mark.parametrize(("seed", "block_bytes", "gap_bytes"), [(1, 8192, 10_000), (2, 100, 0), (3, 1, 300)])
+def test_a_node_is_read_without_decoding_any_row_group(
+    tmp_path, monkeypatch, decoded, hour_ms, seed, block_bytes, gap_bytes
+):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(reading, "_GAP_BYTES", gap_bytes)
+    monkeypatch.setattr(part_writer, "FILE_GROUPS", 3)
+    monkeypatch.setitem(part_writer.GROUP_ROWS, Table.SAMPLES, 400)
+    with open_store(tmp_path) as store:
+        samples, rng = fill(store, hour_ms, seed), random.Random(seed)
+        decoded.clear()
+        for node in range(NODES):
+            metric, start_ms = rng.choice("abc"), hour_ms - 15_000 * rng.choice([1, 39, 240])
+            span_ms = start_ms, rng.choice([hour_ms - 1, hour_ms, hour_ms + 1000])
+            found = read(store, f'{metric}{{node="{node}"}}', *span_ms, **AT_ONCE)
+            assert found == of_node(samples, node, *span_ms, metric)
+        assert read(store, f'b{{node="{seed}"}}', **AT_ONCE) == of_node(samples, seed)
+        assert not decoded
+
+
+@pytest.mark.parametrize("dropped", range(3))
+def test_parts_with_and_without_copies_mix(stored, dropped):
+    store, samples = stored
+    copies_of(store)[dropped].file = None
+    for node in (1, 2, 1):
+        assert read(store, f'b{{node="{node}"}}', **AT_ONCE) == of_node(samples, node)
+
+
+@pytest.mark.parametrize("spoil", ["zeros", "bit", "cut"])
+def test_a_damaged_copy_changes_no_answer(stored, decoded, spoil):
+    store, samples = stored
+    copy = copies_of(store)[0]
+    content = bytearray(os.pread(copy.file.descriptor, copy.size_bytes, 0))
+    content[::500] = bytes(byte ^ 4 for byte in content[::500])
+    os.ftruncate(copy.file.descriptor, 0)
+    os.pwrite(copy.file.descriptor, {"zeros": bytes(len(content)), "bit": content, "cut": b""}[spoil], 0)
+    decoded.clear()
+    assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
+    assert decoded
+
+
+def test_deleted_samples_leave_the_copies_with_their_parts(stored):
+    store, samples = stored
+    files = [weakref.ref(copy.file) for copy in copies_of(store)]
+    store.delete_series(selectors('b{node="1"}'), 0, 2**60)
+    assert read(store, 'b{node="1"}', **AT_ONCE) == {}
+    store.clean_tombstones()
+    assert read(store, 'b{node=~"1|2"}', **AT_ONCE) == of_node(samples, 2)
+    assert {file() for file in files} == {None}
+
+
+def test_copies_go_when_their_hour_is_two_hours_over(stored, hour_ms, monkeypatch):
+    store, samples = stored
+    monkeypatch.setattr(copies, "now_ms", lambda: hour_ms + 2 * HOUR_MS)
+    store.components.tidy()
+    assert {copy.hour_ms for copy in copies_of(store) if copy.file} == {hour_ms}
+    assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
+    assert store.components.catalog.hot_copies.begin(hour_ms // HOUR_MS - 1) is None
+
+
+def test_copies_leave_a_short_disk_to_the_data(stored, hour_ms):
+    store, samples = stored
+    hot, newest = store.components.catalog.hot_copies, copies_of(store)[-1]
+    room_bytes = hot.size_bytes
+    hot.room_bytes = lambda: room_bytes
+    store.components.tidy()
+    assert newest.file and 0 < hot.size_bytes < room_bytes / 4
+    room_bytes = 0
+    store.flush()
+    assert not any(copy and copy.file for copy in copies_of(store))
+    assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
