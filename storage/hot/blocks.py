@@ -18,7 +18,6 @@ from promlake.common.jit import (
     I64,
     U8,
     I64x2D,
-    Int,
     MutI64,
     MutI64x2D,
     MutU8,
@@ -82,7 +81,7 @@ def unpack(
 
 
 @helper
-def _checksum(data: U8, start: Int, end: Int) -> np.uint64:
+def _checksum(data: U8, start: int, end: int) -> np.uint64:
     """Each step can be undone, so no change to one word goes unseen."""
     state = _MIXER
     for at in range(start + _SIZE, end, 8):

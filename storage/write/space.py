@@ -13,6 +13,7 @@ from promlake.common import durable
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import DAY_MS, KIB, MIB, format_bytes
 from promlake.model.batch import WriteBatch
+from promlake.storage.catalog.catalog import Catalog
 from promlake.storage.catalog.catalog_reader import CatalogReader
 from promlake.storage.catalog.forecast import WARNING_DAYS, days_until_full
 from promlake.storage.catalog.policy import Policy
@@ -61,7 +62,7 @@ def _backfill_bytes(batch: WriteBatch) -> int:
 
 @dataclass(eq=False)
 class Space:
-    catalog: CatalogReader
+    catalog: Catalog
     writer: Writer
     policy: Policy
     metrics: StorageMetrics
@@ -76,7 +77,7 @@ class Space:
         self.metrics.watch(
             "storage_room_bytes",
             "Disk that the data can still grow into before writes are refused.",
-            lambda: max(self._room_bytes(), 0),
+            lambda: max(self._lasting_room_bytes(), 0),
         )
         self.metrics.watch(
             "storage_full_in_seconds",
@@ -124,7 +125,7 @@ class Space:
         self._unchecked_rows = 0
 
     def forecast(self) -> None:
-        room_bytes = self._room_bytes()
+        room_bytes = self._lasting_room_bytes()
         days = days_until_full(self.catalog, self.policy.retention, room_bytes, self.most_bytes)
         self._full_in_days = days
         if days <= WARNING_DAYS and time.monotonic() - self._warned_at >= _WARN_EVERY_SECONDS:
@@ -154,6 +155,10 @@ class Space:
         hours = sum(len(head.hours) for _, head in self.writer.heads())
         days = sum(len(generation.new_series) for generation in self.writer.generations)
         return self.writer.log_bytes + hours * _FILE_BYTES + days * _DAY_BYTES
+
+    def _lasting_room_bytes(self) -> int:
+        """Hot copies give way to the data."""
+        return self._room_bytes() + self.catalog.hot_copies.size_bytes
 
     def _room_bytes(self) -> int:
         """As if the log were empty."""
