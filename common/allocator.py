@@ -1,6 +1,10 @@
-"""Settings of glibc's allocator. With the defaults, page faults double a scan's time."""
+"""Which pages the process keeps: the settings of glibc's allocator, and advice to the kernel."""
 
 import ctypes
+import mmap
+import re
+from contextlib import suppress
+from pathlib import Path
 
 from .units import MIB
 
@@ -9,10 +13,20 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
+# In smaps: a part of LLVM that is read-only, and has no page that the loader changed before that.
+_COMPILER_MAPPING = re.compile(
+    rb"^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n(?:[A-Z].*\n)*?Anonymous: +0 kB\n(?:[A-Z].*\n)*?Swap: +0 kB",
+    re.MULTILINE,
+)
+
 _libc = ctypes.CDLL(None)
+# Python's own mappings have this call, but each keeps a descriptor open.
+advise = _libc.madvise
+advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def keep_freed_memory() -> None:
+    """With glibc's defaults, page faults double a scan's time."""
     if hasattr(_libc, "malloc_trim"):
         _libc.mallopt(_M_ARENA_MAX, 2)
         _libc.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
@@ -23,3 +37,17 @@ def return_free_memory() -> None:
     """On its own, glibc keeps freed pages that lie below any still in use."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def drop_pages(address: int, size_bytes: int) -> None:
+    """Those wholly in the range. A mapped file's come back when they are next read; any others are lost."""
+    skipped_bytes = -address % mmap.PAGESIZE
+    if (pages := (size_bytes - skipped_bytes) // mmap.PAGESIZE) > 0:
+        advise(address + skipped_bytes, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+
+
+def drop_compiler_pages() -> None:
+    """Loading kernels reads some 65 MiB of LLVM, which running them does not need."""
+    with suppress(OSError):
+        for start, end in _COMPILER_MAPPING.findall(Path("/proc/self/smaps").read_bytes()):
+            drop_pages(int(start, 16), int(end, 16) - int(start, 16))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,16 +101,6 @@ def unite(sources: Sequence[Keys]) -> tuple[Keys, list[NDArray[np.int64]]]:
     count = _merge_keys(metrics.codes, ids, bounds[:-1].copy(), bounds[1:], targets, united_codes, united_ids)
     united = Keys(LabelColumn(united_codes[:count], metrics.values), united_ids[:count])
     return united, [targets[first:end] for first, end in itertools.pairwise(bounds.tolist())]
-
-
-def united_in_parts(sources: Sequence[Keys], step: int) -> Iterator[Keys]:
-    """The keys of `unite`, in parts that take at most `step` from each source, and so need little memory."""
-    left = [(source, 0) for source in sources]
-    while left := [(source, first) for source, first in left if first < len(source)]:
-        frontier = min(source[min(first + step, len(source)) - 1] for source, first in left)
-        cuts = [(source, first, source.count_through(frontier)) for source, first in left]
-        yield unite([source.take(slice(first, end)) for source, first, end in cuts if first < end])[0]
-        left = [(source, end) for source, _, end in cuts]
 
 
 def merge_distinct(sources: Sequence[Keys]) -> tuple[Keys, NDArray[np.int64]] | None:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from promlake.common.allocator import return_free_memory
+from promlake.common.allocator import drop_compiler_pages, return_free_memory
 from promlake.common.yaml_source import ConfigError
 
 from . import runtime
@@ -160,6 +160,7 @@ class _Process:
 
         if not self._stopping.wait(_PRELOAD_DELAY_SECONDS):
             load_kernels(self._stopping)
+            drop_compiler_pages()
         while self._services is not None and not self._stopping.wait(_MEMORY_INTERVAL_SECONDS):
             self._services.fit_reads_to_series()
             return_free_memory()

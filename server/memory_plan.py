@@ -20,9 +20,9 @@ LEAST_LIMIT_BYTES = 512 * MIB
 # received or decoded, and the idle SQL worker. Running SQL and regex processes count as reads.
 _BASE_BYTES = 320 * MIB
 # A row and its bucket, in the head that takes writes and in the one that is being flushed.
-_HEAD_SAMPLE_BYTES = 2 * 28
-# Its entry in the table of active series (two around midnight), its index, and its key during a flush.
-_SERIES_BYTES = 200
+_HEAD_SAMPLE_BYTES = 2 * 20
+# Its entry in the table of active series (two around midnight), and its index.
+_SERIES_BYTES = 180
 # What tells a series' HA replicas apart.
 _REPLICA_BYTES = 200
 _LEAST_READ_SHARE = 1 / 16
@@ -32,7 +32,7 @@ LEAST_SQL_BYTES = 256 * MIB
 
 # Each setting's share of the limit, unless the operator gives it. Its field's default is the most it gets.
 SHARES = {
-    "head_samples": Fraction(1, 20),
+    "head_samples": Fraction(1, 28),
     "max_write_queue_size": Fraction(1, 64),
     "relabel_cache_size": Fraction(1, 10),
     "sample_cache_size": Fraction(1, 16),

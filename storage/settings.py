@@ -58,7 +58,7 @@ class StoreSettings(BaseModel):
         default=4_000_000,
         ge=1,
         le=256_000_000,
-        description="Samples held in memory, at 24 bytes each, before a flush. The head grows to two for "
+        description="Samples held in memory, at 16 bytes each, before a flush. The head grows to two for "
         "each active series, up to fourfold.",
     )
     sample_cache_size: ByteSize = Field(

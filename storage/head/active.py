@@ -4,9 +4,12 @@ It is a cache of the index, except for series that are not yet flushed. The regi
 writer's lock.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common.allocator import drop_pages
 from promlake.common.units import DAY_MS
 from promlake.model.batch import Points
 from promlake.model.digests import is_exemplars, value_digests
@@ -14,11 +17,11 @@ from promlake.model.keys import table_size
 from promlake.model.labels import LabelColumn
 
 from . import active_kernels as kernels
-from .head import with_room
 
 NO_LIMITS = np.full(3, np.iinfo(np.int64).max)
 _NO_CELLS = np.empty(0, np.int64)
 _INITIAL_ENTRIES = 1024
+_MOVED_AT_ONCE = 256 * 1024
 
 
 class _Tally:
@@ -60,8 +63,9 @@ class ActiveSeries:
         self.next_id = next_id
         self.size = 0
         self.active = 0
+        self._flushed_generation = 0
         self._entries = np.empty((_INITIAL_ENTRIES, 4), np.int64)
-        self._notes = np.empty((_INITIAL_ENTRIES, 4), np.int32)
+        self._notes = np.empty((_INITIAL_ENTRIES, 2), np.int32)
         self._last_cells = np.empty(_INITIAL_ENTRIES, np.int64)
         self._table = np.zeros(table_size(_INITIAL_ENTRIES), np.int32)
         self.metrics, self.jobs = _Tally(), _Tally()
@@ -111,7 +115,7 @@ class ActiveSeries:
             *numbers,
             ts_ms,
             limits,
-            generation,
+            self._flushes_until(generation),
             self.size,
             self.active,
             self.next_id,
@@ -121,27 +125,27 @@ class ActiveSeries:
         return outcomes
 
     def find_flushed(
-        self, fingerprints: NDArray[np.uint64], day: int, flushed_generation: int
+        self, fingerprints: NDArray[np.uint64], day: int
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The entries and ids of active series that the day's index has too. The others' entries are -1."""
         entries, given = np.empty(len(fingerprints), np.int64), fingerprints.view(np.int64)
-        kernels.find_flushed(
-            self._table, self._entries, self._notes, self.size, given, day, flushed_generation, entries
-        )
-        return entries, self._entries[entries, kernels.ID]
+        kernels.find_flushed(self._table, self._entries, self.size, given, day, entries)
+        return entries, self._entries[entries, kernels.TAG] >> kernels.ID_SHIFT
 
     def move(self, entries: NDArray[np.int64], day: int, generation: int) -> None:
         """Make entries that `find_flushed` gave those of a later day, so that midnight takes no memory."""
         self._entries[entries, kernels.LAST_TS] = day * DAY_MS
-        self._notes[entries, kernels.GENERATION] = generation
+        self._entries[entries, kernels.TAG] |= self._flushes_until(generation) << kernels.AWAITED_SHIFT
         self._last_cells[entries] = kernels.UNKNOWN_CELL
 
     def forget(self, fingerprints: NDArray[np.uint64], day: int) -> None:
         self.active += kernels.forget(self._table, *self._arrays, fingerprints.view(np.int64), day)
 
     def expire(self, before_ms: int, spared_ms: tuple[int, int], flushed_generation: int) -> None:
-        kept = np.empty(self.size, np.int8)
-        self.active += kernels.expire(*self._arrays, before_ms, *spared_ms, flushed_generation, kept)
+        """Call it after every flush, so that no entry awaits more than a few."""
+        kept, new_flushes = np.empty(self.size, np.int8), self._flushes_until(flushed_generation)
+        self.active += kernels.expire(*self._arrays, before_ms, *spared_ms, new_flushes, kept)
+        self._flushed_generation = flushed_generation
         count = int(np.count_nonzero(kept))
         # Rebuilding visits every entry, so it waits until that frees a fair share.
         if count < 0.9 * self.size:
@@ -155,6 +159,9 @@ class ActiveSeries:
     def _arrays(self) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
         return self._entries, self._notes, self.metrics.counts, self.jobs.counts
 
+    def _flushes_until(self, generation: int) -> int:
+        return max(generation - self._flushed_generation, 0)
+
     def _reserve(self, entries: int) -> None:
         if entries > len(self._entries):
             self._resize(2 * entries)
@@ -162,11 +169,21 @@ class ActiveSeries:
             self._rebuild(np.ones(self.size, np.int8), entries)
 
     def _resize(self, capacity: int) -> None:
-        self._entries = with_room(self._entries[: self.size], capacity)
-        self._notes = with_room(self._notes[: self.size], capacity)
-        self._last_cells = with_room(self._last_cells[: self.size], capacity)
+        self._entries = _moved(self._entries[: self.size], capacity)
+        self._notes = _moved(self._notes[: self.size], capacity)
+        self._last_cells = _moved(self._last_cells[: self.size], capacity)
 
     def _rebuild(self, kept: NDArray[np.int8], room_for: int) -> None:
         table = np.zeros(table_size(max(room_for, _INITIAL_ENTRIES)), np.int32)
         self.size = kernels.rebuild(self._entries, self._notes, self._last_cells, kept, table)
         self._table = table
+
+
+def _moved(values: NDArray[Any], capacity: int) -> NDArray[Any]:
+    """A copy with room to spare. It destroys the original as it goes, so that the two never add up."""
+    copy = np.empty((capacity, *values.shape[1:]), values.dtype)
+    for first in range(0, len(values), _MOVED_AT_ONCE):
+        some = values[first : first + _MOVED_AT_ONCE]
+        copy[first : first + len(some)] = some
+        drop_pages(some.ctypes.data, some.nbytes)
+    return copy

@@ -27,8 +27,12 @@ from promlake.common.units import DAY_MS, MIN_TIME_MS
 from promlake.common.words import borrowed
 from promlake.model.tables import STALE_BITS
 
-LOW, HIGH, ID, LAST_TS = range(4)  # Fields of `entries`. An entry's day is that of its LAST_TS.
-METRIC, JOB, GENERATION, STATE = range(4)  # Fields of `notes`.
+LOW, HIGH, TAG, LAST_TS = range(4)  # Fields of `entries`. An entry's day is that of its LAST_TS.
+METRIC, JOB = range(2)  # Fields of `notes`.
+# From its low bits up, a tag holds the state, how many flushes the entry awaits, and the id.
+AWAITED_SHIFT, ID_SHIFT = 2, 9
+STATE = (1 << AWAITED_SHIFT) - 1
+AWAITED = (1 << ID_SHIFT) - 1 - STATE
 # Only a series' latest day can count as active.
 IDLE, ACTIVE, SUPERSEDED = range(3)
 # What `insert` did with a series.
@@ -43,9 +47,11 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @helper
-def _set_state(notes: MutI32x2D, entry: int, state: Int, by_metric: MutI64, by_job: MutI64) -> int:
-    change = (state == ACTIVE) - (notes[entry, STATE] == ACTIVE)
-    notes[entry, STATE] = state
+def _set_state(
+    entries: MutI64x2D, notes: I32x2D, entry: int, state: Int, by_metric: MutI64, by_job: MutI64
+) -> int:
+    change = (state == ACTIVE) - (entries[entry, TAG] & STATE == ACTIVE)
+    entries[entry, TAG] = entries[entry, TAG] & ~STATE | state
     by_metric[notes[entry, METRIC]] += change
     by_job[notes[entry, JOB]] += change
     return change
@@ -108,7 +114,8 @@ def touch(
         entry += i > 0 and series[i] != series[i - 1]
         if not (0 <= entry < size and _holds(entries, entry, low, high, day)):
             is_of_day_before = 0 <= entry < size and _holds(entries, entry, low, high, day - 1)
-            if is_of_day_before and notes[entry, STATE] != SUPERSEDED:  # Midnight: it has no later entry.
+            # Midnight: it has no later entry.
+            if is_of_day_before and entries[entry, TAG] & STATE != SUPERSEDED:
                 ids[i] = MISSING
                 misses += 1
                 continue
@@ -119,7 +126,7 @@ def touch(
             ids[i] = MISSING
             misses += 1
             continue
-        ids[i] = entries[entry, ID]
+        ids[i] = entries[entry, TAG] >> ID_SHIFT
         if ts_ms[i] < entries[entry, LAST_TS]:
             late += 1
             continue
@@ -130,14 +137,14 @@ def touch(
                 misses += 1
             cell = last_cells[entry]
         state = IDLE if cell == STALE_BITS else ACTIVE
-        if notes[entry, STATE] != state and notes[entry, STATE] != SUPERSEDED:
+        if entries[entry, TAG] & STATE != state and entries[entry, TAG] & STATE != SUPERSEDED:
             of_job, of_metric = by_job[notes[entry, JOB]], by_metric[notes[entry, METRIC]]
             over = _limit_reached(limits, active + change, of_job, of_metric)
             if over and state == ACTIVE:
                 misses += ids[i] >= 0
                 ids[i] = REFUSED - over
                 continue
-            change += _set_state(notes, entry, state, by_metric, by_job)
+            change += _set_state(entries, notes, entry, state, by_metric, by_job)
         entries[entry, LAST_TS], last_cells[entry] = ts_ms[i], cell
     return misses, late, change
 
@@ -173,7 +180,7 @@ def insert(
     jobs: I32,
     ts_ms: I64,
     limits: I64,
-    generation: int,
+    awaited: int,
     size: int,
     active: int,
     next_id: int,
@@ -184,7 +191,8 @@ def insert(
 
     Return the new `size`, `active` and `next_id`.
     """
-    notes, by_metric, by_job = borrowed(notes), borrowed(by_metric), borrowed(by_job)
+    entries, notes = borrowed(entries), borrowed(notes)
+    by_metric, by_job = borrowed(by_metric), borrowed(by_job)
     mask = len(table) - 1
     for i in range(len(ids)):
         low, high, day = fingerprints[i, 0], fingerprints[i, 1], ts_ms[i] // DAY_MS
@@ -198,28 +206,23 @@ def insert(
                     latest = entry
             at = (at + 1) & mask
         is_newest = latest < 0 or entries[latest, LAST_TS] < ts_ms[i]
-        if outcome != PRESENT and is_newest and (latest < 0 or notes[latest, STATE] != ACTIVE):
+        if outcome != PRESENT and is_newest and (latest < 0 or entries[latest, TAG] & STATE != ACTIVE):
             outcome = _limit_reached(limits, active, by_job[jobs[i]], by_metric[metrics[i]]) or outcome
         outcomes[i] = outcome
         if outcome != CREATED and outcome != RESTORED:
             continue
         if ids[i] < 0 and latest >= 0:
-            ids[i] = entries[latest, ID]
+            ids[i] = entries[latest, TAG] >> ID_SHIFT
         elif ids[i] < 0:
             ids[i] = next_id
             next_id += 1
-        entries[size, LOW], entries[size, HIGH], entries[size, ID], entries[size, LAST_TS] = (
-            low,
-            high,
-            ids[i],
-            ts_ms[i],
-        )
-        notes[size, METRIC], notes[size, JOB], notes[size, STATE] = metrics[i], jobs[i], SUPERSEDED
-        notes[size, GENERATION] = generation
+        entries[size, LOW], entries[size, HIGH], entries[size, LAST_TS] = low, high, ts_ms[i]
+        entries[size, TAG] = ids[i] << ID_SHIFT | awaited << AWAITED_SHIFT | SUPERSEDED
+        notes[size, METRIC], notes[size, JOB] = metrics[i], jobs[i]
         if is_newest:
             if latest >= 0:
-                active += _set_state(notes, latest, np.int64(SUPERSEDED), by_metric, by_job)
-            active += _set_state(notes, size, np.int64(ACTIVE), by_metric, by_job)
+                active += _set_state(entries, notes, latest, np.int64(SUPERSEDED), by_metric, by_job)
+            active += _set_state(entries, notes, size, np.int64(ACTIVE), by_metric, by_job)
         size += 1
         table[at] = size
     return size, active, next_id
@@ -227,16 +230,9 @@ def insert(
 
 @brief_kernel
 def find_flushed(
-    table: I32,
-    entries: I64x2D,
-    notes: I32x2D,
-    size: int,
-    fingerprints: I64x2D,
-    day: int,
-    flushed: int,
-    found: MutI64,
+    table: I32, entries: I64x2D, size: int, fingerprints: I64x2D, day: int, found: MutI64
 ) -> None:
-    """Each series' entry for a day, if it is active and of a generation that is `flushed`; otherwise -1."""
+    """Each series' entry for a day, if it is active and awaits no flush; otherwise -1."""
     table, entries = borrowed(table), borrowed(entries)
     entry = -1
     for i in range(len(found)):
@@ -244,7 +240,7 @@ def find_flushed(
         entry += 1
         if not (entry < size and _holds(entries, entry, low, high, day)):
             entry = _find(table, entries, low, high, day)
-        is_found = entry >= 0 and notes[entry, STATE] == ACTIVE and notes[entry, GENERATION] <= flushed
+        is_found = entry >= 0 and entries[entry, TAG] & (AWAITED | STATE) == ACTIVE
         found[i] = entry if is_found else -1
 
 
@@ -264,20 +260,20 @@ def forget(
         entry = _find(table, entries, fingerprints[i, 0], fingerprints[i, 1], day)
         if entry >= 0:
             entries[entry, LAST_TS] = MIN_TIME_MS
-            change += _set_state(notes, entry, np.int64(SUPERSEDED), by_metric, by_job)
+            change += _set_state(entries, notes, entry, np.int64(SUPERSEDED), by_metric, by_job)
     return change
 
 
 @kernel
 def expire(
-    entries: I64x2D,
+    entries: MutI64x2D,
     notes: MutI32x2D,
     by_metric: MutI64,
     by_job: MutI64,
     before_ms: int,
     spared_from_ms: int,
     spared_to_ms: int,
-    flushed: int,
+    new_flushes: int,
     kept: MutI8,
 ) -> int:
     """Mark what has had no sample lately as idle, and say what must stay. Return the change in `active`."""
@@ -285,10 +281,14 @@ def expire(
     for entry in range(len(kept)):
         last_ms = entries[entry, LAST_TS]
         is_quiet = last_ms < before_ms and not spared_from_ms <= last_ms <= spared_to_ms
-        if is_quiet and notes[entry, STATE] == ACTIVE:
-            change += _set_state(notes, entry, np.int64(IDLE), by_metric, by_job)
+        if is_quiet and entries[entry, TAG] & STATE == ACTIVE:
+            change += _set_state(entries, notes, entry, np.int64(IDLE), by_metric, by_job)
+        tag = entries[entry, TAG]
+        if tag & AWAITED:
+            tag -= min(tag & AWAITED, new_flushes << AWAITED_SHIFT)
+            entries[entry, TAG] = tag
         # Until its generation is flushed, this table is the only place where a series can be looked up.
-        kept[entry] = notes[entry, STATE] == ACTIVE or notes[entry, GENERATION] > flushed
+        kept[entry] = tag & STATE == ACTIVE or tag & AWAITED > 0
     return change
 
 
@@ -299,7 +299,8 @@ def rebuild(entries: MutI64x2D, notes: MutI32x2D, last_cells: MutI64, kept: I8, 
     for entry in range(len(kept)):
         if kept[entry]:
             for field in range(4):
-                entries[size, field], notes[size, field] = entries[entry, field], notes[entry, field]
+                entries[size, field] = entries[entry, field]
+            notes[size, METRIC], notes[size, JOB] = notes[entry, METRIC], notes[entry, JOB]
             last_cells[size] = last_cells[entry]
             at = entries[size, LOW] & mask
             while table[at]:

@@ -116,7 +116,7 @@ class Generation:
         self.rows = 0
         # For each day that a flush has finished, its rows that are in the files or were repeats.
         self.flushed_rows: dict[int, int] = {}
-        self._new_series_count = self._carried_count = 0
+        self._new_series_count = self._carried_count = self._wide_rows = 0
         self._first_write: float | None = None
 
     @property
@@ -124,7 +124,7 @@ class Generation:
         """It is due for a flush at 1."""
         most_log_bytes = max(_LOG_BYTES_A_ROW * self.capacity_rows, _LEAST_LOG_BYTES)
         return max(
-            self.rows / self.capacity_rows,
+            (self.rows + self._wide_rows) / self.capacity_rows,
             self.log_bytes / most_log_bytes,
             self._new_series_count / _MOST_NEW_SERIES + self._carried_count / _MOST_CARRIED_SERIES,
         )
@@ -175,6 +175,7 @@ class Generation:
             self.heads = {**self.heads, record.table: Head(expected_rows)}
         self.heads[record.table].append(record)
         self.rows += len(record.ids)
+        self._wide_rows = sum(head.wide_rows for head in self.heads.values())
 
     def _series_of(self, day: int) -> NewSeries:
         self._first_write = self._first_write or time.monotonic()

@@ -25,16 +25,23 @@ from promlake.common.jit import (
     store_fence,
 )
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.common.words import borrowed
 from promlake.model.rows import Piece
 from promlake.model.tables import STALE_BITS
 from promlake.storage.index.hours import ALL_HOURS, LIVE_BIT
 from promlake.storage.wal.records import PointsRecord
 
-_LINK, _TS, _CELL = range(3)
-# A link holds the number of the previous row in its low bits, and above them the id's high bits. The id's
-# other bits are those of its bucket's number, so there are never fewer buckets than this.
-_BUCKET_BITS, _ROW_BITS = 21, 31
-_PREVIOUS = (1 << _ROW_BITS) - 1
+_LINK, _CELL = range(2)  # Fields of a row.
+_ID_HIGH, _START_MS = range(2)  # Fields of a frame, which holds what many rows have in common.
+# An id's low bits are those of its bucket's number, so there are never fewer buckets than this.
+_BUCKET_BITS = 21
+# From its low bits up, a link holds the number of the previous row, the time since the start of its frame,
+# and the number of that. If the shared frames have no room, as for years of history in one head, the row
+# gets one of its own, whose number is inverted and takes the place of both.
+_ROW_BITS, _TIME_BITS, _FRAME_BITS = 31, 20, 12
+_PREVIOUS, _ELAPSED, _SHARED_FRAMES = (1 << _ROW_BITS) - 1, (1 << _TIME_BITS) - 1, 1 << _FRAME_BITS
+_UNUSED, _FRAMES_TRIED = -1, 8
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 _CHAINS_AHEAD, _ROWS_AHEAD = 32, 128
 _ROWS_SORTED_AT_ONCE = 256 * 1024
 
@@ -47,10 +54,15 @@ class Head:
 
     def __init__(self, expected_rows: int) -> None:
         # Pages cost memory only once touched, so there is room to spare. Row 0 ends every chain.
-        self._rows = np.empty((2 * expected_rows + 1, 3), np.int64)
+        self._rows = np.empty((2 * expected_rows + 1, 2), np.int64)
         self._buckets = _buckets_for(expected_rows)
+        self._frames = _frames_for(0)
+        # Rows with a frame of their own, which doubles their size.
+        self.wide_rows = 0
         self._payloads: list[pa.RecordBatch] = []
-        self.view = HeadView(self._rows, self._buckets, 0, (), frozenset(), MAX_TIME_MS, MIN_TIME_MS)
+        self.view = HeadView(
+            self._rows, self._buckets, self._frames, 0, (), frozenset(), MAX_TIME_MS, MIN_TIME_MS
+        )
 
     def append(self, record: PointsRecord) -> None:
         view, added = self.view, len(record.ids)
@@ -58,19 +70,21 @@ class Head:
             grown = with_room(self._rows[: view.size + 1], 2 * (view.size + added) + 1)
             # Earlier views keep the old rows, so they need buckets that never point past them.
             self._rows, self._buckets = grown, self._buckets.copy()
+        if (frames := _SHARED_FRAMES + self.wide_rows) + added > len(self._frames):
+            self._frames = with_room(self._frames[:frames], 2 * (frames + added))
         if isinstance(record.payload, np.ndarray):
             cells = record.payload.view(np.int64)
         else:
             cells = np.arange(view.size, view.size + added)
             self._add_payload(record.payload)
-        _link_rows(self._rows, self._buckets, view.size + 1, record.ids, record.ts_ms, cells)
+        arrays = self._rows, self._buckets, self._frames
+        self.wide_rows = _link_rows(*arrays, view.size + 1, self.wide_rows, record.ids, record.ts_ms, cells)
         first_hour, last_hour = record.min_ts_ms // HOUR_MS, record.max_ts_ms // HOUR_MS
         hours = {first_hour, last_hour}
         if last_hour - first_hour > 1:
             hours.update(np.unique(record.ts_ms // HOUR_MS).tolist())
         self.view = HeadView(
-            self._rows,
-            self._buckets,
+            *arrays,
             view.size + added,
             tuple(self._payloads),
             view.hours if hours <= view.hours else view.hours | hours,
@@ -89,6 +103,7 @@ class Head:
 class HeadView:
     rows: NDArray[np.int64]
     buckets: NDArray[np.int32]
+    frames: NDArray[np.int64]
     size: int
     payloads: tuple[pa.RecordBatch, ...]
     hours: frozenset[int]
@@ -110,9 +125,8 @@ class HeadView:
         """For each id, which of the wanted hours have rows (or just one that has), and LIVE_BIT."""
         found = np.zeros(len(ids), np.uint32)
         if wanted_hours := wanted_hours & self.hours_in(day):
-            _find_hours(
-                self.rows, self.buckets, self.size, ids, day * DAY_MS, wanted_hours, first_only, found
-            )
+            held = self.rows, self.buckets, self.frames, self.size
+            _find_hours(*held, ids, day * DAY_MS, wanted_hours, first_only, found)
         return found
 
     def read(self, ids: NDArray[np.int64], targets: NDArray[np.int64], start_ms: int, end_ms: int) -> Piece:
@@ -121,10 +135,9 @@ class HeadView:
         room = min(self.size, max(16 * len(ids), 4096))
         ts_ms, cells = np.empty(room, np.int64), np.empty(room, np.int64)
         done, ahead = 0, np.empty(_CHAINS_AHEAD, np.int64)
+        held = self.rows, self.buckets, self.frames, self.size
         while True:
-            done = _gather(
-                self.rows, self.buckets, self.size, ids, start_ms, end_ms, done, ahead, offsets, ts_ms, cells
-            )
+            done = _gather(*held, ids, start_ms, end_ms, done, ahead, offsets, ts_ms, cells)
             filled, room = offsets.item(done), min(self.size, 4 * room)
             ts_ms, cells, payload = ts_ms[:filled], cells[:filled], None
             if done == len(ids):
@@ -138,7 +151,7 @@ class HeadView:
         """The numbers of each day's rows, in arrival order."""
         found: dict[int, list[NDArray[np.int32]]] = {}
         for first in range(1, self.size + 1, _ROWS_SORTED_AT_ONCE):
-            days = self.rows[first : min(first + _ROWS_SORTED_AT_ONCE, self.size + 1), _TS] // DAY_MS
+            days = self._times_ms(slice(first, min(first + _ROWS_SORTED_AT_ONCE, self.size + 1))) // DAY_MS
             order = np.argsort(days, kind="stable")
             for rows in np.split(order, np.flatnonzero(np.diff(days[order])) + 1):
                 found.setdefault(int(days[rows[0]]), []).append((rows + first).astype(np.int32))
@@ -147,16 +160,21 @@ class HeadView:
     def ids(self) -> NDArray[np.int64]:
         """By the number of each row."""
         ids = np.empty(self.size + 1, np.int64)
-        _list_ids(self.rows, self.buckets, ids)
+        _list_ids(self.rows, self.buckets, self.frames, ids)
         return ids
 
     def take(self, numbers: NDArray[np.int32], ids: NDArray[np.int64]) -> HeadView:
         """A copy with only these rows, of which there is at least one, and which have these ids."""
-        count, ts_ms, cells = len(numbers), self.rows[numbers, _TS], self.rows[numbers, _CELL]
-        rows, buckets = np.empty((count + 1, 3), np.int64), _buckets_for(count)
-        _link_rows(rows, buckets, 1, ids, ts_ms, cells)
+        count, ts_ms, cells = len(numbers), self._times_ms(numbers), self.rows[numbers, _CELL]
+        arrays = np.empty((count + 1, 2), np.int64), _buckets_for(count), _frames_for(count)
+        _link_rows(*arrays, 1, 0, ids, ts_ms, cells)
         hours = frozenset(np.unique(ts_ms // HOUR_MS).tolist())
-        return HeadView(rows, buckets, count, self.payloads, hours, int(ts_ms.min()), int(ts_ms.max()))
+        return HeadView(*arrays, count, self.payloads, hours, int(ts_ms.min()), int(ts_ms.max()))
+
+    def _times_ms(self, numbers: NDArray[np.int32] | slice) -> NDArray[np.int64]:
+        links = self.rows[numbers, _LINK].copy()
+        _turn_into_times(self.frames, links)
+        return links
 
     def _take_payload(self, numbers: NDArray[np.int64]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         taken, cells, first, count = [], np.empty_like(numbers), 0, 0
@@ -179,45 +197,104 @@ def _buckets_for(rows: int) -> NDArray[np.int32]:
     return np.zeros(1 << max(rows.bit_length(), _BUCKET_BITS), np.int32)
 
 
+def _frames_for(wide_rows: int) -> NDArray[np.int64]:
+    frames = np.empty((_SHARED_FRAMES + wide_rows, 2), np.int64)
+    frames[:_SHARED_FRAMES] = _UNUSED
+    return frames
+
+
 @helper
-def _is_of(link: int, series_id: int) -> bool:
-    """For a link in that id's bucket."""
-    return link >> _ROW_BITS == series_id >> _BUCKET_BITS
+def _id_high_and_time(frames: I64x2D, link: int) -> tuple[int, int]:
+    stamp = link >> _ROW_BITS
+    frame, elapsed_ms = (stamp >> _TIME_BITS, stamp & _ELAPSED) if stamp >= 0 else (~stamp, 0)
+    return frames[np.uint64(frame), _ID_HIGH], frames[np.uint64(frame), _START_MS] + elapsed_ms
+
+
+@helper
+def _shared_frame(frames: MutI64x2D, id_high: int, start_ms: int) -> int:
+    """Finds or adds it. -1 if there is no room."""
+    mixed = (np.uint64(id_high) * _MIXER + np.uint64(start_ms >> _TIME_BITS)) * _MIXER
+    for tried in range(_FRAMES_TRIED):
+        frame = (int(np.int64(mixed >> np.uint64(64 - _FRAME_BITS))) + tried) % _SHARED_FRAMES
+        if frames[frame, _ID_HIGH] == _UNUSED:
+            frames[frame, _ID_HIGH], frames[frame, _START_MS] = id_high, start_ms
+        if frames[frame, _ID_HIGH] == id_high and frames[frame, _START_MS] == start_ms:
+            return frame
+    return -1
 
 
 @kernel
-def _list_ids(rows: I64x2D, buckets: I32, ids: MutI64) -> None:
+def _turn_into_times(frames: I64x2D, links: MutI64) -> None:
+    frames = borrowed(frames)
+    for i in range(len(links)):
+        links[i] = _id_high_and_time(frames, links[i])[1]
+
+
+@kernel
+def _list_ids(rows: I64x2D, buckets: I32, frames: I64x2D, ids: MutI64) -> None:
+    frames = borrowed(frames)
     for bucket in range(len(buckets)):
         row = buckets[bucket]
         while row:
             if row < len(ids):
-                ids[row] = rows[row, _LINK] >> _ROW_BITS << _BUCKET_BITS | bucket
+                ids[row] = _id_high_and_time(frames, rows[row, _LINK])[0] << _BUCKET_BITS | bucket
             row = rows[row, _LINK] & _PREVIOUS
 
 
 @brief_kernel
-def _link_rows(rows: MutI64x2D, buckets: MutI32, first: int, ids: I64, ts_ms: I64, cells: I64) -> None:
-    mask = len(buckets) - 1
+def _link_rows(
+    rows: MutI64x2D,
+    buckets: MutI32,
+    frames: MutI64x2D,
+    first: int,
+    wide_rows: int,
+    ids: I64,
+    ts_ms: I64,
+    cells: I64,
+) -> int:
+    """Return the new number of wide rows."""
+    frames = borrowed(frames)
+    mask, frame = len(buckets) - 1, -1
     for i in range(len(ids)):
+        id_high, start_ms = ids[i] >> _BUCKET_BITS, ts_ms[i] & ~_ELAPSED
+        if frame < 0 or frames[frame, _ID_HIGH] != id_high or frames[frame, _START_MS] != start_ms:
+            frame = _shared_frame(frames, id_high, start_ms)
+        if frame >= 0:
+            stamp = frame << _TIME_BITS | ts_ms[i] & _ELAPSED
+        else:
+            own = _SHARED_FRAMES + wide_rows
+            frames[own, _ID_HIGH], frames[own, _START_MS] = id_high, ts_ms[i]
+            stamp, wide_rows = ~own, wide_rows + 1
         row, bucket = first + i, ids[i] & mask
-        rows[row, _LINK] = ids[i] >> _BUCKET_BITS << _ROW_BITS | buckets[bucket]
-        rows[row, _TS], rows[row, _CELL] = ts_ms[i], cells[i]
+        rows[row, _LINK], rows[row, _CELL] = stamp << _ROW_BITS | buckets[bucket], cells[i]
         # A reader on another core must see the row before the bucket that leads to it.
         store_fence()
         buckets[bucket] = row
+    return wide_rows
 
 
 @kernel
 def _find_hours(
-    rows: I64x2D, buckets: I32, size: int, ids: I64, day_ms: int, wanted: int, first_only: bool, found: MutU32
+    rows: I64x2D,
+    buckets: I32,
+    frames: I64x2D,
+    size: int,
+    ids: I64,
+    day_ms: int,
+    wanted: int,
+    first_only: bool,
+    found: MutU32,
 ) -> None:
+    frames = borrowed(frames)
     mask = len(buckets) - 1
     for i in range(len(ids)):
         row, bits = buckets[ids[i] & mask], 0
+        while row > size:
+            row = rows[row, _LINK] & _PREVIOUS
         while row:
-            elapsed_ms = rows[row, _TS] - day_ms
-            if row <= size and _is_of(rows[row, _LINK], ids[i]) and 0 <= elapsed_ms < DAY_MS:
-                bit = (1 << (elapsed_ms // HOUR_MS)) & wanted
+            id_high, time_ms = _id_high_and_time(frames, rows[row, _LINK])
+            if id_high == ids[i] >> _BUCKET_BITS and 0 <= time_ms - day_ms < DAY_MS:
+                bit = (1 << ((time_ms - day_ms) // HOUR_MS)) & wanted
                 if bit and not bits and rows[row, _CELL] != STALE_BITS:
                     bits = LIVE_BIT
                 bits |= bit
@@ -231,6 +308,7 @@ def _find_hours(
 def _gather(
     rows: I64x2D,
     buckets: I32,
+    frames: I64x2D,
     size: int,
     ids: I64,
     start_ms: int,
@@ -242,6 +320,7 @@ def _gather(
     cells: MutI64,
 ) -> int:
     """Fill the output from `ids[first]` on, and return how many ids are done when it is full."""
+    frames = borrowed(frames)
     mask = len(buckets) - 1
     for i in range(first, len(ids)):
         if (i - first) % len(ahead) == 0:
@@ -255,18 +334,19 @@ def _gather(
                 for k in range(count):
                     if ahead[k]:
                         ahead[k] = rows[ahead[k], _LINK] & _PREVIOUS
-                        # A row may span two cache lines.
                         will_read(rows, ahead[k] * rows.shape[1])
-                        will_read(rows, ahead[k] * rows.shape[1] + _CELL)
                         unfinished += 1
                 if not unfinished:
                     break
         row, low, high = buckets[ids[i] & mask], offsets[i], offsets[i]
+        while row > size:
+            row = rows[row, _LINK] & _PREVIOUS
         while row:
-            if row <= size and _is_of(rows[row, _LINK], ids[i]) and start_ms <= rows[row, _TS] <= end_ms:
+            id_high, time_ms = _id_high_and_time(frames, rows[row, _LINK])
+            if id_high == ids[i] >> _BUCKET_BITS and start_ms <= time_ms <= end_ms:
                 if high == len(ts_ms):
                     return i
-                ts_ms[high], cells[high] = rows[row, _TS], rows[row, _CELL]
+                ts_ms[high], cells[high] = time_ms, rows[row, _CELL]
                 high += 1
             row = rows[row, _LINK] & _PREVIOUS
         offsets[i + 1] = high

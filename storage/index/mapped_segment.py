@@ -1,7 +1,6 @@
 """An index segment on the disk, of which only the pieces that queries use are read and verified."""
 
 import bisect
-import ctypes
 import mmap
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ import numpy as np
 from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
+from promlake.common.allocator import advise
 from promlake.common.errors import DamagedFileError, RetryLaterError
 from promlake.common.packing import pack
 from promlake.common.units import KIB
@@ -25,10 +25,6 @@ _CHEAP_BYTES = 64 * KIB
 # A metric with up to this many series is read whole, which spares its later queries all the planning.
 _SMALL_BLOCK_ROWS = 8192
 
-# Python's own mappings have this call, but each keeps a descriptor open.
-_advise = ctypes.CDLL(None).madvise
-_advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
 
 class MappedFile(SparseFile):
     """`checksums` are those that `series_files.py` describes. `mend` is called in place of raising."""
@@ -42,7 +38,7 @@ class MappedFile(SparseFile):
     def _load(self, firsts: NDArray[np.int64], ends: NDArray[np.int64]) -> None:
         runs = list(zip(firsts.tolist(), ends.tolist(), strict=True))
         for first, end in runs:  # Or each fault would wait for its own read, and read far around it.
-            _advise(self._address + first * CHUNK_BYTES, (end - first) * CHUNK_BYTES, mmap.MADV_WILLNEED)
+            advise(self._address + first * CHUNK_BYTES, (end - first) * CHUNK_BYTES, mmap.MADV_WILLNEED)
         for first, end in runs:
             content = self.memory[max(first * CHUNK_BYTES, HEADER_BYTES) : end * CHUNK_BYTES]
             if crc32(content, int(self.checksums[first])) != self.checksums[end]:

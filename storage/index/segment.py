@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from promlake.common import durable, work
+from promlake.common.allocator import drop_pages
 from promlake.common.arrays import StringBuffers, arrow_of, offsets_of, ranges_within, string_buffers
 from promlake.common.cache import Cache
 from promlake.common.lazy import lazy
@@ -62,6 +63,8 @@ class Segment:
         self._identity = object()  # A key that keeps no arrays alive.
         # The name of a segment of the day before whose files hold exactly these series, if that is known.
         self.same_series_as: str | None = None
+        # The mapped file that holds its arrays, if it was read whole from one.
+        self.mapping: memoryview | None = None
         self.has_strong_fingerprints = _STRONG in fields
         self.names: list[str] = fields["names"].to_pylist()
         self._name_numbers = dict(zip(self.names, range(len(self.names)), strict=True))
@@ -97,6 +100,11 @@ class Segment:
         self.fingerprints: NDArray[np.uint64] = fields["fingerprints"]
         self._columns = (fields["blocks"], fields["columns"], fields["words"])
         self._dictionaries = Dictionaries(fields["values"], fields["first_pairs"], self._name_numbers)
+
+    def drop_pages(self) -> None:
+        """Each comes back from its file when next read. Most, such as the fingerprints', seldom are."""
+        if self.mapping is not None:
+            drop_pages(np.frombuffer(self.mapping, np.uint8).ctypes.data, len(self.mapping))
 
     def set_hours(self, hours: NDArray[np.uint32]) -> None:
         # In this order, a reader never pairs a summary that is too narrow with the new hours.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from promlake.common.errors import RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS
-from promlake.model.keys import Keys, unite, united_in_parts
+from promlake.model.keys import Keys, unite
 from promlake.model.rows import assemble
 from promlake.model.tables import Table
 from promlake.storage.catalog.catalog import Catalog
@@ -28,6 +28,7 @@ from promlake.storage.parquet.part_writer import PartWriter
 from promlake.storage.parquet.parts import Part
 from promlake.storage.wal.log import remove_log
 
+from .key_order import Marked, united_in_parts
 from .writer import Writer
 
 _BLOCK_ROWS = 256 * 1024
@@ -99,28 +100,30 @@ class Flusher:
         stored = list(self.index.of_day(day))
         new = generation.new_series[day].final_segments() if day in generation.new_series else []
         new = [segment for segment in new if segment.name not in {other.name for other in stored}]
-        keys: dict[Table, list[Keys]] = {table: [] for table in heads}
+        marked: dict[Table, list[Marked]] = {table: [] for table in heads}
         for segment in [*stored, *new]:
             hours = segment.hours
             # Samples last, since their stale markers end histograms too.
             for table in sorted(heads, key=lambda table: table == Table.SAMPLES):
                 found = heads[table].activity(segment.ids, day, ALL_HOURS, first_only=False)
-                if len(rows := np.flatnonzero(found)):
-                    keys[table].append(segment.keys(rows))
+                if found.any():
+                    marked[table].append(Marked(segment, found != 0))
                     hours = _with_activity(hours, found)
             if segment in new:
                 segment.set_hours(hours)
             else:
                 self.index.save_hours(segment, hours)
+            segment.drop_pages()
         if new:
             self.index.publish(day, new)
-        if Table.SAMPLES in heads and keys.get(Table.HISTOGRAMS):
+        if Table.SAMPLES in heads and marked.get(Table.HISTOGRAMS):
             both = heads[Table.SAMPLES], heads[Table.HISTOGRAMS]
-            self.writer.collisions.between_tables(*both, unite(keys[Table.HISTOGRAMS])[0], day)
+            keys = unite([source.keys() for source in marked[Table.HISTOGRAMS]])[0]
+            self.writer.collisions.between_tables(*both, keys, day)
         with self.catalog.staging(day) as staged:
             parts, counts = [], []
             for table, head in heads.items():
-                written, repeats = self._write_rows(table, head, day, keys.pop(table), staged)
+                written, repeats = self._write_rows(table, head, day, marked.pop(table), staged)
                 parts += written
                 counts.append((table, repeats))
             self.catalog.replace_recent(day, staged, parts)
@@ -131,7 +134,7 @@ class Flusher:
         return written_rows + sum(repeats for _, repeats in counts)
 
     def _write_rows(
-        self, table: Table, head: HeadView, day: int, sources: Sequence[Keys], staged: Path
+        self, table: Table, head: HeadView, day: int, sources: Sequence[Marked], staged: Path
     ) -> tuple[list[Part], int]:
         manifest = self.catalog.manifest(day)
         writers = {
@@ -166,9 +169,9 @@ class Flusher:
                 writer.abandon()
 
 
-def _blocks_of(sources: Sequence[Keys], rows: int) -> Iterator[Keys]:
+def _blocks_of(sources: Sequence[Marked], rows: int) -> Iterator[Keys]:
     """All the keys in order, so many at a time that they have about `_BLOCK_ROWS` of the rows."""
-    block_series = max(_BLOCK_ROWS * sum(map(len, sources)) // max(rows, 1), 1)
+    block_series = max(_BLOCK_ROWS * sum(source.series for source in sources) // max(rows, 1), 1)
     for keys in united_in_parts(sources, _UNITED_FROM_A_SEGMENT):
         for first in range(0, len(keys), block_series):
             yield keys.take(slice(first, first + block_series))

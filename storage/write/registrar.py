@@ -53,7 +53,6 @@ class Registrar:
         self.index = index
         self._clocks = state.clocks
         self.is_warm = False
-        self._flushed_generation = 0
         # The segment from which series were last carried, and so mostly will be next.
         self._last_source = ""
         self.configure(settings)
@@ -176,7 +175,6 @@ class Registrar:
         return rows[outcomes != outcome.PRESENT]
 
     def expire(self, flushed_generation: int) -> None:
-        self._flushed_generation = flushed_generation
         # Senders that are catching up never would, if each of their samples were looked up in the index.
         now_ms, window_ms = self._clocks.data_now_ms(), self.window_ms
         behind_ms = now_ms - self.lag.typical_ms(window_ms // 2)
@@ -218,7 +216,7 @@ class Registrar:
         is_carried = np.zeros(len(fingerprints), np.bool_)
         if day < self._clocks.data_now_ms() // DAY_MS:  # The series of an earlier day may leave the disk.
             return is_carried
-        entries, ids = self.series.find_flushed(fingerprints, day - 1, self._flushed_generation)
+        entries, ids = self.series.find_flushed(fingerprints, day - 1)
         wanted = np.flatnonzero(is_new & (entries >= 0))
         for source, found, rows in self._find_in_day(day - 1, fingerprints.take(wanted, axis=0)):
             has_same_id = source.ids[rows] == ids[wanted[found]]

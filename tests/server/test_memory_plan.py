@@ -74,7 +74,7 @@ def test_a_given_size_holds_and_leaves_less_for_series():
         ({"memory_limit": "300MiB"}, "memory_limit.* is 300MiB, and the server needs at least 512MiB"),
         ({"read_memory": "1GiB"}, "more than memory_limit, which is 1GiB: .*leave out read_memory$"),
         ({"sample_cache_size": "2GiB"}, "sample_cache_size 2GiB, .*leave out sample_cache_size$"),
-        ({"head_samples": "20000000"}, "the head 1GiB, .*leave out head_samples$"),
+        ({"head_samples": "28000000"}, "the head 1GiB, .*leave out head_samples$"),
     ],
 )
 def test_what_cannot_fit_is_refused(flags, message):

@@ -1,6 +1,8 @@
 import numpy as np
 
+from promlake.common.units import DAY_MS
 from promlake.model.tables import Table
+from promlake.storage.head.generation import Generation
 from promlake.storage.head.head import Head
 from promlake.storage.wal.records import PointsRecord
 
@@ -20,3 +22,32 @@ def test_ids_that_share_a_bucket_are_told_apart_by_every_high_bit():
         for one, start, end in zip(series, piece.starts, piece.ends, strict=True):
             assert np.array_equal(piece.ts_ms[start:end], ts_ms[is_held & (ids == one)])
     assert view.activity(np.array([7, 0]), 0, 1, first_only=True).astype(bool).tolist() == [False, True]
+
+
+def test_times_of_any_spread_are_kept_exactly_and_wide_rows_count_twice():
+    chance = np.random.default_rng(6)
+    series, count = np.array([3, 3 + 2**21, 2**53 - 1]), 20_000
+    ids, ts_ms = chance.choice(series, count), chance.integers(-(2**61), 2**61, count)
+    ts_ms[::2] = chance.integers(-DAY_MS, DAY_MS, count // 2)
+    generation, views = Generation(1, 10 * count), []
+    for some in np.split(np.arange(count), 4):
+        span_ms = ts_ms[some].min(), ts_ms[some].max()
+        generation.add_points(PointsRecord(Table.SAMPLES, ids[some], ts_ms[some], some / 2, *span_ms))
+        views.append(generation.view().heads[Table.SAMPLES])
+    wide_rows = generation.heads[Table.SAMPLES].wide_rows
+    assert count / 4 < wide_rows < count and generation.fullness == (count + wide_rows) / (10 * count)
+    for view in views:
+        piece = view.read(series, series, -(2**61), 2**61)
+        for one, start, end in zip(series, piece.starts, piece.ends, strict=True):
+            rows = np.flatnonzero(ids[: view.size] == one)
+            assert np.array_equal(piece.ts_ms[start:end], ts_ms[rows])
+            assert np.array_equal(piece.cells[start:end].view(np.float64), rows / 2)
+        assert np.array_equal(view.ids()[1:], ids[: view.size])
+    assert np.array_equal(view.rows_by_day()[-1] - 1, np.flatnonzero(ts_ms // DAY_MS == -1))
+
+
+def test_a_live_fleet_whose_ids_come_from_a_hundred_starts_has_no_wide_rows():
+    ids, head = np.random.default_rng(7).integers(0, 2**47, 100), Head(10)
+    for ts_ms in range(1_800_000_000_000, 1_800_003_600_000, 60_000):
+        head.append(PointsRecord(Table.SAMPLES, ids, np.full(100, ts_ms), np.zeros(100), ts_ms, ts_ms))
+    assert head.wide_rows == 0
