@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -74,7 +75,6 @@ class _Evaluation:
         self._time_ms, self._read_ms = time_ms, read_ms
         self._warnings: list[str] = []
         self._doubts: Doubts = missing.doubts
-        self._part: QueryResult | None = None
 
     @lazy
     def _template_query(self) -> Callable[[str], list[Sample]]:
@@ -137,19 +137,21 @@ class _Evaluation:
     def _output_of(self, result: QueryResult) -> Output:
         rule = self._rule
         check_limit(rule.group.limit, len(result))
-        if rule.recorded is not None and rule.recorded[0] is result.labels:
+        if rule.recorded is not None and rule.recorded[0]() is result.labels:
             return recorded_output(rule.recorded[1], result)
         series = distinct_series(rule.spec, result.labels)
-        if result is self._part:  # Other labels are new each time, and hold on to the index.
-            rule.recorded = result.labels, series
+        # Its family or its kept plan has those labels for as long as they stay the same.
+        rule.recorded = weakref.ref(result.labels), series
         return recorded_output(series, result)
 
     def _run(self, convert: Callable[[QueryResult], T]) -> T:
         """On the samples as they are."""
         if self._rule.family is not None:
             (family, member), (doubts, overdue, _) = self._rule.family, self._missing
-            self._part = family.part(member, self._read_ms, overdue, bool(doubts), self._query_family)
-        return self._run_assuming(Assumption.NONE, convert) if self._part is None else convert(self._part)
+            part = family.part(member, self._read_ms, overdue, bool(doubts), self._query_family)
+            if part is not None:
+                return convert(part)
+        return self._run_assuming(Assumption.NONE, convert)
 
     def _query_family(
         self, expr: Expr, through: Callable[[Reader], Reader]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class Rule:
         # With its number among the members.
         self.family: tuple[Family, int] | None = None
         # The labels of its last result, and the series that they were recorded as.
-        self.recorded: tuple[LabelTable, SeriesSet] | None = None
+        self.recorded: tuple[weakref.ref[LabelTable], SeriesSet] | None = None
         # Other alerting rules may have alerts that look the same.
         self.has_namesake = False
         is_alert = isinstance(spec, AlertSpec)

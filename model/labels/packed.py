@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from promlake.common import work
-from promlake.common.arrays import arrow_of, string_buffers
+from promlake.common.arrays import arrow_of, offsets_of, string_buffers
 
 from .column import LabelColumn
 
@@ -49,6 +49,14 @@ class PackedLabels:
     names: tuple[str, ...]
     codes: NDArray[np.int32]
     dictionaries: Dictionaries
+
+    @classmethod
+    def of_columns(cls, columns: Mapping[str, LabelColumn]) -> PackedLabels:
+        """A copy of at least one, in the order of their names."""
+        strings = pa.concat_arrays([column.values for column in columns.values()])
+        firsts = offsets_of(np.array([len(column.values) for column in columns.values()]))
+        dictionaries = Dictionaries(strings, firsts, dict(zip(columns, itertools.count())))
+        return cls(tuple(columns), np.array([column.codes for column in columns.values()]), dictionaries)
 
     @classmethod
     def concatenate(cls, parts: Sequence[PackedLabels]) -> PackedLabels | None:

@@ -47,7 +47,17 @@ class LabelTable:
     A small table may also be `packed`, and its views then are too.
     """
 
-    __slots__ = ("_columns", "_known", "_load", "_load_rows", "_width", "names", "packed", "size")
+    __slots__ = (
+        "__weakref__",
+        "_columns",
+        "_known",
+        "_load",
+        "_load_rows",
+        "_width",
+        "names",
+        "packed",
+        "size",
+    )
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """A PromQL query, at an instant or over a range."""
 
+import sys
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from promlake.model.matchers import intersect
 from promlake.query.cache.results import CachedQuery, Refresh, ResultCache
 from promlake.query.engine.encoding import result_chunks
 from promlake.query.engine.engine import Grid, QueryResult
+from promlake.query.engine.kept_plans import PlanKey
 from promlake.query.engine.provisional import (
     PARTIAL_WARNING,
     PROVISIONAL_NOTE,
@@ -28,6 +30,7 @@ from .expressions import ExpressionRead, ranges_of
 
 # Keeping the result of fewer, and splicing it later, costs more than computing it again.
 _SAMPLES_NOT_WORTH_KEEPING = 100_000
+_TREE_BYTES_A_CHARACTER = 200
 _OTHER_STATS = (
     'value {} for parameter "stats" is deprecated and will be rejected in the next major release, '
     'use "true" or "all"'
@@ -81,18 +84,21 @@ class Query(ExpressionRead):
 
     def estimate(self, attempt: Attempt) -> Cost:
         start, meter, cached = time.monotonic(), attempt.meter, self._cached
+        plan_key = self._plan_key()
         if self._stats:
             attempt.reader.will_show_costs()
         if attempt.is_tiny and self._cache.has(self.text, self._grid, self._lookback_ms, self._view_key):
             cached = self._cached_query()
         if cached is None or (attempt.is_tiny and cached.look_up(attempt.reader)[0] is None):
             reader = with_layers(attempt.reader, self._layers)
-            attempt.prepared = self._engine.prepare(reader, self._expr, self._grid, meter, self._lookback_ms)
+            attempt.prepared = self._engine.prepare(
+                reader, self._expr, self._grid, meter, self._lookback_ms, plan_key
+            )
             is_worth_keeping = attempt.prepared.estimate.samples > _SAMPLES_NOT_WORTH_KEEPING
             if attempt.is_tiny and is_worth_keeping and self._cached_query() is not None:
                 raise work.TooSlowHere
         else:
-            attempt.prepared = Refresh(cached, attempt.reader, meter)
+            attempt.prepared = Refresh(cached, attempt.reader, meter, plan_key)
         self._planning_seconds = time.monotonic() - start
         return attempt.prepared.estimate
 
@@ -117,6 +123,14 @@ class Query(ExpressionRead):
     @property
     def _view_key(self) -> Hashable:
         return self.view and self.view.key
+
+    def _plan_key(self) -> PlanKey | None:
+        if self._stats:
+            return None
+        view = self._view_key
+        return PlanKey(
+            (self.text, view), _TREE_BYTES_A_CHARACTER * len(self.text) + sys.getsizeof(repr(view))
+        )
 
     def _cached_query(self) -> CachedQuery | None:
         # Stats describe the whole query, and provisional results change without a write.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from promlake.query.engine.engine import Engine, Grid, QueryResult
+from promlake.query.engine.kept_plans import PlanKey
 from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange, SeriesCount
 from promlake.query.guard.refusals import check_listing
 from promlake.query.meter import Cost, Meter
@@ -30,7 +31,10 @@ class RuleQuery(Read):
     def estimate(self, attempt: Attempt) -> Cost:
         attempt.reader.accept_partial()
         reader = self._through(attempt.reader)
-        prepared = attempt.prepared = self._engine.prepare(reader, self._expr, self._grid, attempt.meter)
+        # A rule has the same tree at each evaluation.
+        key = PlanKey(id(self._expr))
+        prepared = self._engine.prepare(reader, self._expr, self._grid, attempt.meter, plan_key=key)
+        attempt.prepared = prepared
         return prepared.estimate
 
     def answer(self, attempt: Attempt) -> Iterable[bytes]:

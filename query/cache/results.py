@@ -14,16 +14,17 @@ from promlake.common.errors import ExecutionError, OverLimitError
 from promlake.common.units import KIB, milliseconds
 from promlake.model.labels import LabelTable
 from promlake.query.engine.engine import Engine, Grid, PreparedQuery, QueryResult
+from promlake.query.engine.kept_plans import LARGEST_SHARE, PlanKey
+from promlake.query.engine.labelsets import detached
 from promlake.query.engine.notes import MOST_SHOWN
+from promlake.query.engine.plan import Overwritten
 from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Expr
 from promlake.storage.read.reader import Reader
 
-from .reuse import Overwritten, is_stepwise, lead_ms, overwritten_values
-from .splice import detached, points_bytes, splice
+from .reuse import agreeing, is_stepwise, lead_ms
+from .splice import points_bytes, splice
 
-# One result may not push out all the others.
-_LARGEST_SHARE = 0.25
 # The Python objects around an entry's arrays.
 _ENTRY_BYTES = 2 * KIB
 
@@ -55,7 +56,7 @@ class ResultCache:
 
     def __init__(self, engine: Engine, registry: CollectorRegistry | None = None) -> None:
         self.engine = engine
-        self.entries: Cache[_Entry] = Cache(engine.settings.result_cache_size)
+        self.entries: Cache[_Entry] = Cache(engine.cache_budget)
         self._queries = Counter(
             "promlake_result_cache_queries",
             "Range queries, by whether they reused an earlier result.",
@@ -73,7 +74,7 @@ class ResultCache:
         for source in ("cache", "engine"):
             self._steps.labels(source)
         Gauge(
-            "promlake_result_cache_bytes", "Memory that kept results hold.", registry=registry
+            "promlake_result_cache_bytes", "Memory that kept results and plans hold.", registry=registry
         ).set_function(lambda: self.entries.size_bytes)
 
     def has(self, text: str, grid: Grid, lookback_ms: int | None, view: Hashable) -> bool:
@@ -133,8 +134,8 @@ class CachedQuery(NamedTuple):
 class Refresh:
     """Stands in for a `PreparedQuery`, with the estimate of the steps that it must evaluate."""
 
-    def __init__(self, query: CachedQuery, reader: Reader, meter: Meter) -> None:
-        self._query, self._reader, self._meter = query, reader, meter
+    def __init__(self, query: CachedQuery, reader: Reader, meter: Meter, plan_key: PlanKey | None) -> None:
+        self._query, self._reader, self._meter, self._plan_key = query, reader, meter, plan_key
         self._entries = query.cache.entries
         self._prepare(*query.look_up(reader))
         if self._entry is not None and self._overwritten is None:
@@ -154,10 +155,10 @@ class Refresh:
         query = self._query
         self._entry, self._steps = entry, steps
         self._prepared: PreparedQuery = query.cache.engine.prepare(
-            self._reader, query.expr, steps, self._meter, query.key.lookback_ms
+            self._reader, query.expr, steps, self._meter, query.key.lookback_ms, self._plan_key
         )
         self.estimate = self._prepared.estimate
-        self._overwritten = overwritten_values(self._prepared.overwrites, entry.overwritten if entry else {})
+        self._overwritten = agreeing(self._prepared.overwritten, entry.overwritten if entry else {})
 
     def _start_over(self) -> None:
         # Should the guard now restart the read, it is priced in full.
@@ -184,7 +185,7 @@ class Refresh:
         return None
 
     def _keep(self, result: QueryResult) -> bool:
-        key, room_bytes = self._query.key, self._entries.budget_bytes * _LARGEST_SHARE
+        key, room_bytes = self._query.key, self._entries.budget_bytes * LARGEST_SHARE
         notes = (*result.warnings, *result.infos)
         size_bytes = (
             _ENTRY_BYTES + points_bytes(result) + sum(map(sys.getsizeof, (key.text, repr(key.view), *notes)))

@@ -1,12 +1,9 @@
 """Which expressions give the same value at a step, whatever range the step is part of."""
 
-from collections.abc import Iterable
-
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import MatchOp
-from promlake.query.engine import labelsets
-from promlake.query.engine.context import Overwrite
 from promlake.query.engine.operators.windows import adds_long_windows
+from promlake.query.engine.plan import Overwritten
 from promlake.query.promql.nodes import (
     Aggregate,
     Call,
@@ -20,14 +17,11 @@ from promlake.query.promql.nodes import (
     walk,
 )
 
-# For each place in the query that overwrites labels, the values that they had.
-Overwritten = dict[tuple[int, int], tuple[str, ...]]
-
 _REORDERING = ("histogram_", "label_", "sort")
 
 
 def is_stepwise(expr: Expr, step_ms: int, default_subquery_step_ms: int) -> bool:
-    """If so, a range may be evaluated in parts, as long as `overwritten_values` allows it too."""
+    """If so, a range may be evaluated in parts, as long as its parts are also `agreeing`."""
     match expr:
         case VectorSelector() | Subquery() if expr.at is not None:
             return False
@@ -70,18 +64,11 @@ def lead_ms(expr: Expr, lookback_ms: int) -> int | None:
     return lead - expr.offset_ms if lead is not None and isinstance(expr, Subquery) else lead
 
 
-def overwritten_values(overwrites: Iterable[Overwrite], earlier: Overwritten) -> Overwritten | None:
-    """`earlier`, and what these add. None if two series might end up with the same labels.
+def agreeing(overwritten: Overwritten | None, earlier: Overwritten) -> Overwritten | None:
+    """Both together. None if two series might end up with the same labels.
 
     That is an error even if they never have values at the same step, so no part of a range can show it.
     """
-    found = dict(earlier)
-    for position, labels, names in overwrites:
-        if labels.size:
-            if not labelsets.are_constant(labels, names):
-                return None
-            columns = (labels.read(name) for name in names)
-            values = tuple(column.values[int(column.codes[0])].as_py() for column in columns)
-            if found.setdefault(position, values) != values:
-                return None
-    return found
+    if overwritten is None or any(earlier.get(at, values) != values for at, values in overwritten.items()):
+        return None
+    return earlier | overwritten

@@ -4,38 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from promlake.model.labels import PAIR_BYTES, LabelTable
+from promlake.model.labels import LabelTable
 from promlake.query.engine import labelsets
 from promlake.query.engine.blocks import POINT_BYTES, SampleBlock, join_samples
 from promlake.query.engine.result import QueryResult
 from promlake.query.meter import Meter
 
-# A name as a Python string, in a tuple and a set.
-_NAME_BYTES = 150
-
 
 def points_bytes(result: QueryResult) -> int:
     return _points(result).size_bytes
-
-
-def detached(labels: LabelTable, room_bytes: float) -> tuple[LabelTable, int] | None:
-    """A copy that keeps no selection or index file alive, and its size. None if it needs more room."""
-    if labels.is_sparse:
-        if labels.text_bytes(PAIR_BYTES).sum() > room_bytes:
-            return None
-        rows = labels.to_rows()
-        size_bytes = rows.size_bytes + 16 * len(rows.pairs) + _NAME_BYTES * len(labels.names)
-        return LabelTable.from_rows(rows), size_bytes
-    columns, size_bytes = {}, 0
-    for name in labels.names:
-        column = labels.column(name)
-        if size_bytes + column.codes.nbytes + column.used_bytes() > room_bytes:
-            return None
-        column = column.detached()
-        if len(column.values) > 1:
-            columns[name] = column
-            size_bytes += column.size_bytes
-    return LabelTable.from_columns(labels.size, columns), size_bytes
 
 
 def splice(old: QueryResult, start_ms: int, new: QueryResult, new_start_ms: int, meter: Meter) -> QueryResult:

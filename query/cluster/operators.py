@@ -78,6 +78,8 @@ def _steps_of(part: Grid, whole: Grid) -> slice:
 class RemoteFolded(Folded):
     """Each task folds its series, and the states are merged in the order of the series."""
 
+    can_be_kept = False
+
     def __init__(self, node: Aggregate, vector: Operator, operand: Operand) -> None:
         super().__init__(node, vector)
         self._operand = operand
@@ -120,6 +122,8 @@ class RemoteFolded(Folded):
 
 class RemoteSeries(Operator):
     """Tasks return each series' values at the steps, for an operator that needs them all, such as `topk`."""
+
+    can_be_kept = False
 
     def __init__(self, vector: Operator, operand: Operand) -> None:
         super().__init__(vector.context, vector.labels)

@@ -13,6 +13,7 @@ from promlake.common.lazy import lazy
 from promlake.common.units import MIB
 from promlake.model.labels import LabelTable
 from promlake.model.matchers import Selector
+from promlake.model.tables import Table
 from promlake.query.meter import Meter
 
 from .notes import Notes
@@ -55,6 +56,10 @@ class Source:
     def resolution(self) -> Resolution:
         return choose_resolution(self.selection, self.wanted)
 
+    @lazy
+    def has_histograms(self) -> bool:
+        return self.selection.has_rows(Table.HISTOGRAMS)
+
 
 class Context:
     """`block_cells` bounds a block's cells and samples. `held_bytes` is what a time slice may keep whole."""
@@ -84,6 +89,11 @@ class Context:
         self._selections: dict[tuple[Selector, int, int], Selection] = {}
         # By the id of the selector, which the value keeps alive. Hashing a selector takes many calls.
         self._sources: dict[tuple[object, ...], Source] = {}
+
+    def start_over(self) -> None:
+        """After the scheduler has stopped a run that will be made again."""
+        self.notes = Notes()
+        self.scheduler.resume()
 
     def select(self, wanted: SelectorRange) -> Selection:
         selection = self._selections.get(key := (wanted.selector.matchers, wanted.start_ms, wanted.end_ms))

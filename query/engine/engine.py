@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from prometheus_client import CollectorRegistry, Gauge
 
 from promlake.common import work
+from promlake.common.cache import Cache, CacheBudget
 from promlake.common.container import usable_cores
 from promlake.common.units import milliseconds
 from promlake.query.meter import Meter
@@ -15,6 +16,7 @@ from promlake.query.promql.nodes import Expr
 
 from .context import Context
 from .grid import Grid
+from .kept_plans import Kept, PlanKey, PlanSlot
 from .planner import NewPlanner, local_planner
 from .prepared import PreparedQuery
 from .result import QueryResult
@@ -39,6 +41,9 @@ class Engine:
     ) -> None:
         self._new_planner = new_planner
         self.settings = settings or EngineSettings()
+        # Plans share it with results.
+        self.cache_budget = CacheBudget(self.settings.result_cache_size)
+        self._plans: Cache[Kept] = Cache(self.cache_budget)
         self._threads = self.settings.query_threads or usable_cores()
         self._pool = ThreadPoolExecutor(max(self._threads - 1, 1), "promlake-engine")
         Gauge("promlake_query_threads", "Threads that one query can keep busy.", registry=registry).set(
@@ -50,14 +55,22 @@ class Engine:
         return self._timing(grid, lookback_ms).selector_ranges(grid.bind(expr), grid)
 
     def prepare(
-        self, reader: Reader, expr: Expr, grid: Grid, meter: Meter, lookback_ms: int | None = None
+        self,
+        reader: Reader,
+        expr: Expr,
+        grid: Grid,
+        meter: Meter,
+        lookback_ms: int | None = None,
+        plan_key: PlanKey | None = None,
     ) -> PreparedQuery:
-        """Select the query's series. No sample is read yet."""
+        """Select the query's series. No sample is read yet. With `plan_key`, its plan may serve again."""
         scheduler = Scheduler(self._pool, self._threads, meter)
         timing = self._timing(grid, lookback_ms)
         context = Context(reader, meter, scheduler, timing, self.settings.delayed_name_removal)
+        may_keep = self.cache_budget.limit_bytes and not expr.query_functions
+        slot = PlanSlot(self._plans, plan_key, expr, timing) if plan_key and may_keep else None
         with work.working_for(meter):
-            return PreparedQuery(context, grid.bind(expr), grid, self._new_planner)
+            return PreparedQuery(context, grid.bind(expr), grid, self._new_planner, slot)
 
     def close(self) -> None:
         self._pool.shutdown()

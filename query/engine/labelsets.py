@@ -18,10 +18,12 @@ from promlake.common.arrays import numpy_of, offsets_of
 from promlake.model.labels import (
     FEW_NAMES,
     METRIC_NAME,
+    MOST_PACKED_SETS,
     PAIR_BYTES,
     LabelColumn,
     LabelRows,
     LabelTable,
+    PackedLabels,
     sorted_dictionary,
 )
 from promlake.model.strong_fingerprint import label_set_hashes
@@ -39,6 +41,8 @@ NO_LABELS = LabelTable.from_columns(1, {})
 _LARGEST_KEY = 2**62
 _FEW_ROWS = 256
 KEYS_PER_CALL = 1 << 18
+# A name as a Python string, in a tuple and a set.
+_NAME_BYTES = 150
 
 
 class Groups(NamedTuple):
@@ -170,6 +174,28 @@ def take(labels: LabelTable, rows: NDArray[Any], names: Iterable[str] | None = N
 
 def without(labels: LabelTable, unwanted: Collection[str]) -> LabelTable:
     return labels.view(None, set(labels.names).difference(unwanted), LabelTable.read)
+
+
+def detached(labels: LabelTable, room_bytes: float) -> tuple[LabelTable, int] | None:
+    """A copy that keeps no selection or index file alive, and its size. None if it needs more room."""
+    if labels.is_sparse:
+        if labels.text_bytes(PAIR_BYTES).sum() > room_bytes:
+            return None
+        rows = labels.to_rows()
+        size_bytes = rows.size_bytes + 16 * len(rows.pairs) + _NAME_BYTES * len(labels.names)
+        return LabelTable.from_rows(rows), size_bytes
+    columns, size_bytes = {}, 0
+    for name in labels.names:
+        column = labels.column(name)
+        if size_bytes + column.codes.nbytes + column.used_bytes() > room_bytes:
+            return None
+        column = column.detached()
+        if len(column.values) > 1:
+            columns[name] = column
+            size_bytes += column.size_bytes
+    if labels.size <= MOST_PACKED_SETS and 0 < len(columns) <= FEW_NAMES:
+        return LabelTable.from_packed(PackedLabels.of_columns(columns)), size_bytes
+    return LabelTable.from_columns(labels.size, columns), size_bytes
 
 
 def constant_column(size: int, value: str) -> LabelColumn:

@@ -45,7 +45,7 @@ from .operators.sorting import sort_by_labels, sort_by_value
 from .operators.windows import PICKING_FUNCTIONS, WINDOW_FUNCTIONS, Windowed
 from .timing import Window
 
-_MAY_READ_TO_PLAN = ("count_values", "info", "histogram_quantiles")
+MAY_READ_TO_PLAN = ("count_values", "info", "histogram_quantiles")
 _READ_TOTALS = ("histogram_count", "histogram_sum", "histogram_avg")
 _READ_BUCKETS = ("histogram_quantile", "histogram_quantiles", "histogram_fraction")
 _WITH_PARAMETER: dict[str, Callable[[nodes.Aggregate, Operator, Scalar], Operator]] = {
@@ -58,7 +58,7 @@ _WITH_PARAMETER: dict[str, Callable[[nodes.Aggregate, Operator, Scalar], Operato
 
 
 def reads_samples_to_plan(expr: Expr) -> bool:
-    return not expr.calls.isdisjoint(_MAY_READ_TO_PLAN) and any(map(_has_labels_from_samples, walk(expr)))
+    return not expr.calls.isdisjoint(MAY_READ_TO_PLAN) and any(map(_has_labels_from_samples, walk(expr)))
 
 
 def _has_labels_from_samples(node: Expr) -> bool:

@@ -76,6 +76,9 @@ class Scheduler:
             wait([future for future in self._submitted if not future.cancel()])
             self._submitted.clear()
 
+    def resume(self) -> None:
+        self._stopped = False
+
     def _run_here(self, task: Callable[[], _Result]) -> _Result:
         self.checkpoint()
         return task()

@@ -105,6 +105,17 @@ class Timing(NamedTuple):
     def step_ms(self, subquery: Subquery) -> int:
         return subquery.step_ms or self.default_subquery_step_ms
 
+    def step_counts(self, expr: Expr, grid: Grid) -> list[int]:
+        """The grid's, and then those of each subquery."""
+        counts, pending = [grid.size], [(expr, grid)]
+        while pending:
+            node, steps = pending.pop()
+            if isinstance(node, Subquery):
+                steps = self.window(node).inner_grid(steps, self.step_ms(node))
+                counts.append(steps.size)
+            pending += [(child, steps) for child in children(node)]
+        return counts
+
     def info_selector(self, call: Call) -> VectorSelector:
         """What `info()` reads. It follows the `offset` and `@` of its argument's first selector."""
         given = unwrap(call.args[1]) if len(call.args) > 1 else None

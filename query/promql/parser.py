@@ -69,7 +69,7 @@ _CALLABLE = (TokenKind.IDENTIFIER, "start", "end")
 # Dashboards send the same shapes again and again, and a tree never changes.
 _shapes: Cache[Shape] = Cache(16 * MIB)
 _selector_shapes: Cache[Shape] = Cache(_shapes.budget)
-_REMEMBERED_CHARACTERS = 4096
+_REMEMBERED_CHARACTERS = 16_384
 _PART_BYTES, _CHARACTER_BYTES = 2000, 16
 
 

@@ -37,10 +37,14 @@ class PlanNode:
 
     `held_bytes_per_step` is the memory kept beyond single blocks. `max_span_ms` is the longest time that
     storage reads efficiently at once.
+
+    A kept plan runs again, with another context and at other times: see `plan`.
     """
 
+    can_be_kept = True
+
     def __init__(self, context: Context, *inputs: PlanNode) -> None:
-        self.context = context
+        self.context, self.inputs = context, inputs
         self.held_bytes_per_step: int = 0
         self.max_span_ms: int = MAX_TIME_MS
         self.may_hold_histograms: bool = False
@@ -49,8 +53,11 @@ class PlanNode:
             self.max_span_ms = min(node.max_span_ms, self.max_span_ms)
             self.may_hold_histograms |= node.may_hold_histograms
 
-    def steps_that_fit(self) -> int:
-        return max(self.context.held_bytes // max(self.held_bytes_per_step, 1), 1)
+    def end_run(self) -> None:
+        """Forget whatever a run has left in it."""
+
+    def steps_that_fit(self, context: Context | None = None) -> int:
+        return max((context or self.context).held_bytes // max(self.held_bytes_per_step, 1), 1)
 
     def steps_in_a_slice(self, grid: Grid) -> int:
         return min(self.steps_that_fit(), self.max_span_ms // grid.step_ms + 1, self.context.block_cells)

@@ -162,6 +162,8 @@ class Estimated(Operator):
         if not len(self._malformed):
             return
         rows = self._malformed[holds_float(whole.cells[self._malformed]).any(axis=1)]
+        if not len(rows):
+            return
         labels = labelsets.take(self._vector.labels, rows, (METRIC_NAME, _BOUND))
         distinct = labelsets.group(labels, labels.names)
         for found in labels.take(distinct.firsts).to_dicts():

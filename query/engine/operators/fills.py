@@ -43,6 +43,9 @@ class _Watched(OfVector):
         super().__init__(vector, vector.labels)
         self._groups = _signatures(vector, matching)
         self.held_bytes_per_step += self._groups.size
+        self.end_run()
+
+    def end_run(self) -> None:
         self.seen = np.zeros((0, 0), np.bool_)
 
     def tasks(self, grid: Grid) -> Iterator[Task]:

@@ -88,6 +88,9 @@ class OnlyOneEver(OfVector):
         self._ids = groups.ids
         self._owners = np.full(groups.size, -1)
 
+    def end_run(self) -> None:
+        self._owners.fill(-1)
+
     def tasks(self, grid: Grid) -> Iterator[Task]:
         for block in self.context.in_order(then(self._vector.tasks(grid), Block.without_empty_rows)):
             ids = self._ids[block.rows]

@@ -40,24 +40,32 @@ class Stored(RangeVector):
     """
 
     def __init__(self, context: Context, source: Source, window: Window, names_resets: bool) -> None:
-        wanted = source.wanted
-        self._selection = selection = source.selection
-        super().__init__(context, selection.labels, window)
-        self._wanted, self._names_resets = wanted, names_resets
-        self.may_hold_histograms = selection.has_rows(Table.HISTOGRAMS)
+        super().__init__(context, source.selection.labels, window)
+        self._names_resets = names_resets
+        self.may_hold_histograms = source.has_histograms
+        self.read_from(source)
+
+    def read_from(self, source: Source) -> None:
+        """Each must have the same series."""
+        self.source, wanted, window = source, source.wanted, self.window
         samples, span_ms = source.resolution.samples, wanted.end_ms - wanted.start_ms + 1
         self._minds_lives = span_ms > _SHORT_RANGE_MS and self.labels.size > _FEW_SERIES
-        series_at_once = selection.lives.mean_alive(*wanted[1:3]) if self._minds_lives else self.labels.size
+        series_at_once = (
+            source.selection.lives.mean_alive(*wanted[1:3]) if self._minds_lives else self.labels.size
+        )
         self._row_group_samples_per_ms = (
             samples * min(_SERIES_PER_ROW_GROUP / max(series_at_once, 1), 1) / span_ms
         )
         if samples and window.at_ms is None:
             self.max_span_ms = max(efficient_span_ms(samples, series_at_once, span_ms), 4 * window.length_ms)
 
+    def end_run(self) -> None:
+        del self.source
+
     def tasks(self, grid: Grid) -> Iterator[SampleTask]:
-        context, selection = self.context, self._selection
+        context, selection, wanted = self.context, self.source.selection, self.source.wanted
         start_ms, end_ms = self.window.span_ms(grid)
-        start_ms, end_ms = max(start_ms, self._wanted.start_ms), min(end_ms, self._wanted.end_ms)
+        start_ms, end_ms = max(start_ms, wanted.start_ms), min(end_ms, wanted.end_ms)
         if self._minds_lives:
             rows = selection.lives.rows_between(start_ms, end_ms)
         else:
@@ -75,12 +83,12 @@ class Stored(RangeVector):
             yield functools.partial(self._read, rows[first:end], (start_ms, end_ms), series_bytes)
 
     def _read(self, rows: Rows, span_ms: tuple[int, int], series_bytes: int) -> SampleBlock:
-        keeps_stale = self._wanted.function == INSTANT_SELECTOR
+        selection, function = self.source.selection, self.source.wanted.function
         with self.context.meter.holding(len(rows) * series_bytes):
             samples = read_samples(
-                self.context, self._selection, rows, span_ms, keeps_stale, self.may_hold_histograms
+                self.context, selection, rows, span_ms, function == INSTANT_SELECTOR, self.may_hold_histograms
             )
-            if samples.histograms is None or self._wanted.function not in _PASS_ON_HINTS:
+            if samples.histograms is None or function not in _PASS_ON_HINTS:
                 return samples
             return with_reset_hints(self.context, samples, self._names_resets)
 

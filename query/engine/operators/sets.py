@@ -1,6 +1,7 @@
 """`and`, `unless` and `or`. They hold only whether each signature has a value at each step."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,10 +35,15 @@ def _are_apart(one: LabelTable, other: LabelTable, matching: VectorMatching) -> 
     return len(own) <= FEW_NAMES and any(side.peek(name).codes.all() for side, name in own)
 
 
-class _Presence:
-    """Where the `marker` has values, for the signatures that it shares with the `subject`."""
+class _Presence(NamedTuple):
+    """Where a marker has values, for the signatures that it shares with a subject."""
 
-    def __init__(self, marker: Operator, subject: Operator, matching: VectorMatching) -> None:
+    slot_count: int
+    marker_slots: Rows
+    subject_slots: Rows
+
+    @classmethod
+    def of(cls, marker: Operator, subject: Operator, matching: VectorMatching) -> "_Presence":
         if _are_apart(marker.labels, subject.labels, matching):
             marker_signatures, count = np.zeros(marker.labels.size, np.int64), 1
             subject_signatures = np.ones(subject.labels.size, np.int64)
@@ -50,15 +56,13 @@ class _Presence:
         is_shared[count] = False
         slots = np.where(is_shared, np.cumsum(is_shared) - 1, -1)
         # The last slot, which -1 selects, is never marked.
-        self.slot_count = int(np.count_nonzero(is_shared)) + 1
-        self._marker_slots: Rows = slots[marker_signatures]
-        self._subject_slots: Rows = slots[subject_signatures]
+        return cls(int(np.count_nonzero(is_shared)) + 1, slots[marker_signatures], slots[subject_signatures])
 
     def mark(self, seen: NDArray[np.bool_], block: Block) -> None:
-        mark_present(block.cells, self._marker_slots[block.rows], seen)
+        mark_present(block.cells, self.marker_slots[block.rows], seen)
 
     def filter(self, seen: NDArray[np.bool_], block: Block, keep_seen: bool) -> Block:
-        wanted = seen[self._subject_slots[block.rows]] == keep_seen
+        wanted = seen[self.subject_slots[block.rows]] == keep_seen
         return block._replace(cells=np.where(wanted, block.cells, ABSENT))
 
 
@@ -68,7 +72,7 @@ class Filtered(OfVector):
     def __init__(self, left: Operator, right: Operator, matching: VectorMatching, keep_matched: bool) -> None:
         super().__init__(left, left.labels, right)
         self._right, self._keep_matched = right, keep_matched
-        self._presence = _Presence(right, left, matching)
+        self._presence = _Presence.of(right, left, matching)
         self.held_bytes_per_step += self._presence.slot_count
         self.may_hold_histograms = left.may_hold_histograms
 
@@ -89,7 +93,7 @@ class _Appended(Operator):
     def __init__(self, left: Operator, right: Operator, matching: VectorMatching) -> None:
         super().__init__(left.context, LabelTable.concatenate([left.labels, right.labels]), left, right)
         self._left, self._right = left, right
-        self._presence = _Presence(left, right, matching)
+        self._presence = _Presence.of(left, right, matching)
         self.shares_signatures = self._presence.slot_count > 1
         self.held_bytes_per_step += self._presence.slot_count
         self.max_rows_per_step = left.max_rows_per_step + right.max_rows_per_step

@@ -70,11 +70,15 @@ class Pinned(Operator):
 
     def __init__(self, inner: Operator, time_ms: int) -> None:
         super().__init__(inner.context, inner.labels)
+        self.inputs = (inner,)
         self._inner = inner
         self._time_ms = time_ms
         self.may_hold_histograms = inner.may_hold_histograms
         self.max_rows_per_step = inner.max_rows_per_step
         self._points: SampleBlock | None = None
+
+    def end_run(self) -> None:
+        self._points = None
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
         if self._points is None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common.errors import ExecutionError
-from promlake.model.labels import METRIC_NAME
+from promlake.model.labels import METRIC_NAME, LabelTable
 from promlake.query.engine import notes
 from promlake.query.engine.blocks import Block, SampleBlock
 from promlake.query.engine.cells import Cells, holds_float, holds_histogram, present
@@ -78,10 +78,10 @@ class Windowed(Operator):
         self.may_hold_histograms &= call.name in _GIVE_HISTOGRAMS
         overlap = min(grid.size, source.window.length_ms // grid.step_ms)
         self._adds_long_windows = adds_long_windows(call.name, overlap)
-        # For each metric name's code, whether it is yet to be reported as no counter's.
+        # For each metric name's code, whether it is to be reported as no counter's.
         self._suspects: NDArray[np.bool_] | None = None
         if call.name in ("rate", "increase") and not _names_a_counter(call.args[0]):
-            self._metrics = self.labels.column(METRIC_NAME).compact()
+            self._metrics = self.labels.column(METRIC_NAME).detached()
             names = self._metrics.values.to_pylist()
             suspects = [bool(name) and not name.endswith(_COUNTER_SUFFIXES) for name in names]
             self._suspects = np.array(suspects) if any(suspects) else None
@@ -91,7 +91,7 @@ class Windowed(Operator):
         tasks = self._source.evaluated(grid, evaluate)
         if self._suspects is None:
             return tasks
-        return then(tasks, functools.partial(self._note_non_counters, self._suspects))
+        return then(tasks, functools.partial(self._note_non_counters, self._suspects.copy()))
 
     def _evaluate(self, parameters: Cells, samples: SampleBlock, grid: Grid) -> Block:
         if self._source.window.edges:
@@ -150,9 +150,9 @@ class Windowed(Operator):
         codes = self._metrics.codes[block.rows]
         if (open_cases := suspects[codes]).any():
             open_cases &= holds_float(block.cells).any(axis=1)
-            rows = block.rows[open_cases]
+            names = LabelTable.from_columns(self.labels.size, {METRIC_NAME: self._metrics})
             self.context.notes.about_metrics(
-                notes.MAYBE_NOT_A_COUNTER, self.labels, rows, self._first_argument
+                notes.MAYBE_NOT_A_COUNTER, names, block.rows[open_cases], self._first_argument
             )
             suspects[codes[open_cases]] = False
         return block

@@ -143,6 +143,21 @@ def test_random_writes_late_samples_and_deletes_never_change_an_answer(server):
     assert hits(server) > 4 * len(REUSED)
 
 
+def test_views_share_no_plan_and_no_result(server):
+    start = MIDNIGHT + 4 * 86_400
+    teams = {"a": 1, "b": 2}
+    write(
+        server.url, [steady("owned", start, start + 900, value, team=team) for team, value in teams.items()]
+    )
+    for end in range(start + 600, start + 660, STEP):
+        for team, value in teams.items():
+            view = {"extra_filters[]": f'{{team="{team}"}}'}
+            (one,) = checked(server, "owned * 1", start, end, **view)["data"]["result"]
+            (latest,) = server.data("/api/v1/query", {"query": "owned * 1", "time": end, **view})["result"]
+            assert one["metric"] == latest["metric"] == {"team": team}
+            assert one["values"][-1] == latest["value"] == [end, str(value)]
+
+
 def test_a_refresh_reads_only_what_is_new_or_changed(server):
     start = MIDNIGHT + 86_400
     end = start + 7200
