@@ -3,6 +3,7 @@
 import bisect
 import logging
 import os
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from promlake.common.words import PADDING_BYTES, as_int
 from promlake.model.rows import Assembled, Piece, in_time_order
 
 from .blocks import unpack
-from .copies import HotCopy
+from .copies import HotCopy, NamelessFile
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,9 @@ _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # Only Linux has it.
 _MOST_BYTES, _MOST_READS = 2 * MIB, 256
 # Reading past so much costs no more than another system call.
 _GAP_BYTES = 10 * KIB
+# A local SSD answers within this, which is less than starting again on a thread would take.
+_POLLED_SECONDS = 0.0005
+_Span = tuple[NamelessFile, memoryview, int]
 
 
 def read_copies(
@@ -45,11 +49,14 @@ def read_copies(
         return None
     with work.holding(size_bytes):
         content, at = np.empty(size_bytes + PADDING_BYTES, np.uint8), 0
-        room = content.data
+        room, spans = content.data, []
         for number, start, end in reads[:count].tolist():
-            if not _read_into(room[at : at + end - start], copies[number], start):
+            if (file := copies[number].file) is None:
                 return None
+            spans.append((file, room[at : at + end - start], start))
             at += end - start
+        if not _fill(spans):
+            return None
         try:
             rows = unpack(content, sources, ids, span_ms, head)
         except DamagedFileError:
@@ -62,18 +69,22 @@ def read_copies(
     return None if rows is None else in_time_order(rows)[0]
 
 
-def _read_into(room: memoryview, copy: HotCopy, start: int) -> bool:
-    """Bytes that the operating system has cached are no reason to wait."""
-    if (file := copy.file) is None:
-        return False
+def _fill(spans: Sequence[_Span]) -> bool:
+    """What the system has cached is no reason to wait. Asking for the rest starts all its reads at once."""
+    deadline = time.monotonic() + _POLLED_SECONDS
     try:
-        if _NO_WAIT and os.preadv(file.descriptor, [room], start, _NO_WAIT) == len(room):
-            return True
+        while spans := [span for span in spans if not _fill_from_cache(*span)]:
+            if time.monotonic() > deadline:
+                work.before_waiting()
+                return all(os.preadv(file.descriptor, [room], at) == len(room) for file, room, at in spans)
     except OSError:
-        pass
-    work.before_waiting()
+        return False
+    return True
+
+
+def _fill_from_cache(file: NamelessFile, room: memoryview, start: int) -> bool:
     try:
-        return os.preadv(file.descriptor, [room], start) == len(room)
+        return bool(_NO_WAIT) and os.preadv(file.descriptor, [room], start, _NO_WAIT) == len(room)
     except OSError:
         return False
 
