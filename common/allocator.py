@@ -28,7 +28,7 @@ advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 def keep_freed_memory() -> None:
     """With glibc's defaults, page faults double a scan's time."""
     if hasattr(_libc, "malloc_trim"):
-        _libc.mallopt(_M_ARENA_MAX, 2)
+        _libc.mallopt(_M_ARENA_MAX, 1)  # Each further one would grow to its own peak.
         _libc.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
         _libc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
 

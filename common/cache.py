@@ -41,13 +41,21 @@ class CacheBudget:
             (self._protected if protected else self._ordinary)[key] = (value, size_bytes)
             self.size_bytes += size_bytes
             self._protected_bytes += size_bytes if protected else 0
-            while self.size_bytes > self.limit_bytes:
-                is_over_share = self._protected_bytes > _PROTECTED_SHARE * self.limit_bytes
-                self._discard(next(iter(self._protected if is_over_share else self._ordinary)))
+            self._evict()
+
+    def resize(self, limit_bytes: int) -> None:
+        with self._lock:
+            self.limit_bytes = limit_bytes
+            self._evict()
 
     def discard(self, key: Hashable) -> None:
         with self._lock:
             self._discard(key)
+
+    def _evict(self) -> None:
+        while self.size_bytes > self.limit_bytes:
+            is_over_share = self._protected_bytes > _PROTECTED_SHARE * self.limit_bytes
+            self._discard(next(iter(self._protected if is_over_share else self._ordinary)))
 
     def _discard(self, key: Hashable) -> None:
         if (entry := self._ordinary.pop(key, None)) is not None:

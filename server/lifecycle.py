@@ -119,6 +119,7 @@ class _Process:
         logger.info(
             "Ready after %.1f s, with data in %s", time.monotonic() - started, self._settings.data_dir
         )
+        self._spawn(self._load_kernels)
         self._spawn(self._look_after_memory)
         if self._on_ready is not None:
             self._on_ready(self._url, self._stopping)
@@ -155,14 +156,17 @@ class _Process:
         runtime.settle_process()
         self._front.handlers = handlers
 
-    def _look_after_memory(self) -> None:
+    def _load_kernels(self) -> None:
         from .kernels import load_kernels
 
         if not self._stopping.wait(_PRELOAD_DELAY_SECONDS):
             load_kernels(self._stopping)
             drop_compiler_pages()
+
+    def _look_after_memory(self) -> None:
         while self._services is not None and not self._stopping.wait(_MEMORY_INTERVAL_SECONDS):
             self._services.fit_reads_to_series()
+            self._services.fit_cache_to_heads()
             return_free_memory()
 
     def _reload(self) -> None:

@@ -19,7 +19,7 @@ LEAST_LIMIT_BYTES = 512 * MIB
 # What no setting sizes: Python and its libraries, the kernels, a flush and a merge, requests that are being
 # received or decoded, and the idle SQL worker. Running SQL and regex processes count as reads.
 _BASE_BYTES = 320 * MIB
-# A row and its bucket, in the head that takes writes and in the one that is being flushed.
+# A row, in the head that takes writes and in the one that is being flushed.
 _HEAD_SAMPLE_BYTES = 2 * 20
 # Its entry in the table of active series (two around midnight), and its index.
 _SERIES_BYTES = 180

@@ -197,6 +197,10 @@ class Services:
                 self.settings = settings
                 self.reads.reconfigure(settings)
 
+    def fit_cache_to_heads(self) -> None:
+        if self._writer:
+            self._writer.fit_cache_to_heads()
+
     def _active_series(self) -> int:
         return self._writer.active_series if self._writer else 0
 

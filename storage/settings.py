@@ -58,11 +58,12 @@ class StoreSettings(BaseModel):
         default=4_000_000,
         ge=1,
         le=256_000_000,
-        description="Samples held in memory, at 16 bytes each, before a flush. The head grows to two for "
-        "each active series, up to fourfold.",
+        description="Samples held before a flush, at 16 bytes each. The head grows to two per "
+        "active series, up to fourfold.",
     )
     sample_cache_size: ByteSize = Field(
-        default=256 * MIB, description="Memory for decoded samples and Parquet footers."
+        default=256 * MIB,
+        description="Memory for decoded samples and Parquet footers. Overdue heads borrow from it.",
     )
     index_cache_size: ByteSize = Field(
         default=128 * MIB,

@@ -32,6 +32,8 @@ from .write.registrar import LimitUse
 if TYPE_CHECKING:
     from .bucket.writer.link import BucketLink
 
+_LEAST_CACHE_SHARE = 0.25
+
 
 class Store:
     """Opening it locks the directory and recovers from any crash. All methods are thread-safe.
@@ -123,6 +125,13 @@ class Store:
         """Take on new limits on active series. The other settings need a restart."""
         with self.components.writer.lock:
             self.components.writer.registrar.configure(settings)
+
+    def fit_cache_to_heads(self) -> None:
+        """Heads that outstay their time borrow from the sample cache, so that overload adds little memory."""
+        components = self.components
+        size_bytes = components.settings.sample_cache_size
+        left_bytes = size_bytes - components.writer.overdue_head_bytes
+        components.caches.budget.resize(max(left_bytes, int(_LEAST_CACHE_SHARE * size_bytes)))
 
     def limit_uses(self, count: int) -> list[LimitUse]:
         return self.components.writer.limit_uses(count)

@@ -49,6 +49,8 @@ class _Tally:
 
     def drop_unused(self, numbers: NDArray[np.int32]) -> None:
         """Keep only these values, and renumber them in place."""
+        if 2 * np.count_nonzero(self.counts) >= len(self.numbers):  # Those of active series are in use.
+            return
         used = np.zeros(len(self.numbers), np.bool_)
         used[numbers] = True
         if 2 * np.count_nonzero(used) < len(used):

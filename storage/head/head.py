@@ -31,6 +31,7 @@ from promlake.model.tables import STALE_BITS
 from promlake.storage.index.hours import ALL_HOURS, LIVE_BIT
 from promlake.storage.wal.records import PointsRecord
 
+ROW_BYTES = 20  # With its bucket.
 _LINK, _CELL = range(2)  # Fields of a row.
 _ID_HIGH, _START_MS = range(2)  # Fields of a frame, which holds what many rows have in common.
 # An id's low bits are those of its bucket's number, so there are never fewer buckets than this.

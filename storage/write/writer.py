@@ -7,6 +7,7 @@ calls `append`; the flusher calls `cut` and `release`. Readers take `views`, whi
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ from promlake.storage.catalog.state import State
 from promlake.storage.head.active_kernels import COLLIDING, NEEDLESS
 from promlake.storage.head.changes import Changes
 from promlake.storage.head.generation import Generation, GenerationView
-from promlake.storage.head.head import HeadView
+from promlake.storage.head.head import ROW_BYTES, HeadView
 from promlake.storage.index.segment import Segment
 from promlake.storage.metrics import StorageMetrics
 from promlake.storage.wal.log import LogWriter
@@ -40,6 +41,8 @@ logger = logging.getLogger(__name__)
 # Senders time out after as little as 5 s.
 MOST_WAIT_FOR_FLUSH_SECONDS = 3.0
 _RETRY_AFTER_FAULT_SECONDS = 2.0
+# A flush that is on time ends before the next generation is a quarter full.
+_USUAL_GENERATIONS = 1.25
 
 
 @dataclass(eq=False)
@@ -58,6 +61,8 @@ class Writer:
         self.flush_wanted = threading.Event()
         # The last takes writes. One before it is being flushed. Replaced whole, so readers need no lock.
         self.generations: tuple[Generation, ...] = (Generation(1, self.head_samples),)
+        # The rows of flushed heads, which last until their last reader ends, and how many each has.
+        self._flushed_rows: list[tuple[weakref.ref[NDArray[np.int64]], int]] = []
         self.changes = Changes()
         self.crowding = Crowding()
         self.collisions = CollisionReporter(self.registrar.index, self.metrics)
@@ -77,6 +82,14 @@ class Writer:
     @property
     def log_bytes(self) -> int:
         return sum(generation.log_bytes for generation in self.generations)
+
+    @property
+    def overdue_head_bytes(self) -> int:
+        """What heads take beyond the usual, because a flush is late or slow reads still hold flushed ones."""
+        generations = self.generations
+        rows = sum(generation.rows for generation in generations)
+        rows += sum(count for held, count in self._flushed_rows if held() is not None)
+        return max(int(rows - _USUAL_GENERATIONS * generations[0].capacity_rows), 0) * ROW_BYTES
 
     def append(self, batches: Sequence[WriteBatch]) -> list[WriteResult]:
         with self.lock:
@@ -117,7 +130,11 @@ class Writer:
     def release(self) -> None:
         """Drop the generation that `cut` gave, which is now in the files."""
         with self.lock:
-            self.generations = self.generations[1:]
+            heads, self.generations = self.generations[0].view().heads.values(), self.generations[1:]
+            self._flushed_rows = [
+                *((held, count) for held, count in self._flushed_rows if held() is not None),
+                *((weakref.ref(head.rows), head.size) for head in heads),
+            ]
             self.lock.notify_all()
 
     def expire_series(self) -> None:

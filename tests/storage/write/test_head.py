@@ -5,6 +5,7 @@ from promlake.model.tables import Table
 from promlake.storage.head.generation import Generation
 from promlake.storage.head.head import Head
 from promlake.storage.wal.records import PointsRecord
+from tests.storage.helpers import MIDNIGHT_MS, open_store, series, write
 
 
 def test_ids_that_share_a_bucket_are_told_apart_by_every_high_bit():
@@ -51,3 +52,21 @@ def test_a_live_fleet_whose_ids_come_from_a_hundred_starts_has_no_wide_rows():
     for ts_ms in range(1_800_000_000_000, 1_800_003_600_000, 60_000):
         head.append(PointsRecord(Table.SAMPLES, ids, np.full(100, ts_ms), np.zeros(100), ts_ms, ts_ms))
     assert head.wide_rows == 0
+
+
+def test_flushed_heads_that_reads_still_hold_borrow_from_the_sample_cache(tmp_path):
+    def cache_bytes():
+        store.fit_cache_to_heads()
+        return store.components.caches.budget.limit_bytes
+
+    with open_store(tmp_path, head_samples=1000, sample_cache_size=40_000) as store:
+        readers, sizes = [], []
+        for turn in range(4):
+            write(store, [(series("m"), MIDNIGHT_MS + 1000 * turn + i, i) for i in range(1000)])
+            readers.append(store.reader())
+            store.flush_head()
+            sizes.append(cache_bytes())
+        assert sizes == [40_000, 25_000, 10_000, 10_000]
+        while readers:
+            readers.pop().close()
+        assert cache_bytes() == 40_000
