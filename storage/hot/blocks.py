@@ -81,14 +81,22 @@ def unpack(
 
 
 @helper
+def _mixed(state: np.uint64, word: np.uint64) -> np.uint64:
+    """It can be undone, so no change to one word goes unseen."""
+    return ((state << np.uint64(23) | state >> np.uint64(41)) ^ word) * _MIXER
+
+
+@helper
 def _checksum(data: U8, start: int, end: int) -> np.uint64:
-    """Each step can be undone, so no change to one word goes unseen."""
-    state = _MIXER
-    for at in range(start + _SIZE, end, 8):
-        state = (
-            (state << np.uint64(23) | state >> np.uint64(41)) ^ leading_word(data, at, end - at)
-        ) * _MIXER
-    return state
+    """In four chains, which the processor works on side by side."""
+    at, a, b, c, d = start + _SIZE, _MIXER, _MIXER, _MIXER, _MIXER
+    while at + 32 <= end:
+        a, b = _mixed(a, word_at(data, at)), _mixed(b, word_at(data, at + 8))
+        c, d = _mixed(c, word_at(data, at + 16)), _mixed(d, word_at(data, at + 24))
+        at += 32
+    for rest in range(at, end, 8):
+        a = _mixed(a, leading_word(data, rest, end - rest))
+    return _mixed(_mixed(_mixed(a, b), c), d)
 
 
 @helper

@@ -11,7 +11,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
 from promlake.common.jit import F64, U8, MutI64, MutU8, helper, kernel
-from promlake.common.words import PADDING_BYTES, borrowed, copy_bytes, word_at
+from promlake.common.words import PADDING_BYTES, borrowed, copy_bytes, put_word, word_at
 from promlake.query.engine.kernels.integers import signed, unsigned
 
 from .texts import Texts, bytes_of, room_for
@@ -19,6 +19,7 @@ from .texts import Texts, bytes_of, room_for
 _COMMA, _MINUS, _POINT, _ZERO, _PLUS, _EXPONENT, _CLOSING = b",-.0+e]"
 _NOT_A_NUMBER, _INFINITY = (int.from_bytes(word, "little") for word in (b"NaN", b"Inf"))
 _MINUSES, _HIGH_BITS = np.uint64(0x2D2D2D2D2D2D2D2D), np.uint64(0x8080808080808080)
+_FOUR_DIGITS = np.frombuffer(b"%04d" * 10**4 % tuple(range(10**4)), np.uint32)
 # The powers of ten between which the API writes no exponent.
 LOWEST_PLAIN, LOWEST_SCIENTIFIC = -6, 21
 LONGEST_VALUE = 26
@@ -66,12 +67,11 @@ def write_time(time_ms: int, out: MutU8, at: int) -> int:
     out[unsigned(at)] = _MINUS
     at += time_ms < 0
     seconds, fraction_ms = unsigned(abs(time_ms)) // unsigned(1000), unsigned(abs(time_ms)) % unsigned(1000)
-    if unsigned(10**9) <= seconds < unsigned(10**10):  # From 2001 to 2286. A fixed length unrolls.
-        high, low = seconds // unsigned(10**5), seconds % unsigned(10**5)
-        for k in range(5):
-            out[unsigned(at + 4 - k)] = unsigned(_ZERO) + high % unsigned(10)
-            out[unsigned(at + 9 - k)] = unsigned(_ZERO) + low % unsigned(10)
-            high, low = high // unsigned(10), low // unsigned(10)
+    if unsigned(10**9) <= seconds < unsigned(10**10):  # From 2001 to 2286.
+        high, low = seconds // unsigned(10**8), seconds % unsigned(10**8)
+        put_word(out, at, unsigned(_FOUR_DIGITS[high]) >> unsigned(16))
+        put_word(out, at + 2, unsigned(_FOUR_DIGITS[low // unsigned(10**4)]))
+        put_word(out, at + 6, unsigned(_FOUR_DIGITS[low % unsigned(10**4)]))
         at += 10
     else:
         at = _write_whole(signed(seconds), signed(1), out, at)

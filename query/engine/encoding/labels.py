@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from promlake.common import work
 from promlake.common.arrays import offsets_of, ranges_within, string_buffers
-from promlake.common.jit import I32, U8, I32x2D, MutI64, MutU8, brief_kernel, kernel
-from promlake.common.words import PADDING_BYTES
+from promlake.common.jit import I32, U8, I32x2D, MutI64, MutU8, brief_kernel, helper, kernel
+from promlake.common.words import PADDING_BYTES, borrowed
 from promlake.model.labels import LabelRows, LabelTable, PackedLabels
 from promlake.query.engine.kernels.hashing import xxh64
 from promlake.query.engine.kernels.integers import signed, unsigned
@@ -148,6 +148,11 @@ def hash_labels(labels: LabelTable) -> NDArray[np.uint64]:
     return hashes
 
 
+@helper
+def _is_plain(byte: int) -> bool:
+    return (byte >= 0x20) & (byte != _QUOTE) & (byte != _BACKSLASH)
+
+
 @brief_kernel
 def _write_sets(
     names: U8,
@@ -160,6 +165,7 @@ def _write_sets(
     out: MutU8,
 ) -> bool:
     """`names` are JSON strings, each followed by a zero. Returns False unless it all surely fits."""
+    names, out = borrowed(names), borrowed(out)
     at, room = signed(0), len(out) - PADDING_BYTES
     for row in range(numbers.shape[1]):
         start, name_end = at, signed(-1)
@@ -178,6 +184,9 @@ def _write_sets(
             at += 2
             for k in range(first, end):
                 byte = data[unsigned(k)]
+                if _is_plain(byte):
+                    out[unsigned(at)], at = byte, at + 1
+                    continue
                 for place in range(spelling_offsets[byte], spelling_offsets[byte + 1]):
                     out[unsigned(at)] = spellings[unsigned(place)]
                     at += 1
@@ -211,8 +220,7 @@ def _write_column(
         size, at = end - first, cursors[row]
         is_clean = True
         for k in range(first, end if as_json else first):
-            byte = data[unsigned(k)]
-            is_clean &= (byte >= 0x20) & (byte != _QUOTE) & (byte != _BACKSLASH)
+            is_clean &= _is_plain(data[unsigned(k)])
         if not len(out):
             for k in range(first, first if is_clean else end):
                 size += spelling_offsets[data[k] + 1] - spelling_offsets[data[k]] - 1

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from promlake.common.arrays import offsets_of, string_buffers
 from promlake.common.jit import F64, I64, U8, Bools, MutU8, brief_kernel, helper
 from promlake.common.numbers import format_number
-from promlake.common.words import PADDING_BYTES, borrowed, copy_bytes
+from promlake.common.words import PADDING_BYTES, borrowed, copy_bytes, put_word
 from promlake.model.labels import LabelTable
 from promlake.query.engine.histograms.table import Histograms
 from promlake.query.engine.kernels.integers import signed, unsigned
@@ -27,6 +27,7 @@ from .texts import Texts, bytes_of, room_for
 _LABEL_BYTES_PER_CHUNK = 1 << 19
 _POINTS_PER_CHUNK = 1 << 14
 _COMMA = ord(",")
+_BEFORE_TIME, _BEFORE_VALUE, _AFTER_VALUE = np.frombuffer(b',[,""]', np.uint16).astype(np.uint64)
 
 # Flags for a point. A series' histograms start a list of their own, after its floats.
 _HISTOGRAM, _STARTS_SERIES, _STARTS_LIST, _ENDS_SERIES = 1, 2, 4, 8
@@ -163,6 +164,19 @@ def _write_points(
     start, lowest_plain, lowest_scientific = signed(1), signed(LOWEST_PLAIN), signed(LOWEST_SCIENTIFIC)
     for i in range(len(values)):
         point = first + i
+        # Most are floats in the middle of a series, whose punctuation needs no looking up.
+        if (
+            not len(is_histogram)
+            and offsets[unsigned(row)] < point
+            and point + 1 < offsets[unsigned(row + 1)]
+        ):
+            put_word(out, at, _BEFORE_TIME)
+            at = write_time(ts_ms[i], out, at + 2)
+            put_word(out, at, _BEFORE_VALUE)
+            start, at = respell(values[i], digits, start, lowest_plain, lowest_scientific, out, at + 2)
+            put_word(out, at, _AFTER_VALUE)
+            at += 2
+            continue
         while offsets[unsigned(row + 1)] <= point:
             row += 1
         flags = _STARTS_SERIES * (point == offsets[unsigned(row)])
