@@ -13,6 +13,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
+_PAST_PEAK_BYTES = 32 * MIB
 # In smaps: a part of LLVM that is read-only, and has no page that the loader changed before that.
 _COMPILER_MAPPING = re.compile(
     rb"^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n(?:[A-Z].*\n)*?Anonymous: +0 kB\n(?:[A-Z].*\n)*?Swap: +0 kB",
@@ -37,6 +38,25 @@ def return_free_memory() -> None:
     """On its own, glibc keeps freed pages that lie below any still in use."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+class Trimmer:
+    """Keeps freed pages from setting a new peak. Below it they do no harm, and save faults when reused."""
+
+    def __init__(self) -> None:
+        self._peak_bytes = 0
+
+    def trim_if_past_peak(self) -> None:
+        if hasattr(_libc, "malloc_trim") and unmapped_bytes() > self._peak_bytes + _PAST_PEAK_BYTES:
+            return_free_memory()
+            self._peak_bytes = max(self._peak_bytes, unmapped_bytes())
+
+
+def unmapped_bytes() -> int:
+    with suppress(OSError):
+        _, resident_pages, mapped_pages, *_ = Path("/proc/self/statm").read_bytes().split()
+        return (int(resident_pages) - int(mapped_pages)) * mmap.PAGESIZE
+    return 0
 
 
 def drop_pages(address: int, size_bytes: int) -> None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cramjam
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from promlake.common.arrays import arrow_of, numpy_of
-from promlake.model.labels import LabelTable
+from promlake.common.lazy import lazy
+from promlake.common.packing import pack, unpack
+from promlake.model.labels import LabelRows, LabelTable
 
 from .doubts import LabelSets
 from .lineage import SharedLabels
@@ -18,11 +21,38 @@ from .lineage import SharedLabels
 _MOST_PARTS = 32
 
 
+class _Part:
+    """Label sets, compressed: a whole fleet's may be awaited, and each question about them is asked once."""
+
+    def __init__(self, rows: LabelRows) -> None:
+        fields = {"offsets": rows.offsets, "pairs": rows.pairs, "names": rows.names, "values": rows.values}
+        self._packed = bytes(cramjam.zstd.compress(b"".join(pack(fields)), level=1))
+        self._hashes: dict[SharedLabels, NDArray[np.uint64]] = {}
+        self._lose_their_node: dict[SharedLabels, bool] = {}
+
+    def hashes(self, shared: SharedLabels) -> NDArray[np.uint64]:
+        if shared not in self._hashes:
+            self._hashes[shared] = self._unpacked().hashes(shared).copy()
+        return self._hashes[shared]
+
+    def lose_their_node(self, shared: SharedLabels) -> bool:
+        if shared not in self._lose_their_node:
+            self._lose_their_node[shared] = self._unpacked().lose_their_node(shared)
+        return self._lose_their_node[shared]
+
+    @lazy
+    def nodes(self) -> NDArray[np.object_]:
+        return self._unpacked().nodes
+
+    def _unpacked(self) -> LabelSets:
+        return LabelSets(LabelRows(**unpack(memoryview(cramjam.zstd.decompress(self._packed)))))
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Awaited:
     """Some of the label sets of `parts`, which are numbered one after another."""
 
-    parts: Sequence[LabelSets]
+    parts: Sequence[_Part]
     rows: NDArray[np.int32]
 
     def hashes(self, shared: SharedLabels) -> NDArray[np.uint64]:
@@ -39,7 +69,7 @@ class LabelStock:
     """The labels of the series that one selector has had overdue."""
 
     def __init__(self) -> None:
-        self._parts: tuple[LabelSets, ...] = ()
+        self._parts: tuple[_Part, ...] = ()
         self._keys = np.empty(0, np.uint64)
 
     def awaited(self, keys: NDArray[np.uint64], labels: LabelTable, rows: NDArray[np.int64]) -> Awaited:
@@ -50,6 +80,6 @@ class LabelStock:
         positions = numpy_of(found.fill_null(-1), np.int32).copy()
         if len(new := np.flatnonzero(positions < 0)):
             positions[new] = len(self._keys) + np.arange(len(new))
-            self._parts += (LabelSets(labels.take(rows[new]).to_rows()),)
+            self._parts += (_Part(labels.take(rows[new]).to_rows()),)
             self._keys = np.concatenate([self._keys, keys[new]])
         return Awaited(self._parts, positions)

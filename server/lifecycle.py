@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from promlake.common.allocator import drop_compiler_pages, return_free_memory
+from promlake.common.allocator import Trimmer, drop_compiler_pages, return_free_memory
 from promlake.common.yaml_source import ConfigError
 
 from . import runtime
@@ -41,6 +41,7 @@ OnReady = Callable[[str, threading.Event], None]
 # The first requests after a restart load the kernels that they need, and should not queue behind the rest.
 _PRELOAD_DELAY_SECONDS = 3.0
 _MEMORY_INTERVAL_SECONDS = 2.0
+_PEAK_INTERVAL_SECONDS = 0.1
 
 
 def serve(source: SettingsSource, on_ready: OnReady | None = None) -> None:
@@ -164,10 +165,14 @@ class _Process:
             drop_compiler_pages()
 
     def _look_after_memory(self) -> None:
-        while self._services is not None and not self._stopping.wait(_MEMORY_INTERVAL_SECONDS):
-            self._services.fit_reads_to_series()
-            self._services.fit_cache_to_heads()
-            return_free_memory()
+        trimmer, due = Trimmer(), time.monotonic() + _MEMORY_INTERVAL_SECONDS
+        while self._services is not None and not self._stopping.wait(_PEAK_INTERVAL_SECONDS):
+            trimmer.trim_if_past_peak()
+            if time.monotonic() >= due:
+                self._services.fit_reads_to_series()
+                self._services.shed_memory()
+                return_free_memory()
+                due = time.monotonic() + _MEMORY_INTERVAL_SECONDS
 
     def _reload(self) -> None:
         self._has_started.wait()

@@ -197,9 +197,9 @@ class Services:
                 self.settings = settings
                 self.reads.reconfigure(settings)
 
-    def fit_cache_to_heads(self) -> None:
+    def shed_memory(self) -> None:
         if self._writer:
-            self._writer.fit_cache_to_heads()
+            self._writer.shed_memory()
 
     def _active_series(self) -> int:
         return self._writer.active_series if self._writer else 0

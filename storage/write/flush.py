@@ -113,7 +113,6 @@ class Flusher:
                 segment.set_hours(hours)
             else:
                 self.index.save_hours(segment, hours)
-            segment.drop_pages()
         if new:
             self.index.publish(day, new)
         if Table.SAMPLES in heads and marked.get(Table.HISTOGRAMS):

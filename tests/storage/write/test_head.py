@@ -56,7 +56,7 @@ def test_a_live_fleet_whose_ids_come_from_a_hundred_starts_has_no_wide_rows():
 
 def test_flushed_heads_that_reads_still_hold_borrow_from_the_sample_cache(tmp_path):
     def cache_bytes():
-        store.fit_cache_to_heads()
+        store.shed_memory()
         return store.components.caches.budget.limit_bytes
 
     with open_store(tmp_path, head_samples=1000, sample_cache_size=40_000) as store:
