@@ -35,6 +35,7 @@ from .templates.values import AlertData, Sample, TemplateError
 
 MAX_TEMPLATE_QUERY_SERIES = 20_000
 _CACHED_TEMPLATE_QUERIES = 16
+_BRIEF_SECONDS = 0.005
 _CLOCKS = ("time", "start", "end")
 
 log = logging.getLogger(__name__)
@@ -170,7 +171,8 @@ class _Evaluation:
             overdue = {watched.selector: found for watched, found in self._missing.overdue.items()}
             return with_layers(assuming(reader, assumption, overdue), layers)
 
-        with self._query(self._rule.spec.expr, self._rule.spec.query, through) as result:
+        spec, was_brief = self._rule.spec, 0 < self._rule.state.seconds < _BRIEF_SECONDS
+        with self._query(spec.expr, spec.query, through, was_brief) as result:
             self._note_warnings(readers[-1])
             return convert(result)
 
@@ -212,11 +214,17 @@ class _Evaluation:
             raise TemplateError(f"error calling query: {error}") from None
 
     def _query(
-        self, expr: Expr, text: str, through: Callable[[Reader], Reader]
+        self, expr: Expr, text: str, through: Callable[[Reader], Reader], may_be_tiny: bool = False
     ) -> AbstractContextManager[QueryResult]:
         name, stopping = f"{self._rule.group.name}/{self._rule.spec.name}", self._evaluator.stopping
         return self._evaluator.reads.evaluate(
-            expr, self._read_ms, text=text, rule=name, stopping=stopping, through=through
+            expr,
+            self._read_ms,
+            text=text,
+            rule=name,
+            stopping=stopping,
+            through=through,
+            may_be_tiny=may_be_tiny,
         )
 
 

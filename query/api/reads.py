@@ -49,12 +49,14 @@ class Reads(Guard):
         timeout_ms: int | None = None,
         stopping: threading.Event | None = None,
         through: Callable[[Reader], Reader] = lambda reader: reader,
+        may_be_tiny: bool = False,
     ) -> Iterator[QueryResult]:
         """A rule's instant query, on the calling thread. The result is usable only inside the block.
 
         It reads `through` whatever is made of the store's reader, whose warnings are the caller's to judge.
         """
         read = RuleQuery(self.engine, text, expr, Grid.instant(time_ms), through)
+        read.may_be_tiny = may_be_tiny
         with self.run_here(_client_for(rule), read, timeout_ms, stopping):
             yield read.take_result()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from promlake.common import work
 from promlake.query.engine.engine import Engine, Grid, QueryResult
 from promlake.query.engine.kept_plans import PlanKey
 from promlake.query.guard.read import Attempt, Kind, Read, SelectorRange, SeriesCount
@@ -39,7 +40,10 @@ class RuleQuery(Read):
 
     def answer(self, attempt: Attempt) -> Iterable[bytes]:
         result = attempt.prepared.run()
-        # The rule is about to write these labels out, as a reply would.
+        if attempt.is_tiny and result.labels.is_sparse:
+            raise work.TooSlowHere
+        # The rule is about to write these labels out, as a reply would. This also loads all their columns,
+        # which a tiny read must have before its reader closes.
         check_listing(result.labels, attempt.settings.max_reply_size)
         self._result = result
         return ()

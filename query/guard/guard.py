@@ -34,7 +34,7 @@ from .requester import Requester
 from .run import Observer, Run, RunContext, RunState
 from .settings import GuardSettings
 from .sharing import SharedRun
-from .tiny import TinyReads
+from .tiny import TinyReads, TinyRun
 
 logger = logging.getLogger(__name__)
 
@@ -111,20 +111,22 @@ class Guard:
                 raise QueryCancelledError("query was cancelled")
             request.check_wanted()
 
-        run = Run(read, client, self._context)
-        run.check_rule = check_wanted
-        request.follow(run)
         failure: BaseException | None = None
         try:
-            while run.advance() is not RunState.ANSWERED:
-                pass
+            check_wanted()
+            if not (read.may_be_tiny and self._answer_rule_at_once(request, read)):
+                request.follow(run := Run(read, client, self._context))
+                run.check_rule = check_wanted
+                while run.advance() is not RunState.ANSWERED:
+                    pass
             yield
         except BaseException as error:
             failure = error
             raise
         finally:
-            run.stop(may_block=True)
-            self._metrics.count_scanned(run.cost)
+            if request.run is not None:
+                request.run.stop(may_block=True)
+                self._metrics.count_scanned(request.run.cost)
             self._record(request, failure)
             # Left in a cycle, the read would keep flushed heads until the garbage collector came by.
             request.run = failure = None
@@ -190,6 +192,19 @@ class Guard:
         request.reply_bytes = tiny.pieces.plain_bytes
         self._metrics.count_scanned(tiny.cost, is_tiny=True)
         return Reply(tiny.pieces.current, tiny.pieces.is_gzip, request.settings)
+
+    def _answer_rule_at_once(self, request: ReadRequest, read: Read) -> bool:
+        """The steps of a `Run` would cost a small rule half as much again as its query."""
+        context = self._context
+        queue = context.lanes.queues[lane_of(read.kind, Size.SMALL, True, False), Size.SMALL]
+        if context.is_remote or context.pacer.must_give_way(queue.priority):
+            return False
+        tiny = TinyRun(read, request.client, context)
+        tiny.run()
+        context.pacer.note_demand()
+        request.first_lane, request.tiny_seconds = queue.lane, tiny.seconds
+        self._metrics.count_scanned(tiny.cost)
+        return tiny.pieces is not None
 
     def _open(self, client: Requester, read: Read, timeout_ms: int | None) -> ReadRequest:
         if self._is_closed:
