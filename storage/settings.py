@@ -63,7 +63,7 @@ class StoreSettings(BaseModel):
     )
     sample_cache_size: ByteSize = Field(
         default=256 * MIB,
-        description="Memory for decoded samples and Parquet footers. Overdue heads borrow from it.",
+        description="Memory for decoded samples, footers and matched series. Overdue heads borrow from it.",
     )
     index_cache_size: ByteSize = Field(
         default=128 * MIB,

@@ -31,6 +31,7 @@ class RuleQuery(Read):
 
     def estimate(self, attempt: Attempt) -> Cost:
         attempt.reader.accept_partial()
+        attempt.reader.will_repeat()
         reader = self._through(attempt.reader)
         # A rule has the same tree at each evaluation.
         key = PlanKey(id(self._expr))

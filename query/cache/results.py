@@ -154,8 +154,10 @@ class Refresh:
     def _prepare(self, entry: _Entry | None, steps: Grid) -> None:
         query = self._query
         self._entry, self._steps = entry, steps
+        # A whole range mostly has more series than its last steps, so its plan would serve no refresh.
+        plan_key = None if entry is None else self._plan_key
         self._prepared: PreparedQuery = query.cache.engine.prepare(
-            self._reader, query.expr, steps, self._meter, query.key.lookback_ms, self._plan_key
+            self._reader, query.expr, steps, self._meter, query.key.lookback_ms, plan_key
         )
         self.estimate = self._prepared.estimate
         self._overwritten = agreeing(self._prepared.overwritten, entry.overwritten if entry else {})

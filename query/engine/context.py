@@ -100,8 +100,8 @@ class Context:
         if selection is None:
             self.checkpoint()
             selection = self._selections[key] = self.reader.select([key[0]], wanted.start_ms, wanted.end_ms)
-            self.meter.add_series(selection.labels.size)
-            self.meter.reserve(selection.labels.size * SERIES_BYTES)
+            self.meter.add_series(selection.size)
+            self.meter.reserve(selection.size * SERIES_BYTES)
         return selection
 
     def source(self, wanted: SelectorRange) -> Source:

@@ -41,6 +41,8 @@ class Engine:
     ) -> None:
         self._new_planner = new_planner
         self.settings = settings or EngineSettings()
+        self._lookback_ms = milliseconds(self.settings.lookback_delta)
+        self._subquery_step_ms = milliseconds(self.settings.default_subquery_step)
         # Plans share it with results.
         self.cache_budget = CacheBudget(self.settings.result_cache_size)
         self._plans: Cache[Kept] = Cache(self.cache_budget)
@@ -76,5 +78,4 @@ class Engine:
         self._pool.shutdown()
 
     def _timing(self, grid: Grid, lookback_ms: int | None) -> Timing:
-        lookback_ms = lookback_ms or milliseconds(self.settings.lookback_delta)
-        return Timing(grid, lookback_ms, milliseconds(self.settings.default_subquery_step))
+        return Timing(grid, lookback_ms or self._lookback_ms, self._subquery_step_ms)

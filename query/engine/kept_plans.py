@@ -112,7 +112,7 @@ class PlanSlot:
 
     @property
     def _series_count(self) -> int:
-        return sum([source.selection.labels.size for source in self.sources])
+        return sum([source.selection.size for source in self.sources])
 
     @property
     def _samples(self) -> int:

@@ -60,7 +60,7 @@ class PreparedQuery:
         series = samples = hourly_rows = five_minute_rows = 0
         for source in self._sources:
             resolution = source.resolution
-            series, samples = series + source.selection.labels.size, samples + resolution.samples
+            series, samples = series + source.selection.size, samples + resolution.samples
             hourly_rows += resolution.rows.get(HOUR_MS, 0)
             five_minute_rows += resolution.rows.get(FIVE_MINUTES_MS, 0)
         reads_histograms = False

@@ -28,7 +28,7 @@ class EngineSettings(BaseModel):
     )
     result_cache_size: ByteSize = Field(
         default=128 * MIB,
-        description="Memory for reusing the results of range queries. 0 turns that off.",
+        description="Memory for reusing plans and results of queries. 0 turns that off.",
     )
     delayed_name_removal: bool = Field(
         default=False,

@@ -1,9 +1,10 @@
-"""What reads keep for later ones. Files never change, so no entry can go stale."""
+"""What reads keep for later ones. Files and index segments never change, so no entry can go stale."""
 
 from promlake.common.cache import Cache, CacheBudget
 from promlake.storage.parquet.parts import Footer, RowGroup
 from promlake.storage.rollups.reading import RollupGroup
 
+from .known_matches import KnownMatches
 from .shared_dictionaries import SharedDictionary
 
 
@@ -14,5 +15,6 @@ class ReadCaches:
         self.budget = CacheBudget(budget_bytes)
         self.footers: Cache[Footer] = Cache(self.budget, protected=True)
         self.dictionaries: Cache[SharedDictionary] = Cache(self.budget, protected=True)
+        self.matches: Cache[KnownMatches] = Cache(self.budget)
         self.row_groups: Cache[RowGroup] = Cache(self.budget)
         self.rollup_groups: Cache[RollupGroup] = Cache(self.budget)

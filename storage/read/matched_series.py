@@ -1,6 +1,7 @@
 """The series that selectors matched in several segments, each listed once."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from promlake.model.labels import LabelRows, LabelTable
 from promlake.model.strong_fingerprint import are_strong, strong_fingerprints_of, with_twins_joined
 from promlake.storage.index.segment import Segment
 
+from .known_matches import KnownMatches, United
 from .shared_dictionaries import LEAST_ROWS, Match, SharedDictionary, shared_column
 
 _NO_KEYS = Keys.none()
@@ -28,6 +30,21 @@ class MatchedSeries:
         self._sources: list[Match] = []
         # Each key's position among the rows of `_sources`, end to end.
         self._origins = np.empty(0, np.int64)
+        self._united: United | None = None
+
+    def add_all(self, matches: Sequence[Match], known: KnownMatches) -> None:
+        """In place of `add`. The same rows are united only once."""
+        if (united := known.united) is not None and united.is_of(matches):
+            self._sources, self.keys, self._origins = [*matches], united.keys, united.origins
+            self._united = united
+            return
+        self.add(matches)
+        rows = [(weakref.ref(segment), own) for segment, own in matches]
+        is_counted = all(segment in known.rows for segment, _ in rows)
+        has_repeats = len(self.keys) < sum(len(own) for _, own in rows)
+        if is_counted and not has_repeats and len(self.keys.metric_runs[0]) == 1:
+            keys = Keys(self.keys.metrics.detached(), self.keys.ids)
+            known.united = self._united = United(rows, keys, self._origins)
 
     def add(self, matches: Sequence[Match]) -> None:
         if len(matches) == 1 and not self._sources:
@@ -62,8 +79,14 @@ class MatchedSeries:
         return None if len(firsts) == len(groups) else (groups, firsts)
 
     def fingerprints(self) -> NDArray[np.uint64]:
+        if self._united is not None and self._united.fingerprints is not None:
+            return self._united.fingerprints
         found = [segment.fingerprints_of(rows) for segment, rows in self._sources]
-        return np.concatenate([*found, np.empty((0, 2), np.uint64)])[self._origins]
+        fingerprints = np.concatenate([*found, np.empty((0, 2), np.uint64)]).take(self._origins, axis=0)
+        if self._united is not None:
+            fingerprints.flags.writeable = False
+            self._united.fingerprints = fingerprints
+        return fingerprints
 
     def joined_fingerprints(self) -> NDArray[np.uint64]:
         """The same for all keys with the same labels."""

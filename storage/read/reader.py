@@ -63,6 +63,9 @@ class Reader(ABC):
     def accept_partial(self) -> None:  # noqa: B027
         """From now on an unreachable writer is only a warning, whatever the settings say."""
 
+    def will_repeat(self) -> None:  # noqa: B027
+        """Later readers will be asked for the same selectors, however few series those find."""
+
     def will_show_costs(self) -> None:  # noqa: B027
         """Its client will see the estimates of later selections, or figures that follow from them."""
 

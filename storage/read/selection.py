@@ -65,6 +65,10 @@ class Selection(ABC):
         self._estimates: dict[tuple[int, int], int] = {}
 
     def __len__(self) -> int:
+        return self.size
+
+    @lazy
+    def size(self) -> int:
         return self.labels.size
 
     @property
@@ -90,7 +94,7 @@ class Selection(ABC):
 
     def estimate_samples(self, start_ms: int, end_ms: int) -> int:
         """Floats and histograms."""
-        if self.labels.size and (start_ms, end_ms) not in self._estimates:
+        if self.size and (start_ms, end_ms) not in self._estimates:
             rows = 0.0
             for table in VALUE_TABLES:
                 rows += self._estimate_rows(table, start_ms, end_ms)
@@ -233,12 +237,18 @@ class StoredSelection(Selection):
         else:
             self._firsts = series[1][:limit]
             self._keys = SeriesKeys(matched.keys, np.where(series[0] < len(self._firsts), series[0], -1))
-        self.keys, self.labels = self._keys.keys, matched.labels(self._firsts)
+        self.keys = self._keys.keys
+        self.size = len(self.keys.ids if isinstance(self._firsts, slice) else self._firsts)
         self._key_lives, self._erased = lives, []
         for tombstone in tombstones:
             if tombstone.overlaps(span_ms[0] // HOUR_MS * HOUR_MS, (span_ms[1] // HOUR_MS + 1) * HOUR_MS - 1):
                 self._erased.append((tombstone, deleted_series(tombstone, self.labels)))
         self._may_have_histograms = scanner.has_any(Table.HISTOGRAMS, *span_ms)
+
+    @lazy
+    def labels(self) -> LabelTable:
+        """A query with a kept plan needs none."""
+        return self._matched.labels(self._firsts)
 
     @lazy
     def _rollups(self) -> StoredRollups:
@@ -270,7 +280,7 @@ class StoredSelection(Selection):
         return len(found.ts_ms)
 
     def _few_rows(self, table: Table, start_ms: int, end_ms: int) -> Assembled | None:
-        is_few = table is Table.SAMPLES and self.labels.size <= _FEW_SERIES and self._keys.series is None
+        is_few = table is Table.SAMPLES and self.size <= _FEW_SERIES and self._keys.series is None
         return self._scanner.find_rows(self.keys, start_ms, end_ms) if is_few else None
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
@@ -280,7 +290,7 @@ class StoredSelection(Selection):
         if not len(rows) or start_ms > end_ms:
             return assemble([], len(rows))[0]
         found = self._found.pop((table, start_ms, end_ms), None)
-        found = (found or self._few_rows(table, start_ms, end_ms)) if len(rows) == self.labels.size else None
+        found = (found or self._few_rows(table, start_ms, end_ms)) if len(rows) == self.size else None
         if found is None:
             found, _ = assemble(
                 self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms), len(rows)

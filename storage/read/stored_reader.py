@@ -39,6 +39,7 @@ from promlake.storage.index.cardinality import SeriesCounts, count_cardinality
 from promlake.storage.index.hours import hour_bits
 from promlake.storage.index.segment import Segment
 
+from .known_matches import Recall
 from .lives import Lives
 from .matched_series import Match, MatchedSeries, ids_of_series
 from .reader import DaySeries, Reader
@@ -84,6 +85,7 @@ class StoredReader(Reader):
         self._spans_ms: set[tuple[int, int]] = set()
         self._remembered: dict[Any, dict[tuple[weakref.ref[Segment], int], NDArray[np.int64]]] = {}
         self._remembered_rows = 0
+        self._will_repeat = False
 
     def close(self) -> None:
         self._view.release()
@@ -104,6 +106,9 @@ class StoredReader(Reader):
             yield
         finally:
             self._spans_ms = before
+
+    def will_repeat(self) -> None:
+        self._will_repeat = True
 
     def metadata(self) -> Mapping[str, MetricMetadata]:
         return self._view.metadata
@@ -153,7 +158,8 @@ class StoredReader(Reader):
         matched = MatchedSeries(self.scanner.caches.dictionaries, one_id_a_day=self._view.one_id_a_day)
         waiting: list[Match] = []
         waiting_rows = 0
-        for segment, rows in self._matches(selectors, start_ms, end_ms):
+        recall = self._recall(selectors, start_ms, end_ms)
+        for segment, rows in self._matches(selectors, start_ms, end_ms, recall=recall):
             # Days mostly repeat each other, so uniting as they come keeps memory to about one day's worth.
             if waiting_rows > _UNITED_AT_ONCE and waiting[-1][0].day != segment.day:
                 matched.add(waiting)
@@ -169,7 +175,9 @@ class StoredReader(Reader):
                 series = matched.series()
                 if len(matched.keys if series is None else series[1]) >= limit:
                     break
-        if waiting:
+        if waiting and recall.known and limit is None and not len(matched.keys):
+            matched.add_all(waiting, recall.known)
+        elif waiting:
             matched.add(waiting)
         return matched
 
@@ -268,12 +276,14 @@ class StoredReader(Reader):
         end_ms: int,
         is_wanted: Callable[[Segment], bool] | None = None,
         will_repeat: bool = False,
+        recall: Recall | None = None,
     ) -> Iterator[Match]:
         """Each segment's matching series that have rows in the range, newest day first."""
         self._spans_ms.add((start_ms, end_ms))
         scanner, key = self.scanner, tuple(map(tuple, selectors))
         remembered = self._remembered.get(key) if self._remembered else None
         is_exact = len(key) == 1 and all(map(_PAIR_OF, key[0]))
+        recall, is_costly = recall or self._recall(selectors, start_ms, end_ms), not is_exact
         for day in reversed(scanner.days(start_ms, end_ms)):
             wanted, heads = hour_bits(day, start_ms, end_ms), []
             for view in scanner.generations:
@@ -287,16 +297,21 @@ class StoredReader(Reader):
                 # Not by name: a segment that was fetched again lacks the rows until it has matched them.
                 rows = remembered.get((weakref.ref(segment), wanted)) if remembered else None
                 if rows is None:
-                    rows = segment.match(selectors)
-                    is_worth_keeping = will_repeat or not is_exact or len(rows) > _QUICKLY_MATCHED_ROWS
+                    rows = recall.match(segment)
+                    is_costly |= len(rows) > _QUICKLY_MATCHED_ROWS
                     if len(rows) and not segment.common_hours & wanted:
                         rows = _with_rows_in(wanted, segment, rows, heads)
-                    if is_worth_keeping and self._remembered_rows + len(rows) <= _REMEMBERED_ROWS:
+                    if (will_repeat or is_costly) and self._remembered_rows + len(rows) <= _REMEMBERED_ROWS:
                         self._remembered_rows += len(rows) + 64
                         remembered = remembered or self._remembered.setdefault(key, {})
                         remembered[weakref.ref(segment), wanted] = rows
                 if len(rows):
                     yield segment, rows
+        if is_costly or self._will_repeat:
+            recall.keep()
+
+    def _recall(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Recall:
+        return Recall(self.scanner.caches.matches, selectors, range(start_ms // DAY_MS, end_ms // DAY_MS + 1))
 
     def _segments(self, day: int) -> Iterator[Segment]:
         manifest = self.scanner.manifest(day)

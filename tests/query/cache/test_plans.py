@@ -102,7 +102,8 @@ NOW = Grid.instant(START_MS + 2 * MINUTE_MS)
 
 def test_a_plan_takes_no_more_than_it_is_counted_for_and_holds_no_index(fleet):
     with closing(CountingEngine()) as engine:
-        whole = engine.answer(fleet, JOIN, NOW, is_kept=False)
+        with closing(CountingEngine()) as other:  # Which fills the store's own caches.
+            whole = other.answer(fleet, JOIN, NOW)
         gc.collect()
         segments = [
             weakref.ref(each) for each in gc.get_objects() if type(each) is Segment and len(each) == 8000
@@ -112,7 +113,7 @@ def test_a_plan_takes_no_more_than_it_is_counted_for_and_holds_no_index(fleet):
         gc.collect()
         held_bytes = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
-        assert engine.plans_made == 2
+        assert engine.plans_made == 1
         assert 0.8 * held_bytes < engine.cache_budget.size_bytes < 2 * held_bytes
 
         fleet.delete_series([(Matcher("node", MatchOp.EQUAL, "node0"),)], 0, START_MS + HOUR_MS)
