@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -81,13 +81,18 @@ class Output:
         series = SeriesSet.of(LabelRows.from_dicts(label_sets))
         return cls(series, np.array(values, np.float64), np.zeros(len(values), np.bool_))
 
+    @classmethod
+    def already_stored(cls, series: SeriesSet) -> Output:
+        """It has no values, but still ends the series that have gone."""
+        return replace(cls.empty(), series=series)
+
     def batches(self, previous: SeriesSet | None, time_ms: int, wanted: Choice) -> list[WriteBatch]:
         """These values, and the end of every series in `previous` that is not among them."""
         values = self.values_at(time_ms, wanted(self.series.labels))
         return values + self.markers_at(previous, time_ms, wanted)
 
     def values_at(self, time_ms: int, is_wanted: NDArray[np.bool_]) -> list[WriteBatch]:
-        if not is_wanted.any():
+        if not len(self.values) or not is_wanted.any():
             return []
         floats = np.flatnonzero(~self.is_histogram & is_wanted)
         points = {Table.SAMPLES: _points(floats, time_ms, self.values[floats])}

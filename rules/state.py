@@ -74,6 +74,8 @@ class Interval:
     # When some of the series that it awaits were seen to have come, while it awaits others.
     outdated_at_ms: int | None = None
     free_runs_used: int = 0
+    # Its results are stored, and it may share all but its times with its neighbours.
+    is_shrunk: bool = False
 
 
 class Settled(NamedTuple):

@@ -108,6 +108,8 @@ class Timeline:
             self._store_settled(rule, interval)
         else:
             interval.stored, interval.needs_storing = stored.series.fingerprints[:, 0], False
+            if interval.withheld == ONLY_ELSEWHERE and len(state.open) > 1:
+                _shrink(interval, state.open[-2])
         self._close_settled(rule)
 
     def _store_together(self, results: list[tuple[Rule, Interval, Output]]) -> None:
@@ -294,7 +296,7 @@ class Timeline:
             interval.series = {assumption: output.series for assumption, output in interval.outputs.items()}
             if outcome is not None and outcome.outputs is not None:
                 interval.outcome = outcome._replace(outputs=interval.outputs)
-        interval.needs_storing, interval.provisional = True, None
+        interval.needs_storing, interval.provisional, interval.is_shrunk = True, None, False
         series = interval.series.get(Assumption.NONE)
         has_same_series = series is old_series or bool(series and old_series and series.equals(old_series))
         return not has_same_series or old != (interval.active, interval.withheld, interval.series.keys())
@@ -406,6 +408,18 @@ class Timeline:
 
 def _last_series(state: RuleState) -> SeriesSet | None:
     return state.open[-1].series.get(Assumption.NONE) if state.open else state.settled.series
+
+
+def _shrink(interval: Interval, before: Interval) -> None:
+    """For one whose results are stored. While a node is silent, every rule has one for each evaluation."""
+    series = interval.series[Assumption.NONE]
+    if before.is_shrunk and before.series[Assumption.NONE] is series:
+        interval.outcome, interval.outputs, interval.series = before.outcome, before.outputs, before.series
+        interval.active, interval.stored = before.active, before.stored
+    elif interval.outcome is not None and interval.outcome.outputs is not None:
+        interval.outputs = {Assumption.NONE: Output.already_stored(series)}
+        interval.outcome = interval.outcome._replace(outputs=interval.outputs)
+    interval.is_shrunk = True
 
 
 def _sharing_series(output: Output, series: SeriesSet | None) -> Output:

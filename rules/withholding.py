@@ -1,5 +1,7 @@
 """Which of an open interval's results are kept from the store, and how others read them meanwhile."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +15,8 @@ from .inputs import Rule
 from .output import SeriesSet
 from .state import Interval, Provisional
 
+_NO_LAYERS: Mapping[Assumption, Layer] = {}
+
 
 def is_withheld(rule: Rule, interval: Interval, labels: LabelRows) -> NDArray[np.bool_]:
     if isinstance(rule.spec, AlertSpec):
@@ -25,9 +29,9 @@ def provisional_of(rule: Rule, interval: Interval, before: dict[Assumption, Seri
     def is_unstored(labels: LabelRows) -> NDArray[np.bool_]:
         return is_withheld(rule, interval, labels) | interval.needs_storing
 
-    layers: dict[Assumption, Layer] = {}
     if interval.withheld == ONLY_ELSEWHERE and not interval.needs_storing:
-        return Provisional(interval.time_ms, interval.read_ms, interval.withheld, layers)
+        return Provisional(interval.time_ms, interval.read_ms, interval.withheld, _NO_LAYERS)
+    layers: dict[Assumption, Layer] = {}
     for assumption, output in (interval.outputs or {}).items():
         previous = before.get(assumption, before.get(Assumption.NONE))
         batches = output.batches(previous, interval.read_ms, is_unstored)

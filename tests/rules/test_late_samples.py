@@ -434,3 +434,19 @@ def test_no_evaluation_keeps_a_flushed_head_until_garbage_is_collected(tmp_path,
             assert [row() is None for row in rows] == [True]
         finally:
             gc.enable()
+
+
+def test_a_silent_node_costs_the_rules_of_other_nodes_little_memory(tmp_path):
+    rules = [{"record": f"plus{n}", "expr": f'temperature{{node="a"}} + {n}'} for n in range(10)]
+    with Rig(tmp_path, group(TOTAL, name="all"), group(*rules)) as rig:
+        nodes = Nodes(rig)
+        nodes.run(2)
+        for degrees in range(4):
+            nodes.run(1, silent="d", a=degrees)
+        intervals = [each for rule in rig.manager.groups[1].rules for each in rule.state.open]
+        assert len(intervals) >= 12 * len(rules)
+        assert len({id(each.outcome) for each in intervals}) <= 2 * len(rules)
+        nodes.run(1)
+        assert rig.unsettled_seconds() == 0
+        (stored,) = rig.query("plus1[10m]", stored=True)
+        assert [value for _, value in stored.floats if value < 4] == [1] * 4 + [2] * 4 + [3] * 4
