@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from promlake.common.errors import BadInputError
+from promlake.query.engine import timing
 from promlake.query.engine.engine import Engine, Grid
 from promlake.query.guard.read import Kind, Read, SelectorRange
 from promlake.query.promql.nodes import Expr, VectorSelector, unwrap
@@ -33,16 +34,18 @@ def parse_query(text: str) -> Expr:
 
 
 def ranges_of(engine: Engine, expr: Expr, grid: Grid, lookback_ms: int | None = None) -> list[SelectorRange]:
-    return [
-        SelectorRange(selector.matchers, start_ms, end_ms)
-        for selector, start_ms, end_ms, *_ in engine.selector_ranges(expr, grid, lookback_ms)
-    ]
+    return for_guard(engine.selector_ranges(expr, grid, lookback_ms))
+
+
+def for_guard(wanted: Sequence[timing.SelectorRange]) -> list[SelectorRange]:
+    return [SelectorRange(each.selector.matchers, each.start_ms, each.end_ms) for each in wanted]
 
 
 class ExpressionRead(Read):
     """`options` is whatever else changes the answer."""
 
     _expr: Expr
+    _wanted: Sequence[timing.SelectorRange]
 
     def __init__(
         self, kind: Kind, engine: Engine, text: str, grid: Grid, lookback_ms: int | None, options: Hashable
@@ -58,4 +61,5 @@ class ExpressionRead(Read):
 
     def parse(self) -> Sequence[SelectorRange]:
         self._expr = parse_query(self.text)
-        return ranges_of(self._engine, self._expr, self._grid, self._lookback_ms)
+        self._wanted = self._engine.selector_ranges(self._expr, self._grid, self._lookback_ms)
+        return for_guard(self._wanted)

@@ -92,7 +92,7 @@ class Query(ExpressionRead):
         if cached is None or (attempt.is_tiny and cached.look_up(attempt.reader)[0] is None):
             reader = with_layers(attempt.reader, self._layers)
             attempt.prepared = self._engine.prepare(
-                reader, self._expr, self._grid, meter, self._lookback_ms, plan_key
+                reader, self._expr, self._grid, meter, self._lookback_ms, plan_key, self._wanted
             )
             is_worth_keeping = attempt.prepared.estimate.samples > _SAMPLES_NOT_WORTH_KEEPING
             if attempt.is_tiny and is_worth_keeping and self._cached_query() is not None:

@@ -11,7 +11,7 @@ from promlake.query.meter import Cost, Meter
 from promlake.query.promql.nodes import Expr
 from promlake.storage.read.reader import Reader
 
-from .expressions import ranges_of
+from .expressions import for_guard
 
 
 class RuleQuery(Read):
@@ -23,7 +23,8 @@ class RuleQuery(Read):
         self._result: QueryResult | None = None
 
     def parse(self) -> Sequence[SelectorRange]:
-        return ranges_of(self._engine, self._expr, self._grid)
+        self._wanted = self._engine.selector_ranges(self._expr, self._grid)
+        return for_guard(self._wanted)
 
     def count(self, attempt: Attempt) -> SeriesCount:
         # A count serves to choose a queue, and a rule waits in none. The estimate meets the caps.
@@ -35,8 +36,9 @@ class RuleQuery(Read):
         reader = self._through(attempt.reader)
         # A rule has the same tree at each evaluation.
         key = PlanKey(id(self._expr))
-        prepared = self._engine.prepare(reader, self._expr, self._grid, attempt.meter, plan_key=key)
-        attempt.prepared = prepared
+        prepared = attempt.prepared = self._engine.prepare(
+            reader, self._expr, self._grid, attempt.meter, plan_key=key, wanted=self._wanted
+        )
         return prepared.estimate
 
     def answer(self, attempt: Attempt) -> Iterable[bytes]:

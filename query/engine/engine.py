@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -64,15 +65,25 @@ class Engine:
         meter: Meter,
         lookback_ms: int | None = None,
         plan_key: PlanKey | None = None,
+        wanted: Sequence[SelectorRange] | None = None,
     ) -> PreparedQuery:
-        """Select the query's series. No sample is read yet. With `plan_key`, its plan may serve again."""
+        """Select the query's series. No sample is read yet.
+
+        With `plan_key`, its plan may serve again. `wanted` is for a caller that has its `selector_ranges`.
+        """
         scheduler = Scheduler(self._pool, self._threads, meter)
         timing = self._timing(grid, lookback_ms)
         context = Context(reader, meter, scheduler, timing, self.settings.delayed_name_removal)
-        may_keep = self.cache_budget.limit_bytes and not expr.query_functions
-        slot = PlanSlot(self._plans, plan_key, expr, timing) if plan_key and may_keep else None
+        if expr.query_functions:  # It becomes another tree at each call.
+            expr, plan_key, wanted = grid.bind(expr), None, None
+        slot = (
+            PlanSlot(self._plans, plan_key, expr, timing)
+            if plan_key and self.cache_budget.limit_bytes
+            else None
+        )
+        wanted = timing.selector_ranges(expr, grid) if wanted is None else wanted
         with work.working_for(meter):
-            return PreparedQuery(context, grid.bind(expr), grid, self._new_planner, slot)
+            return PreparedQuery(context, expr, wanted, self._new_planner, slot)
 
     def close(self) -> None:
         self._pool.shutdown()

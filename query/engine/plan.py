@@ -46,6 +46,9 @@ class _Forgotten:
     def __init__(self, labels: LabelTable) -> None:
         self.size, self.names = labels.size, labels.names
 
+    def __len__(self) -> int:
+        return self.size
+
     def column(self, name: str) -> LabelColumn:
         if name in self.names:
             raise LabelsForgotten

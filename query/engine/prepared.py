@@ -1,6 +1,7 @@
 """A query whose series are selected: it can be priced, and then run."""
 
 import traceback
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from promlake.query.promql.nodes import Expr, StringLiteral, unwrap
 
 from .blocks import Rows, SampleBlock
 from .context import BYTES_PER_BLOCK_CELL, HISTOGRAM_WEIGHT, SERIES_BYTES, Context
-from .grid import Grid
 from .kept_plans import PlanSlot
 from .labelsets import DROP_MARK, NO_LABELS
 from .operators.base import Operator, RangeVector
@@ -27,14 +27,21 @@ from .operators.scalars import OneSeries
 from .plan import LabelsForgotten, Overwritten, Plan
 from .planner import NewPlanner, reads_samples_to_plan
 from .result import QueryResult
+from .timing import SelectorRange
 
 
 class PreparedQuery:
     """It runs once, while its reader is open."""
 
     def __init__(
-        self, context: Context, expr: Expr, grid: Grid, new_planner: NewPlanner, slot: PlanSlot | None
+        self,
+        context: Context,
+        expr: Expr,
+        wanted: Sequence[SelectorRange],
+        new_planner: NewPlanner,
+        slot: PlanSlot | None,
     ) -> None:
+        grid = context.timing.grid
         if not grid.is_instant and expr.type not in (ValueType.SCALAR, ValueType.VECTOR):
             raise BadInputError(
                 f'invalid parameter "query": invalid expression type "{expr.type.description}" '
@@ -42,7 +49,7 @@ class PreparedQuery:
             )
         self._context, self._root, self._expr, self._grid = context, expr, unwrap(expr), grid
         self._new_planner = new_planner
-        self._sources = list(map(context.source, context.timing.selector_ranges(expr, grid)))
+        self._sources = list(map(context.source, wanted))
         self._kind = expr.type if grid.is_instant else ValueType.MATRIX
         self._slot = slot
         self._kept: Plan | None = None

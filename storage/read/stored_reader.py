@@ -175,7 +175,7 @@ class StoredReader(Reader):
                 series = matched.series()
                 if len(matched.keys if series is None else series[1]) >= limit:
                     break
-        if waiting and recall.known and limit is None and not len(matched.keys):
+        if waiting and recall and recall.known and limit is None and not len(matched.keys):
             matched.add_all(waiting, recall.known)
         elif waiting:
             matched.add(waiting)
@@ -209,7 +209,8 @@ class StoredReader(Reader):
         distinct = _DistinctCount() if sum(map(self.scanner.has_series, days)) > 1 else None
         by_day = dict.fromkeys(days, 0)
         count = 0
-        for segment, rows in self._matches(selectors, start_ms, end_ms, will_repeat=True):
+        recall = self._recall(selectors, start_ms, end_ms)
+        for segment, rows in self._matches(selectors, start_ms, end_ms, will_repeat=True, recall=recall):
             by_day[segment.day] += len(rows)
             count = max(count, by_day[segment.day])
             if distinct is not None and (stop_after is None or count <= stop_after):
@@ -282,8 +283,7 @@ class StoredReader(Reader):
         self._spans_ms.add((start_ms, end_ms))
         scanner, key = self.scanner, tuple(map(tuple, selectors))
         remembered = self._remembered.get(key) if self._remembered else None
-        is_exact = len(key) == 1 and all(map(_PAIR_OF, key[0]))
-        recall, is_costly = recall or self._recall(selectors, start_ms, end_ms), not is_exact
+        is_costly = len(key) != 1 or not all(map(_PAIR_OF, key[0]))
         for day in reversed(scanner.days(start_ms, end_ms)):
             wanted, heads = hour_bits(day, start_ms, end_ms), []
             for view in scanner.generations:
@@ -297,7 +297,7 @@ class StoredReader(Reader):
                 # Not by name: a segment that was fetched again lacks the rows until it has matched them.
                 rows = remembered.get((weakref.ref(segment), wanted)) if remembered else None
                 if rows is None:
-                    rows = recall.match(segment)
+                    rows = recall.match(segment) if recall else segment.match(selectors)
                     is_costly |= len(rows) > _QUICKLY_MATCHED_ROWS
                     if len(rows) and not segment.common_hours & wanted:
                         rows = _with_rows_in(wanted, segment, rows, heads)
@@ -307,10 +307,14 @@ class StoredReader(Reader):
                         remembered[weakref.ref(segment), wanted] = rows
                 if len(rows):
                     yield segment, rows
-        if is_costly or self._will_repeat:
+        if recall and (is_costly or self._will_repeat):
             recall.keep()
 
-    def _recall(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Recall:
+    def _recall(self, selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Recall | None:
+        """None for one node's series, which are matched quickly and often only once."""
+        is_narrow = len(selectors) == 1 and len(selectors[0]) > 1 and all(map(_PAIR_OF, selectors[0]))
+        if is_narrow and not self._will_repeat:
+            return None
         return Recall(self.scanner.caches.matches, selectors, range(start_ms // DAY_MS, end_ms // DAY_MS + 1))
 
     def _segments(self, day: int) -> Iterator[Segment]:
