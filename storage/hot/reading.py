@@ -25,8 +25,8 @@ _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # Only Linux has it.
 _MOST_BYTES, _MOST_READS = 2 * MIB, 256
 # Reading past so much costs no more than another system call.
 _GAP_BYTES = 10 * KIB
-# A local SSD answers within this, which is less than starting again on a thread would take.
-_POLLED_SECONDS = 0.0005
+# An SSD answers well within this, which is about what it costs to start again on a thread.
+_POLLED_SECONDS = 0.002
 _Span = tuple[NamelessFile, memoryview, int]
 
 
