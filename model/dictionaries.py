@@ -3,12 +3,18 @@
 Arrow needs several calls for that, which costs more than the work itself for a dashboard's few series.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.arrays import arrow_of, string_buffers, strings_of
-from promlake.common.jit import I32, I64, U8, MutI32, MutU8, brief_kernel, helper, kernel
+from promlake.common.jit import I32, I64, U8, I32x2D, MutI32, MutU8, brief_kernel, helper, kernel
+
+# A matrix of numbers, and the offsets and bytes of the strings that they number.
+Picked = tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.uint8]]
 
 
 def unite_dictionaries(
@@ -19,10 +25,31 @@ def unite_dictionaries(
     Both inputs hold several columns, end to end. `sizes` has each one's count of codes, then of values.
     The first value is "". Only a lone column's values have to be sorted.
     """
-    offsets, data = string_buffers(dictionaries)
-    most = min(len(dictionaries), len(codes)) + 1
+    return _united(codes, sizes, *string_buffers(dictionaries))
+
+
+def dictionary_of_picked(picks: Sequence[Picked]) -> tuple[NDArray[np.int32], pa.StringArray]:
+    """The codes of all the picked strings in turn, and their dictionary, which stays reserved."""
+    count, size_bytes = 0, 0
+    for numbers, offsets, _ in picks:
+        count, size_bytes = count + numbers.size, size_bytes + _picked_bytes(numbers, offsets)
+    with work.holding(3 * size_bytes):
+        all_offsets, data, done = np.zeros(count + 2, np.int32), np.empty(size_bytes, np.uint8), 1
+        for picked in picks:
+            done = _append_picked(*picked, done, all_offsets, data)
+        # As a column of its own, the "" makes the values be sorted.
+        codes = np.arange(count, dtype=np.int32)
+        values = _united(codes, np.array([0, 1, count, count]), all_offsets, data)
+    work.reserve(values.get_total_buffer_size())
+    return codes, values
+
+
+def _united(
+    codes: NDArray[np.int32], sizes: NDArray[np.int64], offsets: NDArray[np.int32], data: NDArray[np.uint8]
+) -> pa.StringArray:
+    most = min(len(offsets) - 1, len(codes)) + 1
     out_offsets, out = np.empty(most + 1, np.int32), np.empty(len(data), np.uint8)
-    scratch = np.zeros(len(dictionaries), np.int32), np.empty(2 * most, np.int32)
+    scratch = np.zeros(len(offsets) - 1, np.int32), np.empty(2 * most, np.int32)
     count = _unite(codes, sizes, offsets, data, *scratch, out_offsets, out)
     return strings_of(out_offsets[: count + 1].copy(), out[: out_offsets[count]].copy())
 
@@ -48,6 +75,27 @@ def column_of_pairs(
     found = pa.concat_arrays([pa.array([""], pa.string()), values.take(arrow_of(wanted[:count]))])
     # As a column of its own, the "" makes the values be sorted.
     return codes, unite_dictionaries(codes, np.array([0, 1, len(codes), count]), found)
+
+
+@brief_kernel
+def _picked_bytes(numbers: I32x2D, offsets: I32) -> int:
+    size_bytes = 0
+    for number in numbers.flat:
+        size_bytes += offsets[number + 1] - offsets[number]
+    return size_bytes
+
+
+@kernel
+def _append_picked(
+    numbers: I32x2D, offsets: I32, data: U8, done: int, out_offsets: MutI32, out: MutU8
+) -> int:
+    """After `done` strings. Returns how many there are then."""
+    for number in numbers.flat:
+        start, at, size = offsets[number], out_offsets[done], offsets[number + 1] - offsets[number]
+        for k in range(size):
+            out[at + k] = data[start + k]
+        out_offsets[done + 1], done = at + size, done + 1
+    return done
 
 
 @brief_kernel

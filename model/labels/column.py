@@ -79,13 +79,6 @@ class LabelColumn:
         return cls(codes[1:], values)
 
     @classmethod
-    def from_few_strings(cls, parts: Sequence[pa.StringArray]) -> LabelColumn:
-        """As `from_strings` for the parts end to end, in one kernel."""
-        strings = pa.concat_arrays([ONLY_EMPTY, *parts])
-        codes = np.arange(len(strings) - 1, dtype=np.int32)
-        return cls(codes, _unite(codes, np.array([0, 1, len(codes), len(codes)]), strings))
-
-    @classmethod
     def concatenate(cls, columns: Sequence[LabelColumn]) -> LabelColumn:
         """One column after another, under one dictionary."""
         filled = [column.values for column in columns if len(column.values) > 1] or [ONLY_EMPTY]

@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from promlake.common import work
-from promlake.common.arrays import arrow_of, offsets_of, string_buffers
+from promlake.common.arrays import offsets_of, string_buffers
 
 from .column import LabelColumn
 
@@ -68,24 +67,13 @@ class PackedLabels:
 
     @classmethod
     def _with_own_values(cls, parts: Sequence[PackedLabels]) -> PackedLabels:
-        pairs = [part.texts()[0].ravel() for part in parts]
-        size_bytes = 0
-        for part, own in zip(parts, pairs, strict=True):
-            offsets = part.dictionaries.buffers[0]
-            size_bytes += int(np.add.reduce(offsets[1:][own] - offsets[own], dtype=np.int64))
-        with work.holding(4 * size_bytes):
-            taken = [
-                part.dictionaries.strings.take(arrow_of(own)) for part, own in zip(parts, pairs, strict=True)
-            ]
-            joined = LabelColumn.from_few_strings(taken)
-        work.reserve(joined.size_bytes)
-        firsts = itertools.accumulate(map(len, pairs), initial=0)
-        renumbered = [
-            joined.codes[first : first + part.codes.size].reshape(part.codes.shape)
-            for part, first in zip(parts, firsts, strict=False)
-        ]
+        from promlake.model.dictionaries import dictionary_of_picked  # SQL's processes do without numba.
+
+        (all_codes, values), first, renumbered = dictionary_of_picked([part.texts() for part in parts]), 0, []
+        for part in parts:
+            renumbered.append(all_codes[first : (first := first + part.codes.size)].reshape(part.codes.shape))
         names, codes = _stacked(parts, renumbered)
-        shared = Dictionaries(joined.values, np.array([0, len(joined.values)]), dict.fromkeys(names, 0))
+        shared = Dictionaries(values, np.array([0, len(values)]), dict.fromkeys(names, 0))
         return cls(names, codes, shared)
 
     def column(self, name: str) -> LabelColumn:
