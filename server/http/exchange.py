@@ -51,6 +51,8 @@ class Exchange:
     is_whole = awaits_continue = False
     # Whether its handler is cancelled when the client hangs up.
     is_cancellable = False
+    # HTTP/1.0 does not: there, a long reply ends with its connection.
+    takes_chunks = True
     # 0 until the reply begins.
     status = 0
     is_answered = False
@@ -94,15 +96,16 @@ class Exchange:
 
     def begin_chunks(self, lines: bytes) -> None:
         """Unless `end_chunks` follows, the connection is broken off, so that half cannot pass as whole."""
-        self.connection.write(self._head(200, lines + b"transfer-encoding: chunked\r\n"))
+        self.connection.write(self._head(200, lines + b"transfer-encoding: chunked\r\n" * self.takes_chunks))
 
     async def send_chunk(self, chunk: bytes) -> None:
         await self.connection.is_writable.wait()
         if chunk:
-            self.connection.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+            self.connection.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if self.takes_chunks else chunk)
 
     def end_chunks(self) -> None:
-        self.connection.write(b"0\r\n\r\n")
+        if self.takes_chunks:
+            self.connection.write(b"0\r\n\r\n")
         self.is_answered = True
 
     def _head(self, status: int, lines: bytes) -> bytes:

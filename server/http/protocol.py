@@ -163,7 +163,8 @@ class Connection(asyncio.Protocol):
         exchange = self._arriving = Exchange(
             self, parser.get_method().decode(), unquote(path) if "%" in path else path, query, headers
         )
-        exchange.keeps_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
+        exchange.takes_chunks = parser.get_http_version() != "1.0"
+        exchange.keeps_alive = exchange.takes_chunks and parser.should_keep_alive()
         exchange.awaits_continue = headers.get(b"expect", b"").lower() == b"100-continue"
         self._unanswered.append(exchange)
 

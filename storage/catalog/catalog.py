@@ -10,12 +10,13 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from promlake.common import durable, work
 from promlake.common.units import date_of
 from promlake.model.tables import Table
-from promlake.storage.hot.copies import HotCopies
+from promlake.storage.hot.copies import HotCopies, HotCopy
 from promlake.storage.layout import HOURS, INDEX, PARQUET, ROLLUP_FOLDERS, SERIES, Layout, day_named
 from promlake.storage.parquet.parts import Part
 from promlake.storage.spares import spare_of
@@ -146,6 +147,18 @@ class Catalog(CatalogReader):
         """For files that are already in place, or in the bucket."""
         with self.lock:
             self._commit(manifest)
+
+    def lacks_hot_copy(self, part: Part) -> bool:
+        """Whether it is listed and on the disk, and has had no copy."""
+        listed = self.manifest(part.location.hour // 24).parts_of(*part.location[:2])
+        return any(each == part and each.hot_copy is None for each in listed) and not self.is_evicted(part)
+
+    def attach_hot_copy(self, part: Part, copy: HotCopy) -> None:
+        """Nothing changes on the disk."""
+        with self.lock:
+            if self.lacks_hot_copy(part):
+                manifest = self.manifest(part.location.hour // 24)
+                self._remember(manifest.changed([replace(part, hot_copy=copy)], [part]))
 
     def forget_if_empty(self, day: int) -> None:
         """Once the bucket has none of it either."""

@@ -36,6 +36,7 @@ from promlake.storage.write.writer import Writer
 
 from .compaction import Compactor
 from .deletion import Deleter
+from .hot_copying import copy_a_part
 from .repair import repair_segment, take_out_damaged
 from .retention import Retention
 from .rollup_builder import RollupBuilder
@@ -123,6 +124,9 @@ class Components:
         for day, name, suffix in self.index.to_verify.copy():
             repair_segment(self.catalog, self.index, day, name, [suffix])
             self.index.to_verify.discard((day, name, suffix))
+
+    def copy_a_part(self) -> bool:
+        return copy_a_part(self.catalog, self.caches.parts_to_copy, self.stop_if_closing)
 
     def snapshot(self, name: str | None = None) -> str:
         self.flusher.flush_all()

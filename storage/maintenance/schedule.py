@@ -35,7 +35,11 @@ def start_threads(store: Components) -> list[TaskThread]:
     ]
     if not store.catalog.files.has_bucket:  # With one, each file is verified as it is uploaded.
         compacting.append(Task("scrub", Scrubber(store.catalog, store.index).step, 0))
-    rolling_up = [Task("rollup", store.rollups.step, 1), Task("tidy_rollups", store.rollups.tidy, 5)]
+    rolling_up = [
+        Task("rollup", store.rollups.step, 1),
+        Task("tidy_rollups", store.rollups.tidy, 5),
+        Task("hot_copy", store.copy_a_part, 1),
+    ]
     stopping, metrics = store.stopping, store.metrics.tasks
     return [
         TaskThread("promlake-flush", flushing, stopping, metrics, wake=store.writer.flush_wanted),
@@ -58,6 +62,8 @@ def run_due_work(store: Components) -> None:
     store.rollups.catch_up(store.catalog.days, is_patient=True)
     while store.retention.enforce():  # Samples may have waited for their rollups.
         store.rollups.catch_up(store.catalog.days, is_patient=True)
+    while store.copy_a_part():
+        pass
     store.writer.expire_series()
     store.tidy()
     store.space.measure()

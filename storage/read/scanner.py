@@ -138,8 +138,10 @@ class Scanner:
             if not parts:
                 return copied
             latest = copied.piece(0, len(keys), np.arange(len(keys)))
-        groups = self._groups_at_hand(parts, keys)
-        return None if groups is None else rows_from(groups, keys.ids, span_ms, latest)
+        if (groups := self._groups_at_hand(parts, keys)) is not None:
+            return rows_from(groups, keys.ids, span_ms, latest)
+        self.caches.parts_to_copy.extend(part for part in parts if part.hot_copy is None)
+        return None
 
     def may_keep(self, rows: Assembled) -> bool:
         """Whether rows that were found for a price may wait for their read. If so, they are reserved."""

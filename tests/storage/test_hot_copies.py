@@ -143,3 +143,16 @@ def test_copies_leave_a_short_disk_to_the_data(stored, hour_ms):
     store.flush()
     assert not any(copy and copy.file for copy in copies_of(store))
     assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
+
+
+def test_after_a_restart_the_parts_that_a_node_was_read_from_get_copies_again(tmp_path, hour_ms, decoded):
+    with open_store(tmp_path) as store:
+        samples = fill(store, hour_ms)
+    with open_store(tmp_path, sample_cache_size=1) as store:
+        assert not store.components.copy_a_part()
+        assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
+        while store.components.copy_a_part():
+            pass
+        decoded.clear()
+        assert read(store, 'b{node="2"}', **AT_ONCE) == of_node(samples, 2)
+        assert not decoded

@@ -55,6 +55,15 @@ def test_requests_are_answered_in_order_however_they_are_cut(wire):
     assert [value_of(next_reply(stream)) for _ in requests] == [str(number) for number in range(60)]
 
 
+def test_a_long_reply_to_http_1_0_has_no_chunks(wire):
+    send, stream = wire
+    query = b"%20or%20".join(b'label_replace(vector(time()),"a","%d","","")' % n for n in range(3))
+    send(b"GET /api/v1/query_range?query=%b&start=0&end=10000&step=1 HTTP/1.0\r\n\r\n" % query)
+    status, headers, _ = next_reply(stream)
+    assert status == 200 and not {"transfer-encoding", "content-length"} & headers.keys()
+    assert [len(each["values"]) for each in json.load(stream)["data"]["result"]] == [10_001] * 3
+
+
 def test_a_body_is_asked_for_only_if_it_is_wanted(wire):
     send, stream = wire
     send(FORM + b"Expect: 100-continue\r\nContent-Length: 7\r\n\r\n")
