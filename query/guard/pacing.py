@@ -10,6 +10,8 @@ from enum import StrEnum
 
 # Of one core, for urgent and for ordinary reads, while writes are queueing.
 _SHARE_BESIDE_INGEST = 0.25
+# If ingest is still behind then, urgent reads get half that. Most are rules, which late samples make repeat.
+_CATCH_UP_SECONDS = 10.0
 # A dashboard's requests come with short gaps, in which background reads should not start up again.
 _LINGER_SECONDS = 0.05
 # Work too short to matter never pauses.
@@ -39,6 +41,7 @@ class Pacer:
         self.paused_seconds = dict.fromkeys(Priority, 0.0)
         self._ingest_is_behind = ingest_is_behind
         self._demand_until = 0.0
+        self._ingest_kept_up_at = time.monotonic()
         # Guards `paused_seconds` and `_resume_at`.
         self._lock = threading.Lock()
         self._resume_at = dict.fromkeys(Priority, 0.0)
@@ -49,8 +52,10 @@ class Pacer:
         self._demand_until = time.monotonic() + _LINGER_SECONDS
 
     def must_give_way(self, priority: Priority) -> bool:
-        is_in_demand = priority is Priority.BACKGROUND and time.monotonic() < self._demand_until
-        return is_in_demand or self._ingest_is_behind()
+        if self._ingest_is_behind():
+            return True
+        now = self._ingest_kept_up_at = time.monotonic()
+        return priority is Priority.BACKGROUND and now < self._demand_until
 
     def charge(self, priority: Priority, worked_seconds: float) -> None:
         """Work that is done lengthens the next pause of any read of this priority, and ends a turn."""
@@ -61,6 +66,8 @@ class Pacer:
             self._resume_at[priority] = 0.0
             return
         share = self.background_share if priority is Priority.BACKGROUND else _SHARE_BESIDE_INGEST
+        if priority is Priority.URGENT and time.monotonic() > self._ingest_kept_up_at + _CATCH_UP_SECONDS:
+            share /= 2
         with self._lock:
             earliest = time.monotonic() - worked_seconds - _FREE_SECONDS / share
             self._resume_at[priority] = max(self._resume_at[priority], earliest) + worked_seconds / share

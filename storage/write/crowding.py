@@ -15,7 +15,7 @@ _LATE_MS = range(5 * SECOND_MS, 4 * HOUR_MS)
 _PERIOD_SECONDS = 2.0
 _MOST_WAITING_SHARE = 0.1
 # A writer with more time to spare holds up nobody, however long each write waits.
-_LEAST_BUSY_SHARE = 0.5
+_LEAST_BUSY_SHARE = 0.3
 _LASTING_SECONDS = 6.0
 
 

@@ -5,10 +5,12 @@ import random
 import threading
 import time
 from concurrent.futures import wait
+from types import SimpleNamespace
 
 import pytest
 
 from promlake.common.units import DAY_MS, now_ms
+from promlake.query.guard import pacing
 from promlake.query.guard.lanes import FairQueue, Lane, Size, Turns
 from promlake.query.guard.ledger import MAX_ENTRIES, Ranking
 from promlake.query.guard.pacing import Pacer, Priority
@@ -52,6 +54,21 @@ def test_a_queue_keeps_its_bounds_through_cancellations_and_overflow():
     assert not wait([future for future in futures if not future.cancelled()], timeout=60).not_done
     queue.close()
     assert (queue.running, queue.queued) == (0, 0) and max(most) <= 3
+
+
+@pytest.mark.parametrize(("behind_seconds", "pause_seconds"), [(5, 3), (20, 7)])
+def test_rules_pause_longer_if_ingest_stays_behind(monkeypatch, behind_seconds, pause_seconds):
+    clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
+
+    def sleep(seconds):
+        clock.now += max(seconds, 0.001)
+
+    monkeypatch.setattr(pacing, "time", clock)
+    pacer = Pacer(0.1, lambda: True)
+    sleep(behind_seconds)
+    pacer.charge(Priority.URGENT, 1)
+    pacer.pause(Priority.URGENT, SimpleNamespace(wait=sleep))
+    assert pacer.paused_seconds[Priority.URGENT] == pytest.approx(pause_seconds, abs=0.2)
 
 
 def test_a_pause_ends_when_the_read_is_stopped_or_nothing_is_more_important():
