@@ -58,7 +58,7 @@ class StoreSettings(BaseModel):
         default=4_000_000,
         ge=1,
         le=256_000_000,
-        description="Samples held before a flush, at 16 bytes each. The head grows to two per "
+        description="Samples held before a flush, at 20 bytes each. The head grows to two per "
         "active series, up to fourfold.",
     )
     sample_cache_size: ByteSize = Field(

@@ -38,6 +38,8 @@ class Wire(Protocol):
 
     def more_input(self) -> Awaitable[None]: ...
 
+    def reset_on_close(self, will_reset: bool) -> None: ...
+
 
 class Exchange:
     """It begins when the request's head has arrived. The names in `headers` are in lower case."""
@@ -96,6 +98,8 @@ class Exchange:
 
     def begin_chunks(self, lines: bytes) -> None:
         """Unless `end_chunks` follows, the connection is broken off, so that half cannot pass as whole."""
+        if not self.takes_chunks:
+            self.connection.reset_on_close(True)
         self.connection.write(self._head(200, lines + b"transfer-encoding: chunked\r\n" * self.takes_chunks))
 
     async def send_chunk(self, chunk: bytes) -> None:
@@ -106,6 +110,8 @@ class Exchange:
     def end_chunks(self) -> None:
         if self.takes_chunks:
             self.connection.write(b"0\r\n\r\n")
+        else:
+            self.connection.reset_on_close(False)
         self.is_answered = True
 
     def _head(self, status: int, lines: bytes) -> bytes:

@@ -10,6 +10,8 @@ All of it runs on the event loop. The parser calls the methods whose names start
 
 import asyncio
 import logging
+import socket
+import struct
 from collections import deque
 from collections.abc import Hashable
 from typing import cast
@@ -185,6 +187,12 @@ class Connection(asyncio.Protocol):
     def write(self, data: bytes) -> None:
         if not self.transport.is_closing():
             self.transport.write(data)
+
+    def reset_on_close(self, will_reset: bool) -> None:
+        """An ordinary close would tell an HTTP/1.0 client that its reply is whole."""
+        if not self.transport.is_closing():
+            linger = struct.pack("ii", will_reset, 0)
+            self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
     def more_input(self) -> asyncio.Future[None]:
         """It is done when more of a request has arrived, or the connection is lost."""

@@ -75,9 +75,10 @@ def unpack(
     if (count := count + len(latest[2])) > FEW_ROWS:
         return None
     with work.holding(ROW_BYTES * count):
-        offsets, (ts_ms, cells) = np.zeros(len(ids) + 1, np.int64), np.empty((2, count), np.int64)
-        count = _unpack(content, sources, found, *span_ms, *latest, offsets, ts_ms, cells)
-    return Assembled(offsets, ts_ms[:count], cells[:count], None)
+        offsets, rows = np.zeros(len(ids) + 1, np.int64), np.empty((2, count), np.int64)
+        kept = _unpack(content, sources, found, *span_ms, *latest, offsets, rows[0], rows[1])
+        rows = rows[:, :kept] if 2 * kept >= count else rows[:, :kept].copy()  # A view keeps them all.
+    return Assembled(offsets, rows[0], rows[1], None)
 
 
 @helper

@@ -13,6 +13,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from promlake.common.units import HOUR_MS, now_ms
 from promlake.model.keys import Keys
 from promlake.model.rows import Assembled
 
-from .blocks import pack
+from .blocks import Blocks, pack
 
 _PAST_HOURS = 2
 # They take at most a fifth of the disk that the data could grow into.
@@ -30,8 +31,12 @@ _ROOM_FOR_A_BYTE = 4
 _OPEN_FILES_SHARE = 0.25
 
 
-class NamelessFile:
-    """It stays open while anyone holds it, so no read meets a descriptor that was closed and reused."""
+class BlockFile:
+    """A file without a name, and the list of its blocks. Both last while any reader holds this.
+
+    The blocks of `metrics[i]` are `first_blocks[i]:first_blocks[i + 1]`. At `address` each block's first id
+    and its start in the file lie in turn, and then a last pair with the file's end.
+    """
 
     def __init__(self, folder: Path) -> None:
         with tempfile.TemporaryFile(dir=folder) as file:
@@ -39,50 +44,53 @@ class NamelessFile:
         weakref.finalize(self, os.close, self.descriptor)
         if sys.platform == "linux":
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-
-
-class HotCopy:
-    """`file` is None once it has been dropped. One thread writes it, and then any may read.
-
-    The blocks of `metrics[i]` are `first_blocks[i]:first_blocks[i + 1]`. At `address` each block's first id
-    and its start in the file lie in turn, and then a last pair with the file's end.
-    """
-
-    def __init__(self, hour: int, file: NamelessFile, has_room: Callable[[], bool]) -> None:
-        self.hour_ms, self.size_bytes, self.address = hour * HOUR_MS, 0, 0
-        self.file: NamelessFile | None = file
+        self.size_bytes = self.address = self._block_count = 0
         self.metrics: list[str] = []
         self.first_blocks: list[int] = []
-        self._has_room = has_room
         self._listed: list[NDArray[np.int64]] = []
-        self._block_count = 0
 
-    def add(self, keys: Keys, rows: Assembled) -> None:
-        """Series that follow the earlier ones in key order."""
-        if (file := self.file) is None:
-            return
-        content, first_series, ends = pack(keys, rows, self.hour_ms)
-        starts = self.size_bytes + np.append(0, ends[:-1])
-        self.size_bytes += len(content)
+    def append(self, keys: Keys, blocks: Blocks) -> bool:
+        """Whether they were written."""
+        content, first_series, ends = blocks
         try:
-            is_written = self._has_room() and os.write(file.descriptor, content.data) == len(content)
+            if os.write(self.descriptor, content.data) < len(content):
+                return False
         except OSError:
-            is_written = False
-        if not is_written:
-            self.file = None
-            return
+            return False
         names, metric_starts = keys.metric_runs
         for name, block in zip(names, first_series.searchsorted(metric_starts).tolist(), strict=False):
             if self.metrics[-1:] != [name]:
                 self.metrics.append(sys.intern(name))
                 self.first_blocks.append(self._block_count + block)
+        starts = self.size_bytes + np.append(0, ends[:-1])
         self._listed.append(np.stack([keys.ids[first_series], starts], axis=1))
-        self._block_count += len(starts)
+        self.size_bytes, self._block_count = self.size_bytes + len(content), self._block_count + len(starts)
+        return True
 
     def finish(self) -> None:
         self.first_blocks.append(self._block_count)
         self._listed = [np.concatenate([*self._listed, [(0, self.size_bytes)]])]
         self.address = self._listed[0].ctypes.data
+
+
+@dataclass(eq=False)
+class HotCopy:
+    """`file` is None once it has been dropped. One thread writes it, and then any may read."""
+
+    hour_ms: int
+    file: BlockFile | None
+    has_room: Callable[[], bool]
+
+    def add(self, keys: Keys, rows: Assembled) -> None:
+        """Series that follow the earlier ones in key order."""
+        if (file := self.file) and not (
+            self.has_room() and file.append(keys, pack(keys, rows, self.hour_ms))
+        ):
+            self.file = None
+
+    def finish(self) -> None:
+        if file := self.file:
+            file.finish()
 
 
 class HotCopies:
@@ -96,15 +104,15 @@ class HotCopies:
 
     @property
     def size_bytes(self) -> int:
-        return sum(copy.size_bytes for copy in self._open())
+        return sum(file.size_bytes for copy in self._open() if (file := copy.file))
 
     def begin(self, hour: int) -> HotCopy | None:
         """None if a part of that hour does without."""
         most_files = _OPEN_FILES_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if _has_cooled(hour * HOUR_MS) or len(self._open()) >= most_files or not self._has_room():
+        if not is_hot(hour) or len(self._open()) >= most_files or not self._has_room():
             return None
         try:
-            copy = HotCopy(hour, NamelessFile(self._folder), self._has_room)
+            copy = HotCopy(hour * HOUR_MS, BlockFile(self._folder), self._has_room)
         except OSError:
             return None
         with self._lock:
@@ -114,7 +122,7 @@ class HotCopies:
     def trim(self) -> None:
         """Drop those that are too old, and then the oldest while the disk is short."""
         for copy in sorted(self._open(), key=lambda copy: copy.hour_ms):
-            if not _has_cooled(copy.hour_ms) and self._has_room():
+            if is_hot(copy.hour_ms // HOUR_MS) and self._has_room():
                 return
             copy.file = None
 
@@ -130,5 +138,5 @@ class HotCopies:
         return _ROOM_FOR_A_BYTE * self.size_bytes < self.room_bytes()
 
 
-def _has_cooled(hour_ms: int) -> bool:
-    return hour_ms + (_PAST_HOURS + 1) * HOUR_MS <= now_ms()
+def is_hot(hour: int) -> bool:
+    return hour >= now_ms() // HOUR_MS - _PAST_HOURS

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from promlake.common.words import PADDING_BYTES, as_int
 from promlake.model.rows import Assembled, Piece, in_time_order
 
 from .blocks import unpack
-from .copies import HotCopy, NamelessFile
+from .copies import BlockFile, HotCopy
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ _MOST_BYTES, _MOST_READS = 2 * MIB, 256
 _GAP_BYTES = 10 * KIB
 # An SSD answers well within this, which is about what it costs to start again on a thread.
 _POLLED_SECONDS = 0.002
-_Span = tuple[NamelessFile, memoryview, int]
+_Span = tuple[BlockFile, memoryview, int]
 
 
 def read_copies(
@@ -38,11 +39,14 @@ def read_copies(
     head: Piece | None,
 ) -> Assembled | None:
     """Of a repeated key the earliest row is kept, the head's being last. None if the parts must be read."""
-    listings = []
+    files, listings = [], []
     for copy in copies:
-        at = bisect.bisect_left(copy.metrics, metric)
-        first, end = copy.first_blocks[at : at + 2] if copy.metrics[at : at + 1] == [metric] else (0, 0)
-        listings.append((copy.address + 16 * first, end - first, copy.hour_ms))
+        if (file := copy.file) is None:
+            return None
+        at = bisect.bisect_left(file.metrics, metric)
+        first, end = file.first_blocks[at : at + 2] if file.metrics[at : at + 1] == [metric] else (0, 0)
+        listings.append((file.address + 16 * first, end - first, copy.hour_ms))
+        files.append(file)
     reads, sources = np.empty((_MOST_READS, 3), np.int64), np.empty((len(copies), 2), np.int64)
     count = _plan_reads(np.array(listings, np.int64), ids, reads, sources)
     if count < 0 or (size_bytes := sources.item(-1, 0)) > _MOST_BYTES:
@@ -51,9 +55,7 @@ def read_copies(
         content, at = np.empty(size_bytes + PADDING_BYTES, np.uint8), 0
         room, spans = content.data, []
         for number, start, end in reads[:count].tolist():
-            if (file := copies[number].file) is None:
-                return None
-            spans.append((file, room[at : at + end - start], start))
+            spans.append((files[number], room[at : at + end - start], start))
             at += end - start
         if not _fill(spans):
             return None
@@ -72,20 +74,21 @@ def read_copies(
 def _fill(spans: Sequence[_Span]) -> bool:
     """What the system has cached is no reason to wait. Asking for the rest starts all its reads at once."""
     deadline = time.monotonic() + _POLLED_SECONDS
+    with suppress(OSError):  # Some file systems cannot be asked.
+        while _NO_WAIT and time.monotonic() < deadline:
+            if not (spans := [span for span in spans if not _fill_from_cache(*span)]):
+                return True
+    work.before_waiting()
     try:
-        while spans := [span for span in spans if not _fill_from_cache(*span)]:
-            if time.monotonic() > deadline:
-                work.before_waiting()
-                return all(os.preadv(file.descriptor, [room], at) == len(room) for file, room, at in spans)
+        return all(os.preadv(file.descriptor, [room], start) == len(room) for file, room, start in spans)
     except OSError:
         return False
-    return True
 
 
-def _fill_from_cache(file: NamelessFile, room: memoryview, start: int) -> bool:
+def _fill_from_cache(file: BlockFile, room: memoryview, start: int) -> bool:
     try:
-        return bool(_NO_WAIT) and os.preadv(file.descriptor, [room], start, _NO_WAIT) == len(room)
-    except OSError:
+        return os.preadv(file.descriptor, [room], start, _NO_WAIT) == len(room)
+    except BlockingIOError:
         return False
 
 

@@ -21,6 +21,8 @@ def copy_a_part(catalog: Catalog, wanted: deque[Part], checkpoint: Callable[[], 
         footer = catalog.read_local_part(part, functools.partial(Footer.read, part))
         for group in range(len(footer.row_counts)):
             checkpoint()
+            if copy.file is None:
+                break
             read = functools.partial(read_keyed, part, footer=footer, group=group)
             copy.add(*catalog.read_local_part(part, read))
         copy.finish()

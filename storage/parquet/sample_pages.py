@@ -4,8 +4,6 @@ This skips the copies and the set-up of Arrow's reader, which are a fifth to a h
 Each function returns None for a page that is anything else, a damaged one included. Arrow then decides.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import pyarrow as pa
 from isal.isal_zlib import crc32
@@ -51,13 +49,10 @@ def decode_cells(chunk: bytes | memoryview, rows: int) -> NDArray[np.int64] | No
 
 
 def _decode_chunk(chunk: memoryview, pages: NDArray[np.int64]) -> NDArray[np.int64] | None:
-    return decode_pages([chunk[page[START] :][: page[STORED_BYTES]] for page in pages.tolist()], pages)
-
-
-def decode_pages(contents: Sequence[memoryview], pages: NDArray[np.int64]) -> NDArray[np.int64] | None:
-    """The rows of some listed pages, end to end. zstd takes all their frames in one call."""
+    """The rows of its pages, end to end. zstd takes all their frames in one call."""
     frames, uncompressed, size_bytes, rows, is_plain = [], [], 0, 0, True
-    for content, page in zip(contents, pages.tolist(), strict=True):
+    for page in pages.tolist():
+        content = chunk[page[START] :][: page[STORED_BYTES]]
         if len(content) != page[STORED_BYTES] or crc32(content) != page[CHECKSUM] % 2**32:
             return None
         if page[IS_COMPRESSED]:

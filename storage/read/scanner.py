@@ -20,7 +20,7 @@ from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.head.generation import GenerationView
 from promlake.storage.head.head import HeadView
-from promlake.storage.hot.copies import HotCopy
+from promlake.storage.hot.copies import HotCopy, is_hot
 from promlake.storage.hot.reading import read_copies
 from promlake.storage.parquet.parts import Footer, Part, PartFile, RowGroup
 from promlake.storage.parquet.row_estimate import RowEstimate
@@ -103,12 +103,22 @@ class Scanner:
         return parts
 
     def pieces(
-        self, table: Table, keys: Keys, targets: NDArray[np.int64], start_ms: int, end_ms: int
+        self,
+        table: Table,
+        keys: Keys,
+        targets: NDArray[np.int64],
+        start_ms: int,
+        end_ms: int,
+        are_few: bool = False,
     ) -> list[Piece]:
-        """The rows of these keys, from the earliest written to the latest."""
+        """The rows of these keys, from the earliest written to the latest. `are_few` is for samples."""
         pieces: list[Piece] = []
+        parts, copied = self.parts(table, start_ms, end_ms), None
+        older, copies = _with_last_copied(parts, keys) if are_few and len(keys) else (parts, [])
+        if copies and (copied := read_copies(copies, keys[0][0], keys.ids, (start_ms, end_ms), None)):
+            parts = older
         for (_, _, _, first, end), decoded in read_ahead(
-            self._groups(self.parts(table, start_ms, end_ms), keys),
+            self._groups(parts, keys),
             lambda found: self.caches.row_groups.get((found[0].name, found[2])),
             lambda found: self._row_group(*found[:3]),
             self.catalog.fetchers,
@@ -119,6 +129,8 @@ class Scanner:
                 if count:
                     is_sparse = len(pieces) >= _PIECES_KEPT_WHOLE and 2 * count < len(decoded.ts_ms)
                     pieces.append(detach(piece) if is_sparse else piece)
+        if copied is not None:
+            pieces.append(copied.piece(0, len(keys), targets))
         for head in self.heads(table, start_ms, end_ms):
             self.checkpoint()
             pieces.append(head.read(keys.ids, targets, start_ms, end_ms))
@@ -126,22 +138,19 @@ class Scanner:
 
     def find_rows(self, keys: Keys, start_ms: int, end_ms: int) -> Assembled | None:
         """The samples of a few keys, if finding them costs little more than estimating their number."""
-        (first_key, last_key), span_ms = keys.span, (start_ms, end_ms)
-        in_range = self.parts(Table.SAMPLES, *span_ms)
-        parts = [part for part in in_range if part.first_key <= last_key and first_key <= part.last_key]
-        if len(parts) > _PLACES_SEARCHED:
+        span_ms = start_ms, end_ms
+        older, copies = _with_last_copied(self.parts(Table.SAMPLES, *span_ms), keys)
+        if (groups := self._groups_at_hand(older, keys)) is None:
+            lacking = (part for part in older if part.hot_copy is None and is_hot(part.location.hour))
+            self.caches.parts_to_copy.extend(lacking)
             return None
-        copies = _last_copies(parts) if first_key[0] == last_key[0] else []
         latest = self._head_piece(keys.ids, *span_ms)
-        if copies and (copied := read_copies(copies, first_key[0], keys.ids, span_ms, latest)) is not None:
-            del parts[-len(copies) :]
-            if not parts:
+        if copies:
+            copied = read_copies(copies, keys.span[0][0], keys.ids, span_ms, latest)
+            if copied is None or not groups:
                 return copied
             latest = copied.piece(0, len(keys), np.arange(len(keys)))
-        if (groups := self._groups_at_hand(parts, keys)) is not None:
-            return rows_from(groups, keys.ids, span_ms, latest)
-        self.caches.parts_to_copy.extend(part for part in parts if part.hot_copy is None)
-        return None
+        return rows_from(groups, keys.ids, span_ms, latest)
 
     def may_keep(self, rows: Assembled) -> bool:
         """Whether rows that were found for a price may wait for their read. If so, they are reserved."""
@@ -153,6 +162,8 @@ class Scanner:
 
     def _groups_at_hand(self, parts: Sequence[Part], keys: Keys) -> list[RowGroup] | None:
         """The row groups that hold the keys, if they are few and the cache has them all."""
+        if not parts or len(parts) > _PLACES_SEARCHED:
+            return None if parts else []
         names = []
         for part, footer in zip(parts, self.caches.footers.get_all(map(_NAME_OF, parts)), strict=True):
             if footer is None:
@@ -265,12 +276,11 @@ class Scanner:
             return loaded
 
 
-def _last_copies(parts: Sequence[Part]) -> list[HotCopy]:
-    """Of the parts that follow the last one without."""
-    copies: list[HotCopy] = []
-    for part in parts:
-        if part.hot_copy is None or part.hot_copy.file is None:
-            copies.clear()
-        else:
-            copies.append(part.hot_copy)
-    return copies
+def _with_last_copied(parts: Sequence[Part], keys: Keys) -> tuple[list[Part], list[HotCopy]]:
+    """The parts that may hold the keys, but for the last ones with hot copies, and then those copies."""
+    (first_key, last_key), copies = keys.span, []
+    held = [part for part in parts if part.first_key <= last_key and first_key <= part.last_key]
+    while first_key[0] == last_key[0] and held and (copy := held[-1].hot_copy) and copy.file:
+        copies.append(copy)
+        held.pop()
+    return held, copies[::-1]

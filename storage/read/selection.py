@@ -280,8 +280,11 @@ class StoredSelection(Selection):
         return len(found.ts_ms)
 
     def _few_rows(self, table: Table, start_ms: int, end_ms: int) -> Assembled | None:
-        is_few = table is Table.SAMPLES and self.size <= _FEW_SERIES and self._keys.series is None
-        return self._scanner.find_rows(self.keys, start_ms, end_ms) if is_few else None
+        is_found = self._is_few(table) and self._keys.series is None
+        return self._scanner.find_rows(self.keys, start_ms, end_ms) if is_found else None
+
+    def _is_few(self, table: Table) -> bool:
+        return table is Table.SAMPLES and self.size <= _FEW_SERIES
 
     def assembled(self, table: Table, first: int, end: int, start_ms: int, end_ms: int) -> Assembled:
         return self.assembled_of(table, np.arange(first, end), start_ms, end_ms)
@@ -292,9 +295,8 @@ class StoredSelection(Selection):
         found = self._found.pop((table, start_ms, end_ms), None)
         found = (found or self._few_rows(table, start_ms, end_ms)) if len(rows) == self.size else None
         if found is None:
-            found, _ = assemble(
-                self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms), len(rows)
-            )
+            pieces = self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms, self._is_few(table))
+            found, _ = assemble(pieces, len(rows))
         for tombstone, erased in self._erased:
             if erased[rows].any():
                 found = erase(found, erased[rows], tombstone.start_ms, tombstone.end_ms)

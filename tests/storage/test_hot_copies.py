@@ -1,5 +1,6 @@
 """A few series come from the hot copies of the last hours' parts, and are always what the parts hold."""
 
+import errno
 import os
 import random
 import struct
@@ -100,17 +101,43 @@ def test_parts_with_and_without_copies_mix(stored, dropped):
         assert read(store, f'b{{node="{node}"}}', **AT_ONCE) == of_node(samples, node)
 
 
+def test_only_the_parts_before_the_copies_are_decoded(stored, monkeypatch):
+    (store, samples), names, original = stored, set(), RowGroup.read
+    monkeypatch.setattr(RowGroup, "read", lambda part, *rest: names.add(part.name) or original(part, *rest))
+    copies_of(store)[0].file = None
+    with store.reader() as reader:
+        selection = reader.select(selectors('b{node="1"}'), 0, 2**60)
+        assert len(selection.read(0, len(selection), 0, 2**60).ts_ms) == len(of_node(samples, 1))
+    assert len(names) == 1
+
+
 @pytest.mark.parametrize("spoil", ["zeros", "bit", "cut"])
 def test_a_damaged_copy_changes_no_answer(stored, decoded, spoil):
     store, samples = stored
     copy = copies_of(store)[0]
-    content = bytearray(os.pread(copy.file.descriptor, copy.size_bytes, 0))
+    content = bytearray(os.pread(copy.file.descriptor, copy.file.size_bytes, 0))
     content[::500] = bytes(byte ^ 4 for byte in content[::500])
     os.ftruncate(copy.file.descriptor, 0)
     os.pwrite(copy.file.descriptor, {"zeros": bytes(len(content)), "bit": content, "cut": b""}[spoil], 0)
     decoded.clear()
     assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
     assert decoded
+
+
+def test_a_file_system_that_can_only_wait_is_asked_once(stored, decoded, monkeypatch):
+    (store, samples), preadv, refused = stored, os.preadv, []
+
+    def only_waiting(descriptor, buffers, start, flags=0):
+        if flags:
+            refused.append(start)
+            raise OSError(errno.EOPNOTSUPP, "not supported")
+        return preadv(descriptor, buffers, start)
+
+    monkeypatch.setattr(os, "preadv", only_waiting)
+    monkeypatch.setattr(reading, "_POLLED_SECONDS", 10)
+    decoded.clear()
+    assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
+    assert len(refused) <= 2 and not decoded
 
 
 def test_deleted_samples_leave_the_copies_with_their_parts(stored):
@@ -125,8 +152,10 @@ def test_deleted_samples_leave_the_copies_with_their_parts(stored):
 
 def test_copies_go_when_their_hour_is_two_hours_over(stored, hour_ms, monkeypatch):
     store, samples = stored
+    oldest = weakref.ref(copies_of(store)[0].file)
     monkeypatch.setattr(copies, "now_ms", lambda: hour_ms + 2 * HOUR_MS)
     store.components.tidy()
+    assert oldest() is None
     assert {copy.hour_ms for copy in copies_of(store) if copy.file} == {hour_ms}
     assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
     assert store.components.catalog.hot_copies.begin(hour_ms // HOUR_MS - 1) is None

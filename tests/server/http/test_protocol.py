@@ -131,20 +131,37 @@ def test_no_header_of_a_reply_can_hold_another():
         header_lines([(b"location", b"/\r\nset-cookie: a")])
 
 
+def reply_of(handle, request):
+    """From a server that has only this handler."""
+
+    async def read(listener):
+        server = HttpServer(SimpleNamespace(access=SimpleNamespace(tls=None), handle=handle), listener)
+        serving = asyncio.create_task(server.serve())
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        writer.write(request)
+        try:
+            return await reader.read()
+        finally:
+            writer.close()
+            server.stop()
+            await serving
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return uvloop.run(read(listener))
+
+
 def test_a_fault_outside_any_route_is_answered_with_500():
     async def handle(exchange):
         raise KeyError("a fault")
 
-    async def first_line(listener):
-        server = HttpServer(SimpleNamespace(access=SimpleNamespace(tls=None), handle=handle), listener)
-        serving = asyncio.create_task(server.serve())
-        reader, writer = await asyncio.open_connection(*listener.getsockname())
-        writer.write(READY)
-        line = await reader.readline()
-        writer.close()
-        server.stop()
-        await serving
-        return line
+    reply = reply_of(handle, b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
+    assert reply.startswith(b"HTTP/1.1 500 Internal Server Error\r\n")
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        assert uvloop.run(first_line(listener)) == b"HTTP/1.1 500 Internal Server Error\r\n"
+
+def test_half_a_reply_to_http_1_0_cannot_pass_as_whole():
+    async def handle(exchange):
+        exchange.begin_chunks(b"")
+        await exchange.send_chunk(b"half")
+
+    with pytest.raises(ConnectionResetError):
+        reply_of(handle, b"GET / HTTP/1.0\r\n\r\n")
