@@ -21,7 +21,11 @@ class Work(Protocol):
     def release(self, size_bytes: int) -> None: ...
 
 
-class TooSlowHere(Exception):
+class StartAgain(Exception):
+    """Nothing is wrong with the work, but it cannot go on here or now."""
+
+
+class TooSlowHere(StartAgain):
     """Work that must be brief would not be. It starts again on a thread that has the time."""
 
 

@@ -15,6 +15,7 @@ from promlake.common.errors import ExecutionError, PromlakeError, QueryTimeoutEr
 from promlake.common.lazy import lazy
 from promlake.common.units import MIN_TIME_MS
 from promlake.query.api.reads import Reads
+from promlake.query.engine.kept_plans import PlanKey
 from promlake.query.engine.provisional import with_layers
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
@@ -157,7 +158,9 @@ class _Evaluation:
     def _query_family(
         self, expr: Expr, through: Callable[[Reader], Reader]
     ) -> AbstractContextManager[QueryResult]:
-        return self._query(expr, f"{self._rule.spec.query} # and the rules like it", through)
+        return self._query(
+            expr, f"{self._rule.spec.query} # and the rules like it", through, PlanKey(id(expr))
+        )
 
     def _run_assuming(
         self, assumption: Assumption, convert: Callable[[QueryResult], T], only: _LabelSets = ()
@@ -172,7 +175,8 @@ class _Evaluation:
             return with_layers(assuming(reader, assumption, overdue), layers)
 
         spec, was_brief = self._rule.spec, 0 < self._rule.state.seconds < _BRIEF_SECONDS
-        with self._query(spec.expr, spec.query, through, was_brief) as result:
+        key = None if only else PlanKey((id(spec.expr), assumption))
+        with self._query(spec.expr, spec.query, through, key, was_brief) as result:
             self._note_warnings(readers[-1])
             return convert(result)
 
@@ -214,7 +218,12 @@ class _Evaluation:
             raise TemplateError(f"error calling query: {error}") from None
 
     def _query(
-        self, expr: Expr, text: str, through: Callable[[Reader], Reader], may_be_tiny: bool = False
+        self,
+        expr: Expr,
+        text: str,
+        through: Callable[[Reader], Reader],
+        plan_key: PlanKey | None = None,
+        may_be_tiny: bool = False,
     ) -> AbstractContextManager[QueryResult]:
         name, stopping = f"{self._rule.group.name}/{self._rule.spec.name}", self._evaluator.stopping
         return self._evaluator.reads.evaluate(
@@ -225,6 +234,7 @@ class _Evaluation:
             stopping=stopping,
             through=through,
             may_be_tiny=may_be_tiny,
+            plan_key=plan_key,
         )
 
 

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from promlake.query.cache.results import ResultCache
 from promlake.query.engine.engine import Engine, Grid, QueryResult
+from promlake.query.engine.kept_plans import PlanKey
 from promlake.query.engine.provisional import ProvisionalResults
 from promlake.query.guard.guard import Guard
 from promlake.query.guard.read import SelectorRange
@@ -50,13 +51,14 @@ class Reads(Guard):
         stopping: threading.Event | None = None,
         through: Callable[[Reader], Reader] = lambda reader: reader,
         may_be_tiny: bool = False,
+        plan_key: PlanKey | None = None,
     ) -> Iterator[QueryResult]:
         """A rule's instant query, on the calling thread. The result is usable only inside the block.
 
         It reads `through` whatever is made of the store's reader, whose warnings are the caller's to judge.
         """
         read = RuleQuery(self.engine, text, expr, Grid.instant(time_ms), through)
-        read.may_be_tiny = may_be_tiny
+        read.may_be_tiny, read.plan_key = may_be_tiny, plan_key
         with self.run_here(_client_for(rule), read, timeout_ms, stopping):
             yield read.take_result()
 

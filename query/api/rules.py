@@ -15,6 +15,9 @@ from .expressions import for_guard
 
 
 class RuleQuery(Read):
+    # Set for a query that will run again, to keep its plan.
+    plan_key: PlanKey | None = None
+
     def __init__(
         self, engine: Engine, text: str, expr: Expr, grid: Grid, through: Callable[[Reader], Reader]
     ) -> None:
@@ -34,10 +37,8 @@ class RuleQuery(Read):
         attempt.reader.accept_partial()
         attempt.reader.will_repeat()
         reader = self._through(attempt.reader)
-        # A rule has the same tree at each evaluation.
-        key = PlanKey(id(self._expr))
         prepared = attempt.prepared = self._engine.prepare(
-            reader, self._expr, self._grid, attempt.meter, plan_key=key, wanted=self._wanted
+            reader, self._expr, self._grid, attempt.meter, plan_key=self.plan_key, wanted=self._wanted
         )
         return prepared.estimate
 

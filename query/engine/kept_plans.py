@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from promlake.common import work
 from promlake.common.cache import Cache
-from promlake.common.errors import OverLimitError
+from promlake.common.errors import PromlakeError
 from promlake.common.lazy import lazy
 from promlake.model.labels import MOST_PACKED_SETS
+from promlake.query.meter import Meter
 from promlake.query.promql.nodes import Expr, Subquery, VectorSelector, walk
 
 from .context import Source
@@ -75,8 +77,20 @@ class PlanSlot:
             return None
         return earlier.plan
 
-    def offer(self, plan: Plan) -> None:
-        """After its first run. A few series are planned quickly, and often asked for only once."""
+    def offer(self, plan: Plan, meter: Meter) -> None:
+        """After its first run. Its labels may not fit or be out of reach, which must not cost the answer."""
+        held_bytes = meter.memory_bytes
+        try:
+            if 2 * (held_bytes + self._room_bytes) < meter.memory_limit_bytes:
+                self._consider(plan)
+        except (
+            PromlakeError,
+            work.StartAgain,
+        ):  # A read that must stop is told again at its next checkpoint.
+            meter.release(meter.memory_bytes - held_bytes)
+
+    def _consider(self, plan: Plan) -> None:
+        """A few series are planned quickly, and often asked for only once."""
         earlier = self._earlier
         if earlier is None and self._series_count <= MOST_PACKED_SETS:
             self._put(Kept())
@@ -92,10 +106,7 @@ class PlanSlot:
         self._put(self._earlier)
 
     def _keep(self, plan: Plan) -> None:
-        try:
-            size_bytes = plan.detach(self.sources, self._room_bytes) if _can_move(self._expr) else None
-        except OverLimitError:
-            size_bytes = None  # The query itself was within its limits.
+        size_bytes = plan.detach(self.sources, self._room_bytes) if _can_move(self._expr) else None
         if size_bytes is None:
             self.refuse()
             return

@@ -135,13 +135,13 @@ class PreparedQuery:
             plan = self._new_plan()
         result = self._result_of(plan)
         if self._slot is not None:
-            self._slot.offer(plan)
+            self._slot.offer(plan, self._context.meter)
         return result
 
     def _result_of_kept(self, plan: Plan) -> QueryResult | None:
         """None if the query must be planned after all."""
         context, meter = self._context, self._context.meter
-        samples_before = meter.samples
+        samples_before, bytes_before = meter.samples, meter.memory_bytes
         with plan.running_for(context, self._sources) as is_free:
             try:
                 return self._result_of(plan) if is_free else None
@@ -153,8 +153,9 @@ class PreparedQuery:
         assert self._slot is not None
         self._slot.refuse()
         context.start_over()
-        # The same samples must not count twice against the query's limit.
+        # Nothing must count twice against the query's limits.
         meter.add_samples(samples_before - meter.samples)
+        meter.release(meter.memory_bytes - bytes_before)
         return None
 
     def _result_of(self, plan: Plan) -> QueryResult:

@@ -103,7 +103,7 @@ class Guard:
     def run_here(
         self, client: Requester, read: Read, timeout_ms: int | None, stopping: threading.Event | None
     ) -> Iterator[None]:
-        """A rule's read, on the calling thread and in no queue. It keeps its memory inside the block."""
+        """A rule's read, on the calling thread and in no queue. Unless tiny, it holds memory in the block."""
         request = self._open(client, read, timeout_ms)
 
         def check_wanted() -> None:

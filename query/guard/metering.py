@@ -28,11 +28,11 @@ CLOCK_TOLERANCE = 5
 _STREAMING_MEMORY_WAIT_SECONDS = 5.0
 
 
-class Overran(Exception):
+class Overran(work.StartAgain):
     """The estimate was low. The read starts again among larger reads."""
 
 
-class MemoryIsShort(Exception):
+class MemoryIsShort(work.StartAgain):
     """Other reads hold the memory. Waiting with some in hand could deadlock, so the read starts again."""
 
     def __init__(self, needed_bytes: int) -> None:

@@ -3,6 +3,7 @@
 Pausing does what a lower thread priority cannot: a starved thread may be holding the GIL.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -41,7 +42,8 @@ class Pacer:
         self.paused_seconds = dict.fromkeys(Priority, 0.0)
         self._ingest_is_behind = ingest_is_behind
         self._demand_until = 0.0
-        self._ingest_kept_up_at = time.monotonic()
+        # The first and the last time that ingest was seen to be behind, without a break.
+        self._behind_since = self._behind_at = -math.inf
         # Guards `paused_seconds` and `_resume_at`.
         self._lock = threading.Lock()
         self._resume_at = dict.fromkeys(Priority, 0.0)
@@ -52,10 +54,13 @@ class Pacer:
         self._demand_until = time.monotonic() + _LINGER_SECONDS
 
     def must_give_way(self, priority: Priority) -> bool:
-        if self._ingest_is_behind():
-            return True
-        now = self._ingest_kept_up_at = time.monotonic()
-        return priority is Priority.BACKGROUND and now < self._demand_until
+        if not self._ingest_is_behind():
+            self._behind_at = -math.inf
+            return priority is Priority.BACKGROUND and time.monotonic() < self._demand_until
+        if (now := time.monotonic()) > self._behind_at + _CATCH_UP_SECONDS:
+            self._behind_since = now
+        self._behind_at = now
+        return True
 
     def charge(self, priority: Priority, worked_seconds: float) -> None:
         """Work that is done lengthens the next pause of any read of this priority, and ends a turn."""
@@ -66,7 +71,7 @@ class Pacer:
             self._resume_at[priority] = 0.0
             return
         share = self.background_share if priority is Priority.BACKGROUND else _SHARE_BESIDE_INGEST
-        if priority is Priority.URGENT and time.monotonic() > self._ingest_kept_up_at + _CATCH_UP_SECONDS:
+        if priority is Priority.URGENT and self._behind_at > self._behind_since + _CATCH_UP_SECONDS:
             share /= 2
         with self._lock:
             earliest = time.monotonic() - worked_seconds - _FREE_SECONDS / share

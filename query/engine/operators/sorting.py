@@ -56,7 +56,9 @@ def sort_by_labels(vector: Operator, names: Sequence[str], descending: bool) -> 
             rows = rows[labelsets.stable_order(ranks[rows])]
         return rows[::-1] if descending else rows
 
-    return _Sorted(vector, order)
+    operator = _Sorted(vector, order)
+    operator.can_be_kept = False  # Each run reads the labels.
+    return operator
 
 
 def _natural_ranks(column: LabelColumn, context: Context) -> NDArray[np.int32]:

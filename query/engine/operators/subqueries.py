@@ -72,7 +72,7 @@ class Pinned(Operator):
         super().__init__(inner.context, inner.labels)
         self.inputs = (inner,)
         self._inner = inner
-        self._time_ms = time_ms
+        self._after_start_ms = time_ms - inner.context.timing.grid.start_ms  # A kept plan moves on.
         self.may_hold_histograms = inner.may_hold_histograms
         self.max_rows_per_step = inner.max_rows_per_step
         self._points: SampleBlock | None = None
@@ -81,9 +81,10 @@ class Pinned(Operator):
         self._points = None
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
+        time_ms = self.context.timing.grid.start_ms + self._after_start_ms
         if self._points is None:
-            self._points = collect(self._inner, Grid.instant(self._time_ms))
-        return replay(self.context, self._points, np.full(grid.size, self._time_ms))
+            self._points = collect(self._inner, Grid.instant(time_ms))
+        return replay(self.context, self._points, np.full(grid.size, time_ms))
 
 
 class Recorded(Operator):

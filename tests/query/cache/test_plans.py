@@ -9,9 +9,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from promlake.common.errors import BadInputError, ExecutionError, QueryCancelledError
+from promlake.common import work
+from promlake.common.errors import BadInputError, ExecutionError, QueryCancelledError, RetryLaterError
 from promlake.common.units import DAY_MS, HOUR_MS, MIB, MINUTE_MS
 from promlake.model.matchers import Matcher, MatchOp
+from promlake.query.engine import labelsets
 from promlake.query.engine.engine import Engine, Grid
 from promlake.query.engine.kept_plans import PlanKey
 from promlake.query.engine.planner import local_planner
@@ -35,6 +37,8 @@ QUERIES = [
     "histogram_quantile(0.5, load > 95)",
     "sum_over_time((load / 7)[135s:15s])",
     "count_over_time(vector(1)[10s:20s])",
+    'histogram_quantile(0.5, label_replace(vector(2), "le", "1", "", "")'
+    ' or label_replace(vector(1), "le", "+Inf", "", ""))',
 ]
 
 
@@ -128,6 +132,20 @@ def test_a_plan_that_does_not_fit_is_not_kept(fleet, size_bytes):
     with closing(CountingEngine(result_cache_size=size_bytes)) as engine:
         answers = [engine.answer(fleet, JOIN, NOW) for _ in range(3)]
         assert answers[0] == answers[2] and engine.plans_made == 3
+
+
+@pytest.mark.parametrize("failure", [RetryLaterError("the bucket is down"), work.TooSlowHere()])
+def test_a_plan_that_cannot_be_kept_now_costs_neither_the_answer_nor_memory(fleet, monkeypatch, failure):
+    def detached(labels, room_bytes):
+        work.reserve(MIB)
+        raise failure
+
+    with closing(CountingEngine()) as engine:
+        meters = Meter(), Meter()
+        whole = engine.answer(fleet, JOIN, NOW, is_kept=False, meter=meters[0])
+        monkeypatch.setattr(labelsets, "detached", detached)
+        assert engine.answer(fleet, JOIN, NOW, meter=meters[1]) == whole
+        assert meters[1].peak_memory_bytes >= MIB and meters[1].memory_bytes == meters[0].memory_bytes
 
 
 def test_a_plan_serves_one_run_at_a_time_and_outlasts_one_that_is_stopped(fleet):

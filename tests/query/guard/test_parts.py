@@ -56,8 +56,8 @@ def test_a_queue_keeps_its_bounds_through_cancellations_and_overflow():
     assert (queue.running, queue.queued) == (0, 0) and max(most) <= 3
 
 
-@pytest.mark.parametrize(("behind_seconds", "pause_seconds"), [(5, 3), (20, 7)])
-def test_rules_pause_longer_if_ingest_stays_behind(monkeypatch, behind_seconds, pause_seconds):
+@pytest.mark.parametrize(("gaps_seconds", "pause_seconds"), [([5], 3), ([20], 3), ([6, 6], 7)])
+def test_rules_pause_longer_if_ingest_stays_behind(monkeypatch, gaps_seconds, pause_seconds):
     clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
 
     def sleep(seconds):
@@ -65,7 +65,9 @@ def test_rules_pause_longer_if_ingest_stays_behind(monkeypatch, behind_seconds, 
 
     monkeypatch.setattr(pacing, "time", clock)
     pacer = Pacer(0.1, lambda: True)
-    sleep(behind_seconds)
+    for seconds in gaps_seconds:
+        assert pacer.must_give_way(Priority.URGENT)
+        sleep(seconds)
     pacer.charge(Priority.URGENT, 1)
     pacer.pause(Priority.URGENT, SimpleNamespace(wait=sleep))
     assert pacer.paused_seconds[Priority.URGENT] == pytest.approx(pause_seconds, abs=0.2)
