@@ -8,6 +8,7 @@ All are C-contiguous.
 import functools
 import hashlib
 import inspect
+import operator
 import os
 import stat
 import tempfile
@@ -75,9 +76,10 @@ class Kernel:
         self._function = function
         self._options = {**_OPTIONS, "nogil": releases_gil}
         self._compiled: Callable[..., Any] | None = None
+        self._call: Callable[..., Any] = lambda *arguments: self.load()(*arguments)
 
-    def __call__(self, *arguments: Any) -> Any:
-        return (self._compiled or self.load())(*arguments)
+    # Once it is loaded, a call runs no Python.
+    __call__ = property(operator.attrgetter("_call"))
 
     def load(self) -> Callable[..., Any]:
         work.before_waiting()
@@ -86,7 +88,7 @@ class Kernel:
                 signature, dispatcher = self._signature, self._dispatcher
                 dispatcher.compile(signature)
                 dispatcher.disable_compile()
-                self._compiled = dispatcher
+                self._compiled = self._call = dispatcher
             return self._compiled
 
     def is_cached(self) -> bool:

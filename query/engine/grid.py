@@ -55,7 +55,8 @@ class Grid:
             raise BadInputError(f'invalid parameter "query": {error}') from None
 
     def times_ms(self, shift_ms: int = 0) -> NDArray[np.int64]:
-        return np.arange(self.size, dtype=np.int64) * self.step_ms + (self.start_ms + shift_ms)
+        first_ms = self.start_ms + shift_ms
+        return np.arange(first_ms, first_ms + self.size * self.step_ms, self.step_ms, np.int64)
 
     def slices(self, max_steps: int) -> Iterator[Grid]:
         """Consecutive grids of about equal size that cover this one."""
