@@ -56,7 +56,7 @@ class Grid:
 
     def times_ms(self, shift_ms: int = 0) -> NDArray[np.int64]:
         first_ms = self.start_ms + shift_ms
-        return np.arange(first_ms, first_ms + self.size * self.step_ms, self.step_ms, np.int64)
+        return np.arange(first_ms, first_ms + self.size * self.step_ms, self.step_ms, dtype=np.int64)
 
     def slices(self, max_steps: int) -> Iterator[Grid]:
         """Consecutive grids of about equal size that cover this one."""
