@@ -87,7 +87,7 @@ class Promlake(Contender):
     name = "promlake"
     python: str | Path = sys.executable
     without_result_cache = ("--result-cache-size", "0")
-    _log_folders = ("log",)
+    _log_folders = ("log", "hot")
 
     def command(self) -> list[str | Path]:
         self.environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.

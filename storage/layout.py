@@ -76,6 +76,7 @@ class Layout:
         self.quarantine = root / "quarantine"
         self.snapshots = root / "snapshots"
         self.cache = root / "cache"
+        self.hot = root / "hot"
         self.state = root / "state"
         self.counters = self.state / "store.json"
         self.metadata = self.state / "metadata.json"

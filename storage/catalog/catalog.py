@@ -39,7 +39,7 @@ class Catalog(CatalogReader):
         # Days whose manifest is ahead of the disk, with the private files to retire once it is saved.
         self._unsaved: dict[int, list[Path]] = {}
         self.is_short_of_space: Callable[[], bool] = lambda: False
-        self.hot_copies = HotCopies(layout.staging)
+        self.hot_copies = HotCopies(layout.hot)
         # For each day, how often its manifest has changed since the start.
         self.change_counts: Counter[int] = Counter()
         self._recover()

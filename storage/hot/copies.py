@@ -1,7 +1,8 @@
-"""Hot copies: each new part of the last hours is also written in small blocks, to a file without a name.
+"""Hot copies: each new part of the last hours is also written in small blocks, to a file in `hot/`.
 
 An hour of a large fleet does not fit the cache, and one node's series are a hundredth of their row group.
 A copy goes with its part, with its process, or when it is dropped. Reads then use the part itself.
+Files are removed in the background: freeing a fleet's takes seconds, for which no read or restart may wait.
 """
 
 from __future__ import annotations
@@ -9,16 +10,19 @@ from __future__ import annotations
 import os
 import resource
 import sys
-import tempfile
 import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from promlake.common import durable
 from promlake.common.units import HOUR_MS, now_ms
 from promlake.model.keys import Keys
 from promlake.model.rows import Assembled
@@ -29,19 +33,20 @@ _PAST_HOURS = 2
 # They take at most a fifth of the disk that the data could grow into.
 _ROOM_FOR_A_BYTE = 4
 _OPEN_FILES_SHARE = 0.25
+_MOST_REMOVING_SECONDS = 0.2
 
 
 class BlockFile:
-    """A file without a name, and the list of its blocks. Both last while any reader holds this.
+    """A file and the list of its blocks. Both last while any reader holds this; then its path is `unused`.
 
     The blocks of `metrics[i]` are `first_blocks[i]:first_blocks[i + 1]`. At `address` each block's first id
     and its start in the file lie in turn, and then a last pair with the file's end.
     """
 
-    def __init__(self, folder: Path) -> None:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            self.descriptor = os.dup(file.fileno())
+    def __init__(self, path: Path, unused: deque[Path]) -> None:
+        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
         weakref.finalize(self, os.close, self.descriptor)
+        weakref.finalize(self, unused.append, path)
         if sys.platform == "linux":
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         self.size_bytes = self.address = self._block_count = 0
@@ -99,6 +104,7 @@ class HotCopies:
     def __init__(self, folder: Path) -> None:
         self.room_bytes: Callable[[], int] = lambda: 0
         self._folder = folder
+        self._unused = deque(folder / name for name in durable.list_names(folder))
         self._lock = threading.Lock()
         self._copies: weakref.WeakSet[HotCopy] = weakref.WeakSet()
 
@@ -108,13 +114,16 @@ class HotCopies:
 
     def begin(self, hour: int) -> HotCopy | None:
         """None if a part of that hour does without."""
+        self._remove_unused()
         most_files = _OPEN_FILES_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if not is_hot(hour) or len(self._open()) >= most_files or not self._has_room():
             return None
         try:
-            copy = HotCopy(hour * HOUR_MS, BlockFile(self._folder), self._has_room)
+            self._folder.mkdir(exist_ok=True)
+            file = BlockFile(self._folder / durable.unique_name(), self._unused)
         except OSError:
             return None
+        copy = HotCopy(hour * HOUR_MS, file, self._has_room)
         with self._lock:
             self._copies.add(copy)
         return copy
@@ -123,12 +132,21 @@ class HotCopies:
         """Drop those that are too old, and then the oldest while the disk is short."""
         for copy in sorted(self._open(), key=lambda copy: copy.hour_ms):
             if is_hot(copy.hour_ms // HOUR_MS) and self._has_room():
-                return
+                break
             copy.file = None
+        self._remove_unused()
 
     def drop_all(self) -> None:
         for copy in self._open():
             copy.file = None
+        self._remove_unused()
+
+    def _remove_unused(self) -> None:
+        """Some may be left for the next call, or the next start, unless the disk is short."""
+        deadline = time.monotonic() + _MOST_REMOVING_SECONDS
+        while self._unused and (time.monotonic() < deadline or not self._has_room()):
+            with suppress(IndexError, OSError):  # Another thread may have taken the last.
+                self._unused.popleft().unlink()
 
     def _open(self) -> list[HotCopy]:
         with self._lock:

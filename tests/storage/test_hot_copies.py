@@ -142,12 +142,24 @@ def test_a_file_system_that_can_only_wait_is_asked_once(stored, decoded, monkeyp
 
 def test_deleted_samples_leave_the_copies_with_their_parts(stored):
     store, samples = stored
-    files = [weakref.ref(copy.file) for copy in copies_of(store)]
+    store.components.tidy()
+    files = set(store.directory.glob("hot/*"))
     store.delete_series(selectors('b{node="1"}'), 0, 2**60)
     assert read(store, 'b{node="1"}', **AT_ONCE) == {}
     store.clean_tombstones()
     assert read(store, 'b{node=~"1|2"}', **AT_ONCE) == of_node(samples, 2)
-    assert {file() for file in files} == {None}
+    store.components.tidy()
+    assert len(files) > 2 and not any(path.exists() for path in files)
+
+
+def test_a_start_leaves_the_files_of_a_killed_process_to_the_background(tmp_path):
+    with open_store(tmp_path):
+        (tmp_path / "hot").mkdir()
+        (left := tmp_path / "hot" / "left").write_bytes(b"blocks")
+    with open_store(tmp_path) as store:
+        assert left.exists()
+        store.components.tidy()
+        assert not left.exists()
 
 
 def test_copies_go_when_their_hour_is_two_hours_over(stored, hour_ms, monkeypatch):
