@@ -3,6 +3,7 @@
 Outside a request these do nothing. Call none of them under a lock that other requests need.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,9 @@ _Result = TypeVar("_Result")
 
 
 class Work(Protocol):
+    @property
+    def memory_limit_bytes(self) -> int: ...
+
     def checkpoint(self) -> None: ...
 
     def reserve(self, size_bytes: int) -> None: ...
@@ -67,6 +71,10 @@ def checkpoint() -> None:
         work.checkpoint()
 
 
+def memory_limit_bytes() -> int:
+    return sys.maxsize if (work := _thread.work) is None else work.memory_limit_bytes
+
+
 def reserve(size_bytes: int) -> None:
     """Until the request ends. Raises if that is more than it may hold."""
     if (work := _thread.work) is not None:
@@ -101,6 +109,8 @@ def add_child_seconds(seconds: float) -> None:
 
 class BoundedWork:
     """Work with a limit of its own. The request's task enters it, and `run` is for its thread."""
+
+    memory_limit_bytes = sys.maxsize
 
     def __init__(self, max_cpu_seconds: float, refusal: str) -> None:
         self._max_cpu_seconds, self._refusal = max_cpu_seconds, refusal

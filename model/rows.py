@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from promlake.common import work
 from promlake.common.arrays import arrow_of, offsets_of
 from promlake.common.cache_hints import will_read
 from promlake.common.jit import I64, Int, MutI64, helper, kernel
@@ -18,7 +19,7 @@ from .tables import STALE_BITS
 SERIES_AHEAD = 8
 ROW_BYTES = 16
 # A kernel may keep the GIL while it copies so many, for about a millisecond.
-FEW_ROWS = 256 * 1024
+_FEW_ROWS = 256 * 1024
 _ROWS_A_CACHE_LINE, _ROWS_AHEAD = 8, 32
 
 
@@ -94,6 +95,11 @@ class Repeats(NamedTuple):
     collisions: int = 0
     colliding_series: int = 0
     colliding_ts_ms: int = 0
+
+
+def few_rows() -> int:
+    """How many this thread's read may copy in one step, or keep from its pricing."""
+    return min(_FEW_ROWS, work.memory_limit_bytes() // (16 * ROW_BYTES))
 
 
 def assemble(pieces: Sequence[Piece], series_count: int) -> tuple[Assembled, Repeats]:

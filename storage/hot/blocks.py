@@ -28,7 +28,7 @@ from promlake.common.jit import (
 from promlake.common.protobuf_writing import put_varint, zigzag
 from promlake.common.words import PADDING_BYTES, as_int, borrowed, leading_word, put_word, word_at
 from promlake.model.keys import Keys
-from promlake.model.rows import FEW_ROWS, ROW_BYTES, Assembled, Piece, first_at_least
+from promlake.model.rows import ROW_BYTES, Assembled, Piece, few_rows, first_at_least
 
 # The memory that lists the blocks is 16 bytes for each.
 BLOCK_BYTES = 8192
@@ -72,7 +72,7 @@ def unpack(
     if (count := _find_series(content, sources, ids, found)) < 0:
         raise DamagedFileError("a hot copy fails its checksum")
     latest = (ids[:0],) * 4 if head is None else head[1:5]
-    if (count := count + len(latest[2])) > FEW_ROWS:
+    if (count := count + len(latest[2])) > few_rows():
         return None
     with work.holding(ROW_BYTES * count):
         offsets, rows = np.zeros(len(ids) + 1, np.int64), np.empty((2, count), np.int64)

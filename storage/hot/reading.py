@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from promlake.common import work
 from promlake.common.errors import DamagedFileError
 from promlake.common.jit import I64, I64x2D, MutI64x2D, brief_kernel, integers_at
-from promlake.common.units import KIB, MIB
+from promlake.common.units import KIB
 from promlake.common.words import PADDING_BYTES, as_int
-from promlake.model.rows import Assembled, Piece, in_time_order
+from promlake.model.rows import Assembled, Piece, few_rows, in_time_order
 
 from .blocks import unpack
 from .copies import BlockFile, HotCopy
@@ -23,7 +23,7 @@ from .copies import BlockFile, HotCopy
 logger = logging.getLogger(__name__)
 
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # Only Linux has it.
-_MOST_BYTES, _MOST_READS = 2 * MIB, 256
+_MOST_BYTES_A_ROW, _MOST_READS = 8, 256
 # Reading past so much costs no more than another system call.
 _GAP_BYTES = 10 * KIB
 # An SSD answers well within this, which is about what it costs to start again on a thread.
@@ -49,7 +49,7 @@ def read_copies(
         files.append(file)
     reads, sources = np.empty((_MOST_READS, 3), np.int64), np.empty((len(copies), 2), np.int64)
     count = _plan_reads(np.array(listings, np.int64), ids, reads, sources)
-    if count < 0 or (size_bytes := sources.item(-1, 0)) > _MOST_BYTES:
+    if count < 0 or (size_bytes := sources.item(-1, 0)) > _MOST_BYTES_A_ROW * few_rows():
         return None
     with work.holding(size_bytes):
         content, at = np.empty(size_bytes + PADDING_BYTES, np.uint8), 0

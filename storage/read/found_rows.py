@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from promlake.common import work
 from promlake.common.jit import I64, I64x2D, Int, MutI64, brief_kernel, helper, integers_at
 from promlake.common.words import as_int
-from promlake.model.rows import FEW_ROWS, ROW_BYTES, Assembled, Piece, first_at_least, in_time_order
+from promlake.model.rows import ROW_BYTES, Assembled, Piece, few_rows, first_at_least, in_time_order
 from promlake.storage.parquet.parts import ADDRESSES, RowGroup
 
 
@@ -23,7 +23,7 @@ def rows_from(
     )
     offsets = np.zeros(len(ids) + 1, np.int64)
     inputs = (table, ids, *span_ms, *((nothing,) * 4 if later is None else later[1:5]), offsets)
-    if (count := _gather(*inputs, nothing, nothing)) > FEW_ROWS:
+    if (count := _gather(*inputs, nothing, nothing)) > few_rows():
         return None
     with work.holding(ROW_BYTES * count):
         ts_ms, cells = np.empty((2, count), np.int64)

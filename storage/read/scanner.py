@@ -15,7 +15,7 @@ from promlake.common.errors import DamagedFileError, RetryLaterError, open_files
 from promlake.common.prefetch import read_ahead
 from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.keys import Keys
-from promlake.model.rows import FEW_ROWS, ROW_BYTES, Assembled, Piece, assemble, detach
+from promlake.model.rows import ROW_BYTES, Assembled, Piece, assemble, detach, few_rows
 from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.head.generation import GenerationView
@@ -154,7 +154,7 @@ class Scanner:
 
     def may_keep(self, rows: Assembled) -> bool:
         """Whether rows that were found for a price may wait for their read. If so, they are reserved."""
-        if self._kept_rows + len(rows.ts_ms) > FEW_ROWS:
+        if self._kept_rows + len(rows.ts_ms) > few_rows():
             return False
         self._kept_rows += len(rows.ts_ms)
         work.reserve(ROW_BYTES * len(rows.ts_ms))

@@ -47,7 +47,7 @@ def exports(server):
 
 
 def damage(data_dir):
-    for path in data_dir.glob("samples/*/*/*.parquet"):
+    for path in [*data_dir.glob("samples/*/*/*.parquet"), *data_dir.glob("hot/*")]:
         content = path.read_bytes()
         path.write_bytes(content[:4] + bytes(len(content) - 4))
 

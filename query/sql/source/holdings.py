@@ -13,7 +13,7 @@ class Holdings:
         self._meter = meter
         self._held_bytes = 0
         self.checkpoint = meter.checkpoint
-        self.limit_bytes = meter.memory_limit_bytes
+        self.memory_limit_bytes = meter.memory_limit_bytes
 
     def reserve(self, size_bytes: int) -> None:
         self._meter.reserve(size_bytes)

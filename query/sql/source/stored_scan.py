@@ -60,14 +60,14 @@ class StoredScan:
         self._table = Table(relation) if relation in list(Table) else Table.SAMPLES
         self._has_steps = relation is Relation.COUNTER_STEPS or self._wants(*STEP_COLUMNS)
         self._counters = Counters() if self._has_steps or self._wants(*POSITION_COLUMNS) else None
-        rows = min(int(holdings.limit_bytes * _BLOCK_SHARE) // _BYTES_A_ROW, _MOST_ROWS)
+        rows = min(int(holdings.memory_limit_bytes * _BLOCK_SHARE) // _BYTES_A_ROW, _MOST_ROWS)
         self._block_rows = rows if self._table is Table.SAMPLES else rows // _WIDE_ROW_SAMPLES
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
         reader, holdings = self._reader, self._holdings
         selector = [matcher_of(*test) for test in self._request.tests]
         most_series = min(
-            int(holdings.limit_bytes * _SERIES_SHARE) // _SELECTED_SERIES_BYTES, _MOST_SELECTED_SERIES
+            int(holdings.memory_limit_bytes * _SERIES_SHARE) // _SELECTED_SERIES_BYTES, _MOST_SELECTED_SERIES
         )
         hours = self._request.hours if self._counters is None else ALL_HOURS
         blocks_of = self._series_blocks if self._relation is Relation.SERIES else self._row_blocks

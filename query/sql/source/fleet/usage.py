@@ -56,7 +56,7 @@ class GpuUsage:
     def blocks(self) -> Iterator[pa.RecordBatch]:
         holdings = self._holdings
         selectors = list(map(selector_of, [*_SOURCES, ENERGY] if self._wants("kwh") else _SOURCES))
-        most_series = min(int(holdings.limit_bytes * _BLOCK_SHARE) // (24 * BYTES_A_RUN), MOST_SERIES)
+        most_series = min(int(holdings.memory_limit_bytes * _BLOCK_SHARE) // (24 * BYTES_A_RUN), MOST_SERIES)
         for days_ms in self._days_to_name_together(selectors):
             holdings.release_all()
             fleet = _Fleet(self._reader, selectors, (days_ms[0][0], days_ms[-1][1]))
