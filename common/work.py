@@ -33,6 +33,10 @@ class TooSlowHere(StartAgain):
     """Work that must be brief would not be. It starts again on a thread that has the time."""
 
 
+class TooLargeHere(TooSlowHere):
+    """Nor would the same work be the next time."""
+
+
 class _Thread(threading.local):
     work: Work | None = None
     may_wait = True
@@ -63,6 +67,12 @@ def before_waiting() -> None:
     """A read calls this before it waits for a file, a process or a long-held lock, or takes a long step."""
     if not _thread.may_wait:
         raise TooSlowHere
+
+
+def before_large_step() -> None:
+    """As `before_waiting`, where the cause is the size of the read."""
+    if not _thread.may_wait:
+        raise TooLargeHere
 
 
 def checkpoint() -> None:

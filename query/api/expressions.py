@@ -52,7 +52,7 @@ class ExpressionRead(Read):
     ) -> None:
         key = (grid.start_ms, grid.step_ms, grid.size, grid.is_instant, lookback_ms, options)
         super().__init__(kind, text, key)
-        self._engine, self._grid, self._lookback_ms = engine, grid, lookback_ms
+        self._engine, self._grid, self._lookback_ms, self.step_ms = engine, grid, lookback_ms, grid.step_ms
 
     @property
     def _is_bare_selector(self) -> bool:

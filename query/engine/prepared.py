@@ -56,6 +56,12 @@ class PreparedQuery:
         if slot is not None:
             slot.sources = self._sources
 
+    @property
+    def stored_samples(self) -> int:
+        """The part of the `estimate` that needs no plan."""
+        with work.working_for(self._context.meter):
+            return sum([source.resolution.samples for source in self._sources])
+
     @lazy
     def estimate(self) -> Cost:
         """From the index alone. `points` is an upper bound, and `memory_bytes` leaves out the reply."""

@@ -51,9 +51,6 @@ _OVERRUN_SECONDS = {Size.SMALL: _MEDIUM_SECONDS, Size.MEDIUM: 3.0}
 _SMALL_THREADS = 4
 # On a query node, a small read waits for the network for most of its time.
 _REMOTE_SMALL_THREADS = 16
-_TURN_SECONDS = 0.008
-# Locks are not fair, so a read could be passed over again and again.
-_MOST_TURNS_WAITED = 3
 _NO_THREAD_LIMIT = 2**16
 
 
@@ -166,27 +163,32 @@ def _run(future: Future[Any], function: Callable[[], Any]) -> None:
 
 
 class Turns:
-    """Small reads finish sooner one after another than by sharing the GIL."""
+    """Small reads finish sooner one after another than by sharing the GIL, which triples their cost."""
 
-    def __init__(self, turn_seconds: float = _TURN_SECONDS) -> None:
+    def __init__(self, turn_seconds: float = _SMALL_SECONDS) -> None:
         self._turn_seconds = turn_seconds
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
+        self._line: deque[object] = deque()
+        self._holder: object = None
         self._ends_at = 0.0
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        """Nobody waits for a read that has overrun its turn."""
-        give_up_at = time.monotonic() + _MOST_TURNS_WAITED * self._turn_seconds
-        is_mine = self._lock.acquire(blocking=False)
-        while not is_mine and (left := min(self._ends_at, give_up_at) - time.monotonic()) > 0:
-            is_mine = self._lock.acquire(timeout=left)
-        if is_mine:
-            self._ends_at = time.monotonic() + self._turn_seconds
+        """In the order of arrival. Beside a read that overruns its turn, only the next one starts."""
+        own = object()
+        with self._changed:
+            self._line.append(own)
+            self._changed.wait_for(lambda: self._line[0] is own)
+            self._changed.wait_for(lambda: self._holder is None, self._ends_at - time.monotonic())
+            self._holder, self._ends_at = self._line.popleft(), time.monotonic() + self._turn_seconds
+            self._changed.notify_all()
         try:
             yield
         finally:
-            if is_mine:
-                self._lock.release()
+            with self._changed:
+                if self._holder is own:
+                    self._holder = None
+                    self._changed.notify_all()
 
 
 class Lanes:

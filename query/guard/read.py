@@ -116,6 +116,8 @@ class Read(ABC):
     may_compress = True
     # Whether to try it on the event loop first. It must then call `work.before_waiting` wherever it may wait.
     may_be_tiny = False
+    # Of a range query. A panel keeps it until someone chooses another range.
+    step_ms = 0
     # What `parse` returned.
     ranges: Sequence[SelectorRange] = ()
     # Its client's. `Attempt.reader` keeps to it already, but a cache must have it in its key.

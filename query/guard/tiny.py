@@ -28,15 +28,13 @@ _MOST_MEMORY_BYTES = 8 * MIB
 _MOST_POINTS = PIECE_BYTES // 24
 # For all tiny reads between two looks at the sockets. Any more go to the queues, where clients take turns.
 _ROUND_SECONDS = 0.025
-# A panel that overran would do so at each refresh, and be worked out twice.
+# A panel that is too large would be begun twice at each refresh.
 _SPARED_SECONDS = 300
 _MOST_SPARED = 1024
 
 
 class TinyMeter(Meter):
     """It belongs to one thread, and raises TooSlowHere past its budget."""
-
-    has_overrun = False
 
     def __init__(self, context: RunContext) -> None:
         super().__init__()
@@ -55,8 +53,7 @@ class TinyMeter(Meter):
         # The thread's own clock is a system call, and cannot be ahead of the other.
         if time.monotonic() > self._next_look:
             if (left := self.started_cpu + _MOST_CPU_SECONDS - time.thread_time()) <= 0:
-                self.has_overrun = True
-                raise work.TooSlowHere
+                raise work.TooLargeHere
             self._next_look = time.monotonic() + left
 
     def reserve(self, size_bytes: int) -> None:
@@ -76,8 +73,8 @@ class TinyRun:
     pieces: Pieces | None = None
     seconds = 0.0
     cost = Cost()
-    # Whether it was given up only when much of the work was done.
-    has_overrun = False
+    # Whether it was given up for a reason that will last.
+    is_too_large = False
 
     def __init__(self, read: Read, client: Requester, context: RunContext) -> None:
         self._read, self._client, self._context = read, client, context
@@ -89,11 +86,10 @@ class TinyRun:
         try:
             with work.working_for(meter, may_wait=False):
                 self.pieces = self._answer(meter)
-        except (work.TooSlowHere, PromlakeError):
-            pass
+        except (work.TooSlowHere, PromlakeError) as error:
+            self.is_too_large = isinstance(error, work.TooLargeHere)
         finally:
             context.pool.give_back(meter.budget_bytes)
-        self.has_overrun |= meter.has_overrun
         self.seconds = (time.thread_time() - meter.started_cpu) / CLOCK_TOLERANCE
         if self.pieces is not None:
             self.seconds = max(self.seconds, work_seconds(read.kind, self.cost))
@@ -118,8 +114,8 @@ class TinyRun:
             may_gzip = self._client.accepts_gzip and read.may_compress
             pieces = Pieces(read.answer(attempt), may_gzip, meter.checkpoint, meter.max_reply_bytes)
             pieces.close()
-        self.has_overrun = not pieces.is_whole
-        _require(pieces.is_whole)
+        if not pieces.is_whole:
+            raise work.TooLargeHere
         self.cost = meter.cost
         check_scanned(self.cost, settings, is_estimate=False)
         for observer in context.observers:
@@ -143,7 +139,8 @@ class TinyReads:
 
     def attempt(self, read: Read, client: Requester, queue: FairQueue) -> TinyRun | None:
         """`queue` is where it would wait, and it overtakes nobody there."""
-        context, key, started = self._context, hash((client.key, read.kind, read.text)), time.monotonic()
+        context, started = self._context, time.monotonic()
+        key = hash((client.key, read.kind, read.text, read.step_ms))
         if (
             len(read.text) > _MOST_CHARACTERS
             or self._spared.get(key, 0) > started
@@ -158,7 +155,7 @@ class TinyReads:
         tiny = TinyRun(read, client, context)
         tiny.run()
         self._round_seconds += time.monotonic() - started
-        if tiny.has_overrun:
+        if tiny.is_too_large:
             self._spared.pop(key, None)
             self._spared[key] = started + _SPARED_SECONDS
             if len(self._spared) > _MOST_SPARED:

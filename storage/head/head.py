@@ -44,6 +44,7 @@ _PREVIOUS, _ELAPSED, _SHARED_FRAMES = (1 << _ROW_BITS) - 1, (1 << _TIME_BITS) - 
 _UNUSED, _FRAMES_TRIED = -1, 8
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _CHAINS_AHEAD, _ROWS_AHEAD = 32, 128
+_USUAL_ROWS_A_SERIES = 24  # Six minutes of 15-second scrapes.
 _ROWS_SORTED_AT_ONCE = 256 * 1024
 
 
@@ -133,7 +134,7 @@ class HeadView:
     def read(self, ids: NDArray[np.int64], targets: NDArray[np.int64], start_ms: int, end_ms: int) -> Piece:
         """The rows of these ids, each series in arrival order."""
         offsets = np.zeros(len(ids) + 1, np.int64)
-        room = min(self.size, max(16 * len(ids), 4096))
+        room = min(self.size, max(_USUAL_ROWS_A_SERIES * len(ids), 4096))
         ts_ms, cells = np.empty(room, np.int64), np.empty(room, np.int64)
         done, ahead = 0, np.empty(_CHAINS_AHEAD, np.int64)
         held = self.rows, self.buckets, self.frames, self.size

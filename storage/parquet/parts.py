@@ -24,6 +24,7 @@ from promlake.common.cache_hints import will_read
 from promlake.common.errors import DamagedFileError
 from promlake.common.jit import I64, Int, MutI64, helper, kernel
 from promlake.common.units import MIB
+from promlake.common.words import borrowed
 from promlake.model.keys import Key, Keys
 from promlake.model.labels import LabelColumn
 from promlake.model.rows import SERIES_AHEAD, Assembled, Piece, first_at_least
@@ -147,6 +148,8 @@ class Footer:
         group = bisect.bisect_left(self.last_keys, last_key)
         if group < len(self.last_keys) and self.first_keys[group] <= first_key:
             return [(group, 0, count)]
+        if count > _LISTED_KEYS and first_key[0] == last_key[0]:
+            return self._groups_holding_many(keys.ids, first_key, last_key)
         listed = keys.listed if count <= _LISTED_KEYS else None
         found, position = [], 0
         while position < count:
@@ -161,6 +164,15 @@ class Footer:
             if first < position:
                 found.append((group, first, position))
         return found
+
+    def _groups_holding_many(
+        self, ids: NDArray[np.int64], first_key: Key, last_key: Key
+    ) -> list[tuple[int, int, int]]:
+        """Of one metric."""
+        low, high = bisect.bisect_left(self.last_keys, first_key), bisect.bisect(self.first_keys, last_key)
+        firsts = ids.searchsorted([max(key, first_key)[1] for key in self.first_keys[low:high]]).tolist()
+        ends = ids.searchsorted([min(key, last_key)[1] + 1 for key in self.last_keys[low:high]]).tolist()
+        return [place for place in zip(range(low, high), firsts, ends, strict=True) if place[1] < place[2]]
 
 
 class RowGroup(NamedTuple):
@@ -382,7 +394,7 @@ def _find_rows(
     out_starts: MutI64,
     out_ends: MutI64,
 ) -> int:
-    count = 0
+    ids, ts_ms, count = borrowed(ids), borrowed(ts_ms), 0
     at: Int = 0
     before: Int = 0
     after: Int = 0

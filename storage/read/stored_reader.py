@@ -168,7 +168,7 @@ class StoredReader(Reader):
             waiting.append((segment, rows[: limit and limit * (1 + segment.has_strong_fingerprints)]))
             waiting_rows += len(waiting[-1][1])
             if waiting_rows > _BRIEFLY_UNITED:
-                work.before_waiting()
+                work.before_large_step()
             if limit is not None and len(matched.keys) + waiting_rows >= limit:
                 matched.add(waiting)
                 waiting, waiting_rows = [], 0

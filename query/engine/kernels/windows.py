@@ -6,6 +6,7 @@ Window `step` is `(ends_ms[step] - length_ms, ends_ms[step]]`, and the ends neve
 import math
 
 from promlake.common.jit import F64, I64, MutF64, MutF64x2D, MutI64, MutI64x2D, helper, kernel
+from promlake.common.words import borrowed
 from promlake.model.rows import first_at_least
 from promlake.query.engine.cells import absent
 
@@ -102,6 +103,7 @@ def extrapolate(
     out: MutF64x2D,
 ) -> None:
     """`rate`, `increase` and `delta`. `resets` is scratch, as long as the longest series."""
+    offsets, ts_ms, ends_ms, out = borrowed(offsets), borrowed(ts_ms), borrowed(ends_ms), borrowed(out)
     for row in range(len(offsets) - 1):
         low = high = unsigned(offsets[row])
         end = unsigned(offsets[row + 1])
