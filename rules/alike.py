@@ -1,39 +1,29 @@
-"""Finds selectors and expressions that differ only in one label value, and writes one that serves them all.
+"""Finds expressions that differ only in label values and numbers, and writes one that serves them all.
 
-Thousands of rules mostly come from a few templates, with a node, a team or a service filled in.
+Thousands of rules mostly come from a few templates, with a node, a team or a threshold filled in.
 """
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
-
-from promlake.common.arrays import numpy_of
-from promlake.model.labels import METRIC_NAME, LabelColumn
-from promlake.model.matchers import Matcher, MatchOp
+from promlake.model.matchers import Matcher, MatchOp, Selector
+from promlake.query.engine.labelsets import METADATA
 from promlake.query.promql import nodes
 from promlake.query.promql.functions import ValueType
-from promlake.query.promql.nodes import Expr, walk
+from promlake.query.promql.nodes import MEMBER_LABEL, Expr, MemberValues, unwrap, walk
 from promlake.query.promql.printer import to_text
 
-# In a merged expression, every series has the value that it was selected for in this label too.
-MEMBER_LABEL = "__rule_value__"
-# Past this many series the calls are a small part of the cost, and one large read would hold up many rules.
-MOST_MERGED_SERIES = 65_536
-_FEWEST_MEMBERS, _MOST_MEMBERS = 3, 512
+FEWEST_MEMBERS, _MOST_MEMBERS = 3, 512
 _PUNCTUATION = re.compile(r"[\\.+*?()\[\]{}^$]")
 # These look at all series at once, or make some from nothing.
-_MIXING_FUNCTIONS = frozenset({"absent", "absent_over_time", "scalar", "vector", "info"})
+_MIXING_FUNCTIONS = frozenset({"absent", "absent_over_time", "vector", "info"})
 # These choose by the order of series or by all their labels.
 _ARBITRARY_AGGREGATIONS = frozenset({"topk", "bottomk", "limitk", "limit_ratio"})
+_BLANK_NUMBER, _BLANK_VALUE = nodes.NumberLiteral(0), "\0"
 
-Matchers = tuple[Matcher, ...]
 _Item = TypeVar("_Item")
 
 
@@ -46,97 +36,135 @@ def one_of(name: str, values: Iterable[str]) -> Matcher:
     return Matcher(name, MatchOp.REGEX, _PUNCTUATION.sub(r"\\\g<0>", "|".join(values)))
 
 
-def positions_among(column: LabelColumn, values: Sequence[str]) -> NDArray[np.int32]:
-    """Of each series' value, which must be there."""
-    found = pc.index_in(column.values, value_set=pa.array(values, pa.string()))
-    return numpy_of(found.fill_null(-1), np.int32)[column.codes]
+def families_of(templates: Mapping[_Item, Hashable]) -> list[list[_Item]]:
+    """Items with the same template, wherever they are enough to gain by it."""
+    alike: dict[Hashable, list[_Item]] = {}
+    for item, template in templates.items():
+        alike.setdefault(template, []).append(item)
+    return [
+        some
+        for items in alike.values()
+        for first in range(0, len(items), _MOST_MEMBERS)
+        if len(some := items[first : first + _MOST_MEMBERS]) >= FEWEST_MEMBERS
+    ]
 
 
-def variables_of(selector: Sequence[Matcher]) -> dict[str, Matcher]:
-    """The matchers that a template may have filled in, by their values."""
+def selector_template(selector: Selector) -> tuple[Matcher, ...]:
+    """The same for all selectors that `merged_selector` takes together."""
+    return _with_matchers(
+        selector, {name: Matcher(name, MatchOp.EQUAL, _BLANK_VALUE) for name in _variables_of(selector)}
+    )
+
+
+def merged_selector(alike: Sequence[Selector]) -> tuple[tuple[Matcher, ...], MemberValues]:
+    """And what tells their series apart. If they differ in several labels, it may have series of none."""
+    variables = list(map(_variables_of, alike))
+    values = {name: dict.fromkeys(each[name] for each in variables) for name in variables[0]}
+    listed = {name: one_of(name, some) for name, some in values.items() if len(some) > 1}
+    wanted = MemberValues(tuple(listed), tuple(tuple(each[name] for name in listed) for each in variables))
+    return _with_matchers(alike[0], listed), wanted
+
+
+def _variables_of(selector: Selector) -> dict[str, str]:
+    """The labels whose values a template may have filled in."""
+    uses = Counter(each.name for each in selector)
     return {
-        each.value: each
+        each.name: each.value
         for each in selector
-        if each.op is MatchOp.EQUAL and each.name != METRIC_NAME and each.value and can_list(each.value)
+        if each.op is MatchOp.EQUAL and each.value and can_list(each.value)
+        if uses[each.name] == 1 and each.name not in METADATA
     }
 
 
-def merged_selector(selector: Sequence[Matcher], value: str, values: Iterable[str]) -> Matchers:
-    """With all the values in the place of this one. That matcher comes last."""
-    variable = variables_of(selector)[value]
-    return (*(each for each in selector if each is not variable), one_of(variable.name, values))
+def _with_matchers(selector: Selector, changed: Mapping[str, Matcher]) -> tuple[Matcher, ...]:
+    return tuple(changed.get(each.name, each) for each in selector)
 
 
-def values_of(expr: Expr) -> list[str]:
-    """Those that all its selectors ask for, if the series of several values would stay apart in it."""
-    parts = list(walk(expr))
-    found = [variables_of(each.matchers) for each in parts if isinstance(each, nodes.VectorSelector)]
-    if not found or expr.type is not ValueType.VECTOR or any(map(_mixes_series, parts)):
-        return []
-    return [value for value in found[0] if all(value in each for each in found)]
+def can_merge(expr: Expr) -> bool:
+    return expr.type is ValueType.VECTOR and not expr.query_functions and MEMBER_LABEL not in to_text(expr)
 
 
-def _mixes_series(node: Expr) -> bool:
-    match node:
-        case nodes.Call():
-            return node.name in _MIXING_FUNCTIONS or (not node.args and node.type is ValueType.VECTOR)
-        case nodes.Aggregate():
-            return node.op in _ARBITRARY_AGGREGATIONS
-        case nodes.Binary():
-            return node.matching is not None and node.matching.fills
-    return False
+def template_of(expr: Expr) -> str:
+    """The same for all expressions that `merged` takes together. For one that `can_merge`."""
 
+    def blanked(alone: Sequence[Expr]) -> Expr:
+        if isinstance(node := alone[0], nodes.VectorSelector):
+            return replace(node, matchers=selector_template(node.matchers))
+        return _BLANK_NUMBER if node.type is ValueType.SCALAR else _rewritten(alone, blanked)
 
-def merged(expr: Expr, value: str, values: Sequence[str]) -> Expr:
-    """For all the values in the place of this one. It groups and matches by MEMBER_LABEL everywhere."""
-
-    def rewritten(node: Expr) -> Expr:
-        match node:
-            case nodes.VectorSelector():
-                return replace(node, matchers=merged_selector(node.matchers, value, values))
-            case nodes.MatrixSelector():
-                matchers = merged_selector(node.selector.matchers, value, values)
-                return replace(node, selector=replace(node.selector, matchers=matchers))
-            case nodes.Paren() | nodes.Unary() | nodes.Subquery():
-                return replace(node, expr=rewritten(node.expr))
-            case nodes.Call():
-                return replace(node, args=tuple(map(rewritten, node.args)))
-            case nodes.Aggregate():
-                grouping = node.grouping if node.without else (*node.grouping, MEMBER_LABEL)
-                return replace(node, expr=rewritten(node.expr), grouping=grouping)
-            case nodes.Binary(matching=matching):
-                if matching is not None and matching.on:
-                    matching = replace(matching, labels=(*matching.labels, MEMBER_LABEL))
-                return replace(node, lhs=rewritten(node.lhs), rhs=rewritten(node.rhs), matching=matching)
-        return node
-
-    return rewritten(expr)
-
-
-def template_of(expr: Expr, value: str) -> str:
-    """The same for all expressions that differ only in this value."""
-    return to_text(merged(expr, value, ["\0"]))
+    return to_text(blanked([expr]))
 
 
 def shared_template(exprs: Sequence[Expr]) -> str | None:
-    """A text that groups of rules from one template have in common, if most of theirs can be merged."""
-    mergeable = [(expr, values[0]) for expr in exprs if (values := values_of(expr))]
-    if 2 * len(mergeable) <= len(exprs):
-        return None
-    return re.sub(r'"(?:[^"\\]|\\.)*"', "", to_text(mergeable[0][0]))
-
-
-def families_of(options: Mapping[_Item, Mapping[Hashable, str]]) -> list[dict[_Item, str]]:
-    """Each item has a value for each template that it fits, and joins the one that has the most values."""
-    counts = Counter(template for template, _ in {pair for each in options.values() for pair in each.items()})
-    chosen: dict[Hashable, dict[str, list[_Item]]] = {}
-    for item, values in options.items():
-        if values:
-            template = max(values, key=counts.__getitem__)
-            chosen.setdefault(template, {}).setdefault(values[template], []).append(item)
-    return [
-        {item: value for value in some for item in items[value]}
-        for items in chosen.values()
-        for first in range(0, len(items), _MOST_MEMBERS)
-        if len(some := list(items)[first : first + _MOST_MEMBERS]) >= _FEWEST_MEMBERS
+    """A text that groups of rules from one template have in common, if most of theirs have values."""
+    filled = [
+        expr
+        for expr in filter(can_merge, exprs)
+        if any(isinstance(node, nodes.VectorSelector) and _variables_of(node.matchers) for node in walk(expr))
     ]
+    return re.sub(r'"(?:[^"\\]|\\.)*"', "", template_of(filled[0])) if 2 * len(filled) > len(exprs) else None
+
+
+def merged(alike: Sequence[Expr]) -> Expr:
+    """Member `i` is `alike[i]`. It groups and matches by MEMBER_LABEL everywhere."""
+    node, text = alike[0], to_text(alike[0])
+    are_same = all(to_text(each) == text for each in alike[1:])
+    if node.type is ValueType.SCALAR:
+        return node if are_same else nodes.MemberScalars(tuple(alike))
+    if are_same and node.type is ValueType.VECTOR:
+        return nodes.ForEachMember(node, MemberValues((), ((),) * len(alike)))
+    if selectors := [found.matchers for found in map(_selector_read_by, alike) if found]:
+        matchers, wanted = merged_selector(selectors)
+        return nodes.ForEachMember(_selecting(node, matchers), wanted)
+    match node := _rewritten(alike, merged):
+        case nodes.Aggregate(without=False):
+            return replace(node, grouping=(*node.grouping, MEMBER_LABEL))
+        case nodes.Binary(matching=nodes.VectorMatching(on=True) as matching):
+            return replace(node, matching=replace(matching, labels=(*matching.labels, MEMBER_LABEL)))
+    return node
+
+
+def _selector_read_by(node: Expr) -> nodes.VectorSelector | None:
+    """If it needs that one's samples, and not just a value for each step."""
+    for argument in map(unwrap, node.args) if isinstance(node, nodes.Call) else ():
+        if isinstance(argument, nodes.MatrixSelector):
+            return argument.selector
+        if isinstance(argument, nodes.VectorSelector) and getattr(node, "name", "") == "timestamp":
+            return argument
+    return node if isinstance(node, nodes.VectorSelector) else None
+
+
+def _selecting(node: Expr, matchers: tuple[Matcher, ...]) -> Expr:
+    if isinstance(node, nodes.VectorSelector):
+        return replace(node, matchers=matchers)
+    return _rewritten([node], lambda alone: _selecting(alone[0], matchers))
+
+
+def _rewritten(alike: Sequence[Any], rewrite: Callable[[Sequence[Expr]], Any]) -> Expr:
+    """The first of them. Each operand in which members may differ becomes `rewrite` of all of theirs."""
+    node: Expr = alike[0]
+
+    def operand(all_theirs: Sequence[Expr], may_be_constant: bool = False) -> Any:
+        own = all_theirs[0]
+        may_differ = own.type in (ValueType.VECTOR, ValueType.MATRIX) or (
+            may_be_constant and _is_constant(own)
+        )
+        return rewrite(all_theirs) if may_differ else own
+
+    match node:
+        case nodes.Aggregate() if node.op in _ARBITRARY_AGGREGATIONS:
+            return node
+        case nodes.Paren() | nodes.Unary() | nodes.Subquery() | nodes.Aggregate():
+            return replace(node, expr=operand([each.expr for each in alike]))
+        case nodes.MatrixSelector():
+            return replace(node, selector=operand([each.selector for each in alike]))
+        case nodes.Call() if node.name not in _MIXING_FUNCTIONS:
+            return replace(node, args=tuple(map(operand, zip(*(each.args for each in alike), strict=True))))
+        case nodes.Binary() if node.matching is None or not node.matching.fills:
+            lhs, rhs = zip(*((each.lhs, each.rhs) for each in alike), strict=True)
+            return replace(node, lhs=operand(lhs, True), rhs=operand(rhs, True))
+    return node
+
+
+def _is_constant(expr: Expr) -> bool:
+    return expr.type is ValueType.SCALAR and not expr.calls

@@ -1,4 +1,4 @@
-"""Evaluates rules that differ only in one label value with one query, and gives each its part of the result.
+"""Evaluates rules that are alike with one query, and gives each its part of the result.
 
 A rule that gets no part runs its own query. So errors, warnings and limits always belong to one rule.
 """
@@ -9,35 +9,55 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.common.errors import OverLimitError, PromlakeError
+from promlake.common.errors import PromlakeError
 from promlake.common.units import MIN_TIME_MS, MINUTE_MS
 from promlake.model.fingerprint import fingerprints_of
 from promlake.model.labels import LabelTable
 from promlake.model.matchers import Selector
+from promlake.query.engine.operators.members import MOST_MERGED_SERIES, TooLargeToMerge, members_of
 from promlake.query.engine.provisional import amended
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
-from promlake.query.promql.nodes import Expr
+from promlake.query.promql.nodes import MEMBER_LABEL, Expr, ForEachMember, walk
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 
-from .alike import MEMBER_LABEL, MOST_MERGED_SERIES, merged, positions_among
+from .alike import FEWEST_MEMBERS, merged
 from .overdue import Overdue, WatchedSelector
 
 _PAUSE_AFTER_FAILURE_MS = 5 * MINUTE_MS
 # Open intervals run again group by group, so the parts of many times may wait for their rules.
 _REMEMBERED_TIMES, _MOST_KEPT_VALUES = 256, 1 << 19
+# Where strays are read too, which are no member's series. So many cost about what a query of its own does.
+_MOST_SAMPLES_A_MEMBER = 50_000
 
 log = logging.getLogger(__name__)
 
 Query = Callable[[Expr, Callable[[Reader], Reader]], AbstractContextManager[QueryResult]]
+
+
+class Member(NamedTuple):
+    expr: Expr
+    rule_count: int
+    watched: Sequence[WatchedSelector]
+
+
+class _Division(NamedTuple):
+    """Member `i` has the rows `order[bounds[i]:bounds[i + 1]]` of the `whole`, which are `labels[i]`."""
+
+    whole: weakref.ref[LabelTable]
+    order: NDArray[np.int64]
+    bounds: Sequence[int]
+    labels: Sequence[LabelTable]
 
 
 @dataclass(slots=True)
@@ -71,15 +91,20 @@ class Family:
     It reads each time at most twice: when that is due, and when no series is overdue for it any more.
     """
 
-    def __init__(
-        self, expr: Expr, values: Sequence[str], rule_count: int, watched: Iterable[WatchedSelector]
-    ) -> None:
-        """`expr` has the first of the values."""
-        self._expr, self._values = merged(expr, values[0], values), values
-        self._rule_count, self._watched = rule_count, set(watched)
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members, self._expr = members, merged([each.expr for each in members])
+        self._rule_count = sum(each.rule_count for each in members)
+        self._watched = {watched for each in members for watched in each.watched}
+        has_strays = any(
+            isinstance(each, ForEachMember) and each.wanted.names[1:] for each in walk(self._expr)
+        )
+        self._most_samples = _MOST_SAMPLES_A_MEMBER * len(members) if has_strays else None
         self._lock = threading.Lock()
         self._readings: dict[int, _Reading] = {}
         self._latest_ms = self._resume_ms = MIN_TIME_MS
+        # These take over once it reads too much.
+        self._halves: list[Family] = []
+        self._division: _Division | None = None
         # Each member's fingerprints and labels, which stay one object while they stay the same.
         self._series: dict[int, tuple[bytes, LabelTable]] = {}
 
@@ -93,22 +118,26 @@ class Family:
     ) -> QueryResult | None:
         """For a rule that knows of these overdue series."""
         with self._lock:
-            reading = self._readings.get(read_ms)
-            if read_ms > self._latest_ms or (not is_in_doubt and (reading is None or reading.was_in_doubt)):
-                reading = self._readings[read_ms] = _Reading(
-                    is_in_doubt, self._read(read_ms, query), self._rule_count
-                )
-                self._latest_ms = max(self._latest_ms, read_ms)
-                self._forget_oldest()
-            if reading is None or (parts := reading.parts) is None:
-                return None
-            reading.rules_to_serve -= 1
-            if not reading.rules_to_serve:
-                reading.parts = None
-        if not parts.have_all_that_came(overdue, read_ms):
+            parts = None if self._halves else self._take_parts(read_ms, is_in_doubt, query)
+        if self._halves:
+            return self._halves[member % 2].part(member // 2, read_ms, overdue, is_in_doubt, query)
+        if parts is None or not parts.have_all_that_came(overdue, read_ms):
             return None
         values = parts.values[parts.bounds[member] : parts.bounds[member + 1]]
         return QueryResult(ValueType.VECTOR, parts.labels[member], *_layout(len(values), read_ms), values)
+
+    def _take_parts(self, read_ms: int, is_in_doubt: bool, query: Query) -> _Parts | None:
+        reading = self._readings.get(read_ms)
+        if read_ms > self._latest_ms or (not is_in_doubt and (reading is None or reading.was_in_doubt)):
+            reading = _Reading(is_in_doubt, self._read(read_ms, query), self._rule_count)
+            self._readings[read_ms], self._latest_ms = reading, max(self._latest_ms, read_ms)
+            self._forget_oldest()
+        if reading is None or (parts := reading.parts) is None:
+            return None
+        reading.rules_to_serve -= 1
+        if not reading.rules_to_serve:
+            reading.parts = None
+        return parts
 
     def _forget_oldest(self) -> None:
         if len(self._readings) > _REMEMBERED_TIMES:
@@ -126,12 +155,16 @@ class Family:
 
         def through(reader: Reader) -> Reader:
             readers.append(reader)
-            return _naming_members(reader)
+            return _limited(reader, self._most_samples)
 
         try:
             with query(self._expr, through) as result:
                 if not readers[-1].warnings and not result.is_histogram.any():
                     return self._split(result, overdue)
+        except TooLargeToMerge:
+            if len(self._members) >= 2 * FEWEST_MEMBERS:
+                self._halves = [Family(self._members[first::2]) for first in (0, 1)]
+                self._readings, self._series, self._division = {}, {}, None
         except PromlakeError:
             pass
         except Exception:
@@ -140,17 +173,24 @@ class Family:
         return None
 
     def _split(self, result: QueryResult, overdue: Mapping[WatchedSelector, Overdue]) -> _Parts:
-        members = positions_among(result.labels.column(MEMBER_LABEL), self._values)
+        # A kept plan has the same labels for as long as it has the same series.
+        if self._division is None or self._division.whole() is not result.labels:
+            self._division = self._divide(result.labels)
+        _, order, bounds, labels = self._division
+        return _Parts(labels, bounds, result.values[order], overdue)
+
+    def _divide(self, whole: LabelTable) -> _Division:
+        members = members_of(whole)
         order = np.argsort(members, kind="stable")
-        bounds = members[order].searchsorted(np.arange(len(self._values) + 1)).tolist()
-        rows = result.labels.view(order, set(result.labels.names) - {MEMBER_LABEL}).to_rows()
+        bounds = members[order].searchsorted(np.arange(len(self._members) + 1)).tolist()
+        rows = whole.view(order, set(whole.names) - {MEMBER_LABEL}).to_rows()
         fingerprints, labels = fingerprints_of(rows), []
         for member, (first, end) in enumerate(itertools.pairwise(bounds)):
             key = fingerprints[first:end].tobytes()
             if (series := self._series.get(member)) is None or series[0] != key:
                 series = self._series[member] = key, LabelTable.from_rows(rows.take(np.arange(first, end)))
             labels.append(series[1])
-        return _Parts(labels, bounds, result.values[order], overdue)
+        return _Division(weakref.ref(whole), order, bounds, labels)
 
 
 @functools.lru_cache(32)
@@ -159,13 +199,13 @@ def _layout(size: int, time_ms: int) -> tuple[NDArray[np.int64], NDArray[np.int6
     return np.arange(size + 1), np.full(size, time_ms)
 
 
-def _naming_members(reader: Reader) -> Reader:
+def _limited(reader: Reader, most_samples: int | None) -> Reader:
     def select(selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Selection:
         selection = reader.select(selectors, start_ms, end_ms, MOST_MERGED_SERIES + 1)
-        if len(selection) > MOST_MERGED_SERIES:
-            raise OverLimitError("The rules read too many series to run as one.")
-        labels = selection.labels
-        selection.labels = labels.with_columns({MEMBER_LABEL: labels.column(selectors[0][-1].name)})
+        if len(selection) > MOST_MERGED_SERIES or (
+            most_samples is not None and selection.estimate_samples(start_ms, end_ms) > most_samples
+        ):
+            raise TooLargeToMerge
         return selection
 
     return amended(reader, select)

@@ -14,10 +14,10 @@ from promlake.query.engine.provisional import Layer, may_select
 from promlake.query.guard.read import SelectorRange
 from promlake.query.promql.nodes import Subquery, VectorSelector, walk
 
-from .alike import families_of, template_of, values_of
+from .alike import can_merge, families_of, template_of
 from .assumptions import Assumption
 from .doubts import NO_DOUBTS, ONLY_ELSEWHERE, OVERDUE_ELSEWHERE, Doubt, Doubts, any_unreadable
-from .family import Family
+from .family import Family, Member
 from .files import AlertSpec, GroupSpec, RuleSpec
 from .lineage import Bound, SelectorUse, SharedLabels, bound_of, uses_of
 from .metrics import LAG_METRIC
@@ -206,18 +206,22 @@ def link_rules(rules: Sequence[Rule], old_watched: Iterable[WatchedSelector] | N
 
 def link_families(rules: Sequence[Rule]) -> None:
     """For rules that have their inputs."""
+    # Rules with the same query and times are one member.
+    members: dict[tuple[str, Hashable], list[Rule]] = {}
+    for rule in rules:
+        if rule.is_plain and can_merge(rule.spec.expr):
+            times_ms = rule.group.slot_at(0), rule.group.interval_ms, rule.group.query_offset_ms
+            members.setdefault((rule.spec.query, times_ms), []).append(rule)
+    for keys in families_of({key: (template_of(same[0].spec.expr), key[1]) for key, same in members.items()}):
+        family = Family([_member_for(members[key]) for key in keys])
+        for number, key in enumerate(keys):
+            for rule in members[key]:
+                rule.family = family, number
 
-    def templates_of(rule: Rule) -> dict[Hashable, str]:
-        expr, group = rule.spec.expr, rule.group
-        times_ms = group.slot_at(0), group.interval_ms, group.query_offset_ms
-        return {(template_of(expr, value), times_ms): value for value in values_of(expr)}
 
-    for values in families_of({rule: templates_of(rule) for rule in rules if rule.is_plain}):
-        watched = (each.watched for rule in values for each in rule.inputs if each.watched is not None)
-        members = {value: number for number, value in enumerate(dict.fromkeys(values.values()))}
-        family = Family(next(iter(values)).spec.expr, list(members), len(values), watched)
-        for rule, value in values.items():
-            rule.family = family, members[value]
+def _member_for(rules: Sequence[Rule]) -> Member:
+    watched = [each.watched for rule in rules for each in rule.inputs if each.watched is not None]
+    return Member(rules[0].spec.expr, len(rules), watched)
 
 
 def unscheduled_rules(groups: Sequence[GroupSpec]) -> list[Rule]:

@@ -1,4 +1,4 @@
-"""Looks for overdue series, with one read for selectors that differ only in one label value.
+"""Looks for overdue series, with one read for selectors that differ only in label values.
 
 A series is live once it has been seen to grow. It is then due again one scrape interval after its newest
 sample, unless that is a stale marker. An import or a backfill appears all at once, and so is never live.
@@ -7,7 +7,7 @@ sample, unless that is a stale marker. An import or a backfill appears all at on
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, MINUTE_MS, SECOND_MS
 from promlake.model.labels import METRIC_NAME
-from promlake.model.matchers import Selector
+from promlake.query.engine.operators.members import MOST_MERGED_SERIES, members_with
 from promlake.query.meter import Meter
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 
 from . import last_samples
-from .alike import MOST_MERGED_SERIES, families_of, merged_selector, positions_among, variables_of
+from .alike import families_of, merged_selector, selector_template
 from .doubts import Doubt, LabelSets
 from .lineage import ALL_LABELS
 from .overdue import Late, WatchedSelector
@@ -55,12 +55,11 @@ class Downtime(NamedTuple):
 
 
 class Watch:
-    """Thread-safe. `values` are those in which its `members` differ, if there are several."""
+    """Thread-safe. No series is of two `members`. One that is of none is member -1, and counts as ended."""
 
-    def __init__(self, members: Sequence[WatchedSelector], values: Sequence[str], downtime: Downtime) -> None:
-        self.members, self._values = members, values
-        first = members[0].selector
-        self._selector = merged_selector(first, values[0], values) if values else first
+    def __init__(self, members: Sequence[WatchedSelector], downtime: Downtime) -> None:
+        self.members, self._is_shared = members, len(members) > 1
+        self._selector, self._wanted = merged_selector([each.selector for each in members])
         self.horizon_ms = self.refreshed_ms = MIN_TIME_MS
         self.earliest_due_ms = min(member.overdue.earliest_due_ms for member in members)
         self.live_count = 0
@@ -78,7 +77,8 @@ class Watch:
         parts = []
         for watch in earlier:
             known = watch._known.copy()
-            known["member"] = np.array([numbers.get(member, -1) for member in watch.members])[known["member"]]
+            renumbered = np.array([*(numbers.get(member, -1) for member in watch.members), -1])
+            known["member"] = renumbered[known["member"]]
             parts.append(known[known["member"] >= 0])
         known = np.concatenate(parts)
         self._known = known.take(np.argsort(known["key"]))
@@ -101,9 +101,9 @@ class Watch:
         # A sender's clock may be ahead.
         span_ms = (silent_from_ms - hold_ms - 2 * LONGEST_SPACING_MS, now_ms + HOUR_MS)
         selection = reader.select(
-            [self._selector], *span_ms, MOST_MERGED_SERIES + 1 if self._values else None
+            [self._selector], *span_ms, MOST_MERGED_SERIES + 1 if self._is_shared else None
         )
-        if self._values and len(selection) > MOST_MERGED_SERIES:
+        if self._is_shared and len(selection) > MOST_MERGED_SERIES:
             self._is_too_large = True
             return
         with meter.holding(len(selection) * _SERIES_BYTES):
@@ -113,6 +113,8 @@ class Watch:
             found = self._read(selection, meter, before, was_known, span_ms, now_ms)
             known = self._follow(keys, before, was_known, found, now_ms)
             known["member"] = self._members_of(selection, before, was_known)
+            is_stray = known["member"] < 0
+            known["is_live"][is_stray], known["since_ms"][is_stray] = False, MAX_TIME_MS
             newest_ms, spacing_ms = found[:, last_samples.NEWEST_MS], found[:, last_samples.SPACING_MS]
             due_ms = newest_ms + spacing_ms
             is_live = known["is_live"] & (spacing_ms > 0) & (spacing_ms <= LONGEST_SPACING_MS)
@@ -150,9 +152,12 @@ class Watch:
     def _members_of(
         self, selection: Selection, before: NDArray[np.void], was_known: NDArray[np.bool_]
     ) -> NDArray[np.int32]:
-        if not self._values or was_known.all():
+        if not self._is_shared or was_known.all():
             return before["member"]
-        return positions_among(selection.labels.column(self._selector[-1].name), self._values)
+        counts, found = members_with(selection.labels, self._wanted)
+        members = np.full(len(counts), -1, np.int32)
+        members[counts > 0] = found
+        return members
 
     def _late(
         self,
@@ -280,35 +285,24 @@ class Watches:
         self._downtime = downtime
         self._lock = threading.Lock()
         before = earlier.of if earlier else {}
-        families = families_of({each: _templates_of(each.selector) for each in watched})
-        for family in families:
-            self._add(list(family), list(family.values()), before)
+        for family in families_of({each: selector_template(each.selector) for each in watched}):
+            self._add(family, before)
         for each in watched:
             if each not in self.of:
-                self._add([each], [], before)
+                self._add([each], before)
 
     def split(self, watch: Watch) -> list[Watch]:
-        """Give each of its members a watch of its own."""
+        """Give each half of its members a watch of its own."""
         with self._lock:
             if watch in self.all:
-                for member in watch.members:
-                    self._add([member], [], self.of)
+                for first in (0, 1):
+                    self._add(watch.members[first::2], self.of)
                 self.all = [each for each in self.all if each is not watch]
-        return [self.of[member] for member in watch.members]
+        return list(dict.fromkeys(self.of[member] for member in watch.members))
 
-    def _add(
-        self, members: list[WatchedSelector], values: list[str], before: Mapping[WatchedSelector, Watch]
-    ) -> None:
-        watch = Watch(members, values, self._downtime)
+    def _add(self, members: Sequence[WatchedSelector], before: Mapping[WatchedSelector, Watch]) -> None:
+        watch = Watch(members, self._downtime)
         if earlier := list({before[member] for member in members if member in before}):
             watch.take_over(earlier)
         self.all.append(watch)
         self.of.update(dict.fromkeys(members, watch))
-
-
-def _templates_of(selector: Selector) -> dict[Hashable, str]:
-    """With the matcher's place, so that no two selectors have the same template and value."""
-    return {
-        (tuple(each.name if each is variable else each for each in selector)): value
-        for value, variable in variables_of(selector).items()
-    }

@@ -15,7 +15,7 @@ from .grid import Grid
 from .labelsets import METADATA
 from .operators import subqueries
 from .operators.aggregations import Folded, Quantiles
-from .operators.base import Operator, RangeVector, Scalar, Windows
+from .operators.base import Operator, RangeVector, Scalar, Windows, stack_values
 from .operators.buckets import Estimated, Question
 from .operators.counting import count_values
 from .operators.edges import Smoothed, WithEdges, check_function
@@ -23,6 +23,7 @@ from .operators.elementwise import ELEMENTWISE_FUNCTIONS, Mapped, step_time
 from .operators.fills import filled
 from .operators.info import add_info
 from .operators.joins import join
+from .operators.members import Copied, members_of
 from .operators.operations import negate, with_scalar
 from .operators.quantile_labels import label_quantiles
 from .operators.ranking import Best, First, Sampled
@@ -125,6 +126,8 @@ class Planner:
                 return self._windowed(expr, grid)
             case nodes.Call():
                 return self._call(expr, grid)
+            case nodes.ForEachMember():
+                return Copied(expr, self.vector(expr.expr, grid))
         raise AssertionError(f"not an instant vector: {expr}")
 
     def matrix(self, expr: Expr, grid: Grid) -> RangeVector:
@@ -160,7 +163,12 @@ class Planner:
         if node.matching is None:
             scalar_is_left = node.lhs.type is ValueType.SCALAR
             scalar, vector = (node.lhs, node.rhs) if scalar_is_left else (node.rhs, node.lhs)
-            return with_scalar(node, self.vector(vector, grid), self.scalar(scalar, grid), scalar_is_left)
+            operand = self.vector(vector, grid)
+            if not isinstance(scalar, nodes.MemberScalars):
+                return with_scalar(node, operand, self.scalar(scalar, grid), scalar_is_left)
+            any_time = Grid.instant(0)
+            numbers = stack_values([self.scalar(each, any_time) for each in scalar.constants], any_time)
+            return with_scalar(node, operand, numbers[members_of(operand.labels)], scalar_is_left)
         left, right = self.vector(node.lhs, grid), self.vector(node.rhs, grid)
         if node.op == "or":
             return union(left, right, node.matching)

@@ -64,6 +64,7 @@ def to_json_tree(expr: Expr) -> dict[str, Any]:
                 "grouping": list(expr.grouping),
                 "without": expr.without,
             }
+    raise AssertionError(f"not from the parser: {expr}")
 
 
 def _modifiers(expr: nodes.VectorSelector | nodes.Subquery) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from promlake.model.labels import METRIC_NAME
 from promlake.model.matchers import Matcher, MatchOp
@@ -17,6 +17,8 @@ from promlake.model.matchers import Matcher, MatchOp
 from .functions import CLOCK_FUNCTIONS, FUNCTIONS, QUERY_FUNCTIONS, ValueType
 
 MAX_DEPTH = 256
+# Where many queries run as one, this label has the number of the member that a series belongs to.
+MEMBER_LABEL = "__member__"
 _NO_FUNCTIONS = frozenset[str]()
 
 ARITHMETIC_OPERATORS = frozenset({"+", "-", "*", "/", "%", "^", "atan2"})
@@ -237,6 +239,32 @@ class Aggregate(Node):
     type = ValueType.VECTOR
 
 
+class MemberValues(NamedTuple):
+    """Member `i` has the series whose labels `names` are `values[i]`."""
+
+    names: tuple[str, ...]
+    values: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
+class ForEachMember(Node):
+    """Never parsed. A copy of each series for every member that has it, under MEMBER_LABEL."""
+
+    expr: Expr
+    wanted: MemberValues
+
+    type = ValueType.VECTOR
+
+
+@dataclass(frozen=True)
+class MemberScalars(Node):
+    """Never parsed. A constant for each member, as the operand of an operator whose other one is a vector."""
+
+    constants: tuple[Expr, ...]
+
+    type = ValueType.SCALAR
+
+
 Expr = (
     NumberLiteral
     | StringLiteral
@@ -248,6 +276,8 @@ Expr = (
     | Binary
     | Call
     | Aggregate
+    | ForEachMember
+    | MemberScalars
 )
 
 
@@ -260,7 +290,7 @@ def children(expr: Node) -> tuple[Expr, ...]:
             return expr.args
         case Aggregate():
             return (expr.expr,) if expr.param is None else (expr.param, expr.expr)
-        case Paren() | Unary() | Subquery():
+        case Paren() | Unary() | Subquery() | ForEachMember():
             return (expr.expr,)
         case MatrixSelector():
             return (expr.selector,)

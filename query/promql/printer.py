@@ -94,7 +94,7 @@ def _join(expr: Expr, operands: list[str]) -> str:
     return f"{_opening(expr)}({', '.join(operands)})"
 
 
-def _opening(expr: nodes.Aggregate | nodes.Call | nodes.Paren) -> str:
+def _opening(expr: Expr) -> str:
     match expr:
         case nodes.Call():
             return expr.name

@@ -1,5 +1,8 @@
 """One binary operator, applied to pairs of rows of floats or histograms."""
 
+import functools
+from collections.abc import Iterator
+
 import numpy as np
 
 from promlake.query.engine.blocks import Block, HistogramPool, Rows
@@ -13,16 +16,18 @@ from promlake.query.engine.cells import (
     holds_histogram,
 )
 from promlake.query.engine.context import Context
+from promlake.query.engine.grid import Grid
 from promlake.query.engine.histograms.algebra import add_pairs, are_equal, divide, multiply
 from promlake.query.engine.histograms.table import Histograms
 from promlake.query.engine.histograms.trimming import trim
 from promlake.query.engine.kernels.arithmetic import GIVE_BOOL, KEEP_LEFT, KEEP_RIGHT, OPERATORS, operate
 from promlake.query.promql.nodes import ARITHMETIC_OPERATORS, TRIM_OPERATORS, Binary
 
-from .base import Operator, Scalar
+from .base import OfVector, Operator, Scalar, Task, then
 from .elementwise import Mapped
 from .renaming import drop_metadata
 
+_ONLY_ROW = np.zeros(1, np.int64)
 # The operators that are defined where a side is a histogram.
 _HISTOGRAM_OPERATORS = {
     ("histogram", "histogram"): ("+", "-", "==", "!="),
@@ -102,15 +107,31 @@ def _between_histograms(
     return np.where(sums.failed, ABSENT, histogram_cells(np.arange(len(left)))), result
 
 
-def with_scalar(node: Binary, vector: Operator, scalar: Scalar, scalar_is_left: bool) -> Operator:
-    def function(block: Block, parameters: Cells) -> Block:
-        own = (block, np.arange(len(block.rows)))
-        other = (Block(np.zeros(1, np.int64), parameters), np.zeros(len(block.rows), np.int64))
-        if scalar_is_left:
-            return Block(block.rows, *apply(vector.context, node, *other, *own, KEEP_RIGHT))
-        return Block(block.rows, *apply(vector.context, node, *own, *other))
+class _WithScalar(OfVector):
+    def __init__(self, node: Binary, vector: Operator, scalar: Scalar | Cells, scalar_is_left: bool) -> None:
+        super().__init__(vector, vector.labels, *([scalar] if isinstance(scalar, Scalar) else []))
+        self._node, self._scalar, self._scalar_is_left = node, scalar, scalar_is_left
+        self.may_hold_histograms &= node.op in _HISTOGRAM_OPERATORS["histogram", "float"]
 
-    result = Mapped(vector, function, [scalar], node.op in _HISTOGRAM_OPERATORS["histogram", "float"])
+    def tasks(self, grid: Grid) -> Iterator[Task]:
+        numbers = self._scalar.values(grid)[None] if isinstance(self._scalar, Scalar) else self._scalar
+        return then(self._vector.tasks(grid), functools.partial(self._apply, numbers))
+
+    def _apply(self, numbers: Cells, block: Block) -> Block:
+        (size, steps), node = block.cells.shape, self._node
+        rows = np.arange(size)
+        if numbers is self._scalar:
+            other, other_rows = Block(rows, numbers[block.rows].repeat(steps, 1)), rows
+        else:
+            other, other_rows = Block(_ONLY_ROW, numbers), np.zeros(size, np.int64)
+        if self._scalar_is_left:
+            return Block(block.rows, *apply(self.context, node, other, other_rows, block, rows, KEEP_RIGHT))
+        return Block(block.rows, *apply(self.context, node, block, rows, other, other_rows))
+
+
+def with_scalar(node: Binary, vector: Operator, scalar: Scalar | Cells, scalar_is_left: bool) -> Operator:
+    """In place of a scalar, it takes a column with a constant for each of the vector's rows."""
+    result = _WithScalar(node, vector, scalar, scalar_is_left)
     return drop_metadata(result) if node.return_bool or node.op in ARITHMETIC_OPERATORS else result
 
 
