@@ -16,8 +16,8 @@ from .feeding import live_ingest, preload, start_before_now
 from .results import figure
 from .usage import cpu_seconds
 
-CPU = figure("CPU to evaluate them all once", "s", (2, "Prometheus"))
-UNLIKE_CPU = figure("The same, if no two differ only in a label value", "s", (2, "Prometheus"))
+CPU = figure("CPU to evaluate them all once, each with its own node and number", "s", (2, "Prometheus"))
+UNLIKE_CPU = figure("The same, if no two are alike enough to run as one", "s", (2, "Prometheus"))
 FAILED = figure("Failed evaluations", "", 0)
 
 _INTERVAL_SECONDS = 15
@@ -27,9 +27,9 @@ def rule_groups(nodes: int, are_alike: bool) -> list[dict[str, Any]]:
     """A group for each node's dashboard. Every other panel is recorded, and the rest never fire."""
     groups = []
     for node in range(nodes):
-        queries = [read.name for read in node_dashboard(node, 0, 0, 1)[2:]]
-        if not are_alike:
-            queries = [f"({query}) + {node}" for query in queries]
+        # Rules whose functions take different numbers run apart.
+        form = f"({{}}) + {node}" if are_alike else f"round({{}}, {1 / (node + 1)})"
+        queries = [form.format(read.name) for read in node_dashboard(node, 0, 0, 1)[2:]]
         rules = [
             {"alert": f"Panel{panel}Of{node}", "expr": f"({query}) < -1", "for": "1m"}
             if panel % 2

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from promlake.common.arrays import expand_ranges, offsets_of
 
 from .cells import ABSENT, Cells, histogram_cells, holds_histogram, present
 from .histograms.table import Histograms
-from .kernels.moves import keep_present, pick_latest
+from .kernels.moves import has_nan, keep_present, pick_latest
 
 Rows = NDArray[np.int64]
 
@@ -101,9 +100,9 @@ class SampleBlock(NamedTuple):
 def stored_floats(
     rows: Rows, offsets: NDArray[np.int64], ts_ms: NDArray[np.int64], values: Cells, keeps_stale: bool
 ) -> SampleBlock:
-    """A stored NaN must not pass for a histogram's cell. Most blocks have none, which `min` shows."""
+    """A stored NaN must not pass for a histogram's cell. Most blocks have none."""
     samples = SampleBlock(rows, offsets, ts_ms, values)
-    if not len(values) or not math.isnan(np.minimum.reduce(values)):
+    if not has_nan(values):
         return samples
     nans = values[np.isnan(values)]
     if holds_histogram(nans).any():

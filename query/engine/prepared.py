@@ -58,9 +58,8 @@ class PreparedQuery:
 
     @property
     def stored_samples(self) -> int:
-        """The part of the `estimate` that needs no plan."""
-        with work.working_for(self._context.meter):
-            return sum([source.resolution.samples for source in self._sources])
+        """The part of the `estimate` that needs no plan. The caller works for its meter."""
+        return sum([source.resolution.samples for source in self._sources])
 
     @lazy
     def estimate(self) -> Cost:

@@ -66,7 +66,9 @@ class NewSeries:
         try:
             if self._is_final:
                 return self._segments
-            return [*self._build(_SMALL_SEGMENTS_IN_MEMORY), *self.carried.values()]
+            if self._records:
+                self._build(_SMALL_SEGMENTS_IN_MEMORY)
+            return [*self._segments, *self.carried.values()]
         finally:
             self._build_lock.release()
 

@@ -26,7 +26,7 @@ from promlake.common.jit import (
 )
 from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
 from promlake.common.words import borrowed
-from promlake.model.rows import Piece
+from promlake.model.rows import Assembled, Piece
 from promlake.model.tables import STALE_BITS
 from promlake.storage.index.hours import ALL_HOURS, LIVE_BIT
 from promlake.storage.wal.records import PointsRecord
@@ -132,7 +132,10 @@ class HeadView:
         return found
 
     def read(self, ids: NDArray[np.int64], targets: NDArray[np.int64], start_ms: int, end_ms: int) -> Piece:
-        """The rows of these ids, each series in arrival order."""
+        return self.rows_of(ids, start_ms, end_ms).piece(0, len(ids), targets)
+
+    def rows_of(self, ids: NDArray[np.int64], start_ms: int, end_ms: int) -> Assembled:
+        """Each series is still in arrival order."""
         offsets = np.zeros(len(ids) + 1, np.int64)
         room = min(self.size, max(_USUAL_ROWS_A_SERIES * len(ids), 4096))
         ts_ms, cells = np.empty(room, np.int64), np.empty(room, np.int64)
@@ -147,7 +150,7 @@ class HeadView:
             ts_ms, cells = with_room(ts_ms, room), with_room(cells, room)
         if self.payloads:
             payload, cells = self._take_payload(cells)
-        return Piece(targets, offsets[:-1], offsets[1:], ts_ms, cells, payload)
+        return Assembled(offsets, ts_ms, cells, payload)
 
     def rows_by_day(self) -> dict[int, NDArray[np.int32]]:
         """The numbers of each day's rows, in arrival order."""

@@ -78,13 +78,6 @@ class IndexReader:
             self._written_day = (series, time.monotonic())
         self.make_room_for(active_series)
 
-    def drop_pages(self) -> None:
-        """Of the segments that were read whole. Those of a large fleet would soon all be in memory."""
-        with self._lock:
-            segments = list(self._loaded.values())
-        for segment in segments:
-            segment.drop_pages()
-
     def segment(self, day: int, name: str) -> Segment | None:
         """None if it is lost, which is then recorded as damage."""
         segment = self.cache.get(name)

@@ -78,8 +78,8 @@ class MappedSegment(PartialSegment):
     def _lacks_rows(self, rows: NDArray[np.int64]) -> bool:
         if not super()._lacks_rows(rows):
             return False
-        block = bisect.bisect_right(self._first_rows.data, rows.item(0)) - 1
-        return block not in self._whole_blocks or rows.item(-1) >= self._first_rows.item(block + 1)
+        block = bisect.bisect_right(self._first_rows, rows.item(0)) - 1
+        return block not in self._whole_blocks or rows.item(-1) >= self._first_rows[block + 1]
 
     def _need_columns(self, blocks: NDArray[np.int64], names: Sequence[int]) -> None:
         if len(blocks) > 1 or (len(blocks) and self._block_sizes[blocks[0]] > _SMALL_BLOCK_ROWS):

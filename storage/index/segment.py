@@ -12,7 +12,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from promlake.common import durable, work
-from promlake.common.allocator import drop_pages
 from promlake.common.arrays import StringBuffers, arrow_of, offsets_of, ranges_within, string_buffers
 from promlake.common.cache import Cache
 from promlake.common.lazy import lazy
@@ -63,14 +62,13 @@ class Segment:
         self._identity = object()  # A key that keeps no arrays alive.
         # The name of a segment of the day before whose files hold exactly these series, if that is known.
         self.same_series_as: str | None = None
-        # The mapped file that holds its arrays, if it was read whole from one.
-        self.mapping: memoryview | None = None
         self.has_strong_fingerprints = _STRONG in fields
         self.names: list[str] = fields["names"].to_pylist()
         self._name_numbers = dict(zip(self.names, range(len(self.names)), strict=True))
         self.use_arrays(fields)
-        self._first_rows = np.ascontiguousarray(fields["blocks"][:, kernels.FIRST_ROW])
-        self._block_metrics = np.ascontiguousarray(fields["blocks"][:-1, kernels.METRIC])
+        # As memoryviews, which `bisect` reads quickly.
+        self._first_rows = np.ascontiguousarray(fields["blocks"][:, kernels.FIRST_ROW]).data
+        self._block_metrics = np.ascontiguousarray(fields["blocks"][:-1, kernels.METRIC]).data
         self._block_sizes = np.diff(fields["blocks"][:, kernels.FIRST_ROW])
         # The codes of the names and values that were lately matched, and 0 for those that it lacks.
         self._pair_codes: dict[tuple[str, str], int] = {}
@@ -100,11 +98,6 @@ class Segment:
         self.fingerprints: NDArray[np.uint64] = fields["fingerprints"]
         self._columns = (fields["blocks"], fields["columns"], fields["words"])
         self._dictionaries = Dictionaries(fields["values"], fields["first_pairs"], self._name_numbers)
-
-    def drop_pages(self) -> None:
-        """Each comes back from its file when next read. Most, such as the fingerprints', seldom are."""
-        if self.mapping is not None:
-            drop_pages(np.frombuffer(self.mapping, np.uint8).ctypes.data, len(self.mapping))
 
     def set_hours(self, hours: NDArray[np.uint32]) -> None:
         # In this order, a reader never pairs a summary that is too narrow with the new hours.
@@ -165,7 +158,7 @@ class Segment:
         )
 
     def keys(self, rows: NDArray[np.int64]) -> Keys:
-        if (block := self._block_of(rows)) is None or not (code := self._block_metrics.item(block)):
+        if (block := self._block_of(rows)) is None or not (code := self._block_metrics[block]):
             return Keys(self.column(METRIC_NAME, rows), self.ids_of(rows))
         metrics = LabelColumn(np.empty(len(rows), np.int32), self.values(METRIC_NAME))
         metrics.codes.fill(code)
@@ -225,9 +218,8 @@ class Segment:
         """None unless they are a few, and all in one."""
         if not 0 < len(rows) <= MOST_PACKED_SETS:
             return None
-        first_rows = self._first_rows.data
-        end = bisect.bisect_right(first_rows, rows.item(0))
-        return end - 1 if rows.item(-1) < first_rows[end] else None
+        end = bisect.bisect_right(self._first_rows, rows.item(0))
+        return end - 1 if rows.item(-1) < self._first_rows[end] else None
 
     def _packed(self, rows: NDArray[np.int64]) -> PackedLabels | None:
         if (block := self._block_of(rows)) is None:
@@ -336,10 +328,10 @@ class Segment:
         """Of the metric with that code, or with 0 of all, as far as they are accepted."""
         metrics = self._block_metrics
         if metric:
-            blocks = np.arange(bisect.bisect_left(metrics.data, metric), bisect.bisect(metrics.data, metric))
+            blocks = np.arange(bisect.bisect_left(metrics, metric), bisect.bisect(metrics, metric))
         else:
             blocks = np.arange(len(metrics))
-        return blocks if accepted is None else blocks[accepted[metrics[blocks]]]
+        return blocks if accepted is None else blocks[accepted[np.asarray(metrics)[blocks]]]
 
 
 def merge_segments(parts: Sequence[tuple[Segment, NDArray[np.int64] | None]]) -> Segment:

@@ -74,11 +74,8 @@ def read_index(path: Path, day: int) -> Segment:
         if not is_intact or header != _HEADER.pack(_INDEX_MAGIC, _VERSION, found[-1]):
             raise DamagedFileError(f"{path} fails its checksum")
         file.seek(0)
-        is_mapped = file_bytes >= LEAST_MAPPED_BYTES
-        content = map_file(path) if is_mapped else memoryview(file.read())
-    segment = Segment(path.stem, day, unpack(content[HEADER_BYTES:]))
-    segment.mapping = content if is_mapped else None
-    return segment
+        content = map_file(path) if file_bytes >= LEAST_MAPPED_BYTES else memoryview(file.read())
+    return Segment(path.stem, day, unpack(content[HEADER_BYTES:]))
 
 
 def read_chunk_checksums(path: Path) -> tuple[int, NDArray[np.uint32]] | None:

@@ -15,7 +15,7 @@ from promlake.common.errors import DamagedFileError, RetryLaterError, open_files
 from promlake.common.prefetch import read_ahead
 from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.keys import Keys
-from promlake.model.rows import ROW_BYTES, Assembled, Piece, assemble, detach, few_rows
+from promlake.model.rows import ROW_BYTES, Assembled, Piece, assemble, detach, few_rows, in_time_order
 from promlake.model.tables import Table
 from promlake.storage.catalog.manifest import Manifest
 from promlake.storage.head.generation import GenerationView
@@ -70,10 +70,10 @@ class Scanner:
     def manifest(self, day: int) -> Manifest:
         return self._manifests.get(day) or self._manifests.setdefault(day, self.catalog.manifest(day))
 
-    def days(self, start_ms: int, end_ms: int) -> list[int]:
+    def days(self, start_ms: int, end_ms: int) -> Sequence[int]:
         first, last = start_ms // DAY_MS, end_ms // DAY_MS
         if last - first <= 1:
-            return list(range(first, last + 1))
+            return range(first, last + 1)
         known = self.catalog.days.union(self._manifests, *(view.new_series for view in self.generations))
         return sorted(day for day in known if first <= day <= last)
 
@@ -144,7 +144,11 @@ class Scanner:
             lacking = (part for part in older if part.hot_copy is None and is_hot(part.location.hour))
             self.caches.parts_to_copy.extend(lacking)
             return None
-        latest = self._head_piece(keys.ids, *span_ms)
+        heads = self.heads(Table.SAMPLES, *span_ms)
+        if len(heads) == 1 and not (groups or copies):
+            rows = heads[0].rows_of(keys.ids, *span_ms)
+            return in_time_order(rows)[0] if len(rows.ts_ms) <= few_rows() else None
+        latest = _piece_of_heads(heads, keys.ids, span_ms)
         if copies:
             copied = read_copies(copies, keys.span[0][0], keys.ids, span_ms, latest)
             if copied is None or not groups:
@@ -174,14 +178,6 @@ class Scanner:
         groups = [group for group in self.caches.row_groups.get_all(names) if group is not None]
         return groups if len(groups) == len(names) else None
 
-    def _head_piece(self, ids: NDArray[np.int64], start_ms: int, end_ms: int) -> Piece | None:
-        targets, pieces = np.arange(len(ids)), []
-        for head in self.heads(Table.SAMPLES, start_ms, end_ms):
-            pieces.append(head.read(ids, targets, start_ms, end_ms))
-        if len(pieces) > 1:
-            return assemble(pieces, len(ids))[0].piece(0, len(ids), targets)
-        return pieces[0] if pieces else None
-
     def has_any(self, table: Table, start_ms: int, end_ms: int) -> bool:
         """Of any series."""
         return bool(self.heads(table, start_ms, end_ms) or self.parts(table, start_ms, end_ms))
@@ -209,7 +205,7 @@ class Scanner:
         rows = RowEstimate(keys, start_ms, end_ms, self._groups, decode).rows_in(parts) if parts else 0.0
         for head in self.heads(table, start_ms, end_ms):
             ids = np.ascontiguousarray(keys.ids[:: len(keys) // _HEAD_SERIES_PRICED | 1])
-            rows += len(head.read(ids, ids, start_ms, end_ms).ts_ms) * len(keys) / len(ids)
+            rows += len(head.rows_of(ids, start_ms, end_ms).ts_ms) * len(keys) / len(ids)
         return rows
 
     def footers(self, parts: Sequence[Part], keys: Keys) -> Iterator[tuple[Part, Footer | None]]:
@@ -274,6 +270,16 @@ class Scanner:
                 raise RetryLaterError(f"Cannot read {part.name}: {error.strerror}. {remedy}.") from error
             cache.put(key, loaded, loaded.size_bytes)
             return loaded
+
+
+def _piece_of_heads(
+    heads: Sequence[HeadView], ids: NDArray[np.int64], span_ms: tuple[int, int]
+) -> Piece | None:
+    targets = np.arange(len(ids))
+    pieces = [head.read(ids, targets, *span_ms) for head in heads]
+    if len(pieces) > 1:
+        return assemble(pieces, len(ids))[0].piece(0, len(ids), targets)
+    return pieces[0] if pieces else None
 
 
 def _with_last_copied(parts: Sequence[Part], keys: Keys) -> tuple[list[Part], list[HotCopy]]:

@@ -332,9 +332,10 @@ def _with_rows_in(
 ) -> NDArray[np.int64]:
     found = segment.hours_of(rows) & hours
     for head in heads:
-        if len(unknown := (found == 0).nonzero()[0]):
-            found[unknown] = head.activity(segment.ids_of(rows[unknown]), segment.day, hours, first_only=True)
-    return rows[found.nonzero()[0]]
+        if not len(unknown := (found == 0).nonzero()[0]):
+            return rows
+        found[unknown] = head.activity(segment.ids_of(rows[unknown]), segment.day, hours, first_only=True)
+    return rows if len(kept := found.nonzero()[0]) == len(rows) else rows[kept]
 
 
 class _DistinctCount:

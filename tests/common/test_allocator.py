@@ -9,7 +9,6 @@ from promlake.common import allocator
 from promlake.common.allocator import drop_compiler_pages, drop_pages
 from promlake.common.units import MIB
 from promlake.storage.write.screening import time_span
-from tests.storage.helpers import MIDNIGHT_MS, keyed, open_store, read, series, write
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
 
@@ -44,17 +43,3 @@ def test_memory_is_trimmed_only_past_what_was_ever_left_after_a_trim(monkeypatch
         resident[:] = used_mib, used_mib + free_mib
         trimmer.trim_if_past_peak()
     assert trimmed_at == [600, 540, 600]
-
-
-def test_an_index_sheds_only_pages_that_its_file_gives_back(tmp_path):
-    samples = [(series("m", n=n), MIDNIGHT_MS + 1, n) for n in range(4000)]
-    index = re.escape(str(tmp_path)) + r".*\.index"
-    with open_store(tmp_path) as store:
-        # One segment is mapped, and one is too small for that. The last write loads both.
-        for some in (samples[:3000], samples[3000:3990], samples[3990:]):
-            store.flush_head()
-            write(store, some)
-        assert resident_kib(index) * 1024 > mmap.PAGESIZE
-        store.shed_memory()
-        assert resident_kib(index) * 1024 <= mmap.PAGESIZE
-        assert read(store) == keyed(samples)

@@ -1,9 +1,12 @@
-"""Rules that differ only in one label value run as one, and must give what each would give alone."""
+"""Rules that differ only in label values and numbers run as one, and must give what each would give alone."""
 
 import random
 
+import pytest
+
 from promlake.common.units import SECOND_MS
 from promlake.rules import family, watch
+from promlake.rules.overdue import NONE_OVERDUE
 from tests.rules.rig import Rig, group
 from tests.rules.test_late_samples import Nodes, firing, reads, stored
 
@@ -18,12 +21,12 @@ MERGED = [
     "timestamp(heat{node=N} offset 15s) - on (gpu) group_right (node) work{host=N}",
     'count_values("node", heat{node=N} > bool 50)',
     'quantile(0.3, max_over_time(label_replace(heat{node=N}, "node", "", "", "")[1m:15s])) + time()',
+    "sum(heat{node=N}) or vector(0)",
+    "heat{node=N} / on () group_left sum(heat)",
 ]
 ALONE = [
     "absent(heat{node=N})",
-    "sum(heat{node=N}) or vector(0)",
     "heat{node=N} / scalar(sum(work{host=N}))",
-    "heat{node=N} / on () group_left sum(heat)",
     "topk(1, heat{node=N})",
 ]
 
@@ -122,3 +125,53 @@ def test_a_late_node_holds_only_its_own_rules_and_too_many_series_are_read_apart
         monkeypatch.setattr(module, "MOST_MERGED_SERIES", 1)
     with Rig(tmp_path / "apart", *groups_of(*LATE_RULES, nodes="abcd")) as rig:
         assert check_that_a_late_node_holds_only_its_own_rules(rig) > 2 * together
+
+
+def test_a_family_or_a_watch_that_reads_too_much_is_halved(tmp_path, monkeypatch):
+    for module in (family, watch):
+        monkeypatch.setattr(module, "MOST_MERGED_SERIES", 3)
+    names = "abcdefghijkl"
+    with Rig(tmp_path, *groups_of(LATE_RULES[0], nodes=names)) as rig:
+        nodes = Nodes(rig, names)
+        nodes.run(1, **{name: ord(name) for name in names})
+        before = reads(rig)
+        nodes.run(0.25)
+        assert reads(rig) - before == 2 * len(names) // 3
+        assert [set(stored(rig, f'total{{of="{name}"}}')) for name in names] == [{ord(n)} for n in names]
+
+
+DIAGONAL = [
+    group(
+        {"record": "total", "expr": f'sum(heat{{node="{name}",gpu="{name}"}})', "labels": {"of": name}},
+        name=name,
+    )
+    for name in "abc"
+]
+
+
+def test_nobody_waits_for_a_series_that_only_the_merged_selector_finds(tmp_path):
+    def run(minutes, silent):
+        pairs = [node + gpu for node in "abc" for gpu in "abc" if node + gpu not in silent]
+        labels = [{"__name__": "heat", "node": node, "gpu": gpu} for node, gpu in pairs]
+        rig.run(minutes, lambda: rig.write([(each, [(rig.now_ms, 1)]) for each in labels]))
+        rules = [rule for each in rig.manager.groups for rule in each.rules]
+        return [rule.inputs[0].watched.overdue is not NONE_OVERDUE for rule in rules]
+
+    with Rig(tmp_path, *DIAGONAL) as rig:
+        assert run(1.5, []) == [False] * 3
+        assert run(1, ["ab", "ca"]) == [False] * 3
+        assert not any(rule.state.open for each in rig.manager.groups for rule in each.rules)
+        rig.reload(*DIAGONAL)
+        assert run(1, ["ab", "ca", "bb"]) == [False, True, False]
+        assert set(stored(rig, "total")) == {1}
+
+
+@pytest.mark.parametrize(("most_samples", "queries"), [(1000, 1), (1, 3)])
+def test_rules_run_alone_where_strays_would_cost_more(tmp_path, monkeypatch, most_samples, queries):
+    monkeypatch.setattr(family, "_MOST_SAMPLES_A_MEMBER", most_samples)
+    labels = [{"__name__": "heat", "node": node, "gpu": gpu} for node in "abc" for gpu in "abc"]
+    with Rig(tmp_path, *DIAGONAL, rule_max_hold="0s") as rig:
+        rig.run(1, lambda: rig.write([(each, [(rig.now_ms, 1)]) for each in labels]))
+        before = reads(rig)
+        rig.run(0.25)
+        assert reads(rig) - before == queries

@@ -1,5 +1,7 @@
 """Kernels that move cells without looking inside them."""
 
+import numpy as np
+
 from promlake.common.jit import (
     F64,
     I64,
@@ -10,11 +12,12 @@ from promlake.common.jit import (
     MutI32x2D,
     MutI64,
     MutI64x2D,
+    brief_kernel,
     kernel,
 )
-from promlake.query.engine.cells import absent, is_present
+from promlake.query.engine.cells import ABSENT_BITS, absent, is_present
 
-from .integers import unsigned
+from .integers import signed, unsigned
 from .windows import live_steps
 
 
@@ -61,6 +64,45 @@ def keep_present(
             out[kept] = cell
             kept += unsigned(is_present(cell))
         out_offsets[row + 1] = kept
+
+
+@brief_kernel
+def list_points(
+    cells: F64x2D,
+    rows: I64,
+    order: I64,
+    start_ms: int,
+    step_ms: int,
+    places: MutI64,
+    out_rows: MutI64,
+    offsets: MutI64,
+    points: MutI64x2D,
+) -> int:
+    """The times and bits of the present cells, for the rows that have any, in `order`. Returns their number.
+
+    `places` is zeroed scratch, for every possible row. `points` needs one spare column.
+    """
+    for place in range(len(rows)):
+        places[rows[place]] = place + 1
+    count, kept, bits = 0, unsigned(0), cells.view(np.int64)
+    offsets[0] = 0
+    for row in order:
+        place = places[row] - 1
+        for step in range(cells.shape[1] if place >= 0 else 0):
+            points[0, kept], points[1, kept] = start_ms + step * step_ms, bits[place, step]
+            kept += unsigned(bits[place, step] != ABSENT_BITS)
+        if signed(kept) > offsets[count]:
+            out_rows[count], offsets[count + 1] = row, kept
+            count += 1
+    return count
+
+
+@kernel
+def has_nan(values: F64) -> bool:
+    found = False
+    for i in range(unsigned(len(values))):
+        found |= values[i] != values[i]
+    return found
 
 
 @kernel

@@ -17,6 +17,7 @@ from promlake.query.engine.cells import Cells, absent_cells
 from promlake.query.engine.context import HISTOGRAM_WEIGHT, Context
 from promlake.query.engine.grid import Grid
 from promlake.query.engine.histograms.table import Histograms
+from promlake.query.engine.kernels.moves import list_points
 
 from .base import Operator, SampleTask, Task, then
 
@@ -96,14 +97,21 @@ def fits_a_block(operator: Operator, grid: Grid) -> bool:
 
 def collect_block(operator: Operator, grid: Grid, order: Rows | None) -> SampleBlock:
     """`collect` for an operator that `fits_a_block`. `order`, if given, has all its rows."""
-    meter, blocks = operator.context.meter, list(operator.blocks(grid))
-    meter.reserve(most_bytes := operator.labels.size * (grid.size + 1) * _COLLECTED_BYTES)
-    cells, arrived = absent_cells(operator.labels.size, grid.size), [_NO_ROWS]
-    for block in blocks:
-        cells[block.rows] = block.cells
-        arrived.append(block.rows)
-    rows = np.concatenate(arrived) if order is None else order
-    points = Block(rows, cells.take(rows, 0)).to_samples(grid.times_ms()).trimmed()
+    meter, size, blocks = operator.context.meter, operator.labels.size, list(operator.blocks(grid))
+    meter.reserve(most_bytes := size * (grid.size + 1) * _COLLECTED_BYTES)
+    if len(blocks) == 1:
+        rows, cells = np.ascontiguousarray(blocks[0].rows), np.ascontiguousarray(blocks[0].cells)
+    else:
+        rows = np.concatenate([_NO_ROWS, *(block.rows for block in blocks)])
+        cells = np.concatenate([np.empty((0, grid.size)), *(block.cells for block in blocks)])
+    filled, offsets = np.empty(size, np.int64), np.empty(size + 1, np.int64)
+    both, steps = np.empty((2, cells.size + 1), np.int64), (grid.start_ms, grid.step_ms)
+    count = list_points(
+        cells, rows, rows if order is None else order, *steps, np.zeros(size, np.int64), filled, offsets, both
+    )
+    if (end := offsets.item(count)) < cells.size:  # Or a kept result would hold more than it counts.
+        both = both[:, :end].copy()
+    points = SampleBlock(filled[:count], offsets[: count + 1], both[0, :end], both[1, :end].view(np.float64))
     meter.release(most_bytes - points.size_bytes)
     return points
 

@@ -25,7 +25,9 @@ class Constant(Scalar):
         self.value = value
 
     def values(self, grid: Grid) -> Cells:
-        return np.full(grid.size, self.value, np.float64)
+        values = np.empty(grid.size)
+        values.fill(self.value)
+        return values
 
 
 class Time(Scalar):

@@ -57,6 +57,8 @@ _GIVE_HISTOGRAMS = (*_EXTRAPOLATED, "irate", "idelta", "sum_over_time", "avg_ove
 # Up to this many windows may each add a sample again. That rounds exactly as Prometheus does; the faster way
 # can differ in the last digit.
 _MOST_RESCANS = 8
+# Room for all of them costs less than finding the longest series.
+_FEW_SAMPLES = 16_384
 _COUNTER_SUFFIXES = ("_total", "_sum", "_count", "_bucket")
 
 
@@ -120,7 +122,8 @@ class Windowed(Operator):
     ) -> Cells:
         name, length_ms = self._name, self._source.window.length_ms
         out = np.empty((len(samples.rows), grid.size))
-        longest = np.maximum.reduce(samples.lengths, initial=0)
+        if (longest := len(samples.cells)) > _FEW_SAMPLES:
+            longest = samples.lengths.max()
         inputs = (samples.offsets, samples.ts_ms, samples.cells, ends_ms, length_ms)
         if name in _EXTRAPOLATED:
             divisor = length_ms / 1000 if name == "rate" else 1.0

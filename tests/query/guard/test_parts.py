@@ -19,6 +19,7 @@ from promlake.query.guard.read import Kind
 from promlake.query.guard.request import MAX_SHOWN_CHARACTERS, ReadRequest
 from promlake.query.guard.settings import GuardSettings
 from tests.query.guard.support import ANYONE
+from tests.support.waiting import wait_for
 
 
 @pytest.mark.parametrize("may_gzip", [False, True])
@@ -102,6 +103,28 @@ def test_a_read_waits_for_a_turn_but_not_for_one_that_is_overrun(turn_seconds, o
         ended.append("first")
     thread.join()
     assert ended == order
+
+
+def test_a_turn_that_is_overrun_lets_only_the_next_read_start(monkeypatch):
+    turns, started, may_end = Turns(0), [], threading.Event()
+
+    def read(number):
+        with turns.taken():
+            started.append(number)
+            may_end.wait(60)
+
+    threads = [threading.Thread(target=read, args=[number]) for number in range(3)]
+    with turns.taken():
+        monkeypatch.setattr(turns, "_turn_seconds", 3600)
+        for thread in threads:
+            thread.start()
+        wait_for(lambda: started)
+    threads[0].join(0.1)
+    assert len(started) == 1
+    may_end.set()
+    for thread in threads:
+        thread.join()
+    assert sorted(started) == [0, 1, 2]
 
 
 def test_a_ranking_is_bounded_keeps_its_heaviest_and_forgets_after_a_day():

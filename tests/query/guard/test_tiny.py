@@ -10,6 +10,7 @@ import pytest
 
 from promlake.common.errors import OverLimitError, RateLimitedError
 from promlake.common.units import now_ms
+from promlake.query.api import queries
 from promlake.query.api.labels import LabelValuesLookup
 from promlake.query.api.queries import Query
 from promlake.query.api.reads import Reads
@@ -164,6 +165,21 @@ def test_one_that_overran_is_not_tried_again_for_a_while(
         await panel(reads)
         await panel(reads, f"max({NODE})")
         assert at_once(registry) - before == served
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("text", ["sum(latency_bucket)", 'sum(latency_bucket{instance=~"node-00[0-4]."})'])
+def test_a_panel_of_many_series_or_samples_is_begun_twice_only_once(make_reads, monkeypatch, text):
+    monkeypatch.setattr(queries, "_SAMPLES_NOT_WORTH_KEEPING", 1000)
+    reads, tries, run = make_reads(), [], tiny.TinyRun.run
+    monkeypatch.setattr(tiny.TinyRun, "run", lambda self: tries.append(run(self)))
+
+    async def scenario():
+        await panel(reads, text + " ")  # Brings its files into memory.
+        for step_ms, expected in [(15_000, 2), (15_000, 2), (30_000, 3)]:
+            await panel(reads, text, step_ms)
+            assert len(tries) == expected
 
     asyncio.run(scenario())
 
