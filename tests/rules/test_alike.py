@@ -52,7 +52,7 @@ BRANCHES = [
     "(-V)",
     "(V + V)",
     "(V / on () group_left sum(V))",
-    "(max by (gpu) (V) - on (gpu) group_right V)",
+    "(max by (gpu) (V) - on (gpu) group_right () V)",
     "(V or V)",
     "(V and on (node) V)",
     "(V unless ignoring (gpu) V)",
