@@ -6,7 +6,8 @@ Outside a request these do nothing. Call none of them under a lock that other re
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol, Self, TypeVar
 
 from .errors import OverLimitError, QueryCancelledError
@@ -40,6 +41,7 @@ class TooLargeHere(TooSlowHere):
 class _Thread(threading.local):
     work: Work | None = None
     may_wait = True
+    on_waiting: Callable[[], None] | None = None
     child_seconds = 0.0
 
 
@@ -67,10 +69,22 @@ def before_waiting() -> None:
     """A read calls this before it waits for a file, a process or a long-held lock, or takes a long step."""
     if not _thread.may_wait:
         raise TooSlowHere
+    if _thread.on_waiting is not None:
+        _thread.on_waiting()
+
+
+@contextmanager
+def noting_waits(on_waiting: Callable[[], None]) -> Iterator[None]:
+    """Until the block ends, `before_waiting` calls it. These blocks do not nest."""
+    _thread.on_waiting = on_waiting
+    try:
+        yield
+    finally:
+        _thread.on_waiting = None
 
 
 def before_large_step() -> None:
-    """As `before_waiting`, where the cause is the size of the read."""
+    """A read calls this once its size shows that it will not be brief."""
     if not _thread.may_wait:
         raise TooLargeHere
 

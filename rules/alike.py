@@ -13,7 +13,8 @@ from promlake.model.matchers import Matcher, MatchOp, Selector
 from promlake.query.engine.labelsets import METADATA
 from promlake.query.promql import nodes
 from promlake.query.promql.functions import ValueType
-from promlake.query.promql.nodes import MEMBER_LABEL, Expr, MemberValues, unwrap, walk
+from promlake.query.promql.literals import quote
+from promlake.query.promql.nodes import MEMBER_LABEL, Expr, MemberValues, unwrap
 from promlake.query.promql.printer import to_text
 
 FEWEST_MEMBERS, _MOST_MEMBERS = 3, 512
@@ -47,6 +48,11 @@ def families_of(templates: Mapping[_Item, Hashable]) -> list[list[_Item]]:
         for first in range(0, len(items), _MOST_MEMBERS)
         if len(some := items[first : first + _MOST_MEMBERS]) >= FEWEST_MEMBERS
     ]
+
+
+def halves_of(members: Sequence[_Item]) -> tuple[Sequence[_Item], Sequence[_Item]]:
+    """Neighbours stay together, since they mostly share some of their values."""
+    return members[: len(members) // 2], members[len(members) // 2 :]
 
 
 def selector_template(selector: Selector) -> tuple[Matcher, ...]:
@@ -97,12 +103,8 @@ def template_of(expr: Expr) -> str:
 
 def shared_template(exprs: Sequence[Expr]) -> str | None:
     """A text that groups of rules from one template have in common, if most of theirs have values."""
-    filled = [
-        expr
-        for expr in filter(can_merge, exprs)
-        if any(isinstance(node, nodes.VectorSelector) and _variables_of(node.matchers) for node in walk(expr))
-    ]
-    return re.sub(r'"(?:[^"\\]|\\.)*"', "", template_of(filled[0])) if 2 * len(filled) > len(exprs) else None
+    filled = [text for text in map(template_of, filter(can_merge, exprs)) if quote(_BLANK_VALUE) in text]
+    return re.sub(r'"(?:[^"\\]|\\.)*"', "", filled[0]) if 2 * len(filled) > len(exprs) else None
 
 
 def merged(alike: Sequence[Expr]) -> Expr:

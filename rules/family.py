@@ -27,18 +27,16 @@ from promlake.query.engine.operators.members import MOST_MERGED_SERIES, TooLarge
 from promlake.query.engine.provisional import amended
 from promlake.query.engine.result import QueryResult
 from promlake.query.promql.functions import ValueType
-from promlake.query.promql.nodes import MEMBER_LABEL, Expr, ForEachMember, walk
+from promlake.query.promql.nodes import MEMBER_LABEL, Expr
 from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 
-from .alike import FEWEST_MEMBERS, merged
+from .alike import FEWEST_MEMBERS, halves_of, merged
 from .overdue import Overdue, WatchedSelector
 
 _PAUSE_AFTER_FAILURE_MS = 5 * MINUTE_MS
 # Open intervals run again group by group, so the parts of many times may wait for their rules.
 _REMEMBERED_TIMES, _MOST_KEPT_VALUES = 256, 1 << 19
-# Where strays are read too, which are no member's series. So many cost about what a query of its own does.
-_MOST_SAMPLES_A_MEMBER = 50_000
 
 log = logging.getLogger(__name__)
 
@@ -95,10 +93,6 @@ class Family:
         self._members, self._expr = members, merged([each.expr for each in members])
         self._rule_count = sum(each.rule_count for each in members)
         self._watched = {watched for each in members for watched in each.watched}
-        has_strays = any(
-            isinstance(each, ForEachMember) and each.wanted.names[1:] for each in walk(self._expr)
-        )
-        self._most_samples = _MOST_SAMPLES_A_MEMBER * len(members) if has_strays else None
         self._lock = threading.Lock()
         self._readings: dict[int, _Reading] = {}
         self._latest_ms = self._resume_ms = MIN_TIME_MS
@@ -107,6 +101,9 @@ class Family:
         self._division: _Division | None = None
         # Each member's fingerprints and labels, which stay one object while they stay the same.
         self._series: dict[int, tuple[bytes, LabelTable]] = {}
+
+    def __len__(self) -> int:
+        return len(self._members)
 
     def part(
         self,
@@ -120,7 +117,9 @@ class Family:
         with self._lock:
             parts = None if self._halves else self._take_parts(read_ms, is_in_doubt, query)
         if self._halves:
-            return self._halves[member % 2].part(member // 2, read_ms, overdue, is_in_doubt, query)
+            first, second = self._halves
+            half, member = (first, member) if member < len(first) else (second, member - len(first))
+            return half.part(member, read_ms, overdue, is_in_doubt, query)
         if parts is None or not parts.have_all_that_came(overdue, read_ms):
             return None
         values = parts.values[parts.bounds[member] : parts.bounds[member + 1]]
@@ -155,7 +154,7 @@ class Family:
 
         def through(reader: Reader) -> Reader:
             readers.append(reader)
-            return _limited(reader, self._most_samples)
+            return _limited(reader)
 
         try:
             with query(self._expr, through) as result:
@@ -163,7 +162,7 @@ class Family:
                     return self._split(result, overdue)
         except TooLargeToMerge:
             if len(self._members) >= 2 * FEWEST_MEMBERS:
-                self._halves = [Family(self._members[first::2]) for first in (0, 1)]
+                self._halves = list(map(Family, halves_of(self._members)))
                 self._readings, self._series, self._division = {}, {}, None
         except PromlakeError:
             pass
@@ -199,12 +198,10 @@ def _layout(size: int, time_ms: int) -> tuple[NDArray[np.int64], NDArray[np.int6
     return np.arange(size + 1), np.full(size, time_ms)
 
 
-def _limited(reader: Reader, most_samples: int | None) -> Reader:
+def _limited(reader: Reader) -> Reader:
     def select(selectors: Sequence[Selector], start_ms: int, end_ms: int) -> Selection:
         selection = reader.select(selectors, start_ms, end_ms, MOST_MERGED_SERIES + 1)
-        if len(selection) > MOST_MERGED_SERIES or (
-            most_samples is not None and selection.estimate_samples(start_ms, end_ms) > most_samples
-        ):
+        if len(selection) > MOST_MERGED_SERIES:
             raise TooLargeToMerge
         return selection
 

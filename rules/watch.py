@@ -21,7 +21,7 @@ from promlake.storage.read.reader import Reader
 from promlake.storage.read.selection import Selection
 
 from . import last_samples
-from .alike import families_of, merged_selector, selector_template
+from .alike import families_of, halves_of, merged_selector, selector_template
 from .doubts import Doubt, LabelSets
 from .lineage import ALL_LABELS
 from .overdue import Late, WatchedSelector
@@ -35,6 +35,8 @@ _SWEEP_EVERY_MS = 5 * MINUTE_MS
 # A series is awaited for at most this many times as long as it was live, so a short script holds up little.
 _PATIENCE_PER_TIME_LIVE = 20
 _SERIES_BYTES = 160
+# So many cost about what a watch of its own does.
+_MOST_STRAYS_A_MEMBER = 256
 
 _KNOWN = np.dtype(
     [
@@ -55,7 +57,7 @@ class Downtime(NamedTuple):
 
 
 class Watch:
-    """Thread-safe. No series is of two `members`. One that is of none is member -1, and counts as ended."""
+    """Thread-safe. No series is of two `members`. A stray, which is of none, is member -1 and has ended."""
 
     def __init__(self, members: Sequence[WatchedSelector], downtime: Downtime) -> None:
         self.members, self._is_shared = members, len(members) > 1
@@ -110,10 +112,13 @@ class Watch:
             keys = selection.fingerprints[:, 0]
             by_key = np.argsort(keys)
             before, was_known = self._recall(keys, by_key)
+            members = self._members_of(selection, before, was_known)
+            if np.count_nonzero(is_stray := members < 0) > _MOST_STRAYS_A_MEMBER * len(self.members):
+                self._is_too_large = True
+                return
             found = self._read(selection, meter, before, was_known, span_ms, now_ms)
             known = self._follow(keys, before, was_known, found, now_ms)
-            known["member"] = self._members_of(selection, before, was_known)
-            is_stray = known["member"] < 0
+            known["member"] = members
             known["is_live"][is_stray], known["since_ms"][is_stray] = False, MAX_TIME_MS
             newest_ms, spacing_ms = found[:, last_samples.NEWEST_MS], found[:, last_samples.SPACING_MS]
             due_ms = newest_ms + spacing_ms
@@ -295,8 +300,8 @@ class Watches:
         """Give each half of its members a watch of its own."""
         with self._lock:
             if watch in self.all:
-                for first in (0, 1):
-                    self._add(watch.members[first::2], self.of)
+                for half in halves_of(watch.members):
+                    self._add(half, self.of)
                 self.all = [each for each in self.all if each is not watch]
         return list(dict.fromkeys(self.of[member] for member in watch.members))
 

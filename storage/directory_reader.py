@@ -128,11 +128,10 @@ class _FollowingScanner(Scanner):
 
 
 class _FollowingReader(StoredReader):
-    scanner: _FollowingScanner
-
-    def _segments(self, day: int) -> Iterator[Segment]:
+    def _segments(self, scanner: Scanner, day: int) -> Iterator[Segment]:
+        assert isinstance(scanner, _FollowingScanner)
         segments = super()._segments
-        return iter(self.scanner.following(lambda: list(segments(day))))
+        return iter(scanner.following(lambda: list(segments(scanner, day))))
 
 
 def _stamp_of(layout: Layout) -> list[object]:

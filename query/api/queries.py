@@ -94,8 +94,9 @@ class Query(ExpressionRead):
             attempt.prepared = self._engine.prepare(
                 reader, self._expr, self._grid, meter, self._lookback_ms, plan_key, self._wanted
             )
-            if attempt.prepared.stored_samples > _SAMPLES_NOT_WORTH_KEEPING:
-                work.before_large_step()
+            is_worth_keeping = attempt.prepared.stored_samples > _SAMPLES_NOT_WORTH_KEEPING
+            if attempt.is_tiny and is_worth_keeping and self._cached_query() is not None:
+                raise work.TooSlowHere
         else:
             attempt.prepared = Refresh(cached, attempt.reader, meter, plan_key)
         self._planning_seconds = time.monotonic() - start

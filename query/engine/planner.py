@@ -127,7 +127,7 @@ class Planner:
             case nodes.Call():
                 return self._call(expr, grid)
             case nodes.ForEachMember():
-                return Copied(expr, self.vector(expr.expr, grid))
+                return Copied(expr, self.vector(expr.expr, grid), grid)
         raise AssertionError(f"not an instant vector: {expr}")
 
     def matrix(self, expr: Expr, grid: Grid) -> RangeVector:

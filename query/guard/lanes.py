@@ -13,8 +13,10 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from typing import Any, TypeVar
 
+from promlake.common import work
 from promlake.common.container import usable_cores
 from promlake.common.errors import QueryCancelledError, RetryLaterError
 
@@ -174,7 +176,7 @@ class Turns:
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        """In the order of arrival. Beside a read that overruns its turn, only the next one starts."""
+        """In the order of arrival. Once a read waits for a file or overruns its turn, the next one starts."""
         own = object()
         with self._changed:
             self._line.append(own)
@@ -183,12 +185,16 @@ class Turns:
             self._holder, self._ends_at = self._line.popleft(), time.monotonic() + self._turn_seconds
             self._changed.notify_all()
         try:
-            yield
+            with work.noting_waits(partial(self._end, own)):
+                yield
         finally:
-            with self._changed:
-                if self._holder is own:
-                    self._holder = None
-                    self._changed.notify_all()
+            self._end(own)
+
+    def _end(self, own: object) -> None:
+        with self._changed:
+            if self._holder is own:
+                self._holder = None
+                self._changed.notify_all()
 
 
 class Lanes:

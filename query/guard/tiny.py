@@ -34,7 +34,7 @@ _MOST_SPARED = 1024
 
 
 class TinyMeter(Meter):
-    """It belongs to one thread, and raises TooSlowHere past its budget."""
+    """It belongs to one thread, and raises TooLargeHere past its budget."""
 
     def __init__(self, context: RunContext) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class TinyMeter(Meter):
         if self.memory_bytes > self.peak_memory_bytes:
             self.peak_memory_bytes = self.memory_bytes
             if self.memory_bytes > self.budget_bytes:
-                raise work.TooSlowHere
+                raise work.TooLargeHere
 
     def release(self, size_bytes: int) -> None:
         self.memory_bytes -= size_bytes
@@ -98,18 +98,20 @@ class TinyRun:
         read, context, settings = self._read, self._context, self._context.settings
         read.ranges = read.parse()
         check_blocked(read, settings)
-        _require(not any(map(read.is_catch_all, read.ranges)))
+        if any(map(read.is_catch_all, read.ranges)):
+            raise work.TooSlowHere
         attempt = Attempt(meter, settings, 0, 0)
         attempt.is_tiny = True
-        with context.reader(self._client, meter) as attempt.reader:
+        with context.reader(self._client, read.kind, meter) as attempt.reader:
             if read.kind.is_lookup:  # That is all its estimate. A query's selects its series anyway.
                 attempt.series = read.count(attempt).series
             estimate = attempt.estimate = read.estimate(attempt)
-            _require(
-                estimated_seconds(read.kind, estimate) <= _MOST_PRICE_SECONDS
-                and estimate.points <= _MOST_POINTS
-                and estimate.series <= settings.max_reply_series
-            )
+            if (
+                estimated_seconds(read.kind, estimate) > _MOST_PRICE_SECONDS
+                or estimate.points > _MOST_POINTS
+                or estimate.series > settings.max_reply_series
+            ):
+                raise work.TooLargeHere
             check_scanned(estimate, settings, is_estimate=True)
             may_gzip = self._client.accepts_gzip and read.may_compress
             pieces = Pieces(read.answer(attempt), may_gzip, meter.checkpoint, meter.max_reply_bytes)
@@ -164,8 +166,3 @@ class TinyReads:
 
     def _end_round(self) -> None:
         self._round_seconds = 0.0
-
-
-def _require(is_tiny: bool) -> None:
-    if not is_tiny:
-        raise work.TooSlowHere

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -69,6 +69,19 @@ class Scanner:
 
     def manifest(self, day: int) -> Manifest:
         return self._manifests.get(day) or self._manifests.setdefault(day, self.catalog.manifest(day))
+
+    def past_flushes(self, ended_before: float) -> "Scanner":
+        """One that finds those generations in the files, and so does not keep their heads alive."""
+        flushed = [view for view in self.generations if view.flush.ended < ended_before]
+        days = {day for view in flushed for day in view.days()}
+        later = replace(self, generations=self.generations[len(flushed) :])
+        later._manifests = {day: known for day, known in self._manifests.copy().items() if day not in days}
+        return later
+
+    def without_heads(self) -> "Scanner":
+        files = replace(self, generations=[view._replace(heads={}) for view in self.generations])
+        files._manifests = self._manifests
+        return files
 
     def days(self, start_ms: int, end_ms: int) -> Sequence[int]:
         first, last = start_ms // DAY_MS, end_ms // DAY_MS

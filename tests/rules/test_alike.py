@@ -8,9 +8,9 @@ import pytest
 from promlake.common.errors import ExecutionError
 from promlake.query.engine.grid import Grid
 from promlake.query.meter import Meter
-from promlake.query.promql.nodes import MEMBER_LABEL
+from promlake.query.promql.nodes import MAX_DEPTH, MEMBER_LABEL
 from promlake.query.promql.parser import parse
-from promlake.rules.alike import can_merge, merged, template_of
+from promlake.rules.alike import can_merge, merged, shared_template, template_of
 from tests.rules.rig import START_MS, Rig
 from tests.support.remote_write import Histogram
 
@@ -137,3 +137,21 @@ def test_what_else_differs_keeps_rules_apart(first, second):
 @pytest.mark.parametrize("text", ["1", "a * step()", f"sum without ({MEMBER_LABEL}) (a)"])
 def test_some_never_merge(text):
     assert not can_merge(parse(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "are_aligned"), [('up{job="%s"} == 0', True), ('absent(up{job="%s"})', False), ("up_%s", False)]
+)
+def test_groups_run_at_the_same_times_only_if_that_lets_them_merge(text, are_aligned):
+    first, second = (shared_template([parse(text % job)]) for job in "ab")
+    assert first == second and (first is not None) == are_aligned
+
+
+@pytest.mark.parametrize("form", ["{} + 1", "abs({})"])
+def test_the_deepest_expression_can_be_merged(rig, form):
+    text = "heat{node=N}"
+    for _ in range(MAX_DEPTH - 1):
+        text = form.format(text)
+    exprs = [parse(text.replace("N", value)) for value in FILLINGS["N"]]
+    assert len(set(map(template_of, exprs))) == 1
+    assert answer(rig, merged(exprs))[0] == answer(rig, exprs[0])[0]

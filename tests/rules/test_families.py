@@ -5,6 +5,7 @@ import random
 import pytest
 
 from promlake.common.units import SECOND_MS
+from promlake.query.engine.operators import members
 from promlake.rules import family, watch
 from promlake.rules.overdue import NONE_OVERDUE
 from tests.rules.rig import Rig, group
@@ -149,7 +150,10 @@ DIAGONAL = [
 ]
 
 
-def test_nobody_waits_for_a_series_that_only_the_merged_selector_finds(tmp_path):
+@pytest.mark.parametrize("most_strays", [256, 0])
+def test_nobody_waits_for_a_series_that_only_the_merged_selector_finds(tmp_path, monkeypatch, most_strays):
+    monkeypatch.setattr(watch, "_MOST_STRAYS_A_MEMBER", most_strays)
+
     def run(minutes, silent):
         pairs = [node + gpu for node in "abc" for gpu in "abc" if node + gpu not in silent]
         labels = [{"__name__": "heat", "node": node, "gpu": gpu} for node, gpu in pairs]
@@ -168,10 +172,11 @@ def test_nobody_waits_for_a_series_that_only_the_merged_selector_finds(tmp_path)
 
 @pytest.mark.parametrize(("most_samples", "queries"), [(1000, 1), (1, 3)])
 def test_rules_run_alone_where_strays_would_cost_more(tmp_path, monkeypatch, most_samples, queries):
-    monkeypatch.setattr(family, "_MOST_SAMPLES_A_MEMBER", most_samples)
+    monkeypatch.setattr(members, "_MOST_STRAY_SAMPLES_A_MEMBER", most_samples)
     labels = [{"__name__": "heat", "node": node, "gpu": gpu} for node in "abc" for gpu in "abc"]
     with Rig(tmp_path, *DIAGONAL, rule_max_hold="0s") as rig:
-        rig.run(1, lambda: rig.write([(each, [(rig.now_ms, 1)]) for each in labels]))
+        rig.write([(each, [(rig.now_ms - 120 * SECOND_MS, 1)]) for each in labels])
+        rig.run(1)
         before = reads(rig)
         rig.run(0.25)
         assert reads(rig) - before == queries

@@ -12,7 +12,7 @@ from promlake.common.errors import ExecutionError, OverLimitError
 from promlake.model.labels import LabelColumn, LabelTable
 from promlake.query.engine import labelsets
 from promlake.query.engine.blocks import Block, Rows
-from promlake.query.engine.context import SERIES_BYTES
+from promlake.query.engine.context import HISTOGRAM_WEIGHT, SERIES_BYTES
 from promlake.query.engine.grid import Grid
 from promlake.query.promql.nodes import MEMBER_LABEL, ForEachMember, MemberValues
 
@@ -20,6 +20,8 @@ from .base import Operator, Task, ready
 
 # Past this many series the calls are a small part of the cost, and one large read would hold up many rules.
 MOST_MERGED_SERIES = 65_536
+# Strays are series that are read, but are no member's. So many cost about what a query of its own does.
+_MOST_STRAY_SAMPLES_A_MEMBER = 50_000
 
 
 class TooLargeToMerge(OverLimitError):
@@ -53,14 +55,19 @@ def _column_of(values: Sequence[str]) -> LabelColumn:
 class Copied(Operator):
     """Each member's series keep their order, so its sums round as they would alone."""
 
-    def __init__(self, node: ForEachMember, vector: Operator) -> None:
+    def __init__(self, node: ForEachMember, vector: Operator, grid: Grid) -> None:
+        context = vector.context
         if vector.labels.has(MEMBER_LABEL):
             raise ExecutionError(f"Series with the label {MEMBER_LABEL} cannot be shared out.")
         self._counts, members = members_with(vector.labels, node.wanted)
-        vector.context.meter.reserve(SERIES_BYTES * len(members))
+        if strays := vector.labels.size - np.count_nonzero(self._counts):
+            samples = sum(map(context.estimate_samples, context.timing.selector_ranges(node.expr, grid)))
+            if samples * strays / vector.labels.size > _MOST_STRAY_SAMPLES_A_MEMBER * len(node.wanted.values):
+                raise TooLargeToMerge
+        context.meter.reserve(SERIES_BYTES * len(members))
         numbers = _column_of(list(map(str, range(len(node.wanted.values))))).take(members)
         labels = labelsets.take(vector.labels, np.arange(vector.labels.size).repeat(self._counts))
-        super().__init__(vector.context, labels.with_columns({MEMBER_LABEL: numbers}), vector)
+        super().__init__(context, labels.with_columns({MEMBER_LABEL: numbers}), vector)
         self._vector, self._firsts = vector, offsets_of(self._counts)
 
     def tasks(self, grid: Grid) -> Iterator[Task]:
@@ -70,5 +77,6 @@ class Copied(Operator):
                 expand_ranges(self._firsts[block.rows], counts),
                 np.arange(len(counts)).repeat(counts),
             )
-            for first, end in self.context.row_ranges(0, len(rows), grid.size):
+            weight = 1 if block.histograms is None else HISTOGRAM_WEIGHT
+            for first, end in self.context.row_ranges(0, len(rows), grid.size * weight):
                 yield ready(Block(rows[first:end], block.cells[sources[first:end]], block.histograms))

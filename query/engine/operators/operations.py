@@ -27,7 +27,6 @@ from .base import OfVector, Operator, Scalar, Task, then
 from .elementwise import Mapped
 from .renaming import drop_metadata
 
-_ONLY_ROW = np.zeros(1, np.int64)
 # The operators that are defined where a side is a histogram.
 _HISTOGRAM_OPERATORS = {
     ("histogram", "histogram"): ("+", "-", "==", "!="),
@@ -123,7 +122,7 @@ class _WithScalar(OfVector):
         if numbers is self._scalar:
             other, other_rows = Block(rows, numbers[block.rows].repeat(steps, 1)), rows
         else:
-            other, other_rows = Block(_ONLY_ROW, numbers), np.zeros(size, np.int64)
+            other, other_rows = Block(rows[:1], numbers), np.zeros(size, np.int64)
         if self._scalar_is_left:
             return Block(block.rows, *apply(self.context, node, other, other_rows, block, rows, KEEP_RIGHT))
         return Block(block.rows, *apply(self.context, node, block, rows, other, other_rows))

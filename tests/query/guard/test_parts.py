@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from promlake.common import work
 from promlake.common.units import DAY_MS, now_ms
 from promlake.query.guard import pacing
 from promlake.query.guard.lanes import FairQueue, Lane, Size, Turns
@@ -125,6 +126,20 @@ def test_a_turn_that_is_overrun_lets_only_the_next_read_start(monkeypatch):
     for thread in threads:
         thread.join()
     assert sorted(started) == [0, 1, 2]
+
+
+def test_a_read_that_waits_for_a_file_gives_up_its_turn():
+    turns, has_run = Turns(3600), threading.Event()
+
+    def second():
+        with turns.taken():
+            has_run.set()
+
+    with turns.taken():
+        threading.Thread(target=second, daemon=True).start()
+        assert not has_run.wait(0.05)
+        work.before_waiting()
+        assert has_run.wait(60)
 
 
 def test_a_ranking_is_bounded_keeps_its_heaviest_and_forgets_after_a_day():

@@ -10,7 +10,6 @@ import pytest
 
 from promlake.common.errors import OverLimitError, RateLimitedError
 from promlake.common.units import now_ms
-from promlake.query.api import queries
 from promlake.query.api.labels import LabelValuesLookup
 from promlake.query.api.queries import Query
 from promlake.query.api.reads import Reads
@@ -169,9 +168,8 @@ def test_one_that_overran_is_not_tried_again_for_a_while(
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("text", ["sum(latency_bucket)", 'sum(latency_bucket{instance=~"node-00[0-4]."})'])
-def test_a_panel_of_many_series_or_samples_is_begun_twice_only_once(make_reads, monkeypatch, text):
-    monkeypatch.setattr(queries, "_SAMPLES_NOT_WORTH_KEEPING", 1000)
+@pytest.mark.parametrize("text", ["sum(latency_bucket)", "sum_over_time(vector(1)[5d:1s])"])
+def test_a_large_panel_is_tried_at_once_only_once_for_each_step(make_reads, monkeypatch, text):
     reads, tries, run = make_reads(), [], tiny.TinyRun.run
     monkeypatch.setattr(tiny.TinyRun, "run", lambda self: tries.append(run(self)))
 

@@ -1,9 +1,13 @@
-import numpy as np
+import weakref
 
-from promlake.common.units import DAY_MS
+import numpy as np
+import pytest
+
+from promlake.common.units import DAY_MS, HOUR_MS
 from promlake.model.tables import Table
 from promlake.storage.head.generation import Generation
 from promlake.storage.head.head import Head
+from promlake.storage.read import stored_reader
 from promlake.storage.wal.records import PointsRecord
 from tests.storage.helpers import MIDNIGHT_MS, open_store, series, write
 
@@ -70,3 +74,24 @@ def test_flushed_heads_that_reads_still_hold_borrow_from_the_sample_cache(tmp_pa
         while readers:
             readers.pop().close()
         assert cache_bytes() == 40_000
+
+
+@pytest.mark.parametrize("accepts_later_rows", [True, False])
+def test_a_slow_read_lets_go_of_flushed_heads_and_loses_no_row(tmp_path, monkeypatch, accepts_later_rows):
+    monkeypatch.setattr(stored_reader, "_FLUSHED_HEAD_SECONDS", 0)
+    times_ms = [MIDNIGHT_MS - HOUR_MS, MIDNIGHT_MS - 1, MIDNIGHT_MS + 1]
+    with open_store(tmp_path) as store:
+        write(store, [(series("m", n=0), times_ms[0], 1)])
+        store.flush()
+        write(store, [(series("m", n=n), time_ms, 1) for n in range(2) for time_ms in times_ms[1:]])
+        held = weakref.ref(store.components.writer.heads()[0][1].rows)
+        with store.reader() as reader:
+            if accepts_later_rows:
+                reader.accept_later_rows()
+            early = reader.select([], 0, times_ms[-1])
+            assert times_ms[0] // HOUR_MS not in early.rollup_hours(HOUR_MS, 0, times_ms[-1])
+            store.flush_head()
+            for selection in (early, reader.select([], 0, times_ms[-1])):
+                assert selection.read(0, 2, 0, times_ms[-1]).ts_ms.tolist() == times_ms + times_ms[1:]
+            assert times_ms[0] // HOUR_MS not in early.rollup_hours(HOUR_MS, 0, times_ms[-1])
+            assert (held() is None) == accepts_later_rows
