@@ -30,6 +30,10 @@ class StartAgain(Exception):
     """Nothing is wrong with the work, but it cannot go on here or now."""
 
 
+class ViewLost(StartAgain):
+    """It needs rows that its reader has let go of."""
+
+
 class TooSlowHere(StartAgain):
     """Work that must be brief would not be. It starts again on a thread that has the time."""
 

@@ -92,6 +92,7 @@ class Watch:
 
     def refresh(self, reader: Reader, meter: Meter, now_ms: int, horizon_ms: int, hold_ms: int) -> bool:
         """False if its members have too many series to share it."""
+        reader.finish_selecting()  # Another group may have the lock for long.
         with self._lock:
             if not self._is_too_large and not now_ms < self.refreshed_ms <= now_ms + MINUTE_MS:
                 self._refresh(reader, meter, now_ms, max(horizon_ms, min(self.horizon_ms, now_ms)), hold_ms)
@@ -108,6 +109,7 @@ class Watch:
         if self._is_shared and len(selection) > MOST_MERGED_SERIES:
             self._is_too_large = True
             return
+        reader.finish_selecting()
         with meter.holding(len(selection) * _SERIES_BYTES):
             keys = selection.fingerprints[:, 0]
             by_key = np.argsort(keys)

@@ -128,10 +128,11 @@ class _FollowingScanner(Scanner):
 
 
 class _FollowingReader(StoredReader):
-    def _segments(self, scanner: Scanner, day: int) -> Iterator[Segment]:
-        assert isinstance(scanner, _FollowingScanner)
+    scanner: _FollowingScanner
+
+    def _segments(self, day: int) -> Iterator[Segment]:
         segments = super()._segments
-        return iter(scanner.following(lambda: list(segments(scanner, day))))
+        return iter(self.scanner.following(lambda: list(segments(day))))
 
 
 def _stamp_of(layout: Layout) -> list[object]:

@@ -129,6 +129,7 @@ class Store:
     def shed_memory(self) -> None:
         """Call it every few seconds. Overdue heads borrow from the sample cache, so overload adds little."""
         components = self.components
+        components.narrowings.narrow(components.writer.generations[0].number)
         size_bytes = components.settings.sample_cache_size
         left_bytes = size_bytes - components.writer.overdue_head_bytes
         components.caches.budget.resize(max(left_bytes, int(_LEAST_CACHE_SHARE * size_bytes)))

@@ -104,6 +104,8 @@ class Query(ExpressionRead):
 
     def answer(self, attempt: Attempt) -> Envelope:
         start = time.monotonic()
+        if not attempt.is_tiny:
+            attempt.reader.finish_selecting()
         result = attempt.prepared.run().limit(self._limit)
         check_reply(len(result), result.point_count, attempt.settings)
         if not (attempt.is_tiny and result.labels.packed):  # That reply is whole before a byte is sent.

@@ -43,6 +43,8 @@ class RuleQuery(Read):
         return prepared.estimate
 
     def answer(self, attempt: Attempt) -> Iterable[bytes]:
+        if not attempt.is_tiny:
+            attempt.reader.finish_selecting()
         result = attempt.prepared.run()
         if attempt.is_tiny and result.labels.is_sparse:
             raise work.TooSlowHere

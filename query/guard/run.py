@@ -14,6 +14,7 @@ from enum import IntEnum, auto
 
 from prometheus_client import Counter
 
+from promlake.common import work
 from promlake.common.errors import PromlakeError, QueryCancelledError, RetryLaterError, UnreachableError
 from promlake.common.units import MIB
 from promlake.query.meter import Cost, Meter
@@ -71,12 +72,10 @@ class RunContext:
     def change_count(self) -> int:
         return self._store.change_count
 
-    def reader(self, client: Requester, kind: Kind, meter: Meter) -> Reader:
+    def reader(self, client: Requester, meter: Meter) -> Reader:
         """The only way to the store, so that no read can forget its client's view."""
         within = client.view.selectors if client.view else ()
         reader = self._store.reader(checkpoint=meter.checkpoint)
-        if kind not in (Kind.SQL, Kind.FORWARDED):  # Their scans must agree with each other.
-            reader.accept_later_rows()
         if client.view and client.view.is_of_team:
             return TeamReader(reader, within, self.settings.max_query_samples // _SELECTORS_TO_REACH_CAP)
         return RestrictedReader(reader, within) if within else reader
@@ -150,6 +149,8 @@ class Run:
                 self._take_steps(queue)
             except Overran:
                 self._restart("slow", queue.overrun_seconds)
+            except work.ViewLost:
+                self._restart("slow", 0)
             except MemoryIsShort as short:
                 self._memory_hint_bytes = max(short.needed_bytes, 2 * self._memory_hint_bytes)
                 # At a price that keeps it from waiting for memory among the small reads.
@@ -270,9 +271,7 @@ class Run:
             if self._memory_hint_bytes:
                 meter.wait_for_memory(self._memory_hint_bytes)
             attempt = self._attempt = Attempt(meter, self._settings, self._series, self.context.change_count)
-            attempt.reader = attempt.resources.enter_context(
-                self.context.reader(self.client, self.read.kind, meter)
-            )
+            attempt.reader = attempt.resources.enter_context(self.context.reader(self.client, meter))
         return self._attempt
 
     def _reprice(self, estimate: Cost) -> None:

@@ -102,7 +102,7 @@ class TinyRun:
             raise work.TooSlowHere
         attempt = Attempt(meter, settings, 0, 0)
         attempt.is_tiny = True
-        with context.reader(self._client, read.kind, meter) as attempt.reader:
+        with context.reader(self._client, meter) as attempt.reader:
             if read.kind.is_lookup:  # That is all its estimate. A query's selects its series anyway.
                 attempt.series = read.count(attempt).series
             estimate = attempt.estimate = read.estimate(attempt)

@@ -1,6 +1,5 @@
 """A generation: all that was written between two flushes, held in memory and in its own log files."""
 
-import math
 import threading
 import time
 from collections.abc import Mapping
@@ -98,19 +97,10 @@ class NewSeries:
         return self._segments
 
 
-class Flush:
-    """`ended` is when the manifests had all of a generation, by the monotonic clock."""
-
-    ended = math.inf
-
-
 class GenerationView(NamedTuple):
     heads: Mapping[Table, HeadView]
     new_series: Mapping[int, NewSeries]
-    flush: Flush
-
-    def days(self) -> set[int]:
-        return {*self.new_series, *(hour // 24 for head in self.heads.values() for hour in head.hours)}
+    number: int
 
 
 class Generation:
@@ -124,7 +114,6 @@ class Generation:
         self.new_series: dict[int, NewSeries] = {}
         # Series that are in memory although the write that brought them failed.
         self.unlogged: list[Registration] = []
-        self.flush = Flush()
         self.log_paths: set[Path] = set()
         self.log_bytes = 0
         self.rows = 0
@@ -154,10 +143,12 @@ class Generation:
     def view(self) -> GenerationView:
         heads = {table: head.view for table, head in self.heads.items()}
         # Series second: every row in the heads has its own.
-        return GenerationView(heads, self.new_series, self.flush)
+        return GenerationView(heads, self.new_series, self.number)
 
     def days(self) -> list[int]:
-        return sorted(self.view().days())
+        return sorted(
+            {*self.new_series, *(hour // 24 for head in self.heads.values() for hour in head.view.hours)}
+        )
 
     def carried_from(self, day: int) -> list[CarriedSegment]:
         """The series of the day after, for whose labels the log refers to this day's files."""

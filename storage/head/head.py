@@ -45,6 +45,10 @@ _UNUSED, _FRAMES_TRIED = -1, 8
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _CHAINS_AHEAD, _ROWS_AHEAD = 32, 128
 _USUAL_ROWS_A_SERIES = 24  # Six minutes of 15-second scrapes.
+_SERIES_PRICED = 128
+# What its buckets take, in rows.
+_EMPTY_HEAD_ROWS = (4 << _BUCKET_BITS) // ROW_BYTES
+_LEAST_SAVING = 4
 _ROWS_SORTED_AT_ONCE = 256 * 1024
 
 
@@ -170,11 +174,22 @@ class HeadView:
 
     def take(self, numbers: NDArray[np.int32], ids: NDArray[np.int64]) -> HeadView:
         """A copy with only these rows, of which there is at least one, and which have these ids."""
-        count, ts_ms, cells = len(numbers), self._times_ms(numbers), self.rows[numbers, _CELL]
-        arrays = np.empty((count + 1, 2), np.int64), _buckets_for(count), _frames_for(count)
-        _link_rows(*arrays, 1, 0, ids, ts_ms, cells)
+        ts_ms = self._times_ms(numbers)
+        arrays = _linked(ids, ts_ms, self.rows[numbers, _CELL])
         hours = frozenset(np.unique(ts_ms // HOUR_MS).tolist())
-        return HeadView(*arrays, count, self.payloads, hours, int(ts_ms.min()), int(ts_ms.max()))
+        return HeadView(*arrays, len(ids), self.payloads, hours, int(ts_ms.min()), int(ts_ms.max()))
+
+    def narrowed(self, ids: NDArray[np.int64]) -> HeadView:
+        """For floats: a copy that is the same for these distinct ids, unless that would save little."""
+        if _LEAST_SAVING * (self.estimate_rows(ids, MIN_TIME_MS, MAX_TIME_MS) + _EMPTY_HEAD_ROWS) > self.size:
+            return self
+        offsets, ts_ms, cells, _ = self.rows_of(ids, MIN_TIME_MS, MAX_TIME_MS)
+        arrays = _linked(ids.repeat(np.diff(offsets)), ts_ms, cells)
+        return HeadView(*arrays, len(ts_ms), (), self.hours, self.min_ts_ms, self.max_ts_ms)
+
+    def estimate_rows(self, ids: NDArray[np.int64], start_ms: int, end_ms: int) -> float:
+        some = np.ascontiguousarray(ids[:: len(ids) // _SERIES_PRICED | 1])
+        return len(self.rows_of(some, start_ms, end_ms).ts_ms) * len(ids) / max(len(some), 1)
 
     def _times_ms(self, numbers: NDArray[np.int32] | slice) -> NDArray[np.int64]:
         links = self.rows[numbers, _LINK].copy()
@@ -196,6 +211,15 @@ def with_room(values: NDArray[Any], size: int) -> NDArray[Any]:
     grown = np.empty((size, *values.shape[1:]), values.dtype)
     grown[: len(values)] = values
     return grown
+
+
+def _linked(
+    ids: NDArray[np.int64], ts_ms: NDArray[np.int64], cells: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.int64]]:
+    """The rows, buckets and frames of a head that has just these."""
+    arrays = np.empty((len(ids) + 1, 2), np.int64), _buckets_for(len(ids)), _frames_for(len(ids))
+    _link_rows(*arrays, 1, 0, ids, ts_ms, cells)
+    return arrays
 
 
 def _buckets_for(rows: int) -> NDArray[np.int32]:

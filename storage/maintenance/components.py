@@ -24,6 +24,7 @@ from promlake.storage.index.index import SeriesIndex
 from promlake.storage.layout import Layout
 from promlake.storage.metrics import StorageMetrics
 from promlake.storage.read.caches import ReadCaches
+from promlake.storage.read.narrowing import Narrowings
 from promlake.storage.read.scanner import Scanner
 from promlake.storage.read.stored_reader import StoredReader, StoreView
 from promlake.storage.settings import StoreSettings
@@ -60,6 +61,7 @@ class Components:
         self.metrics = metrics
         self.stopping = threading.Event()
         self.caches = ReadCaches(settings.sample_cache_size)
+        self.narrowings = Narrowings()
         quarantine = Quarantine(layout)
         state = self.state = State(layout, *id_floor)
         policy = self.policy = Policy(layout, state.clocks)
@@ -115,6 +117,7 @@ class Components:
             release,
             one_id_a_day=not catalog.files.has_bucket,
             note_demand=self.rollups.demand.note,
+            offer_narrowing=self.narrowings.add,
         )
         return StoredReader(view, changes, change_count)
 

@@ -66,8 +66,8 @@ class Reader(ABC):
     def will_repeat(self) -> None:  # noqa: B027
         """Later readers will be asked for the same selectors, however few series those find."""
 
-    def accept_later_rows(self) -> None:  # noqa: B027
-        """If it outlasts a flush, it may see rows that came after it opened, and frees the old head."""
+    def finish_selecting(self) -> None:  # noqa: B027
+        """It may now let go of the rows of other series. A later `select` may then raise `work.ViewLost`."""
 
     def will_show_costs(self) -> None:  # noqa: B027
         """Its client will see the estimates of later selections, or figures that follow from them."""

@@ -48,6 +48,9 @@ class RestrictedReader(Reader):
     def without_warnings(self) -> AbstractContextManager[None]:
         return self._reader.without_warnings()
 
+    def finish_selecting(self) -> None:
+        self._reader.finish_selecting()
+
     def accept_partial(self) -> None:
         self._reader.accept_partial()
 

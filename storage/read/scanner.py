@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -31,7 +31,6 @@ from .found_rows import rows_from
 
 VALUE_TABLES = (Table.SAMPLES, Table.HISTOGRAMS)
 
-_HEAD_SERIES_PRICED = 128
 # Past this many, sparse pieces are copied, since each would keep its whole row group in memory.
 _PIECES_KEPT_WHOLE = 32
 _PLACES_SEARCHED = 64
@@ -69,19 +68,6 @@ class Scanner:
 
     def manifest(self, day: int) -> Manifest:
         return self._manifests.get(day) or self._manifests.setdefault(day, self.catalog.manifest(day))
-
-    def past_flushes(self, ended_before: float) -> "Scanner":
-        """One that finds those generations in the files, and so does not keep their heads alive."""
-        flushed = [view for view in self.generations if view.flush.ended < ended_before]
-        days = {day for view in flushed for day in view.days()}
-        later = replace(self, generations=self.generations[len(flushed) :])
-        later._manifests = {day: known for day, known in self._manifests.copy().items() if day not in days}
-        return later
-
-    def without_heads(self) -> "Scanner":
-        files = replace(self, generations=[view._replace(heads={}) for view in self.generations])
-        files._manifests = self._manifests
-        return files
 
     def days(self, start_ms: int, end_ms: int) -> Sequence[int]:
         first, last = start_ms // DAY_MS, end_ms // DAY_MS
@@ -217,8 +203,7 @@ class Scanner:
         parts = self.parts(table, start_ms, end_ms)
         rows = RowEstimate(keys, start_ms, end_ms, self._groups, decode).rows_in(parts) if parts else 0.0
         for head in self.heads(table, start_ms, end_ms):
-            ids = np.ascontiguousarray(keys.ids[:: len(keys) // _HEAD_SERIES_PRICED | 1])
-            rows += len(head.rows_of(ids, start_ms, end_ms).ts_ms) * len(keys) / len(ids)
+            rows += head.estimate_rows(keys.ids, start_ms, end_ms)
         return rows
 
     def footers(self, parts: Sequence[Part], keys: Keys) -> Iterator[tuple[Part, Footer | None]]:

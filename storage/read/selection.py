@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from promlake.common import work
 from promlake.common.errors import SamplesExpiredError
 from promlake.common.lazy import lazy
-from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS, format_time
+from promlake.common.units import HOUR_MS, format_time
 from promlake.model.keys import Keys
 from promlake.model.labels import LabelTable
 from promlake.model.rollups import Rollups, summarise
@@ -215,7 +215,7 @@ class StoredSelection(Selection):
 
     def __init__(
         self,
-        scanner: Callable[[], Scanner],
+        scanner: Scanner,
         matched: MatchedSeries,
         span_ms: tuple[int, int],
         tombstones: Sequence[Tombstone],
@@ -243,7 +243,7 @@ class StoredSelection(Selection):
         for tombstone in tombstones:
             if tombstone.overlaps(span_ms[0] // HOUR_MS * HOUR_MS, (span_ms[1] // HOUR_MS + 1) * HOUR_MS - 1):
                 self._erased.append((tombstone, deleted_series(tombstone, self.labels)))
-        self._may_have_histograms = scanner().has_any(Table.HISTOGRAMS, *span_ms)
+        self._may_have_histograms = scanner.has_any(Table.HISTOGRAMS, *span_ms)
 
     @lazy
     def labels(self) -> LabelTable:
@@ -253,12 +253,7 @@ class StoredSelection(Selection):
     @lazy
     def _rollups(self) -> StoredRollups:
         lives = functools.partial(_series_lives, self._keys, len(self), self._key_lives)
-        scanner = self._scanner()
-        heads = scanner.heads(Table.SAMPLES, MIN_TIME_MS, MAX_TIME_MS)
-        open_hours = {hour for head in heads for hour in head.hours}
-        return StoredRollups(
-            scanner.without_heads(), self.labels, self._keys, self._erased, lives, open_hours
-        )
+        return StoredRollups(self._scanner, self.labels, self._keys, self._erased, lives)
 
     @property
     def fingerprints(self) -> NDArray[np.uint64]:
@@ -273,20 +268,20 @@ class StoredSelection(Selection):
     def has_rows(self, table: Table) -> bool:
         if table is Table.HISTOGRAMS and not self._may_have_histograms:
             return False
-        return len(self) > 0 and self._scanner().might_hold(table, self.keys, *self._span_ms)
+        return len(self) > 0 and self._scanner.might_hold(table, self.keys, *self._span_ms)
 
     def _estimate_rows(self, table: Table, start_ms: int, end_ms: int) -> float:
         if table is Table.HISTOGRAMS and not self._may_have_histograms:
             return 0
         if (found := self._few_rows(table, start_ms, end_ms)) is None:
-            return self._scanner().estimate_rows(table, self.keys, start_ms, end_ms)
-        if self._scanner().may_keep(found):
+            return self._scanner.estimate_rows(table, self.keys, start_ms, end_ms)
+        if self._scanner.may_keep(found):
             self._found = {(table, start_ms, end_ms): found}
         return len(found.ts_ms)
 
     def _few_rows(self, table: Table, start_ms: int, end_ms: int) -> Assembled | None:
         is_found = self._is_few(table) and self._keys.series is None
-        return self._scanner().find_rows(self.keys, start_ms, end_ms) if is_found else None
+        return self._scanner.find_rows(self.keys, start_ms, end_ms) if is_found else None
 
     def _is_few(self, table: Table) -> bool:
         return table is Table.SAMPLES and self.size <= _FEW_SERIES
@@ -300,9 +295,7 @@ class StoredSelection(Selection):
         found = self._found.pop((table, start_ms, end_ms), None)
         found = (found or self._few_rows(table, start_ms, end_ms)) if len(rows) == self.size else None
         if found is None:
-            pieces = self._scanner().pieces(
-                table, *self._keys.of(rows), start_ms, end_ms, self._is_few(table)
-            )
+            pieces = self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms, self._is_few(table))
             found, _ = assemble(pieces, len(rows))
         for tombstone, erased in self._erased:
             if erased[rows].any():
@@ -324,8 +317,8 @@ class StoredSelection(Selection):
     def expired_hours(
         self, start_ms: int, end_ms: int, rows: NDArray[np.int64] | None = None
     ) -> NDArray[np.int64]:
-        for day in self._scanner().days(start_ms, end_ms):
-            if self._scanner().manifest(day).rollups.expiries:
+        for day in self._scanner.days(start_ms, end_ms):
+            if self._scanner.manifest(day).rollups.expiries:
                 return self._rollups.expired_hours(start_ms, end_ms, rows)
         return NO_HOURS
 

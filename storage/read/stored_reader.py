@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -43,6 +42,7 @@ from promlake.storage.index.segment import Segment
 from .known_matches import Recall
 from .lives import Lives
 from .matched_series import Match, MatchedSeries, ids_of_series
+from .narrowing import Narrowing
 from .reader import DaySeries, Reader
 from .scanner import VALUE_TABLES, Scanner
 from .selection import StoredSelection
@@ -52,8 +52,6 @@ from .series_keys import SeriesKeys
 _REMEMBERED_ROWS, _QUICKLY_MATCHED_ROWS = 1_000_000, 512
 _PAIR_OF = operator.attrgetter("pair")
 _UNITED_AT_ONCE, _BRIEFLY_UNITED = 64 * 1024, 4096
-# Only slow reads outlast this. Under overload, each would otherwise hold a head of its own.
-_FLUSHED_HEAD_SECONDS = 2.0
 # Across days, up to this many distinct series are counted exactly; more, to within about 1%.
 COUNTED_EXACTLY = 256 * 1024
 _COUNTED_AT_ONCE = 4096
@@ -75,6 +73,7 @@ class StoreView(NamedTuple):
     one_id_a_day: bool = True
     # Told of metrics whose 5-minute rollups would save work, and from when.
     note_demand: Callable[[Iterable[str], int], None] = lambda metrics, start_ms: None
+    offer_narrowing: Callable[[Narrowing], None] = lambda narrowing: None
 
 
 class StoredReader(Reader):
@@ -83,22 +82,14 @@ class StoredReader(Reader):
     def __init__(self, view: StoreView, changes: Changes, change_count: int) -> None:
         self._changes = changes
         self.change_count = change_count
-        self.note_demand = view.note_demand
+        self.scanner, self.note_demand = view.scanner, view.note_demand
         self._view = view
         self._spans_ms: set[tuple[int, int]] = set()
         self._remembered: dict[Any, dict[tuple[weakref.ref[Segment], int], NDArray[np.int64]]] = {}
         self._remembered_rows = 0
-        self._will_repeat = self._accepts_later_rows = False
-
-    @property
-    def scanner(self) -> Scanner:
-        """It may be another at the next call, so take files and heads from the same one."""
-        scanner = self._view.scanner
-        if self._accepts_later_rows and scanner.generations:
-            ended_before = time.monotonic() - _FLUSHED_HEAD_SECONDS
-            if scanner.generations[0].flush.ended < ended_before:
-                self._view = self._view._replace(scanner=(scanner := scanner.past_flushes(ended_before)))
-        return scanner
+        self._will_repeat = False
+        self._selections: list[weakref.ref[StoredSelection]] = []
+        self._narrowing: Narrowing | None = None
 
     def close(self) -> None:
         self._view.release()
@@ -123,8 +114,10 @@ class StoredReader(Reader):
     def will_repeat(self) -> None:
         self._will_repeat = True
 
-    def accept_later_rows(self) -> None:
-        self._accepts_later_rows = True
+    def finish_selecting(self) -> None:
+        if self._narrowing is None:
+            self._narrowing = Narrowing(self.scanner, self._selections)
+            self._view.offer_narrowing(self._narrowing)
 
     def metadata(self) -> Mapping[str, MetricMetadata]:
         return self._view.metadata
@@ -132,11 +125,16 @@ class StoredReader(Reader):
     def select(
         self, selectors: Sequence[Selector], start_ms: int, end_ms: int, limit: int | None = None
     ) -> StoredSelection:
+        if self._narrowing is not None:
+            self._narrowing.call_off()
+            self._narrowing = None
         matched = self.matched_series(selectors, start_ms, end_ms, limit)
         lives, tombstones = functools.partial(self.lives, selectors, start_ms, end_ms), self._view.tombstones
-        return StoredSelection(
-            lambda: self.scanner, matched, (start_ms, end_ms), tombstones, limit, lives, self.note_demand
+        selection = StoredSelection(
+            self.scanner, matched, (start_ms, end_ms), tombstones, limit, lives, self.note_demand
         )
+        self._selections.append(weakref.ref(selection))
+        return selection
 
     def lives(self, selectors: Sequence[Selector], start_ms: int, end_ms: int, keys: Keys) -> Lives:
         """Of some of the keys that the selectors match."""
@@ -151,9 +149,7 @@ class StoredReader(Reader):
         has_deletes = any(tombstone.overlaps(start_ms, end_ms) for tombstone in self._view.tombstones)
         ids, day = selection.lowest_ids(), start_ms // DAY_MS
         is_part_of_day = len(ids) > 0 and end_ms - start_ms < DAY_MS - 1
-        if is_part_of_day and any(
-            segment.has_strong_fingerprints for segment in self._segments(self.scanner, day)
-        ):
+        if is_part_of_day and any(segment.has_strong_fingerprints for segment in self._segments(day)):
             ids = self._lowest_ids_of_twins(selectors, day, ids)
         return DaySeries(selection, ids, has_deletes)
 
@@ -206,7 +202,7 @@ class StoredReader(Reader):
         pieces: dict[Table, list[Piece]] = {table: [] for table in VALUE_TABLES}
         scanner, metrics = self.scanner, labels.column(METRIC_NAME)
         for day in filter(scanner.has_series, scanner.days(start_ms, end_ms)):
-            for ids in ids_of_series(list(self._segments(scanner, day)), fingerprints, labels):
+            for ids in ids_of_series(list(self._segments(day)), fingerprints, labels):
                 if len(known := np.flatnonzero(ids >= 0)):
                     known = known[np.lexsort((ids[known], metrics.codes[known]))]
                     span_ms = max(start_ms, day * DAY_MS), min(end_ms, (day + 1) * DAY_MS - 1)
@@ -308,7 +304,7 @@ class StoredReader(Reader):
                 for head in view.heads.values():
                     if head.hours_in(day) & wanted:
                         heads.append(head)
-            for segment in self._segments(scanner, day):
+            for segment in self._segments(day):
                 scanner.checkpoint()
                 if not (heads or segment.any_hours & wanted) or (is_wanted and not is_wanted(segment)):
                     continue
@@ -335,10 +331,10 @@ class StoredReader(Reader):
             return None
         return Recall(self.scanner.caches.matches, selectors, range(start_ms // DAY_MS, end_ms // DAY_MS + 1))
 
-    def _segments(self, scanner: Scanner, day: int) -> Iterator[Segment]:
-        manifest = scanner.manifest(day)
+    def _segments(self, day: int) -> Iterator[Segment]:
+        manifest = self.scanner.manifest(day)
         yield from self._view.segments(manifest)
-        for view in scanner.generations:
+        for view in self.scanner.generations:
             if day in view.new_series:
                 published = {file.name for file in manifest.series}
                 unflushed = view.new_series[day].segments()

@@ -130,7 +130,6 @@ class Writer:
     def release(self) -> None:
         """Drop the generation that `cut` gave, which is now in the files."""
         with self.lock:
-            self.generations[0].flush.ended = time.monotonic()
             heads, self.generations = self.generations[0].view().heads.values(), self.generations[1:]
             self._flushed_rows = [
                 *((held, count) for held, count in self._flushed_rows if held() is not None),

@@ -3,11 +3,13 @@ import weakref
 import numpy as np
 import pytest
 
-from promlake.common.units import DAY_MS, HOUR_MS
+from promlake.common import work
+from promlake.common.units import DAY_MS
+from promlake.model.matchers import Matcher, MatchOp
 from promlake.model.tables import Table
+from promlake.storage.head import head as head_module
 from promlake.storage.head.generation import Generation
 from promlake.storage.head.head import Head
-from promlake.storage.read import stored_reader
 from promlake.storage.wal.records import PointsRecord
 from tests.storage.helpers import MIDNIGHT_MS, open_store, series, write
 
@@ -76,22 +78,28 @@ def test_flushed_heads_that_reads_still_hold_borrow_from_the_sample_cache(tmp_pa
         assert cache_bytes() == 40_000
 
 
-@pytest.mark.parametrize("accepts_later_rows", [True, False])
-def test_a_slow_read_lets_go_of_flushed_heads_and_loses_no_row(tmp_path, monkeypatch, accepts_later_rows):
-    monkeypatch.setattr(stored_reader, "_FLUSHED_HEAD_SECONDS", 0)
-    times_ms = [MIDNIGHT_MS - HOUR_MS, MIDNIGHT_MS - 1, MIDNIGHT_MS + 1]
+@pytest.mark.parametrize("steps", ["", "finish", "finish select", "finish select finish"])
+def test_a_slow_read_frees_a_flushed_head_and_still_sees_just_what_it_saw(tmp_path, monkeypatch, steps):
+    def select(metric):
+        return reader.select([[Matcher("__name__", MatchOp.EQUAL, metric)]], 0, MIDNIGHT_MS + 9)
+
+    monkeypatch.setattr(head_module, "_EMPTY_HEAD_ROWS", 0)
     with open_store(tmp_path) as store:
-        write(store, [(series("m", n=0), times_ms[0], 1)])
-        store.flush()
-        write(store, [(series("m", n=n), time_ms, 1) for n in range(2) for time_ms in times_ms[1:]])
+        write(store, [(series("other", n=n), MIDNIGHT_MS, n) for n in range(100)])
+        write(store, [(series(metric), MIDNIGHT_MS + at, at) for at in (2, -1, 1) for metric in "ab"])
         held = weakref.ref(store.components.writer.heads()[0][1].rows)
         with store.reader() as reader:
-            if accepts_later_rows:
-                reader.accept_later_rows()
-            early = reader.select([], 0, times_ms[-1])
-            assert times_ms[0] // HOUR_MS not in early.rollup_hours(HOUR_MS, 0, times_ms[-1])
+            selections = [select("a")]
+            for step in steps.split():
+                reader.finish_selecting() if step == "finish" else selections.append(select("b"))
+            write(store, [(series(metric), MIDNIGHT_MS + 3, 3) for metric in "ab"])
+            store.shed_memory()
             store.flush_head()
-            for selection in (early, reader.select([], 0, times_ms[-1])):
-                assert selection.read(0, 2, 0, times_ms[-1]).ts_ms.tolist() == times_ms + times_ms[1:]
-            assert times_ms[0] // HOUR_MS not in early.rollup_hours(HOUR_MS, 0, times_ms[-1])
-            assert (held() is None) == accepts_later_rows
+            assert held() is not None
+            store.shed_memory()
+            for selection in selections:
+                assert selection.read(0, 1, 0, MIDNIGHT_MS + 9).values.tolist() == [-1, 1, 2]
+            assert (held() is None) == steps.endswith("finish")
+            if held() is None:
+                with pytest.raises(work.ViewLost):
+                    select("other")
