@@ -184,6 +184,7 @@ class Refresh:
                 self._meter.reserve(2 * self._entry.label_bytes)
                 return splice(old, self._query.grid.start_ms, new, self._steps.start_ms, self._meter)
         self._start_over()
+        self._reader.finish_selecting()
         return None
 
     def _keep(self, result: QueryResult) -> bool:

@@ -181,7 +181,8 @@ class HeadView:
 
     def narrowed(self, ids: NDArray[np.int64]) -> HeadView:
         """For floats: a copy that is the same for these distinct ids, unless that would save little."""
-        if _LEAST_SAVING * (self.estimate_rows(ids, MIN_TIME_MS, MAX_TIME_MS) + _EMPTY_HEAD_ROWS) > self.size:
+        held_rows = self.buckets.max()  # With those that came after this view.
+        if _LEAST_SAVING * (self.estimate_rows(ids, MIN_TIME_MS, MAX_TIME_MS) + _EMPTY_HEAD_ROWS) > held_rows:
             return self
         offsets, ts_ms, cells, _ = self.rows_of(ids, MIN_TIME_MS, MAX_TIME_MS)
         arrays = _linked(ids.repeat(np.diff(offsets)), ts_ms, cells)

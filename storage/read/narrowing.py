@@ -22,6 +22,7 @@ class Narrowing:
         self._scanner, self._selections = scanner, selections
         self._lock = threading.Lock()
         self._is_called_off = self._has_narrowed = False
+        self._first_untried = 0
 
     def call_off(self) -> None:
         """Before the reader selects again."""
@@ -35,13 +36,17 @@ class Narrowing:
             views = list(self._scanner.generations)
             for place, view in enumerate(views):
                 head = view.heads.get(Table.SAMPLES)
-                if head is None or view.number >= first_unflushed or self._is_called_off:
+                if (
+                    head is None
+                    or self._is_called_off
+                    or not self._first_untried <= view.number < first_unflushed
+                ):
                     continue
                 selected = [each.keys.ids for alive in self._selections if (each := alive()) is not None]
                 narrowed = head.narrowed(np.unique(np.concatenate([np.empty(0, np.int64), *selected])))
                 views[place] = view._replace(heads={**view.heads, Table.SAMPLES: narrowed})
                 self._has_narrowed |= narrowed is not head
-            self._scanner.generations = views
+            self._scanner.generations, self._first_untried = views, first_unflushed
 
 
 class Narrowings:

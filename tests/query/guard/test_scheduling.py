@@ -9,6 +9,7 @@ import pytest
 
 from promlake.common.errors import OverLimitError, QueryCancelledError, QueryTimeoutError, RetryLaterError
 from promlake.common.units import MIB
+from promlake.common.work import ViewLost
 from promlake.query.api.labels import LabelValuesLookup
 from promlake.query.api.series import SeriesLookup
 from promlake.query.guard import pacing
@@ -315,6 +316,18 @@ def test_a_rules_result_is_limited_in_bytes_as_a_reply_is(make_reads):
         reads.evaluate(parse("gpu_util"), END * 1000, text="many", rule="r"),
     ):
         pass
+
+
+def test_a_read_that_has_lost_its_view_starts_again_on_a_new_one(make_reads):
+    readers = []
+
+    def look(reader, meter):
+        readers.append(reader)
+        if len(readers) == 1:
+            raise ViewLost
+
+    make_reads().inspect(look, text="", rule="r", stopping=threading.Event())
+    assert len(set(readers)) == 2
 
 
 def test_a_rule_waits_for_memory_and_keeps_its_own_while_it_uses_its_result(make_reads, registry):

@@ -85,7 +85,6 @@ def test_a_slow_read_frees_a_flushed_head_and_still_sees_just_what_it_saw(tmp_pa
 
     monkeypatch.setattr(head_module, "_EMPTY_HEAD_ROWS", 0)
     with open_store(tmp_path) as store:
-        write(store, [(series("other", n=n), MIDNIGHT_MS, n) for n in range(100)])
         write(store, [(series(metric), MIDNIGHT_MS + at, at) for at in (2, -1, 1) for metric in "ab"])
         held = weakref.ref(store.components.writer.heads()[0][1].rows)
         with store.reader() as reader:
@@ -93,6 +92,7 @@ def test_a_slow_read_frees_a_flushed_head_and_still_sees_just_what_it_saw(tmp_pa
             for step in steps.split():
                 reader.finish_selecting() if step == "finish" else selections.append(select("b"))
             write(store, [(series(metric), MIDNIGHT_MS + 3, 3) for metric in "ab"])
+            write(store, [(series("other", n=n), MIDNIGHT_MS, n) for n in range(100)])
             store.shed_memory()
             store.flush_head()
             assert held() is not None
