@@ -63,6 +63,7 @@ def run(bench: Bench) -> None:
             server.restart_cold()
             # Other steps, to warm everything except the result cache.
             seconds_for(server, [range_read(query, start_ms, end_ms, 240) for query in FLEET_WIDE.values()])
+        server.finish_background_work()  # Such as making the hot copies that the restart lost.
         first_seconds = seconds_for(server, fleet_wide())
 
         def refresh() -> float:

@@ -217,6 +217,13 @@ def _count_rows(targets: I64, starts: I64, ends: I64, offsets: MutI64) -> None:
 def _copy_rows(
     targets: I64, starts: I64, ends: I64, ts_ms: I64, cells: I64, cursors: MutI64, out_ts: MutI64, out: MutI64
 ) -> None:
+    copy_runs(targets, starts, ends, ts_ms, cells, cursors, out_ts, out)
+
+
+@helper
+def copy_runs(
+    targets: I64, starts: I64, ends: I64, ts_ms: I64, cells: I64, cursors: MutI64, out_ts: MutI64, out: MutI64
+) -> None:
     for i in range(len(targets)):
         later = i + SERIES_AHEAD
         if later < len(targets):

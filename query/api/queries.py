@@ -9,6 +9,7 @@ import orjson
 
 from promlake.common import work
 from promlake.common.units import milliseconds
+from promlake.model.labels import MOST_PACKED_SETS
 from promlake.model.matchers import intersect
 from promlake.query.cache.results import CachedQuery, Refresh, ResultCache
 from promlake.query.engine.encoding import result_chunks
@@ -94,9 +95,10 @@ class Query(ExpressionRead):
             attempt.prepared = self._engine.prepare(
                 reader, self._expr, self._grid, meter, self._lookback_ms, plan_key, self._wanted
             )
-            is_worth_keeping = attempt.prepared.stored_samples > _SAMPLES_NOT_WORTH_KEEPING
-            if attempt.is_tiny and is_worth_keeping and self._cached_query() is not None:
-                raise work.TooSlowHere
+            stored = attempt.prepared.stored
+            if attempt.is_tiny and stored.samples > _SAMPLES_NOT_WORTH_KEEPING and self._cached_query():
+                # The refreshes of a few series will be tiny.
+                raise work.TooLargeHere if stored.series > MOST_PACKED_SETS else work.TooSlowHere
         else:
             attempt.prepared = Refresh(cached, attempt.reader, meter, plan_key)
         self._planning_seconds = time.monotonic() - start

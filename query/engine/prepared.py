@@ -57,9 +57,10 @@ class PreparedQuery:
             slot.sources = self._sources
 
     @property
-    def stored_samples(self) -> int:
+    def stored(self) -> Cost:
         """The part of the `estimate` that needs no plan. The caller works for its meter."""
-        return sum([source.resolution.samples for source in self._sources])
+        series = sum([source.selection.size for source in self._sources])
+        return Cost(series, sum([source.resolution.samples for source in self._sources]))
 
     @lazy
     def estimate(self) -> Cost:

@@ -394,7 +394,24 @@ def _find_rows(
     out_starts: MutI64,
     out_ends: MutI64,
 ) -> int:
-    ids, ts_ms, count = borrowed(ids), borrowed(ts_ms), 0
+    return find_runs_within(
+        borrowed(ids), starts, ends, borrowed(ts_ms), wanted, start_ms, end_ms, out_starts, out_ends
+    )
+
+
+@helper
+def find_runs_within(
+    ids: I64,
+    starts: I64,
+    ends: I64,
+    ts_ms: I64,
+    wanted: I64,
+    start_ms: int,
+    end_ms: int,
+    out_starts: MutI64,
+    out_ends: MutI64,
+) -> int:
+    count = 0
     at: Int = 0
     before: Int = 0
     after: Int = 0

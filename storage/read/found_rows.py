@@ -1,77 +1,114 @@
-"""The samples of a few series, counted and copied from all their row groups and the head in one kernel."""
+"""Samples from row groups in memory and from the head, with one kernel call to count and one to copy.
+
+A call for each group would pass the GIL back and forth, which costs more than reading a few minutes of it.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from promlake.common import work
-from promlake.common.jit import I64, I64x2D, Int, MutI64, brief_kernel, helper, integers_at
+from promlake.common.jit import I64, I64x2D, MutI64, MutI64x2D, helper, integers_at, kernel
 from promlake.common.words import as_int
-from promlake.model.rows import ROW_BYTES, Assembled, Piece, few_rows, first_at_least, in_time_order
-from promlake.storage.parquet.parts import ADDRESSES, RowGroup
+from promlake.model.rows import Assembled, Piece, copy_runs, in_time_order
+from promlake.storage.parquet.parts import ADDRESSES, RowGroup, find_runs_within
+
+_NOTHING = np.empty(0, np.int64)
+_SERIES, _ROWS, _IDS, _STARTS, _ENDS, _TIMES, _CELLS = range(7)
 
 
-def rows_from(
-    groups: Sequence[RowGroup], ids: NDArray[np.int64], span_ms: tuple[int, int], later: Piece | None
-) -> Assembled | None:
-    """The groups are in the order of their writing, and `later` has a run for each id. None for many rows."""
-    addresses = b"".join([group.addresses for group in groups])
-    table, nothing = (
-        np.frombuffer(addresses, np.int64).reshape(-1, ADDRESSES.size // 8),
-        np.empty(0, np.int64),
-    )
-    offsets = np.zeros(len(ids) + 1, np.int64)
-    inputs = (table, ids, *span_ms, *((nothing,) * 4 if later is None else later[1:5]), offsets)
-    if (count := _gather(*inputs, nothing, nothing)) > few_rows():
-        return None
-    with work.holding(ROW_BYTES * count):
-        ts_ms, cells = np.empty((2, count), np.int64)
-        _gather(*inputs, ts_ms, cells)
-    return in_time_order(Assembled(offsets, ts_ms, cells, None))[0]
+class GroupsAtHand(NamedTuple):
+    """In the order of their writing, each with the first and end position of the ids that it may hold."""
+
+    groups: Sequence[RowGroup]
+    shares: Sequence[tuple[int, int]]
+
+
+class FoundRows:
+    """`later` has a run for each id."""
+
+    def __init__(
+        self, at_hand: GroupsAtHand, ids: NDArray[np.int64], span_ms: tuple[int, int], later: Piece | None
+    ) -> None:
+        self._groups = at_hand.groups  # The table has only their addresses.
+        addresses = b"".join([group.addresses for group in at_hand.groups])
+        table = np.frombuffer(addresses, np.int64).reshape(-1, ADDRESSES.size // 8)
+        shares = np.array(at_hand.shares, np.int64).reshape(-1, 2)
+        runs = np.empty((2, sum([end - first for first, end in at_hand.shares])), np.int64)
+        self._places = table, shares, runs
+        self._later = (_NOTHING,) * 4 if later is None else later[1:5]
+        self._offsets = np.zeros(len(ids) + 1, np.int64)
+        self.count = _count(*self._places, ids, *span_ms, *self._later[:2], self._offsets)
+
+    def copy(self) -> Assembled:
+        (ts_ms, cells), cursors = np.empty((2, self.count), np.int64), self._offsets[:-1].copy()
+        _copy(*self._places, *self._later, np.arange(len(cursors)), cursors, ts_ms, cells)
+        return in_time_order(Assembled(self._offsets, ts_ms, cells, None))[0]
 
 
 @helper
-def _append(ts_ms: I64, cells: I64, first: Int, end: Int, out_ts: MutI64, out: MutI64, at: int) -> int:
-    if len(out):
-        # Unsigned indexes need no check for wrapping, which lets the loop vectorise.
-        source, target = np.uint64(first), np.uint64(at)
-        for k in range(np.uint64(end - first)):
-            out_ts[target + k], out[target + k] = ts_ms[source + k], cells[source + k]
-    return at + as_int(end - first)
+def _array(groups: I64x2D, group: int, field: int) -> I64:
+    return integers_at(groups[group, field], groups[group, _ROWS if field >= _TIMES else _SERIES])
 
 
-@brief_kernel
-def _gather(
+@kernel
+def _count(
     groups: I64x2D,
+    shares: I64x2D,
+    runs: MutI64x2D,
     wanted: I64,
     start_ms: int,
     end_ms: int,
-    head_starts: I64,
-    head_ends: I64,
-    head_ts: I64,
-    head_cells: I64,
+    later_starts: I64,
+    later_ends: I64,
     offsets: MutI64,
+) -> int:
+    """`runs` gets the first and end row of each id in each group, group after group."""
+    at = as_int(0)
+    for group in range(len(groups)):
+        first, end = shares[group, 0], shares[group, 1]
+        starts, ends = runs[0, at : at + end - first], runs[1, at : at + end - first]
+        find_runs_within(
+            _array(groups, group, as_int(_IDS)),
+            _array(groups, group, as_int(_STARTS)),
+            _array(groups, group, as_int(_ENDS)),
+            _array(groups, group, as_int(_TIMES)),
+            wanted[first:end],
+            start_ms,
+            end_ms,
+            starts,
+            ends,
+        )
+        for i in range(end - first):
+            offsets[first + i + 1] += ends[i] - starts[i]
+        at += end - first
+    for i in range(len(wanted)):
+        offsets[i + 1] += offsets[i] + (later_ends[i] - later_starts[i] if len(later_starts) else 0)
+    return offsets[len(wanted)]
+
+
+@kernel
+def _copy(
+    groups: I64x2D,
+    shares: I64x2D,
+    runs: I64x2D,
+    later_starts: I64,
+    later_ends: I64,
+    later_ts: I64,
+    later_cells: I64,
+    targets: I64,
+    cursors: MutI64,
     out_ts: MutI64,
     out: MutI64,
-) -> int:
-    """Return how many rows there are. With empty outputs, that is all."""
-    count = as_int(0)
-    for i in range(len(wanted)):
-        for group in range(len(groups)):
-            series, rows = groups[group, 0], groups[group, 1]
-            ids = integers_at(groups[group, 2], series)
-            at = first_at_least(ids, np.int64(0), series, wanted[i])
-            if at < series and ids[at] == wanted[i]:
-                first, end = (
-                    integers_at(groups[group, 3], series)[at],
-                    integers_at(groups[group, 4], series)[at],
-                )
-                ts_ms, cells = integers_at(groups[group, 5], rows), integers_at(groups[group, 6], rows)
-                first = first_at_least(ts_ms, first, end, start_ms)
-                end = first_at_least(ts_ms, first, end, end_ms + 1)
-                count = _append(ts_ms, cells, first, end, out_ts, out, count)
-        if len(head_starts):
-            count = _append(head_ts, head_cells, head_starts[i], head_ends[i], out_ts, out, count)
-        offsets[i + 1] = count
-    return count
+) -> None:
+    at = as_int(0)
+    for group in range(len(groups)):
+        first, end = shares[group, 0], shares[group, 1]
+        starts, ends = runs[0, at : at + end - first], runs[1, at : at + end - first]
+        ts_ms, cells = _array(groups, group, as_int(_TIMES)), _array(groups, group, as_int(_CELLS))
+        copy_runs(targets[first:end], starts, ends, ts_ms, cells, cursors, out_ts, out)
+        at += end - first
+    copy_runs(
+        targets[: len(later_starts)], later_starts, later_ends, later_ts, later_cells, cursors, out_ts, out
+    )

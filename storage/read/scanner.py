@@ -27,13 +27,14 @@ from promlake.storage.parquet.row_estimate import RowEstimate
 from promlake.storage.rollups.reading import RollupGroup
 
 from .caches import ReadCaches
-from .found_rows import rows_from
+from .found_rows import FoundRows, GroupsAtHand
 
 VALUE_TABLES = (Table.SAMPLES, Table.HISTOGRAMS)
 
 # Past this many, sparse pieces are copied, since each would keep its whole row group in memory.
 _PIECES_KEPT_WHOLE = 32
 _PLACES_SEARCHED = 64
+_NO_GROUPS = GroupsAtHand((), ())
 _NAME_OF = operator.attrgetter("name")
 _Result = TypeVar("_Result")
 _Loaded = TypeVar("_Loaded", Footer, RowGroup, RollupGroup)
@@ -139,21 +140,35 @@ class Scanner:
         """The samples of a few keys, if finding them costs little more than estimating their number."""
         span_ms = start_ms, end_ms
         older, copies = _with_last_copied(self.parts(Table.SAMPLES, *span_ms), keys)
-        if (groups := self._groups_at_hand(older, keys)) is None:
+        if (at_hand := self._groups_at_hand(older, keys)) is None:
             lacking = (part for part in older if part.hot_copy is None and is_hot(part.location.hour))
             self.caches.parts_to_copy.extend(lacking)
             return None
         heads = self.heads(Table.SAMPLES, *span_ms)
-        if len(heads) == 1 and not (groups or copies):
+        if len(heads) == 1 and not (at_hand.groups or copies):
             rows = heads[0].rows_of(keys.ids, *span_ms)
             return in_time_order(rows)[0] if len(rows.ts_ms) <= few_rows() else None
         latest = _piece_of_heads(heads, keys.ids, span_ms)
         if copies:
             copied = read_copies(copies, keys.span[0][0], keys.ids, span_ms, latest)
-            if copied is None or not groups:
+            if copied is None or not at_hand.groups:
                 return copied
             latest = copied.piece(0, len(keys), np.arange(len(keys)))
-        return rows_from(groups, keys.ids, span_ms, latest)
+        if (found := FoundRows(at_hand, keys.ids, span_ms, latest)).count > few_rows():
+            return None
+        with work.holding(ROW_BYTES * found.count):
+            return found.copy()
+
+    def samples_in_memory(self, keys: Keys, start_ms: int, end_ms: int) -> Assembled | None:
+        """Of any number of keys. None if a file would have to be read."""
+        self.checkpoint()
+        span_ms = start_ms, end_ms
+        if (
+            at_hand := self._groups_at_hand(_holding(self.parts(Table.SAMPLES, *span_ms), keys), keys)
+        ) is None:
+            return None
+        latest = _piece_of_heads(self.heads(Table.SAMPLES, *span_ms), keys.ids, span_ms)
+        return FoundRows(at_hand, keys.ids, span_ms, latest).copy()
 
     def may_keep(self, rows: Assembled) -> bool:
         """Whether rows that were found for a price may wait for their read. If so, they are reserved."""
@@ -163,19 +178,21 @@ class Scanner:
         work.reserve(ROW_BYTES * len(rows.ts_ms))
         return True
 
-    def _groups_at_hand(self, parts: Sequence[Part], keys: Keys) -> list[RowGroup] | None:
+    def _groups_at_hand(self, parts: Sequence[Part], keys: Keys) -> GroupsAtHand | None:
         """The row groups that hold the keys, if they are few and the cache has them all."""
         if not parts or len(parts) > _PLACES_SEARCHED:
-            return None if parts else []
-        names = []
+            return None if parts else _NO_GROUPS
+        names, shares = [], []
         for part, footer in zip(parts, self.caches.footers.get_all(map(_NAME_OF, parts)), strict=True):
             if footer is None:
                 return None
-            names += [(part.name, group) for group, _, _ in footer.groups_holding(keys)]
+            for group, first, end in footer.groups_holding(keys):
+                names.append((part.name, group))
+                shares.append((first, end))
         if len(names) > _PLACES_SEARCHED:
             return None
         groups = [group for group in self.caches.row_groups.get_all(names) if group is not None]
-        return groups if len(groups) == len(names) else None
+        return GroupsAtHand(groups, shares) if len(groups) == len(names) else None
 
     def has_any(self, table: Table, start_ms: int, end_ms: int) -> bool:
         """Of any series."""
@@ -208,9 +225,8 @@ class Scanner:
 
     def footers(self, parts: Sequence[Part], keys: Keys) -> Iterator[tuple[Part, Footer | None]]:
         """Of the parts that may hold some of the keys. A damaged one has None."""
-        first_key, last_key = keys.span
         return read_ahead(
-            (part for part in parts if part.first_key <= last_key and first_key <= part.last_key),
+            _holding(parts, keys),
             lambda part: self.caches.footers.get(part.name),
             self._footer,
             self.catalog.fetchers,
@@ -280,10 +296,14 @@ def _piece_of_heads(
     return pieces[0] if pieces else None
 
 
+def _holding(parts: Sequence[Part], keys: Keys) -> list[Part]:
+    first_key, last_key = keys.span
+    return [part for part in parts if part.first_key <= last_key and first_key <= part.last_key]
+
+
 def _with_last_copied(parts: Sequence[Part], keys: Keys) -> tuple[list[Part], list[HotCopy]]:
     """The parts that may hold the keys, but for the last ones with hot copies, and then those copies."""
-    (first_key, last_key), copies = keys.span, []
-    held = [part for part in parts if part.first_key <= last_key and first_key <= part.last_key]
+    (first_key, last_key), held, copies = keys.span, _holding(parts, keys), []
     while first_key[0] == last_key[0] and held and (copy := held[-1].hot_copy) and copy.file:
         copies.append(copy)
         held.pop()

@@ -294,13 +294,18 @@ class StoredSelection(Selection):
             return assemble([], len(rows))[0]
         found = self._found.pop((table, start_ms, end_ms), None)
         found = (found or self._few_rows(table, start_ms, end_ms)) if len(rows) == self.size else None
-        if found is None:
-            pieces = self._scanner.pieces(table, *self._keys.of(rows), start_ms, end_ms, self._is_few(table))
-            found, _ = assemble(pieces, len(rows))
+        found = found or self._scanned(table, rows, start_ms, end_ms)
         for tombstone, erased in self._erased:
             if erased[rows].any():
                 found = erase(found, erased[rows], tombstone.start_ms, tombstone.end_ms)
         return found
+
+    def _scanned(self, table: Table, rows: NDArray[np.int64], start_ms: int, end_ms: int) -> Assembled:
+        (keys, targets), are_few = self._keys.of(rows), self._is_few(table)
+        is_plain = table is Table.SAMPLES and self._keys.series is None and not are_few
+        if is_plain and (found := self._scanner.samples_in_memory(keys, start_ms, end_ms)):
+            return found
+        return assemble(self._scanner.pieces(table, keys, targets, start_ms, end_ms, are_few), len(rows))[0]
 
     @lazy
     def lives(self) -> Lives:
