@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from promlake.common.durable import list_names
 from promlake.common.errors import DamagedFileError, DataDirectoryError, RetryLaterError
-from promlake.model.rows import Piece
+from promlake.model.rows import Assembled, Piece
 
 from .catalog.catalog_reader import CatalogReader
 from .catalog.damage import DamageLog
@@ -110,6 +110,12 @@ class _FollowingScanner(Scanner):
 
     def pieces(self, *arguments: Any) -> list[Piece]:
         return self.following(super().pieces, *arguments)
+
+    def samples_in_memory(self, *arguments: Any) -> Assembled | None:
+        return self.following(super().samples_in_memory, *arguments)
+
+    def find_rows(self, *arguments: Any) -> Assembled | None:
+        return self.following(super().find_rows, *arguments)
 
     def might_hold(self, *arguments: Any) -> bool:
         return self.following(super().might_hold, *arguments)

@@ -42,7 +42,8 @@ class FoundRows:
         self.count = _count(*self._places, ids, *span_ms, *self._later[:2], self._offsets)
 
     def copy(self) -> Assembled:
-        (ts_ms, cells), cursors = np.empty((2, self.count), np.int64), self._offsets[:-1].copy()
+        ts_ms, cells = np.empty(self.count, np.int64), np.empty(self.count, np.int64)
+        cursors = self._offsets[:-1].copy()
         _copy(*self._places, *self._later, np.arange(len(cursors)), cursors, ts_ms, cells)
         return in_time_order(Assembled(self._offsets, ts_ms, cells, None))[0]
 
