@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry
@@ -14,9 +15,10 @@ from prometheus_client import CollectorRegistry
 from promlake.common import units
 from promlake.common.durable import read_document, write_document
 from promlake.common.errors import DamagedFileError, PromlakeError
-from promlake.common.units import MINUTE_MS, SECOND_MS, milliseconds
+from promlake.common.units import MIN_TIME_MS, MINUTE_MS, SECOND_MS, milliseconds
 from promlake.query.api.reads import Reads
 
+from .agenda import Agenda
 from .announcer import Announcer
 from .evaluator import Evaluator
 from .files import AlertSpec, GroupSpec
@@ -35,7 +37,8 @@ WORKERS = 4
 # Whatever a crash loses of the state is computed again from the samples.
 SAVE_EVERY_MS = 5 * SECOND_MS
 STATE_VERSION = 1
-_BUSY_POLL_MS, _IDLE_POLL_MS = 250, SECOND_MS
+# The clock may be set, and state and reports fall due.
+_LONGEST_SLEEP_MS = SECOND_MS
 # A report on lagging senders takes longer the more of them there are.
 _PAUSE_PER_REPORT, _LONGEST_REPORT_PAUSE_MS = 200, 15 * SECOND_MS
 
@@ -68,9 +71,10 @@ class RuleManager:
         self._watches = Watches([], self._downtime, None)
         self._stopping = threading.Event()
         self._wake = threading.Event()
-        self._changed = threading.Condition()  # Guards `groups` and the next three.
+        self._changed = threading.Condition()  # Guards `groups`, the agenda and the next four.
         self._running: set[Group] = set()
         self._reloads = 0
+        self._sleeps_until_ms = 0
         self._saved_rules: list[dict[str, Any]] | None = None  # Until a group has had a turn.
         self._save_at_ms = self._report_at_ms = 0
         self._scheduler = threading.Thread(target=self._schedule, name="rules", daemon=True)
@@ -137,12 +141,16 @@ class RuleManager:
         for rule in rules:
             for interval in rule.state.open:
                 interval.scans = None
-        self._metrics.show_only(group.metric_label for group in groups)
+        self._metrics.show_only({group.metric_label: partial(self._lag_seconds, group) for group in groups})
         self.groups, self._saved_rules = groups, None
+        self._agenda = Agenda(groups, self._announcer.resend_ms)
         if specs or settings.rules:
             log.info("Running %d rules in %d groups", len(rules), len(specs))
         if not settings.alertmanager_url and any(isinstance(rule.spec, AlertSpec) for rule in rules):
             log.warning("There are alerting rules but no alertmanager_url, so nobody will be told of alerts")
+
+    def _lag_seconds(self, group: Group) -> float:
+        return max(self._clock() - group.next_ms, 0) / SECOND_MS
 
     def _retire_removed(self, old_groups: Sequence[Group]) -> None:
         kept = {rule.state for group in self.groups for rule in group.rules}
@@ -162,6 +170,7 @@ class RuleManager:
         with ThreadPoolExecutor(WORKERS, "rules") as workers:
             while not self._stopping.is_set():
                 self._wake.clear()
+                self._sleeps_until_ms = self._clock() + _LONGEST_SLEEP_MS
                 try:
                     for group, is_due in self._claim():
                         workers.submit(self._run, group, is_due, self._clock())
@@ -170,10 +179,7 @@ class RuleManager:
                     self._report()
                 except Exception:
                     log.exception("The scheduler of rules failed, and will try again")
-                now_ms = self._clock()
-                waits_ms = [min(group.next_ms, group.revisit_ms) - now_ms for group in self.groups]
-                wait_ms = min([_IDLE_POLL_MS, *(wait if wait > 0 else _BUSY_POLL_MS for wait in waits_ms)])
-                self._wake.wait(wait_ms / SECOND_MS)
+                self._wake.wait(min(self._sleeps_until_ms - self._clock(), _LONGEST_SLEEP_MS) / SECOND_MS)
 
     def _report(self) -> None:
         if (now_ms := self._clock()) >= self._report_at_ms:
@@ -190,22 +196,23 @@ class RuleManager:
         now_ms = self._clock()
         claimed = []
         with self._changed:
-            for group in sorted(self.groups, key=lambda group: group.next_ms):
-                self._metrics.lag.labels(group.metric_label).set(max(now_ms - group.next_ms, 0) / SECOND_MS)
-                if group in self._running or self._reloads:
-                    continue
+            agenda = self._agenda
+            for group in () if self._reloads else agenda.waiting(now_ms):
+                # Other work never queues up, where it would stand before evaluations that fall due.
+                has_worker = len(self._running) < WORKERS
+                if group.next_ms > now_ms and not has_worker:
+                    break
                 if now_ms - group.next_ms > self._runner.max_backlog_ms:
                     missed = (now_ms - group.next_ms) // group.spec.interval_ms
                     group.next_ms += missed * group.spec.interval_ms
                     self._metrics.missed.labels(group.metric_label).inc(missed)
+                    agenda.add(group)
                 is_due = group.next_ms <= now_ms and not group.is_ahead_of_a_source()
-                has_other_work = now_ms >= min(
-                    group.revisit_ms, group.announced_at_ms + self._announcer.resend_ms
-                )
-                # Other work never queues up, where it would stand before evaluations that fall due.
-                if is_due or (has_other_work and len(self._running) < WORKERS):
+                if is_due or (has_worker and agenda.other_work_ms(group) <= now_ms):
                     claimed.append((group, is_due))
                     self._running.add(group)
+                    agenda.remove(group)
+            self._sleeps_until_ms = min(agenda.next_turn_ms(now_ms), now_ms + _LONGEST_SLEEP_MS)
         return claimed
 
     def _run(self, group: Group, is_due: bool, claimed_at_ms: int) -> None:
@@ -219,9 +226,12 @@ class RuleManager:
         finally:
             with self._changed:
                 self._running.discard(group)
+                self._agenda.add(group)
                 self._changed.notify_all()
                 self._saved_rules = None
-                if len(self._running) < WORKERS:  # Otherwise the workers have enough to do.
+                needed_ms = min(self._agenda.next_turn_ms(MIN_TIME_MS), self._save_at_ms)
+                # With no worker free, the next turn to end wakes it.
+                if needed_ms < self._sleeps_until_ms and len(self._running) < WORKERS:
                     self._wake.set()
 
     def _save(self) -> None:

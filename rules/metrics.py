@@ -1,7 +1,7 @@
 """Metrics about rule groups, and about the senders that they wait for."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -35,19 +35,23 @@ class GroupMetrics:
         self.failures = counter("evaluation_failures", "Rule evaluations that failed.")
         self.missed = counter("group_missed_intervals", "Intervals whose results were never stored.")
         self.duration = gauge("group_last_duration_seconds", "How long the group's last evaluation took.")
-        self.lag = gauge("group_lag_seconds", "How overdue the group's next evaluation is.")
+        self._lag = gauge("group_lag_seconds", "How overdue the group's next evaluation is.")
         self.unsettled = gauge(
             "group_unsettled_seconds", "The age of its oldest result that is not stored yet."
         )
         self._names: set[str] = set()
 
-    def show_only(self, group_names: Iterable[str]) -> None:
-        old_names, self._names = self._names, set(group_names)
-        for metric in (self.evaluations, self.failures, self.missed, self.duration, self.lag, self.unsettled):
+    def show_only(self, lag_seconds: Mapping[str, Callable[[], float]]) -> None:
+        """Its keys are the groups' labels."""
+        old_names, self._names = self._names, set(lag_seconds)
+        counters = self.evaluations, self.failures, self.missed
+        for metric in (*counters, self.duration, self._lag, self.unsettled):
             for name in old_names - self._names:
                 metric.remove(name)
             for name in self._names:
                 metric.labels(name)
+        for name, function in lag_seconds.items():
+            self._lag.labels(name).set_function(function)
 
 
 class SenderReport:
