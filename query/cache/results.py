@@ -146,10 +146,10 @@ class Refresh:
         if result is None:
             result = self._prepared.run()
         outcome = "miss" if self._entry is None else "hit"
-        if not self._keep(result) and self._entry is None:
+        if (kept := self._keep(result)) is None and self._entry is None:
             outcome = "uncacheable"
         self._query.cache.count(outcome, self._query.grid.size - self._steps.size, self._steps.size)
-        return result
+        return result if kept is None else kept  # Its labels are quicker to write.
 
     def _prepare(self, entry: _Entry | None, steps: Grid) -> None:
         query = self._query
@@ -187,7 +187,7 @@ class Refresh:
         self._reader.finish_selecting()
         return None
 
-    def _keep(self, result: QueryResult) -> bool:
+    def _keep(self, result: QueryResult) -> QueryResult | None:
         key, room_bytes = self._query.key, self._entries.budget_bytes * LARGEST_SHARE
         notes = (*result.warnings, *result.infos)
         size_bytes = (
@@ -204,6 +204,6 @@ class Refresh:
                 kept = replace(result, labels=copy[0])
                 entry = _Entry(self._query.grid, kept, copy[1], self._overwritten, self._reader.change_count)
                 self._entries.put(key, entry, size_bytes)
-                return True
+                return kept
         self._entries.discard(key)
-        return False
+        return None
