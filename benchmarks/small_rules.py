@@ -16,15 +16,16 @@ from .feeding import live_ingest, preload, start_before_now
 from .results import figure
 from .usage import cpu_seconds
 
-CPU = figure("CPU to evaluate them all once, each with its own node and number", "s", (2, "Prometheus"))
-UNLIKE_CPU = figure("The same, if no two are alike enough to run as one", "s", (2, "Prometheus"))
+CPU = figure("CPU to evaluate all once, each with its own node and number", "s", (2, "Prometheus"))
+SMALL_GROUPS_CPU = figure("The same, in groups of three", "s", (2, "Prometheus"))
+UNLIKE_CPU = figure("In groups of 30, if no two can run as one", "s", (2, "Prometheus"))
 FAILED = figure("Failed evaluations", "", 0)
 
 _INTERVAL_SECONDS = 15
 
 
-def rule_groups(nodes: int, are_alike: bool) -> list[dict[str, Any]]:
-    """A group for each node's dashboard. Every other panel is recorded, and the rest never fire."""
+def rule_groups(nodes: int, are_alike: bool, size: int = 30) -> list[dict[str, Any]]:
+    """Each node's dashboard, in groups of `size`. Every other panel is recorded, and the rest never fire."""
     groups = []
     for node in range(nodes):
         # Rules whose functions take different numbers run apart.
@@ -36,13 +37,15 @@ def rule_groups(nodes: int, are_alike: bool) -> list[dict[str, Any]]:
             else {"record": f"panel{panel}:of{node}", "expr": query}
             for panel, query in enumerate(queries)
         ]
-        groups.append({"name": f"group{node}", "interval": f"{_INTERVAL_SECONDS}s", "rules": rules})
+        for first in range(0, len(rules), size):
+            name, interval = f"group{node}-{first}", f"{_INTERVAL_SECONDS}s"
+            groups.append({"name": name, "interval": interval, "rules": rules[first : first + size]})
     return groups
 
 
 def run(bench: Bench) -> None:
     count, rounds = bench.sized("rules", 120, 600, 3000), bench.sized("rounds", 1, 2, 8)
-    unlike_rounds, nodes = bench.sized("unlike_rounds", 1, 1, 2), count // 30
+    other_rounds, nodes = bench.sized("other_rounds", 1, 1, 2), count // 30
     alike, unlike = rule_groups(nodes, True), rule_groups(nodes, False)
     # The CPU of ingest is subtracted, so the less there is, the less its noise counts.
     metrics = "|".join(set(re.findall(r"(\w+)\{", " ".join(rule["expr"] for rule in alike[0]["rules"]))))
@@ -76,8 +79,9 @@ def run(bench: Bench) -> None:
         with live_ingest(server, fleet, now_ms):
             # The first evaluations also register the recorded series.
             measured = [(CPU, round_with(alike, 2, rounds))]
-            if unlike_rounds:
-                measured.append((UNLIKE_CPU, round_with(unlike, 2, unlike_rounds)))
+            if other_rounds:
+                measured.append((SMALL_GROUPS_CPU, round_with(rule_groups(nodes, True, 3), 2, other_rounds)))
+                measured.append((UNLIKE_CPU, round_with(unlike, 2, other_rounds)))
             bench.record(FAILED, server.metric(f"{prefix}_rule_evaluation_failures_total"))
             ingest_seconds, _ = round_with([], 1, rounds)
         for each, (seconds, evaluated) in measured:

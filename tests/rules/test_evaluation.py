@@ -1,6 +1,7 @@
 """Evaluation, reloads and restarts, on a clock that the test moves."""
 
 import math
+import sys
 
 import pytest
 
@@ -177,3 +178,30 @@ def test_a_group_slower_than_its_interval_stays_near_the_present_and_runs_the_re
         rig.run(0.5)
         assert rig.values("count_over_time(one[9m])", START_MS + 9 * MINUTE_MS) == [54]
         assert rig.metric("promlake_rule_group_missed_intervals_total", rule_group="test") == 0
+
+
+def test_groups_that_are_not_due_add_no_work_to_the_turn_of_another(tmp_path):
+    def calls_beside(idle_count):
+        idle = [
+            group({"record": f"idle{n}", "expr": "1"}, name=str(n), interval="1d") for n in range(idle_count)
+        ]
+        groups, events = [group({"record": "one", "expr": "1"}), *idle], []
+        with Rig(tmp_path / str(idle_count), *groups, alert_resend_delay="1h") as rig:
+            rig.run(1)
+            sys.setprofile(lambda frame, event, argument: events.append(event))
+            try:
+                rig.run(1)
+            finally:
+                sys.setprofile(None)
+            assert rig.values("count_over_time(one[1m] offset 30s)") == [4]
+        return events.count("call")
+
+    assert calls_beside(100) < calls_beside(0) + 100
+
+
+def test_a_group_shows_its_lag_even_while_nothing_schedules_it(tmp_path):
+    with Rig(tmp_path, group(COPY)) as rig:
+        rig.run(1)
+        assert rig.lag_seconds() == 0
+        rig.now_ms = rig.manager.groups[0].next_ms + 7000
+        assert rig.lag_seconds() == 7
