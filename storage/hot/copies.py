@@ -29,7 +29,8 @@ from promlake.model.rows import Assembled
 
 from .blocks import Blocks, pack
 
-_PAST_HOURS = 2
+# Grafana shows the last six by default.
+_PAST_HOURS = 6
 # They take at most a fifth of the disk that the data could grow into.
 _ROOM_FOR_A_BYTE = 4
 _OPEN_FILES_SHARE = 0.25
@@ -84,12 +85,12 @@ class HotCopy:
 
     hour_ms: int
     file: BlockFile | None
-    has_room: Callable[[], bool]
+    make_room: Callable[[int], bool]
 
     def add(self, keys: Keys, rows: Assembled) -> None:
         """Series that follow the earlier ones in key order."""
         if (file := self.file) and not (
-            self.has_room() and file.append(keys, pack(keys, rows, self.hour_ms))
+            self.make_room(self.hour_ms) and file.append(keys, pack(keys, rows, self.hour_ms))
         ):
             self.file = None
 
@@ -115,15 +116,14 @@ class HotCopies:
     def begin(self, hour: int) -> HotCopy | None:
         """None if a part of that hour does without."""
         self._remove_unused()
-        most_files = _OPEN_FILES_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if not is_hot(hour) or len(self._open()) >= most_files or not self._has_room():
+        if not is_hot(hour) or not self._make_room(hour * HOUR_MS, more_files=1):
             return None
         try:
             self._folder.mkdir(exist_ok=True)
             file = BlockFile(self._folder / durable.unique_name(), self._unused)
         except OSError:
             return None
-        copy = HotCopy(hour * HOUR_MS, file, self._has_room)
+        copy = HotCopy(hour * HOUR_MS, file, self._make_room)
         with self._lock:
             self._copies.add(copy)
         return copy
@@ -140,6 +140,16 @@ class HotCopies:
         for copy in self._open():
             copy.file = None
         self._remove_unused()
+
+    def _make_room(self, hour_ms: int, more_files: int = 0) -> bool:
+        """Whether a copy of that hour may grow. Those of earlier hours give way to it."""
+        most_files = _OPEN_FILES_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        while len(copies := self._open()) + more_files > most_files or not self._has_room():
+            oldest = min(copies, key=lambda copy: copy.hour_ms, default=None)
+            if oldest is None or oldest.hour_ms >= hour_ms:
+                return False
+            oldest.file = None
+        return True
 
     def _remove_unused(self) -> None:
         """Some may be left for the next call, or the next start, unless the disk is short."""

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import resource
 import struct
 import weakref
 
@@ -162,10 +163,10 @@ def test_a_start_leaves_the_files_of_a_killed_process_to_the_background(tmp_path
         assert not left.exists()
 
 
-def test_copies_go_when_their_hour_is_two_hours_over(stored, hour_ms, monkeypatch):
+def test_copies_go_when_their_hour_is_six_hours_over(stored, hour_ms, monkeypatch):
     store, samples = stored
     oldest = weakref.ref(copies_of(store)[0].file)
-    monkeypatch.setattr(copies, "now_ms", lambda: hour_ms + 2 * HOUR_MS)
+    monkeypatch.setattr(copies, "now_ms", lambda: hour_ms + 6 * HOUR_MS)
     store.components.tidy()
     assert oldest() is None
     assert {copy.hour_ms for copy in copies_of(store) if copy.file} == {hour_ms}
@@ -184,6 +185,27 @@ def test_copies_leave_a_short_disk_to_the_data(stored, hour_ms):
     store.flush()
     assert not any(copy and copy.file for copy in copies_of(store))
     assert read(store, 'b{node="1"}', **AT_ONCE) == of_node(samples, 1)
+
+
+@pytest.mark.parametrize("short_of", ["disk", "files"])
+def test_the_latest_hour_gets_its_copy_at_the_cost_of_earlier_ones(tmp_path, hour_ms, monkeypatch, short_of):
+    def flush_hour(hours_ago):
+        write(store, [(series("b", node=node), hour_ms - hours_ago * HOUR_MS, 1.0) for node in range(NODES)])
+        store.flush_head()
+        return {(hour_ms - copy.hour_ms) // HOUR_MS for copy in copies_of(store) if copy and copy.file}
+
+    with open_store(tmp_path) as store:
+        flush_hour(4)
+        assert flush_hour(3) == {3, 4}
+        hot = store.components.catalog.hot_copies
+        if short_of == "disk":
+            hot.room_bytes = lambda room_bytes=4 * hot.size_bytes: room_bytes
+        else:
+            monkeypatch.setattr(
+                copies, "_OPEN_FILES_SHARE", 2.5 / resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            )
+        assert flush_hour(0) == {0, 3}
+        assert flush_hour(5) == {0, 3}
 
 
 def test_after_a_restart_the_parts_that_a_node_was_read_from_get_copies_again(tmp_path, hour_ms, decoded):
