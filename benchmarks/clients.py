@@ -1,6 +1,7 @@
 """Readers, as Grafana would be: single requests, and a dashboard of 30 panels for one node."""
 
 import http.client
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -141,3 +142,9 @@ def node_dashboard(
         variable_read("gpu", f"DCGM_FI_DEV_GPU_UTIL{{{gpus}}}", start_ms, end_ms),
         *(range_read(query, start_ms, end_ms, step_seconds, "node") for query in queries),
     ]
+
+
+def node_dashboard_metrics() -> str:
+    """A pattern for the names of those that its panels read."""
+    panels = " ".join(read.name for read in node_dashboard(0, 0, 0, 1)[2:])
+    return "|".join(sorted(set(re.findall(r"(\w+)\{", panels))))

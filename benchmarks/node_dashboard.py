@@ -11,11 +11,11 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlencode
 
-from promlake.common.units import MINUTE_MS
+from promlake.common.units import HOUR_MS, MINUTE_MS
 from promlake.server.demo.fleet import Fleet
 
 from .bench import Bench
-from .clients import PANELS_AT_A_TIME, Read, check_reads, median_of, node_dashboard
+from .clients import PANELS_AT_A_TIME, Read, check_reads, median_of, node_dashboard, node_dashboard_metrics
 from .contenders import Contender
 from .feeding import live_ingest, preload, start_before_now
 from .results import figure
@@ -41,6 +41,17 @@ class Grafana:
         list(self._threads.map(ask, self._connections[:connections]))
         return time.perf_counter() - started
 
+    def median_seconds(
+        self, loads: Sequence[Sequence[Read]], connections: int, encoding: str = "identity"
+    ) -> float:
+        left = itertools.cycle(loads)
+
+        def load() -> float:
+            time.sleep(0.2)  # Spreads the loads over a scrape's writes.
+            return self.seconds_for(next(left), connections, encoding)
+
+        return median_of(load, len(loads), budget_seconds=5)
+
 
 def _ask(reads: Iterator[Read], encoding: str, connection: http.client.HTTPConnection) -> None:
     headers = {"Content-Type": "application/x-www-form-urlencoded", "Accept-Encoding": encoding}
@@ -61,6 +72,7 @@ def run(bench: Bench) -> None:
         (bench.sized("nodes", 8, 48, 48), bench.sized("minutes", 5, 60, 60)),
         (bench.sized("large_nodes", 0, 0, 1000), bench.sized("large_minutes", 5, 60, 60)),
     ]
+    long_nodes, long_hours = bench.sized("long_nodes", 0, 0, 240), bench.sized("long_hours", 6, 6, 6)
     end_ms = start_before_now(0)
 
     def measure(server: Contender) -> None:
@@ -69,8 +81,27 @@ def run(bench: Bench) -> None:
             _measure(bench, server, Fleet(nodes, end_ms - minutes * MINUTE_MS), nodes, end_ms)
             server.kill()
             shutil.rmtree(server.data_directory)
+        if long_nodes:
+            server.start()
+            _measure_long(bench, server, long_nodes, long_hours, end_ms)
 
     bench.measure(measure)
+
+
+def _measure_long(bench: Bench, server: Contender, nodes: int, hours: int, end_ms: int) -> None:
+    """Grafana's default range, and its step for that. Only the dashboard's metrics are sent."""
+    fleet = Fleet(nodes, end_ms - hours * HOUR_MS, metrics=node_dashboard_metrics())
+    first, *unread = (
+        node_dashboard(node, fleet.start_ms + 2 * MINUTE_MS, end_ms, 20, "1m15s")[2:]
+        for node in range(0, nodes, max(nodes // 16, 1))
+    )
+    preload(bench, server, fleet, end_ms)
+    server.finish_starting()
+    check_reads(bench, server, first, fleet.start_ms, f"over {hours} hours")
+    server.finish_background_work()
+    with closing(Grafana(server)) as grafana, live_ingest(server, fleet):
+        seconds = grafana.median_seconds(unread, PANELS_AT_A_TIME)
+    bench.record(figure(f"{nodes:,} nodes, 30 panels over {hours} hours", "s", _TWICE_PROMETHEUS), seconds)
 
 
 def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: int) -> None:
@@ -92,13 +123,7 @@ def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: 
     with closing(Grafana(server)) as grafana:
 
         def median_seconds(dashboards: list[list[Read]], part: slice, *how: Any) -> float:
-            left = itertools.cycle(dashboards)
-
-            def load() -> float:
-                time.sleep(0.2)  # Spreads the loads over a scrape's writes.
-                return grafana.seconds_for(next(left)[part], *how)
-
-            return median_of(load, len(dashboards), budget_seconds=5)
+            return grafana.median_seconds([reads[part] for reads in dashboards], *how)
 
         def cpu_seconds_of_one(reads: Sequence[Read]) -> float:
             before = cpu_seconds(server)

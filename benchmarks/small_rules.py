@@ -1,6 +1,5 @@
 """Thousands of rules that each read one node, under live ingest."""
 
-import re
 import time
 from typing import Any
 
@@ -10,7 +9,7 @@ from promlake.common.units import MINUTE_MS, now_ms
 from promlake.server.demo.fleet import Fleet
 
 from .bench import Bench
-from .clients import node_dashboard
+from .clients import node_dashboard, node_dashboard_metrics
 from .contenders import Contender, Prometheus, Promlake
 from .feeding import live_ingest, preload, start_before_now
 from .results import figure
@@ -47,8 +46,6 @@ def run(bench: Bench) -> None:
     count, rounds = bench.sized("rules", 120, 600, 3000), bench.sized("rounds", 1, 2, 8)
     other_rounds, nodes = bench.sized("other_rounds", 1, 1, 2), count // 30
     alike, unlike = rule_groups(nodes, True), rule_groups(nodes, False)
-    # The CPU of ingest is subtracted, so the less there is, the less its noise counts.
-    metrics = "|".join(set(re.findall(r"(\w+)\{", " ".join(rule["expr"] for rule in alike[0]["rules"]))))
 
     def measure(server: Contender) -> None:
         def round_with(groups: list[dict[str, Any]], warming_rounds: int, rounds: int) -> tuple[float, float]:
@@ -72,7 +69,8 @@ def run(bench: Bench) -> None:
             server.config = {"rule_files": [str(path)]}
         else:
             server.flags += ["--rules", str(path)]
-        fleet = Fleet(nodes, start_before_now(5 * MINUTE_MS), metrics=metrics)
+        # The CPU of ingest is subtracted, so the less there is, the less its noise counts.
+        fleet = Fleet(nodes, start_before_now(5 * MINUTE_MS), metrics=node_dashboard_metrics())
         server.start()
         preload(bench, server, fleet, now_ms())
         server.finish_starting()
