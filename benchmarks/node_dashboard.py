@@ -12,11 +12,21 @@ from typing import Any
 from urllib.parse import urlencode
 
 from promlake.common.units import HOUR_MS, MINUTE_MS
+from promlake.server.demo.cluster import node_name
 from promlake.server.demo.fleet import Fleet
 
 from .bench import Bench
-from .clients import PANELS_AT_A_TIME, Read, check_reads, median_of, node_dashboard, node_dashboard_metrics
+from .clients import (
+    PANELS_AT_A_TIME,
+    Read,
+    check_reads,
+    fetch,
+    median_of,
+    node_dashboard,
+    node_dashboard_metrics,
+)
 from .contenders import Contender
+from .dashboards import Dashboard
 from .feeding import live_ingest, preload, start_before_now
 from .results import figure
 from .usage import cpu_seconds
@@ -111,14 +121,21 @@ def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: 
     def record(name: str, value: float, unit: str, *targets: float | tuple[float, str]) -> None:
         bench.record(figure(f"{nodes:,} nodes, {name}", unit, *targets), value)
 
+    def shipped_dashboard(node: int) -> list[Read]:
+        shipped = Dashboard("node", fleet.start_ms + MINUTE_MS, end_ms)
+        shipped.load_variables(lambda read: fetch(server, read).data, {"node": node_name(node)})
+        return [read for _, read in shipped.reads()]
+
     preload(bench, server, fleet, end_ms)
     server.finish_starting()
-    check_reads(bench, server, dashboard(0), fleet.start_ms, f"of {nodes}")
+    check_reads(bench, server, dashboard(0) + shipped_dashboard(0), fleet.start_ms, f"of {nodes}")
     server.finish_background_work()
     # Each node is read once, so that no result is cached. The steps spread each kind of load over the fleet.
     loads = (min(nodes, 48) - 1) // 4
     unread = [dashboard(1 + step * (nodes - 1) // (4 * loads)) for step in range(4 * loads)]
     for_cpu, for_six, for_one, for_gzip = (unread[kind::4] for kind in range(4))
+
+    for_shipped = [shipped_dashboard(1 + step * (nodes - 1) // loads) for step in range(loads)]
 
     with closing(Grafana(server)) as grafana:
 
@@ -141,9 +158,11 @@ def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: 
             six = median_seconds(for_six, slice(2, None), PANELS_AT_A_TIME)
             one = median_seconds(for_one, slice(2, None), 1)
             gzipped = median_seconds(for_gzip, slice(2, None), PANELS_AT_A_TIME, "gzip")
+            shipped = grafana.median_seconds(for_shipped, PANELS_AT_A_TIME)
             variables = median_seconds(for_six, slice(2), 1)
     record("30 panels on six connections", six, "s", _TWICE_PROMETHEUS)
     record("30 panels on one", one, "s")
     record("six over one", six / one, "times", 1)
     record("30 panels on six, with gzip as Grafana asks", gzipped, "s", _TWICE_PROMETHEUS)
+    record("the shipped Node dashboard", shipped, "s")
     record("label values for two variables", variables, "s", _TWICE_PROMETHEUS)
