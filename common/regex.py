@@ -38,6 +38,8 @@ _BRIEF_STEPS = STEPS_PER_CALL // 10
 _SMALL_CHARACTERS = 16 * KIB
 _SMALL_UNICODE_CLASSES = 16
 _SMALL_PROGRAM_BYTES = 512 * KIB
+# Without counted repeats and Unicode, a program is about as long as its pattern.
+_BRIEF_CHARACTERS, _SLOW_TO_COMPILE = 128, re.compile(r"[^ -z|~]|\\[pP]")
 # Arrow compiles again for each batch. Starting a process costs as much as compiling this many
 # instructions, and the process spends as much on a value as on this many.
 _PROCESS_INSTRUCTIONS, _VALUE_INSTRUCTIONS = 200_000, 15
@@ -78,8 +80,9 @@ class Regex:
         regex = _compiled.get(patterns)
         if regex is None:
             work.checkpoint()
-            work.before_waiting()
             pattern = patterns[-1]
+            if len(pattern) > _BRIEF_CHARACTERS or _SLOW_TO_COMPILE.search(pattern):
+                work.before_waiting()
             program: Program | str = TOO_LARGE
             unicode_classes = pattern.count(r"\p") + pattern.count(r"\P")
             if len(pattern) <= _SMALL_CHARACTERS and unicode_classes <= _SMALL_UNICODE_CLASSES:

@@ -113,8 +113,7 @@ class Planner:
     def _vector(self, expr: Expr, grid: Grid) -> Operator:
         match expr:
             case nodes.VectorSelector():
-                source = self._stored(expr, grid)
-                return Smoothed(source, expr) if source.window.edges else Latest(source)
+                return self._selected(expr, grid)
             case nodes.Unary():
                 operand = self.vector(expr.expr, grid)
                 return negate(operand) if expr.op == "-" else operand
@@ -145,11 +144,27 @@ class Planner:
         self._context.subquery_points += inner.max_rows_per_step * steps.size
         return subqueries.SubquerySamples(inner, window, step_ms, grid.step_ms)
 
+    def _selected(self, node: nodes.VectorSelector, grid: Grid) -> Operator:
+        window, source = self._source(node, grid, None)
+        # As most are, in an `or` of the forms that a metric can take.
+        if not (source.resolution.spans or source.selection.size):
+            return NoSeries(self._context)
+        windows = self._windows(source, window)
+        return Smoothed(windows, node) if window.edges else Latest(windows)
+
     def _stored(
         self, node: nodes.VectorSelector | nodes.MatrixSelector, grid: Grid, function: str | None = None
     ) -> Windows:
+        window, source = self._source(node, grid, function)
+        return self._windows(source, window)
+
+    def _source(
+        self, node: nodes.VectorSelector | nodes.MatrixSelector, grid: Grid, function: str | None
+    ) -> tuple[Window, Source]:
         window = self._timing.window(node, function)
-        source = self._context.source(self._timing.range_in(window, node, grid, function))
+        return window, self._context.source(self._timing.range_in(window, node, grid, function))
+
+    def _windows(self, source: Source, window: Window) -> Windows:
         if source.resolution.spans:
             return RolledUp(self._context, source, window)
         return self._samples(source, window)
@@ -164,6 +179,8 @@ class Planner:
             scalar_is_left = node.lhs.type is ValueType.SCALAR
             scalar, vector = (node.lhs, node.rhs) if scalar_is_left else (node.rhs, node.lhs)
             operand = self.vector(vector, grid)
+            if isinstance(operand, NoSeries) and isinstance(scalar, nodes.NumberLiteral):
+                return operand
             if not isinstance(scalar, nodes.MemberScalars):
                 return with_scalar(node, operand, self.scalar(scalar, grid), scalar_is_left)
             any_time = Grid.instant(0)

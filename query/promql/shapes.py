@@ -11,10 +11,13 @@ from promlake.model.matchers import Matcher
 
 from .nodes import Call, Expr, Position, VectorSelector
 
-# Only values that cannot change whether a query is valid: none matches "", and none has to be compiled.
+# Only values that cannot change whether a query is valid: none matches "", and none is slow to compile.
 _WORD = r"(?:[\w:/@,=-]|\\\\[.:/-])++"
 _WORDS = rf"{_WORD}(?:\|{_WORD})*+"
-_VALUE = re.compile(rf'"((?<==")[^"\\\n]++|(?<=~")(?:{_WORDS}|\({_WORDS}\)))"')
+# Grafana leaves the dots of a single value unescaped.
+_NAME = r"[\w.:/@,=-]{1,256}+"
+_PATTERN = rf"{_WORDS}|\({_WORDS}\)|(?:\(\?i\))?(?:{_NAME}|\\\\Q{_NAME}\\\\E)"
+_VALUE = re.compile(rf'"((?<==")[^"\\\n]++|(?<=~")(?:{_PATTERN}))"')
 _OPERANDS = frozenset({"expr", "param", "lhs", "rhs", "selector"})
 
 

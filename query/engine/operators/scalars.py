@@ -89,6 +89,8 @@ class OneSeries(Operator):
 
 
 class NoSeries(Operator):
+    """Unlike other operators without series, it has no error or note to give, so plans may leave it out."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context, LabelTable.from_columns(0, {}))
 

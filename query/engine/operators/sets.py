@@ -17,6 +17,7 @@ from .base import OfVector, Operator, Task, ready, then
 from .gather import Holding
 from .joins import signature_names, signatures
 from .renaming import Merged, identical_rows
+from .scalars import NoSeries
 
 
 def _are_apart(one: LabelTable, other: LabelTable, matching: VectorMatching) -> bool:
@@ -112,6 +113,8 @@ class _Appended(Operator):
 
 
 def union(left: Operator, right: Operator, matching: VectorMatching) -> Operator:
+    if isinstance(left, NoSeries) or isinstance(right, NoSeries):
+        return right if isinstance(left, NoSeries) else left
     both = _Appended(left, right, matching)
     if both.shares_signatures and not (groups := identical_rows(both, both.labels)).are_single:
         return Merged(both, both.labels, groups)

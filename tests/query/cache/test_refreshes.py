@@ -210,7 +210,7 @@ def test_twins_hours_apart_are_still_one_series_or_an_error(server, query, are_m
 
 
 def test_a_lost_file_takes_its_results_with_it_and_the_budget_holds(tmp_path):
-    start = (now_ms() // HOUR_MS - 5) * 3600
+    start = (now_ms() // HOUR_MS - 12) * 3600  # Too old for hot copies.
     end = start + 3 * 3600 - STEP
     with Server(tmp_path, "--sample-cache-size=0", "--result-cache-size=64KiB") as server:
         write(server.url, [steady("up", start, end)])

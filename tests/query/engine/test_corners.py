@@ -96,6 +96,14 @@ absent(nothing{e!="2", e="1"}) ; absent(nothing{e=~"1", e="1"})
 label_replace(m, "", "", "", "") ; label_replace(m, "a", "", "", "(") ; label_join(m, "a", "", "")
 label_replace(m, "a", "$1x ${1}x $$ $n $ $01 $7 \\\\", "i", "(1)(?P<n>.)") ; label_join(m, "text", "-")
 label_replace(m, "a", "${11}-$1", "text", "(.)(.)(.)(.)(.)(.)(.)(.)(.)(.)(.).*")
+label_replace(m, "a", "x$1", "i", "(1).*") ; label_replace(m, "a", "y$1", "i", "(1).*")
+label_replace(m, "a", "x$1", "i", "(2).*") ; label_replace(m, "a", "x$1", "text", "(1).*")
+label_join(m, "i", "é", "none", "i", "text", "i") ; label_join(m, "text", "", "none", "nor")
+label_join(nothing, "a", ",", "b", "c") ; label_join(nothing, "", ",", "b")
+label_join(h, "a", ",", "b", "c")
+nothing or m ; m or nothing * 2 ; 1 < bool nothing or nothing ; absent(nothing > 1 or nothing) ; nothing or h
+limit_ratio(2, nothing) or m ; m or quantile(2, nothing) ; (nothing + on () m) or early
+nothing * scalar(quantile(2, m)) or early
 sort_by_label(m, "i") ; sort_by_label_desc(m{text!=""}, "text", "i")
 clamp(m, NaN, 2) ; clamp_min(vector(NaN), Inf)
 """

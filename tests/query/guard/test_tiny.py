@@ -90,6 +90,28 @@ def test_every_cap_holds(make_reads, settings):
         asyncio.run(scenario())
 
 
+@pytest.mark.parametrize(
+    ("pattern", "is_at_once"),
+    [
+        ("(?i)NODE.0007", True),
+        ("node-0{3}7|x", False),
+        (r"\\pLode-0007", False),
+        ("node-0007|é.", False),
+        ("node-0007" + ".?" * 60, False),
+    ],
+)
+def test_only_a_short_and_plain_pattern_is_compiled_on_the_event_loop(
+    make_reads, registry, pattern, is_at_once
+):
+    async def scenario(reads):
+        expected = await body_of(await panel(reads))
+        before = at_once(registry)
+        assert await body_of(await panel(reads, f'gpu_util{{instance=~"{pattern}"}}')) == expected
+        assert at_once(registry) - before == is_at_once
+
+    asyncio.run(scenario(make_reads()))
+
+
 def test_no_file_is_read_and_no_index_is_built_on_the_event_loop(tmp_path, registry, monkeypatch):
     threads = set()
 

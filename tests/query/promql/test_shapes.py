@@ -30,6 +30,12 @@ VALUES = [
     "a\nbc",
     "ab",
     "é12",
+    "a.12",
+    "(?i)",
+    r"(?i)\\Qa.b\\E",
+    r"(?i)\\Q.-/\\E",
+    r"(?i)\\Qa\\E(\\E",
+    r"\\Q\\E",
 ]
 
 
@@ -68,3 +74,12 @@ def test_another_node_needs_no_parse(monkeypatch):
     tree = parser.parse(r'rate(m{node="gpu-02",instance=~"10\\.2:80"}[1m])')
     pairs = [matcher.pair for matcher in tree.args[0].selector.matchers]
     assert pairs == [("node", "gpu-02"), ("instance", "10.2:80"), ("__name__", "m")]
+
+
+@pytest.mark.parametrize("pattern", ["10.0.0.%d:80", r"(?i)\\Qgpu.%d\\E"])
+def test_nor_does_one_whose_name_is_a_pattern(monkeypatch, pattern):
+    parser.parse(f'm{{node=~"{pattern % 1}"}}')
+    monkeypatch.delattr(parser, "Lexer")
+    matcher = parser.parse(f'm{{node=~"{pattern % 2}"}}').matchers[0]
+    assert matcher.value == (pattern % 2).replace("\\\\", "\\")
+    assert matcher.matches("10.0.0.2:80") != matcher.matches("GPU.2")
