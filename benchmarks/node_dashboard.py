@@ -135,6 +135,7 @@ def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: 
     unread = [dashboard(1 + step * (nodes - 1) // (4 * loads)) for step in range(4 * loads)]
     for_cpu, for_six, for_one, for_gzip = (unread[kind::4] for kind in range(4))
 
+    # Its queries are new too, but its nodes are those of `for_cpu`.
     for_shipped = [shipped_dashboard(1 + step * (nodes - 1) // loads) for step in range(loads)]
 
     with closing(Grafana(server)) as grafana:

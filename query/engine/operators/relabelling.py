@@ -74,7 +74,11 @@ def label_replace(vector: Operator, target: str, template: str, source: str, pat
 
 def _replacements(context: Context, regex: Regex, template: str, values: pa.StringArray) -> _Replacements:
     key_bytes = len(regex.pattern) + len(template) + text_size(values)
-    key = (regex.pattern, template, *values.to_pylist()) if key_bytes <= _REMEMBERED_BYTES else None
+    key = (
+        (regex.pattern, template, *values.view(pa.binary()).to_pylist())
+        if key_bytes <= _REMEMBERED_BYTES
+        else None
+    )
     if (found := _remembered.get(key)) is not None:
         return found
     parts, matched = _parse_template(template, regex), regex.matches(values)

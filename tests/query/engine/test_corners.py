@@ -288,3 +288,8 @@ def test_replies_are_the_same_bytes(sides, query):
     )
     with answered(store, query, Grid.range(250, 30_000, 7250)) as result:
         assert b'"result":' + encoded(result) + b"}" in theirs.content
+
+
+def test_a_value_that_a_pattern_cut_within_a_character_can_be_replaced_again(sides):
+    cut = r'label_replace(label_replace(vector(1), "x", "é", "", ""), "a", "$1", "x", "(\\C).*")'
+    assert values(sides[0], f'count(label_replace({cut}, "b", "$1", "a", "(.*)"))') == [1]
