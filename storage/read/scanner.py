@@ -1,5 +1,6 @@
 """One reader's view of the stored rows: the heads as they were when it opened, and the files."""
 
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -35,7 +36,7 @@ VALUE_TABLES = (Table.SAMPLES, Table.HISTOGRAMS)
 _PIECES_KEPT_WHOLE = 32
 _PLACES_SEARCHED = 64
 _NO_GROUPS = GroupsAtHand((), ())
-_NAME_OF = operator.attrgetter("name")
+_NAME_OF, _HOUR_OF = operator.attrgetter("name"), operator.attrgetter("hour_ms")
 _Result = TypeVar("_Result")
 _Loaded = TypeVar("_Loaded", Footer, RowGroup, RollupGroup)
 # A row group, and the first and end position of the keys that fall into it.
@@ -113,10 +114,9 @@ class Scanner:
     ) -> list[Piece]:
         """The rows of these keys, from the earliest written to the latest. `are_few` is for samples."""
         pieces: list[Piece] = []
-        parts, copied = self.parts(table, start_ms, end_ms), None
-        older, copies = _with_last_copied(parts, keys) if are_few and len(keys) else (parts, [])
-        if copies and (copied := read_copies(copies, keys[0][0], keys.ids, (start_ms, end_ms), None)):
-            parts = older
+        parts, copied = self.parts(table, start_ms, end_ms), list[Assembled]()
+        if are_few and len(keys):
+            parts, copied = _read_last_copied(parts, keys, (start_ms, end_ms))
         for (_, _, _, first, end), decoded in read_ahead(
             self._groups(parts, keys),
             lambda found: self.caches.row_groups.get((found[0].name, found[2])),
@@ -129,8 +129,7 @@ class Scanner:
                 if count:
                     is_sparse = len(pieces) >= _PIECES_KEPT_WHOLE and 2 * count < len(decoded.ts_ms)
                     pieces.append(detach(piece) if is_sparse else piece)
-        if copied is not None:
-            pieces.append(copied.piece(0, len(keys), targets))
+        pieces += [rows.piece(0, len(keys), targets) for rows in copied]
         for head in self.heads(table, start_ms, end_ms):
             self.checkpoint()
             pieces.append(head.read(keys.ids, targets, start_ms, end_ms))
@@ -308,3 +307,16 @@ def _with_last_copied(parts: Sequence[Part], keys: Keys) -> tuple[list[Part], li
         copies.append(copy)
         held.pop()
     return held, copies[::-1]
+
+
+def _read_last_copied(
+    parts: Sequence[Part], keys: Keys, span_ms: tuple[int, int]
+) -> tuple[list[Part], list[Assembled]]:
+    """The parts that are left to decode, and the rows of the later ones. Copies give only so many at once."""
+    (older, copies), found = _with_last_copied(parts, keys), list[Assembled]()
+    for hour_ms, of_hour in itertools.groupby(reversed(copies), _HOUR_OF):
+        work.checkpoint()
+        if (rows := read_copies([*of_hour][::-1], keys[0][0], keys.ids, span_ms, None)) is None:
+            return [part for part in parts if part.location.hour * HOUR_MS <= hour_ms], found
+        found.insert(0, rows)
+    return older, found

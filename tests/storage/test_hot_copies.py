@@ -112,6 +112,23 @@ def test_only_the_parts_before_the_copies_are_decoded(stored, monkeypatch):
     assert len(names) == 1
 
 
+@pytest.mark.parametrize(("most_rows", "is_decoded"), [(250, False), (150, True)])
+def test_more_rows_than_copies_give_at_once_are_taken_hour_by_hour(
+    tmp_path, hour_ms, decoded, monkeypatch, most_rows, is_decoded
+):
+    counts = {4: 100, 3: 200, 2: 100, 1: 100}
+    times_ms = [hour_ms - ago * HOUR_MS + step for ago, count in counts.items() for step in range(count)]
+    samples = [(series("b", node=1), time_ms, float(time_ms)) for time_ms in times_ms]
+    with open_store(tmp_path) as store:
+        write(store, samples)
+        store.flush()
+        monkeypatch.setattr(blocks, "few_rows", lambda: most_rows)
+        decoded.clear()
+        with store.reader() as reader:
+            assert reader.select(selectors("b"), 0, 2**60).read(0, 1, 0, 2**60).ts_ms.tolist() == times_ms
+        assert len(decoded) == 2 * is_decoded
+
+
 @pytest.mark.parametrize("spoil", ["zeros", "bit", "cut"])
 def test_a_damaged_copy_changes_no_answer(stored, decoded, spoil):
     store, samples = stored
