@@ -175,6 +175,9 @@ def read_series_parquet(path: Path, day: int) -> Segment:
                 record.fingerprints[rows] = strong_fingerprints_of(record.labels.take(rows))
             is_strong = is_strong[len(batch) :]
             records.append(record)
+        # Checksums cover the pages, but not the footer that counts their rows.
+        if sum(len(record.ids) for record in records) != file.metadata.num_rows:
+            raise DamagedFileError(f"{path} disagrees with its footer")
         return Segment.build(records, path.stem)
 
 

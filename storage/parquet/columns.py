@@ -26,7 +26,7 @@ def reporting_damage(path: object) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (OSError, pa.ArrowException, ValueError, KeyError, IndexError, TypeError) as error:
+    except (OSError, pa.ArrowException, ValueError, LookupError, TypeError, AttributeError) as error:
         if isinstance(error, OSError) and error.errno is not None:
             raise
         if _SHORTAGE.search(str(error).replace(str(path), "")):

@@ -2,17 +2,20 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import random
 import shutil
 
+import numpy as np
 import orjson
 import pytest
 from prometheus_client import CollectorRegistry
 
 from promlake.common import durable
-from promlake.common.errors import DataDirectoryError, RetryLaterError
-from promlake.common.units import HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.common.errors import DamagedFileError, DataDirectoryError, RetryLaterError
+from promlake.common.units import DAY_MS, HOUR_MS, MAX_TIME_MS, MIN_TIME_MS
+from promlake.storage.index.series_files import read_series_parquet
 from promlake.storage.maintenance.check import check
 from promlake.storage.receipts import Receipt, receipt_path
 from promlake.storage.write import flush
@@ -213,12 +216,29 @@ def test_what_is_derived_is_rebuilt(tmp_path, sealed, pattern, fault, healer):
 
 def test_losing_a_series_file_and_its_index_gives_a_warning(tmp_path, sealed):
     for path in [*tmp_path.glob("series/*/*"), *tmp_path.glob("index/*/*")]:
-        flip_bit(path, 30)
+        flip_bit(path, -1 if path.suffix == ".parquet" else 30)  # Many of a Parquet file's bits are not read.
     with open_store(tmp_path) as store:
         write(store, scrape(3))
         store.flush()
         found, warnings = read_with_warnings(store)
     assert found == keyed(scrape(3)) and warnings
+
+
+def test_a_series_file_with_any_bit_flipped_gives_the_same_series_or_none(tmp_path, sealed):
+    def series_in(path):
+        segment = read_series_parquet(path, MIDNIGHT_MS // DAY_MS)
+        return segment.ids.tolist(), segment.labels(np.arange(len(segment))).to_dicts()
+
+    (path,) = tmp_path.glob("series/*/*")
+    whole, refused = series_in(path), 0
+    for position, bit in itertools.product(range(path.stat().st_size), (2, 5)):
+        flip_bit(path, position, bit)
+        try:
+            assert series_in(path) == whole, (position, bit)
+        except DamagedFileError:
+            refused += 1
+        flip_bit(path, position, bit)
+    assert refused > 1000
 
 
 def test_a_failed_fsync_is_never_acknowledged(tmp_path, monkeypatch):

@@ -32,7 +32,8 @@ def stored(server, selector="m"):
 
 
 def request(number, rng, pods=10, samples=100):
-    times_ms = [NOW_MS - 3 * HOUR_MS + number * samples + i for i in range(samples)]
+    # Too old for hot copies, whose removal would free the disk that a test has filled.
+    times_ms = [NOW_MS - 12 * HOUR_MS + number * samples + i for i in range(samples)]
     return [
         ({"__name__": "m", "pod": str(pod)}, [(ts_ms, rng.random()) for ts_ms in times_ms])
         for pod in range(pods)
