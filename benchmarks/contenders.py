@@ -6,8 +6,12 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
+
+from promlake.common.units import MIB
 
 from . import peers
 from .results import BASELINE
@@ -57,13 +61,27 @@ class Contender(Service):
     def restart_cold(self) -> None:
         """Restart with none of the data in the operating system's cache."""
         self.stop()
-        for path in self.data_directory.rglob("*"):
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self.cool_files()
         self.start()
         self.finish_starting()
+
+    def cool_files(self) -> None:
+        """Drop them from the operating system's cache, but for pages that the server has mapped."""
+        for file in self._files():
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def warm_files(self) -> None:
+        """Some virtual machines empty that cache within seconds, however much memory is free."""
+        for file in self._files():
+            while file.read(MIB):
+                pass
+
+    def _files(self) -> Iterator[BinaryIO]:
+        for folder, _, names in os.walk(self.data_directory):
+            for name in names:
+                with suppress(FileNotFoundError), Path(folder, name).open("rb") as file:
+                    yield file
 
     def metric(self, pattern: str, combine: Callable[[Iterable[float]], float] = sum) -> float:
         """The server's own metrics whose line starts with `pattern`, combined."""

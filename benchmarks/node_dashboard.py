@@ -39,6 +39,7 @@ class Grafana:
 
     def __init__(self, server: Contender) -> None:
         self._connections = [http.client.HTTPConnection(server.address) for _ in range(PANELS_AT_A_TIME)]
+        self._server = server
         self._threads = ThreadPoolExecutor(PANELS_AT_A_TIME)
 
     def close(self) -> None:
@@ -52,11 +53,19 @@ class Grafana:
         return time.perf_counter() - started
 
     def median_seconds(
-        self, loads: Sequence[Sequence[Read]], connections: int, encoding: str = "identity"
+        self,
+        loads: Sequence[Sequence[Read]],
+        connections: int,
+        encoding: str = "identity",
+        is_cold: bool = False,
     ) -> float:
         left = itertools.cycle(loads)
+        if not is_cold:
+            self._server.warm_files()
 
         def load() -> float:
+            if is_cold:
+                self._server.cool_files()
             time.sleep(0.2)  # Spreads the loads over a scrape's writes.
             return self.seconds_for(next(left), connections, encoding)
 
@@ -131,9 +140,9 @@ def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: 
     check_reads(bench, server, dashboard(0) + shipped_dashboard(0), fleet.start_ms, f"of {nodes}")
     server.finish_background_work()
     # Each node is read once, so that no result is cached. The steps spread each kind of load over the fleet.
-    loads = (min(nodes, 48) - 1) // 4
-    unread = [dashboard(1 + step * (nodes - 1) // (4 * loads)) for step in range(4 * loads)]
-    for_cpu, for_six, for_one, for_gzip = (unread[kind::4] for kind in range(4))
+    loads = (min(nodes, 48) - 1) // 5
+    unread = [dashboard(1 + step * (nodes - 1) // (5 * loads)) for step in range(5 * loads)]
+    for_cpu, for_six, for_one, for_gzip, for_cold = (unread[kind::5] for kind in range(5))
 
     # Its queries are new too, but its nodes are those of `for_cpu`.
     for_shipped = [shipped_dashboard(1 + step * (nodes - 1) // loads) for step in range(loads)]
@@ -153,6 +162,7 @@ def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: 
             read._replace(parameters={**read.parameters, "query": f"vector({number})"})
             for number, read in enumerate(panels)
         ]
+        server.warm_files()
         record("CPU for a panel", cpu_seconds_of_one(panels), "s")
         record("CPU for `vector(n)`", cpu_seconds_of_one(constants), "s")
         with live_ingest(server, fleet):
@@ -160,8 +170,10 @@ def _measure(bench: Bench, server: Contender, fleet: Fleet, nodes: int, end_ms: 
             one = median_seconds(for_one, slice(2, None), 1)
             gzipped = median_seconds(for_gzip, slice(2, None), PANELS_AT_A_TIME, "gzip")
             shipped = grafana.median_seconds(for_shipped, PANELS_AT_A_TIME)
+            cold = median_seconds(for_cold, slice(2, None), PANELS_AT_A_TIME, "identity", True)
             variables = median_seconds(for_six, slice(2), 1)
     record("30 panels on six connections", six, "s", _TWICE_PROMETHEUS)
+    record("30 panels on six, cold", cold, "s", _TWICE_PROMETHEUS)
     record("30 panels on one", one, "s")
     record("six over one", six / one, "times", 1)
     record("30 panels on six, with gzip as Grafana asks", gzipped, "s", _TWICE_PROMETHEUS)
