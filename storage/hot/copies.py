@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promlake.common import durable
-from promlake.common.units import HOUR_MS, now_ms
+from promlake.common.units import HOUR_MS, MAX_TIME_MS, now_ms
 from promlake.model.keys import Keys
 from promlake.model.rows import Assembled
 
@@ -130,10 +130,10 @@ class HotCopies:
 
     def trim(self) -> None:
         """Drop those that are too old, and then the oldest while the disk is short."""
-        for copy in sorted(self._open(), key=lambda copy: copy.hour_ms):
-            if is_hot(copy.hour_ms // HOUR_MS) and self._has_room():
-                break
-            copy.file = None
+        for copy in self._open():
+            if not is_hot(copy.hour_ms // HOUR_MS):
+                copy.file = None
+        self._make_room(MAX_TIME_MS)
         self._remove_unused()
 
     def drop_all(self) -> None:
